@@ -1,0 +1,1 @@
+"""Packs Snakemake's GPU jobs into shared allocations. Every module here is private."""

@@ -1,0 +1,2 @@
+class GpuError(Exception):
+    """A problem that the user can fix. The message names the cause and the fix."""

@@ -1,0 +1,1 @@
+"""Rule resources, in every spelling, to one frozen `Request`."""

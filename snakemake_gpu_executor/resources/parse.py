@@ -1,0 +1,235 @@
+"""From a job's resources to its `Request`."""
+
+import difflib
+import functools
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+from snakemake_gpu_executor import hostlist, units
+from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.resources import raw_options
+from snakemake_gpu_executor.resources.declared import (
+    MAX_COUNT,
+    Declared,
+    Spelling,
+    amount,
+    clean,
+    count,
+    count_or_off,
+    flag,
+    gpu_count,
+    text,
+)
+from snakemake_gpu_executor.resources.request import Request, Route
+
+GPU_COUNTS = ("gpus", "gpus_per_task", "gpus_per_node")
+MEMORY = ("mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "lsf_mem")
+LSF_GPU_OPTIONS = tuple(f"lsf_gpu_{key}" for key in raw_options.LSF_GPU_KEYS)
+_PLAIN = (
+    *GPU_COUNTS, "gpu_model", "gpu_mem_mb", "gpu_pack", "gpu_reruns", "gpu_signal", "gres",
+    "tasks", "nodes", "tasks_per_node", "tasks_per_gpu", "mpi", "cpus_per_task", "cpus_per_gpu",
+    "mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "runtime",
+)  # fmt: skip
+_COMMON = {name: name for name in _PLAIN} | {"gpu": "gpus", "nvidia_gpu": "gpus"}
+_SLURM = {
+    "slurm_partition": "partition", "slurm_account": "account", "qos": "qos", "slurm_qos": "qos",
+    "constraint": "constraint", "reservation": "reservation", "slurm_extra": "slurm_extra",
+    "clusters": "cluster", "cluster": "cluster", "slurm_cluster": "cluster",
+}  # fmt: skip
+_LSF = {
+    "lsf_queue": "partition", "lsf_project": "account", "lsf_extra": "lsf_extra", "gpu_manufacturer": "vendor",
+    "time": "runtime", "walltime": "runtime", "time_min": "runtime", "ptile": "tasks_per_node", "span": "span",
+} | {name: name for name in LSF_GPU_OPTIONS}  # fmt: skip
+SPELLINGS = {"slurm": _COMMON | _SLURM, "lsf": _COMMON | _LSF, "local": _COMMON}
+KNOWN = _COMMON | _SLURM | _LSF
+WARNING_SIGNALS = ("USR1", "USR2", "URG")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What reading resources depends on, beyond the rule."""
+
+    backend: str
+    route: Route = field(default_factory=Route)  # from the settings, for what a rule leaves open
+    lsf_unit_mb: float = 1.0
+
+
+def parse_request(
+    resources: Mapping[str, object], threads: int, dialect: Dialect, defaults: Collection[str] = ()
+) -> Request:
+    """`defaults` names the resources that come from --default-resources and not from the rule."""
+    declared, extra = _collect(resources, dialect.backend, defaults)
+    request = _layout(declared)
+    declared.drop_defaults("cpus_per_task", "cpus_per_gpu")
+    declared.drop_defaults(*MEMORY)
+    cpus_per_task = declared.get("cpus_per_task", count_or_off)
+    cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off)
+    minutes = declared.get("runtime", _minutes)
+    lsf_mem = declared.get("lsf_mem", lambda spelling: _lsf_megabytes(spelling, dialect.lsf_unit_mb))
+    route = _route(declared, dialect.route, extra, request.gpus > 0)
+    options = dict(route.gpu_options)
+    if request.fraction and options.get("mode") == "exclusive_process" and options.get("mps", "no") == "no":
+        raise GpuError(
+            f"{declared.sources('gpus')} shares a GPU, but {declared.sources('lsf_gpu_mode')} admits one "
+            'process on it. Use mode "shared", or add lsf_gpu_mps="yes".'
+        )
+    return replace(
+        request,
+        cpus_per_task=cpus_per_task or max(threads, 1),
+        cpus_per_gpu=cpus_per_gpu if cpus_per_gpu and request.gpus and not cpus_per_task else None,
+        mem_mb=declared.get("mem_mb", amount) or lsf_mem or None,
+        mem_mb_per_cpu=declared.get("mem_mb_per_cpu", amount) or None,
+        mem_mb_per_gpu=(declared.get("mem_mb_per_gpu", amount) or None) if request.gpus else None,
+        runtime=minutes * 60.0 if minutes else None,
+        pack=declared.get("gpu_pack", flag) is not False and not route.gres and not declared.all("per_job"),
+        reruns=declared.get("gpu_reruns", count),
+        warning=declared.get("gpu_signal", _warning),
+        route=route,
+    )
+
+
+def near_misses(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Resource names that look like a slip of the pen, each with the name probably meant."""
+    return ((name, meant) for name in names if (meant := _meant(name)))
+
+
+@functools.cache
+def _meant(name: str) -> str | None:
+    if name in KNOWN or not re.search("gpu|gres|task", name, re.IGNORECASE):
+        return None
+    return next(iter(difflib.get_close_matches(name.lower(), KNOWN, n=1, cutoff=0.72)), None)
+
+
+def _collect(resources: Mapping[str, object], backend: str, defaults: Collection[str]) -> tuple[Declared, list[str]]:
+    declared, extra = Declared(), []
+    foreign = []
+    for key, raw in resources.items():
+        value = clean(raw) if key in KNOWN else ""
+        if not value:
+            continue
+        spelling = Spelling(value, f"{key}={raw!r}", key in defaults)
+        name = SPELLINGS[backend].get(key)
+        if name in GPU_COUNTS:
+            raw_options.add_gpus(declared, name, spelling)
+        elif name == "gres":
+            raw_options.add_gres(declared, spelling)
+        elif name == "slurm_extra":
+            extra = raw_options.add_slurm_extra(declared, spelling)
+        elif name == "lsf_extra":
+            extra = raw_options.add_lsf_extra(declared, spelling)
+        elif name == "span":
+            raw_options.add_lsf_extra(declared, replace(spelling, value=f"-R 'span[{value}]'"))
+        elif name:
+            declared.add(name, spelling)
+        elif key in ("slurm_extra", "lsf_extra"):
+            foreign.append((key, spelling))
+    # A rule that asks for GPUs only in another scheduler's options still needs them here.
+    for key, spelling in foreign:
+        if not any(not found.default for name in GPU_COUNTS for found in declared.all(name)):
+            other = Declared()
+            (raw_options.add_lsf_extra if key == "lsf_extra" else raw_options.add_slurm_extra)(other, spelling)
+            for name in GPU_COUNTS:
+                for found in other.all(name):
+                    declared.add(name, found)
+    return declared, extra
+
+
+def _layout(declared: Declared) -> Request:
+    """The GPUs, tasks and nodes, checked against each other."""
+    declared.drop_defaults(*GPU_COUNTS)
+    declared.drop_defaults("tasks", "tasks_per_node")
+    total = declared.get("gpus", gpu_count)
+    per_task = declared.get("gpus_per_task", count)
+    per_node = declared.get("gpus_per_node", count)
+    nodes = declared.get("nodes", count) or declared.get("one_host", count) or None
+    tasks_per_node = declared.get("tasks_per_node", count_or_off) or None
+    tasks_per_gpu = declared.get("tasks_per_gpu", count_or_off)
+    mpi = bool(declared.all("mpi"))
+    tasks = declared.get("tasks", count_or_off)
+    if not tasks and mpi and tasks_per_gpu and total:
+        tasks = tasks_per_gpu * math.ceil(total)
+    if not nodes and total and per_node and (tasks or 1) > 1:
+        nodes = math.ceil(total / per_node)
+    tasks = tasks or (nodes or 1) * (tasks_per_node or 1)
+    if tasks_per_node:
+        nodes = nodes or math.ceil(tasks / tasks_per_node)
+    elif per_node:
+        nodes = nodes or math.ceil(tasks * (per_task or 0) / per_node) or 1
+
+    shape = declared.sources("tasks", "nodes", "tasks_per_node") or "one task"
+    if tasks > MAX_COUNT:
+        raise GpuError(f"{shape} make {tasks:,} tasks, above the limit of {MAX_COUNT:,}. Ask for fewer.")
+    if nodes and not nodes <= tasks <= nodes * (tasks_per_node or tasks):
+        raise GpuError(f"{shape} disagree: each node needs a task, and a task cannot span nodes. Fix one.")
+    totals = {total, None if per_task is None else per_task * tasks}
+    totals |= {None if per_node is None else per_node * (nodes or 1)}
+    counts = {Fraction(number) for number in totals if number is not None}
+    if len(counts) > 1:
+        raise GpuError(f"{declared.sources(*GPU_COUNTS)} disagree for {shape}. Keep one of them.")
+    model_named = any(not spelling.default for spelling in declared.all("gpu_model"))
+    gpus = counts.pop() if counts else Fraction((nodes or 1) * model_named)
+    if gpus.denominator > 1 and (tasks > 1 or mpi):
+        raise GpuError(f"{declared.sources('gpus')} is part of a GPU, which needs one task and no mpi.")
+    if nodes and 0 < math.ceil(gpus) < nodes:
+        raise GpuError(f"{declared.sources(*GPU_COUNTS)} leaves a node of {shape} without a GPU. Fix one.")
+    return Request(
+        gpus=math.ceil(gpus),
+        fraction=gpus if gpus.denominator > 1 else None,
+        gpus_per_task=per_task or None,
+        tasks=tasks,
+        nodes=nodes,
+        tasks_per_node=tasks_per_node,
+        mpi=mpi,
+    )
+
+
+def _route(declared: Declared, base: Route, extra: list[str], has_gpus: bool) -> Route:
+    options = {key: declared.get(f"lsf_gpu_{key}", _gpu_option) for key in raw_options.LSF_GPU_KEYS}
+    options["gvendor"] = options["gvendor"] or declared.get("vendor", lambda given: _gpu_option(given).lower())
+    if gpu_memory := declared.get("gpu_mem_mb", amount):
+        options["gmem"] = f"{gpu_memory}M"
+    return Route(
+        partition=declared.get("partition", lambda given: text(given).replace(" ", "")) or base.partition,
+        account=declared.get("account", text) or base.account,
+        qos=declared.get("qos", text) or base.qos,
+        reservation=declared.get("reservation", text) or base.reservation,
+        constraint=declared.get("constraint", text),
+        cluster=declared.get("cluster", text),
+        gpu_model=declared.get("gpu_model", _gpu_option) if has_gpus else None,
+        exclude=base.exclude.union(*(hostlist.expand(text(given)) for given in declared.all("exclude"))),
+        gres=tuple(dict.fromkeys(map(text, declared.all("other_gres")))),
+        gpu_options=tuple((key, value) for key, value in options.items() if value and has_gpus),
+        extra=tuple(extra),
+    )
+
+
+def _gpu_option(spelling: Spelling) -> str:
+    """A value that goes inside --gres or -gpu, where some characters would start another."""
+    value = {"True": "yes", "False": "no"}.get(spelling.value, text(spelling))
+    if re.search(r"[:=\[\]]", value) or ("," in value and "mps" not in spelling.source):
+        raise spelling.error("must be a single name, without any of : , = [ ]. Remove them.")
+    return value
+
+
+def _minutes(spelling: Spelling) -> int:
+    if match := re.fullmatch(r"(\d{1,6}):(\d\d)(?::(\d\d))?", spelling.value):
+        return int(match[1]) * 60 + int(match[2]) + (int(match[3] or 0) > 0)
+    return amount(spelling)
+
+
+def _lsf_megabytes(spelling: Spelling, unit_mb: float) -> int:
+    size = spelling.value.partition("/")[0]
+    try:
+        return math.ceil(float(size) * unit_mb) if size[-1:].isdigit() else units.megabytes(size)
+    except ValueError:
+        raise spelling.error("holds no valid memory size. Use the resource mem_mb.") from None
+
+
+def _warning(spelling: Spelling) -> tuple[str, float]:
+    match = re.fullmatch(r"(?:SIG)?(\w+)@(\d+(?:\.\d+)?)", spelling.value.upper())
+    if not match or match[1] not in WARNING_SIGNALS:
+        raise spelling.error(f'must be SIGNAL@MINUTES, as in "USR1@5", with one of {", ".join(WARNING_SIGNALS)}.')
+    return f"SIG{match[1]}", float(match[2]) * 60
