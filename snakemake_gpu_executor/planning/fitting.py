@@ -1,0 +1,291 @@
+"""Chooses a job's partition and lays it out on nodes, or says why none can hold it."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition, Size
+from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.planning.policy import Policy
+from snakemake_gpu_executor.planning.shapes import Shape, Venue, round_up
+from snakemake_gpu_executor.resources.request import Request
+from snakemake_gpu_executor.units import format_duration, plural
+
+WORKER_MB = 200  # the Snakemake process that wraps each job
+MEMORY_STEPS = 4
+
+
+@dataclass(frozen=True)
+class _Option:
+    partition: Partition
+    shape: Shape
+    kinds: tuple[NodeKind, ...]
+
+
+def fit(
+    request: Request, partitions: Sequence[Partition], policy: Policy, exact_memory: bool = False
+) -> tuple[Venue, Shape]:
+    if not request.gpus:
+        policy = replace(policy, nodes=None, gpus_per_node=None, walltime=None)
+    named = request.route.partition
+    options, problems = [], []
+    for partition in _candidates(named, partitions, policy):
+        try:
+            options.append(_option(request, partition, policy, exact_memory))
+        except GpuError as error:
+            where = f"In partition {partition.name}: " if partition.name else ""
+            problems.append((not _gpus_in(partition), f"{where}{error}"))
+    if not options:
+        # For a GPU job, partitions without GPUs are beside the point.
+        relevant = [text for no_gpus, text in problems if not (no_gpus and request.gpus)]
+        raise GpuError(" ".join(relevant or [text for _, text in problems]))
+    if not named:
+        options = [options[0] if policy.partitions else max(options, key=lambda o: _merit(o, request))]
+    return _venue(request, options, policy)
+
+
+def _candidates(named: str | None, partitions: Sequence[Partition], policy: Policy) -> list[Partition]:
+    by_name = {partition.name: partition for partition in partitions}
+    wanted = named.split(",") if named else () if None in by_name else policy.partitions
+    if unknown := [name for name in wanted if name not in by_name]:
+        source = f"slurm_partition={named!r}" if named else "--gpu-partitions"
+        raise GpuError(f"{source}: there is no partition {unknown[0]!r}. Use one of {', '.join(map(str, by_name))}.")
+    if wanted:
+        return [by_name[name] for name in wanted]
+    if usable := [partition for partition in partitions if not partition.closed]:
+        return usable
+    reasons = "; ".join(f"{partition.name} {partition.closed}" for partition in partitions)
+    raise GpuError(f"No partition is open to you ({reasons}). Set slurm_account or slurm_partition.")
+
+
+def _gpus_in(partition: Partition) -> int:
+    return sum(kind.gpu_count() * len(kind.names) for kind in partition.nodes)
+
+
+def _merit(option: _Option, request: Request) -> tuple[int, ...]:
+    partition = option.partition
+    nodes = sum(len(kind.names) for kind in option.kinds)
+    if request.gpus:
+        return (partition.default, not partition.preemptible, not partition.whole_nodes, nodes)
+    has_gpus = _gpus_in(partition) > 0
+    wastes_gpus = has_gpus and partition.whole_nodes
+    return (not wastes_gpus, partition.default, not has_gpus, not partition.preemptible, nodes)
+
+
+def _option(request: Request, partition: Partition, policy: Policy, exact_memory: bool) -> _Option:
+    _check_time(request, partition, policy)
+    kinds = _eligible(request, partition)
+    most_memory = max(kind.mem_mb for kind in kinds)
+    if 0 < most_memory < (request.mem_mb or 0):
+        raise GpuError(f"mem_mb={request.mem_mb} is more than the {most_memory} MB of a node. Ask for less.")
+    if policy.max_gpus is not None and request.gpus > policy.max_gpus:
+        raise GpuError(f"gpus={request.gpus} is more than --gpu-max-gpus {policy.max_gpus}. Raise the cap.")
+    most_nodes = min(sum(len(kind.names) for kind in kinds), partition.max_nodes)
+    if (policy.nodes or 1) > most_nodes:
+        raise GpuError(f"--gpu-nodes {policy.nodes} is more than the {most_nodes} to be had. Lower it.")
+    if policy.gpus_per_node:
+        most_gpus = max(kind.gpu_count(request.route.gpu_model) for kind in kinds)
+        kinds = [kind for kind in kinds if kind.gpu_count(request.route.gpu_model) >= policy.gpus_per_node]
+        if not kinds:
+            raise GpuError(f"--gpu-gpus-per-node is more than the {most_gpus} that a node has. Lower it.")
+    most_nodes = policy.nodes or most_nodes
+    if (request.nodes or 1) > most_nodes:
+        limit = f"--gpu-nodes {policy.nodes}" if policy.nodes else f"the {most_nodes} to be had"
+        raise GpuError(f"nodes={request.nodes} is more than {limit}. Ask for fewer nodes.")
+
+    def offer(kind: NodeKind) -> Size:
+        return _offer(kind, request, partition, policy)
+
+    widest = max(offer(kind).gpus for kind in kinds)
+    most_nodes = min(most_nodes, request.tasks, request.gpus or most_nodes)
+    fewest = min(math.ceil(request.gpus / widest), most_nodes) if request.gpus else 1
+    for nodes in [request.nodes] if request.nodes else range(fewest, most_nodes + 1):
+        # Small nodes first: a default share of their memory also fits on the larger ones.
+        for kind in sorted(kinds, key=lambda kind: kind.mem_mb):
+            shape = _shape(request, nodes, kind, offer(kind), partition, policy, exact_memory)
+            holders = tuple(other for other in kinds if offer(other).holds(shape.largest))
+            if sum(len(holder.names) for holder in holders) >= max(nodes, policy.nodes or 1):
+                return _Option(partition, shape, holders)
+    raise _too_large(request, shape, [offer(kind) for kind in kinds], policy)
+
+
+def _check_time(request: Request, partition: Partition, policy: Policy) -> None:
+    limit = format_duration(partition.max_time)
+    if (policy.walltime or 0) > partition.max_time:
+        raise GpuError(f"--gpu-walltime is above the time limit of {limit}. Lower it.")
+    if request.runtime and not policy.embedded:
+        runtime = f"runtime={request.runtime / 60:.0f} (minutes)"
+        if request.runtime > partition.max_time:
+            raise GpuError(f"{runtime} is above the time limit of {limit}. Lower it, or use another partition.")
+        if policy.walltime and request.runtime > policy.walltime:
+            raise GpuError(f"{runtime} is above --gpu-walltime. Lower the one or raise the other.")
+
+
+def _eligible(request: Request, partition: Partition) -> list[NodeKind]:
+    route = request.route
+    kinds = [replace(kind, names=kind.names - route.exclude) for kind in partition.nodes]
+    kinds = [kind for kind in kinds if kind.names and _has_features(kind, route.constraint)]
+    if not kinds:
+        why = f"has constraint={route.constraint!r}" if route.constraint else "is left after the exclusions"
+        raise GpuError(f"No node {why}. Change that, or use another partition.")
+    if not request.gpus:
+        return kinds
+    if with_gpus := [kind for kind in kinds if kind.gpu_count(route.gpu_model)]:
+        return with_gpus
+    if any(kind.gpus for kind in kinds):
+        models = ", ".join(sorted({model or "(unnamed)" for kind in kinds for model, _ in kind.gpus}))
+        raise GpuError(f"No node has gpu_model={route.gpu_model!r}. Use one of {models}, or name none.")
+    raise GpuError(f"gpus={request.gpus}, but no node has a GPU. Use a partition that has some.")
+
+
+def _has_features(kind: NodeKind, constraint: str | None) -> bool:
+    """Brackets, counts and parentheses are left for the scheduler to judge."""
+    if not constraint or re.search(r"[\[(*]", constraint) or ("|" in constraint and "&" in constraint):
+        return True
+    return any(set(re.split("[&,]", choice)) <= kind.features for choice in constraint.split("|"))
+
+
+def _offer(kind: NodeKind, request: Request, partition: Partition, policy: Policy) -> Size:
+    """The most that an allocation may take of such a node."""
+    gpus = kind.gpu_count(request.route.gpu_model) if request.gpus else 0
+    gpus = min(gpus, policy.gpus_per_node or gpus, policy.max_gpus or gpus)
+    size = Size(gpus, kind.cpus, kind.mem_mb if partition.tracks_memory else 0)
+    return within_site_limits(size, policy)
+
+
+def within_site_limits(size: Size, policy: Policy) -> Size:
+    if not size.gpus:
+        return size
+    per_gpu = (1, policy.max_cpus_per_gpu or UNLIMITED, policy.max_mem_per_gpu or UNLIMITED)
+    return size.at_most(Size(*(size.gpus * limit for limit in per_gpu)))
+
+
+def _spread(total: int, nodes: int) -> list[int]:
+    return [total // nodes + (index < total % nodes) for index in range(nodes)]
+
+
+def _shape(
+    request: Request,
+    nodes: int,
+    kind: NodeKind,
+    offer: Size,
+    partition: Partition,
+    policy: Policy,
+    exact_memory: bool,
+) -> Shape:
+    tasks = _spread(request.tasks, nodes)
+    if request.gpus_per_task:
+        gpus = [count * request.gpus_per_task for count in tasks]
+    else:
+        gpus = _spread(request.gpus, nodes)
+        if request.mpi:  # a plain srun can only be told one count for all nodes
+            gpus = [gpus[0]] * nodes
+    portion = float(request.fraction or 1)
+    cpus = request.cpus_per_task
+    if request.cpus_per_gpu:
+        cpus = max(math.ceil(request.cpus_per_gpu * g * portion / t) for g, t in zip(gpus, tasks, strict=True))
+    cpus = math.ceil(cpus / kind.threads_per_core) * kind.threads_per_core  # steps take whole cores
+    counted = cpus - (policy.gpu_jobs_first_cpu_free and request.gpus > 0)
+
+    memory = 0
+    if partition.tracks_memory:
+        ceiling = within_site_limits(offer._replace(gpus=gpus[0]), policy).mem_mb
+        memory = _memory(request, gpus[0] * portion, cpus * tasks[0], ceiling, kind, partition, exact_memory)
+    seats = 1
+    if request.fraction:
+        step = within_site_limits(offer._replace(gpus=1), policy)
+        room = [have // need for have, need in ((step.cpus, counted), (step.mem_mb, memory)) if need]
+        seats = max(1, min([int(1 / request.fraction), *room]))
+    return Shape(
+        parts=tuple(Size(g, t * counted * seats, memory * seats) for g, t in zip(gpus, tasks, strict=True)),
+        tasks=tuple(tasks),
+        cpus_per_task=cpus,
+        gpus_per_task=request.gpus_per_task if request.launched else None,
+        launched=request.launched,
+        fraction=request.fraction,
+        seats=seats,
+    )
+
+
+def _memory(
+    request: Request, gpus: float, cpus: int, ceiling: int, kind: NodeKind, partition: Partition, exact: bool
+) -> int:
+    """The memory of the job's step on each node."""
+    fair = int(kind.mem_mb * (gpus / kind.gpu_count() if gpus else cpus / kind.cpus))
+    declared = (request.mem_mb_per_cpu or 0) * cpus or (request.mem_mb_per_gpu or 0) * gpus or request.mem_mb
+    default = (partition.default_mem_per_gpu or 0) * gpus or (partition.default_mem_per_cpu or 0) * cpus
+    wanted = math.ceil(declared or min(default or partition.default_mem_per_node or 0, ceiling))
+    if not wanted or (partition.whole_nodes and not declared):
+        return 0 if kind.mem_mb >= UNLIMITED else min(fair, ceiling)
+    if exact or wanted >= ceiling:
+        return wanted
+    # Padding must not cost a neighbour its place, or jobs of a quarter node each would run three at a time.
+    limit = ceiling
+    if gpus and (neighbours := min(kind.mem_mb // wanted, int(kind.gpu_count() / gpus))) > 1:
+        limit = min(limit, kind.mem_mb // neighbours)
+    elif not gpus and wanted <= fair:
+        limit = min(limit, fair)
+    return min(round_up(wanted + WORKER_MB, MEMORY_STEPS), limit)
+
+
+def _too_large(request: Request, shape: Shape, offers: list[Size], policy: Policy) -> GpuError:
+    need, most = shape.largest, reduce(Size.at_least, offers)
+    spread = f" over {plural(len(shape.parts), 'node')}" if request.tasks > 1 else ""
+    if need.gpus > most.gpus:
+        name = f"gpus_per_task={request.gpus_per_task}" if request.gpus_per_task else f"gpus={request.gpus}"
+        limit = f"--gpu-gpus-per-node is {most.gpus}" if policy.gpus_per_node else f"the largest has {most.gpus}"
+        fix = "Ask for fewer" + (", or for more tasks: one task cannot span nodes" * (request.tasks == 1))
+        return GpuError(f"{name}{spread} needs {need.gpus} GPUs on a node, but {limit}. {fix}.")
+    if need.cpus > most.cpus:
+        name = f"cpus_per_gpu={request.cpus_per_gpu}" if request.cpus_per_gpu else "threads or cpus_per_task"
+        name = f"tasks={request.tasks} with {name}" if request.tasks > 1 else name
+        fix = "Ask for fewer, or set --cores"
+        return GpuError(f"{name}{spread} needs {need.cpus} CPUs on a node, but {most.cpus} are to be had. {fix}.")
+    if need.mem_mb > most.mem_mb:
+        return GpuError(f"mem_mb is {need.mem_mb} on a node, but {most.mem_mb} MB are to be had. Ask for less.")
+    return GpuError(
+        f"Too few nodes have gpus={need.gpus}, {need.cpus} CPUs and mem_mb={need.mem_mb} together. Ask for less."
+    )
+
+
+def _venue(request: Request, options: list[_Option], policy: Policy) -> tuple[Venue, Shape]:
+    """For a list of partitions, the limits under which each that holds the job stays eligible."""
+    shape = min((option.shape for option in options), key=lambda shape: (len(shape.parts), shape.largest))
+    options = [option for option in options if len(option.shape.parts) == len(shape.parts)]
+    shape = max((option.shape for option in options), key=lambda o: (o.largest.cpus, -o.largest.mem_mb))
+    offers = {
+        kind: offer
+        for option in options
+        for kind in option.kinds
+        if (offer := _offer(kind, request, option.partition, policy)).holds(shape.largest)
+    }
+    partitions = [option.partition for option in options]
+    route = request.route
+    max_time = policy.walltime or min(partition.max_time for partition in partitions)
+    by_node = {
+        name: kind.gpu_count(route.gpu_model) if request.gpus else kind.cpus for kind in offers for name in kind.names
+    }
+    venue = Venue(
+        route=route,
+        partition=route.partition or partitions[0].name,
+        node=reduce(Size.at_most, offers.values()),
+        node_names=frozenset(by_node),
+        capacity=sum(by_node.values()),
+        max_time=max_time,
+        default_time=policy.walltime or min(max_time, *(p.default_time or p.max_time for p in partitions)),
+        min_nodes=max(policy.nodes or 1, *(partition.min_nodes for partition in partitions)),
+        whole_nodes=all(partition.whole_nodes for partition in partitions) or "--exclusive" in route.extra,
+        solo=not request.pack and not policy.embedded,
+    )
+    width = venue.node.gpus if policy.gpus_per_node else shape.largest.gpus
+    if venue.whole_nodes and request.gpus:
+        width = min(kind.gpu_count(route.gpu_model) for kind in offers)
+    smallest = max(venue.min_nodes, len(shape.parts)) * width
+    if policy.max_gpus is not None and smallest > policy.max_gpus and not policy.embedded:
+        raise GpuError(
+            f"The smallest allocation for gpus={request.gpus} has {smallest} GPUs here, more than "
+            f"--gpu-max-gpus {policy.max_gpus}. Raise the cap."
+        )
+    return venue, shape

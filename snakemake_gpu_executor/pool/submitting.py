@@ -1,0 +1,120 @@
+"""Submits planned allocations one at a time, and deals with a scheduler that says no."""
+
+import re
+from collections.abc import Callable
+
+from snakemake_gpu_executor.cluster import Trouble
+from snakemake_gpu_executor.planning.shapes import Shape
+from snakemake_gpu_executor.pool.actions import Release, Submit
+from snakemake_gpu_executor.pool.admission import admits, can_be_narrower
+from snakemake_gpu_executor.pool.lane import Concession, Lane
+from snakemake_gpu_executor.pool.model import Allocation, Job, Stage
+from snakemake_gpu_executor.pool.state import State
+
+FIRST_BACKOFF = 5.0
+MAX_BACKOFF = 120.0
+
+
+class Submitter:
+    def __init__(self, state: State, exact_shape: Callable[[Job], Shape]) -> None:
+        self._state = state
+        self.exact_shape = exact_shape
+        self.not_before = 0.0
+        self._backoff = FIRST_BACKOFF
+
+    def submit_next(self) -> None:
+        state = self._state
+        planned = None
+        for allocation in state.allocations.values():
+            if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):
+                return
+            if allocation.stage is Stage.PLANNED:
+                planned = planned or allocation
+        if planned and state.now >= self.not_before:
+            state.move(planned, Stage.SUBMITTING)
+            state.actions.append(Submit(planned))
+
+    def succeeded(self, allocation: Allocation, job_id: str) -> None:
+        allocation.job_id = job_id
+        self._backoff = FIRST_BACKOFF
+        if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):  # else its agent answered first
+            self._state.move(allocation, Stage.PENDING)
+
+    def failed(self, allocation: Allocation, trouble: Trouble, words: str) -> None:
+        state = self._state
+        if allocation.stage is not Stage.SUBMITTING:
+            return
+        if trouble is Trouble.UNSURE:
+            state.move(allocation, Stage.UNSURE)
+            state.say_once(f"The scheduler does not answer; trying again. It said: {words}", True, True)
+            return
+        allocation.fault = f"refused: {words}"
+        state.forget(allocation)
+        if trouble is Trouble.QUEUE_FULL:
+            state.say_once(f"Your submit limit is reached; holding back until there is room: {words}", False, True)
+            self.back_off()
+        elif trouble is Trouble.WRONG_ROUTE:
+            lane = state.lane(allocation.venue)
+            self._reject(lane, list(lane.jobs()), f"The scheduler refused its allocation: {words}")
+        else:
+            self.too_large(allocation, words)
+
+    def never_arrived(self, allocation: Allocation) -> None:
+        """Should it turn up after all, its agent finds the release and exits."""
+        allocation.fault = "its submission did not reach the scheduler"
+        self._state.actions.append(Release(allocation, allocation.fault))
+        self._state.forget(allocation)
+        self.back_off()
+
+    def back_off(self) -> None:
+        self.not_before = self._state.now + self._backoff
+        self._backoff = min(2 * self._backoff, MAX_BACKOFF)
+
+    def too_large(self, allocation: Allocation, words: str) -> None:
+        """Ask for less next time. If there is no less, its jobs cannot run here."""
+        state = self._state
+        lane = state.lane(allocation.venue)
+        concession = self._next_concession(lane, allocation, words)
+        if concession is None:
+            shapes = {job.shape for job in allocation.sized_for}
+            longest = max((job.time_needed for job in allocation.sized_for), default=0)
+            alike = [job for job in lane.jobs() if job.shape in shapes and job.time_needed >= longest]
+            self._reject(lane, alike, f"The scheduler will not run {allocation.spec.describe()}: {words}")
+            return
+        lane.concessions.add(concession)
+        state.say_once(
+            f"The scheduler will not run {allocation.spec.describe()} ({words}). Asking for {concession.value}.",
+            warning=True,
+        )
+        self._drop_planned(lane)
+        if concession is Concession.MEMORY:
+            for job in list(lane.jobs()):
+                lane.remove(job)
+                job.shape = self.exact_shape(job)
+                lane.add(job)
+
+    def _next_concession(self, lane: Lane, allocation: Allocation, words: str) -> Concession | None:
+        choices = list(Concession)
+        if re.search(r"time limit is|wall|TimeLimit|RUNLIMIT", words, re.IGNORECASE):
+            choices.reverse()
+        elif re.search(r"GRES|gpus? per (job|user)", words) and not re.search("mem|cpu", words, re.IGNORECASE):
+            choices.insert(0, Concession.WIDTH)
+        if not can_be_narrower(self._state, allocation.venue):
+            choices = [choice for choice in choices if choice is not Concession.WIDTH]
+        return next((choice for choice in choices if choice not in lane.concessions), None)
+
+    def _reject(self, lane: Lane, jobs: list[Job], reason: str) -> None:
+        state = self._state
+        self._drop_planned(lane)
+        held = [a for a in state.allocations.values() if a.stage is Stage.RUNNING]
+        for job in jobs:
+            if not any(a.ledger.could_hold(job.shape, job.request.route) and admits(state, a, job) for a in held):
+                state.drop(job, reason)
+        if lane.queues:
+            self.back_off()
+
+    def _drop_planned(self, lane: Lane) -> None:
+        for other in list(self._state.allocations.values()):
+            if other.venue is lane.venue and other.stage is Stage.PLANNED:
+                self._state.release(other, "replanned")
+        self._state.plan_within(0)
