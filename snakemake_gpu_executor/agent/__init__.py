@@ -1,0 +1,1 @@
+"""What runs inside an allocation: the agent, its workers, and the tasks of a job."""

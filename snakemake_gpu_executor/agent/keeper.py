@@ -1,0 +1,120 @@
+"""One process for each job: sets up its environment, supervises it and reports how it went."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from snakemake_gpu_executor import devices, mailbox, visibility
+from snakemake_gpu_executor.agent import wrapper
+from snakemake_gpu_executor.agent.launcher import SHARE, TaskFolder, layout_of
+from snakemake_gpu_executor.agent.processes import Channel
+from snakemake_gpu_executor.agent.scratch import Scratch
+from snakemake_gpu_executor.agent.supervisor import FENCE_POLL, Supervisor
+from snakemake_gpu_executor.agent.usage import Usage
+from snakemake_gpu_executor.folders import AllocationFolder
+from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.schedulers.base import Host
+
+LOG_TAIL = 1 << 16
+
+
+class Keeper:
+    def __init__(self, job: Record, worker: Channel, host: Host, folder: AllocationFolder) -> None:
+        self._job, self._worker, self._host, self._folder = job, worker, host, folder
+        self._layout = layout_of(job)
+        part = self._layout.parts[0]
+        self._tokens = list((devices.visible(os.environ) or []) if part.devices is None else part.devices)
+        if job["launched"] and part.devices is None:
+            self._tokens = []  # the tasks' step will hold them
+        self._supervisor = Supervisor(folder.fence)
+        self._scratch = Scratch()
+        self._tasks = TaskFolder(folder.path / f"tasks-{job['id']}") if job["launched"] else None
+        self._usage = Usage(self._tokens, shares_gpu=bool(job["fraction"]))
+
+    def run(self) -> NoReturn:
+        job, node = self._job, self._layout.parts[0].node
+        if self._tasks:
+            self._tasks.create()
+        environ = self._environment()
+        held = [(node, device) for device in self._host.node_wide(self._tokens)]
+        began = time.monotonic()
+        self._worker.send(type="started", job=job["key"], devices=held, step=self._host.step_id())
+        if (pid := os.fork()) == 0:
+            self._supervisor.wakeup.close()
+            os.close(self._worker.read_end)
+            os.close(self._scratch.lock)
+            wrapper.run(job, environ)
+        try:
+            code = self._supervisor.wait(pid, self._orders)
+            self._worker.send(type="ended", job=job["key"], **self._report(code, time.monotonic() - began, held))
+        except Exception:
+            traceback.print_exc()
+        os._exit(0)  # an orderly exit would tear down all of Snakemake's modules, for nothing
+
+    def _environment(self) -> dict[str, str]:
+        job, part = self._job, self._layout.parts[0]
+        environ = self._host.wrapper_environment(self._layout, self._scratch.path) if self._tasks else {**os.environ}
+        # A gres such as `shard` brings its own device, and some sites set no variable at all.
+        if self._tokens or self._tasks or not (part.gpus or self._host.config.other_gres):
+            devices.narrow(environ, self._tokens)
+        if job["fraction"]:
+            devices.share_memory(environ, job["fraction"])
+        devices.export(environ, {"SNAKEMAKE_GPU_JOB_ID": job["id"], "SNAKEMAKE_GPU_NODE": part.node})
+        share = {name: job[name] for name in ("parts", "cpus_per_task", "gpus_per_task")}
+        tasks = self._tasks and str(self._tasks.path)
+        environ[SHARE] = json.dumps(share | {"allocation": str(self._folder.path), "tasks": tasks})
+        environ["TMPDIR"] = str(self._scratch.path)
+        if not shutil.which("snakemake-gpu"):
+            environ["PATH"] = os.pathsep.join([environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+        return environ
+
+    def _orders(self) -> list[Record]:
+        orders: list[Record] = []
+        if self._worker.read_end in self._supervisor.wakeup.wait([self._worker.read_end], FENCE_POLL / 2):
+            orders = self._worker.receive()
+            if self._worker.closed:
+                orders.append({"type": "kill"})
+        if self._tasks and orders:
+            mailbox.append(self._tasks.orders, *orders)
+        self._usage.sample()
+        return orders
+
+    def _report(self, code: int, seconds: float, held: list[tuple[str, str]]) -> Record:
+        self._scratch.remove()
+        report = {
+            "code": code and _command_exit_code(Path(self._job["log"]), code),
+            "seconds": round(seconds, 3),
+            "devices": held,
+            "ending": self._supervisor.ending,
+            "out_of_memory": bool(code) and self._usage.ran_out_of_memory(),
+            "usage": self._usage.summary(),
+            "outputs": visibility.stamps(self._job["outputs"]),
+        }
+        if self._tasks:
+            self._tasks.end_tasks()
+            report |= {"devices": self._tasks.devices() or held, "launches": len(self._tasks.reports())}
+            del report["usage"]  # the tasks ran out of our sight
+            shutil.rmtree(self._tasks.path, ignore_errors=True)
+        return report
+
+
+def _command_exit_code(log: Path, fallback: int) -> int:
+    """Snakemake exits with 1 whatever the rule's command did, but it logs the real code."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - LOG_TAIL))
+            tail = file.read().decode(errors="replace")
+    except OSError:
+        return fallback
+    endings = re.findall(r"returned non-zero exit status (\d+)|died with <Signals\.(SIG[A-Z12]+):", tail)
+    if not endings or fallback < 0:
+        return fallback
+    status, name = endings[-1]
+    return int(status) or fallback if status else -signal.Signals[name]

@@ -1,0 +1,129 @@
+"""The allocation's steps: which exist, which a job can reuse, and which must make way."""
+
+import itertools
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from snakemake_gpu_executor.agent.processes import Channel
+from snakemake_gpu_executor.agent.sweeper import STEP
+from snakemake_gpu_executor.cluster import Grant, Size
+from snakemake_gpu_executor.folders import AllocationFolder, safe_name
+from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.schedulers.base import Host, Part
+
+
+@dataclass(eq=False)
+class Step:
+    """A worker, and the parts that it holds. For a job that launches tasks, it only stands for them."""
+
+    mark: str
+    parts: list[Part]
+    launched: bool
+    process: "subprocess.Popen[bytes]"
+    channel: Channel
+    log: Path
+    share: int | None = None  # the pool's number for what it serves; None while idle
+    ready: bool = False
+    retired: bool = False
+    parked: bool = False  # its GPU is broken, and it keeps others from getting that
+
+    @property
+    def idle(self) -> bool:
+        return self.share is None and not self.retired and not self.parked
+
+    def last_words(self) -> str:
+        return " ".join(self.log.read_text(errors="replace").split())[-500:] if self.log.exists() else ""
+
+
+@dataclass
+class Steps:
+    host: Host
+    folder: AllocationFolder
+    grant: Grant
+    tokens: dict[str, list[str]] | None
+    live: list[Step] = field(default_factory=list)
+    _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def reuse(self, job: Record) -> Step | None:
+        """The step that already serves the job's share, or an idle one of the same size."""
+        wanted = [(part.node, part.size) for part in _parts(job)], job["launched"]
+        serving = (step for step in self.live if step.share == job["share"] and not step.retired)
+        alike = (s for s in self.live if s.idle and ([(p.node, p.size) for p in s.parts], s.launched) == wanted)
+        if step := next(itertools.chain(serving, alike), None):
+            step.share = job["share"]
+        return step
+
+    def make_room(self, jobs: Iterable[Record]) -> None:
+        """An idle step still holds its share, so retire as many as are in the way."""
+        wanted = [part for job in {job["share"]: job for job in jobs}.values() for part in _parts(job)]
+        for step in sorted((step for step in self.live if step.idle), key=lambda s: s.parts[0].size, reverse=True):
+            free = self._free([*wanted, *(part for s in self.live if not s.retired for part in s.parts)])
+            if any(left < 0 < held for p in step.parts for left, held in zip(free[p.node], p.size, strict=True)):
+                self.retire(step)
+
+    def start(self, job: Record) -> Step | None:
+        """A new step for the job, unless retired ones have yet to exit: Slurm would make it wait."""
+        parts = _parts(job)
+        free = self._free([*parts, *(part for step in self.live for part in step.parts)])
+        if any(min(free[part.node]) < 0 for part in parts):
+            return None
+        if self.tokens is not None:
+            parts = [part._replace(devices=self._free_tokens(part.node)[: part.gpus]) for part in parts]
+        number = next(self._numbers)
+        mark, log = (
+            f"{self.host.config.run}/{self.folder.path.name}/{number}",
+            self.folder.path / f"step-{number}.log",
+        )
+        command = ["env", f"{STEP}={mark}", *_python("worker"), str(self.folder.path)]
+        process = self._spawn(parts[0], job["rule"], job["launched"], command, log)
+        assert process.stdin and process.stdout
+        channel = Channel(process.stdout.fileno(), process.stdin.fileno())
+        step = Step(mark, parts, job["launched"], process, channel, log, job["share"])
+        self.live.append(step)
+        return step
+
+    def start_sweeper(self, step: Step) -> "subprocess.Popen[bytes]":
+        return self._spawn(step.parts[0], "sweep", True, [*_python("sweeper"), step.mark], step.log)
+
+    def retire(self, step: Step) -> None:
+        assert step.process.stdin
+        step.retired = True
+        step.process.stdin.close()
+
+    def remove(self, step: Step) -> None:
+        assert step.process.stdout
+        self.retire(step)
+        step.process.stdout.close()
+        self.live.remove(step)
+        if words := step.last_words():
+            print(f"Step {step.mark}: {words}", flush=True)
+        step.log.unlink(missing_ok=True)
+
+    def _spawn(self, part: Part, name: str, overlap: bool, command: list[str], log: Path) -> "subprocess.Popen[bytes]":
+        argv = [*self.host.step_command(part, safe_name(name), overlap), *command]
+        with log.open("ab") as errors:
+            environ = self.host.step_environment(os.environ)
+            return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environ)
+
+    def _free(self, taken: Sequence[Part]) -> dict[str, Size]:
+        free = {node.name: node.size for node in self.grant.nodes}
+        for part in taken:
+            free[part.node] = free[part.node].minus(part.size)
+        return free
+
+    def _free_tokens(self, node: str) -> list[str]:
+        assert self.tokens
+        taken = {t for step in self.live for part in step.parts if part.node == node for t in part.devices or ()}
+        return [token for token in self.tokens[node] if token not in taken]
+
+
+def _parts(job: Record) -> list[Part]:
+    return [Part(*part) for part in job["parts"]]
+
+
+def _python(module: str) -> list[str]:
+    return [sys.executable, "-m", f"snakemake_gpu_executor.agent.{module}"]

@@ -1,0 +1,71 @@
+"""Becomes Snakemake for one job, in a process forked from a warm worker."""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from typing import NoReturn
+
+from snakemake_gpu_executor import visibility
+from snakemake_gpu_executor.mailbox import Record
+
+# Snakemake imports these only once it has a job.
+_LAZY_IMPORTS = (
+    "smart_open",
+    "snakemake.storage",
+    "snakemake.scheduling.job_scheduler",
+    "graphlib",
+    "getpass",
+)
+
+
+def preload() -> None:
+    """Pay for Snakemake's imports once. No Snakefile is read and no GPU is touched."""
+    gc.disable()
+    import snakemake.cli
+
+    snakemake.cli.get_argument_parser()  # imports the plugins
+    for module in _LAZY_IMPORTS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    gc.freeze()  # so that a job's collections do not copy the worker's pages
+    gc.enable()
+
+
+def run(job: Record, environ: dict[str, str]) -> NoReturn:
+    os.setsid()
+    for descriptor, path, flags in ((0, os.devnull, os.O_RDONLY), (1, job["log"], os.O_WRONLY | os.O_APPEND)):
+        opened = os.open(path, flags | os.O_CREAT, 0o600)
+        os.dup2(opened, descriptor)
+        os.close(opened)
+    os.dup2(1, 2)
+    os.environ.clear()
+    os.environ.update(environ)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    tempfile.tempdir = None
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()  # or every job would draw the same numbers
+    os.chdir(job["directory"])
+    _wait_for_inputs(job["inputs"], job["patience"])
+
+    arguments = job["arguments"]
+    if job["precommand"]:
+        # It may change what Python would load, so it gets a real shell and a new interpreter.
+        snakemake = [sys.executable, "-m", "snakemake", *arguments]
+        os.execvp("bash", ["bash", "-c", f'{{\n{job["precommand"]}\n}} && exec "$@"', "bash", *snakemake])
+    from snakemake.cli import main
+
+    sys.argv = ["snakemake", *arguments]
+    sys.exit(main(arguments))
+
+
+def _wait_for_inputs(paths: list[str], patience: float) -> None:
+    """If some never show up, Snakemake says which."""
+    missing, give_up_at = dict.fromkeys(paths, 0.0), time.monotonic() + patience
+    while (missing := visibility.unseen(missing)) and time.monotonic() < give_up_at:
+        time.sleep(0.1)
+        visibility.refresh(missing)

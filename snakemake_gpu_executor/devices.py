@@ -1,0 +1,92 @@
+"""GPUs as opaque tokens: indices, UUIDs or MIG names. They are never assumed to be node-wide ids."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, MutableMapping, Sequence
+from pathlib import Path
+
+CUDA, ROCR, HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+# The numbered ones are LSF's per-task lists, which MPI copies into the plain variable.
+_VARIABLES = re.compile(r"((APPTAINER|SINGULARITY)ENV_)?((CUDA|ROCR|HIP)_VISIBLE_DEVICES\d*|GPU_DEVICE_ORDINAL)")
+
+
+def split(text: str) -> list[str]:
+    tokens = (token.strip() for token in text.split(","))
+    return list(dict.fromkeys(token for token in tokens if token not in ("", "-1", "NoDevFiles")))
+
+
+def is_amd(environ: Mapping[str, str]) -> bool:
+    """By default Slurm sets every vendor's variable, so the hardware has to tell."""
+    if not environ.get(CUDA) and (environ.get(ROCR) or environ.get(HIP)):
+        return True
+    return os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
+
+
+def visible(environ: Mapping[str, str]) -> list[str] | None:
+    """The GPUs that the environment grants, or None if it says nothing."""
+    if is_amd(environ) and environ.get(ROCR):
+        tokens = split(environ[ROCR])
+        narrowed = split(environ.get(HIP, ""))
+        # HIP counts within what ROCR leaves, unless the site just set both to the same list.
+        if narrowed and narrowed != tokens and all(i.isdigit() and int(i) < len(tokens) for i in narrowed):
+            return [tokens[int(index)] for index in narrowed]
+        return tokens
+    given = [environ[name] for name in (CUDA, HIP, ROCR) if name in environ]
+    return split(next(filter(None, given), "")) if given else None
+
+
+def translate(tokens: Sequence[str], seen: Sequence[str], real: Sequence[str]) -> list[str]:
+    """The node's own ids for the tokens, given all the GPUs of this process under both names."""
+    ids = dict(zip(seen, real, strict=True)) if len(seen) == len(real) else {}
+    return [ids.get(token, token) for token in tokens]
+
+
+def clear(environ: MutableMapping[str, str]) -> None:
+    for name in [name for name in environ if _VARIABLES.fullmatch(name)]:
+        del environ[name]
+
+
+def narrow(environ: MutableMapping[str, str], tokens: Sequence[str]) -> None:
+    """Show a process exactly these GPUs."""
+    amd = is_amd(environ)
+    clear(environ)
+    if not tokens:
+        values = dict.fromkeys((CUDA, ROCR, HIP), "")
+    elif amd:
+        values = {ROCR: ",".join(tokens), HIP: ",".join(map(str, range(len(tokens))))}
+    else:
+        values = {CUDA: ",".join(tokens)}
+    export(environ, values)
+
+
+def export(environ: MutableMapping[str, str], values: Mapping[str, str]) -> None:
+    """Set variables so that they also get into containers run with --cleanenv."""
+    for name, value in values.items():
+        environ[name] = environ[f"APPTAINERENV_{name}"] = environ[f"SINGULARITYENV_{name}"] = value
+
+
+def share_memory(environ: MutableMapping[str, str], fraction: float) -> None:
+    """Ask the frameworks to keep to the job's part of a GPU's memory, unless the user has spoken."""
+    usable = 0.9 * fraction  # each process's CUDA context needs some too
+    defaults = {
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{usable:.4f}",
+        "CUPY_GPU_MEMORY_LIMIT": f"{100 * usable:.2f}%",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    }
+    if "XLA_CLIENT_MEM_FRACTION" in environ:  # JAX refuses to have both
+        del defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"]
+    export(environ, {name: environ.get(name, value) for name, value in defaults.items()})
+    export(environ, {"SNAKEMAKE_GPU_FRACTION": f"{fraction:.6g}"})
+
+
+def detect() -> dict[str, str]:
+    """This machine's GPUs, with their models where known."""
+    query = ["nvidia-smi", "--query-gpu=index,name", "--format=csv,noheader"]
+    try:
+        rows = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+        return dict(re.findall(r"^(\d+), *(.*)$", rows, re.MULTILINE))
+    except (OSError, subprocess.SubprocessError):
+        agents = Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")
+        count = sum(os.access(p, os.R_OK) and "\nsimd_count 0\n" not in p.read_text() for p in agents)
+        return dict.fromkeys(map(str, range(count)), "")

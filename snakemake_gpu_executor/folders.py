@@ -1,0 +1,75 @@
+"""Where a run keeps its files."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+RUNS = Path(".snakemake/gpu")
+
+
+@dataclass(frozen=True)
+class AllocationFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "agent.json"
+
+    @property
+    def script(self) -> Path:
+        return self.path / "job.sh"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "agent.log"
+
+    @property
+    def to_agent(self) -> Path:
+        return self.path / "to-agent.jsonl"
+
+    @property
+    def to_pool(self) -> Path:
+        return self.path / "to-pool.jsonl"
+
+    @property
+    def fence(self) -> Path:
+        """Once this has a record, every job of the allocation is killed, even without the agent."""
+        return self.path / "fence.jsonl"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
+    def pulse(self) -> Path:
+        """Grows for as long as the run is alive."""
+        return self.path / "pulse.jsonl"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def allocation(self, number: int) -> AllocationFolder:
+        return AllocationFolder(self.path / f"allocation-{number}")
+
+    def job_log(self, key: str, rule: str, start: int) -> Path:
+        return self.logs / f"{safe_name(rule)}-{key}-{start}.log"
+
+
+def safe_name(text: str) -> str:
+    """Text that means nothing to a shell, a scheduler or a file system."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", text)[:64]
+
+
+def runs_in(workdir: Path) -> list[RunFolder]:
+    """The runs of a working directory, oldest first."""
+    return [RunFolder(journal.parent) for journal in sorted((workdir / RUNS).glob("*/journal.jsonl"))]

@@ -1,0 +1,1 @@
+"""LSF: allocations through bsub or pythonlsf, further hosts through blaunch."""

@@ -1,0 +1,60 @@
+"""Inside an LSF job, which has no steps: the agent splits the GPUs, and blaunch reaches further hosts."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from snakemake_gpu_executor import devices
+from snakemake_gpu_executor.cluster import Grant, GrantedNode, Size
+from snakemake_gpu_executor.schedulers.base import Host, Part
+from snakemake_gpu_executor.schedulers.commands import Commands
+from snakemake_gpu_executor.schedulers.lsf import cli, states
+
+
+class LsfHost(Host):
+    def granted(self) -> tuple[Grant, dict[str, list[str]]]:
+        asked, slots = self.config.size, _slots()
+        tokens = {host: self._devices_on(host) if not asked or asked.gpus else [] for host in slots}
+        if asked:  # some sites show a job more devices than it was granted
+            tokens = {host: found[: asked.gpus] for host, found in tokens.items()}
+        nodes = tuple(
+            GrantedNode(host, Size(len(tokens[host]), cpus, asked.mem_mb if asked else 0), self.config.gpu_model)
+            for host, cpus in slots.items()
+        )
+        return Grant(os.environ["LSB_JOBID"], nodes, self.config.walltime or math.inf), tokens
+
+    def _devices_on(self, host: str) -> list[str]:
+        if host == next(iter(_slots())):
+            return devices.visible(os.environ) or []
+        if self.config.lsf_remote_devices == "bjobs":
+            records = cli.bjobs(Commands(), "gpu_alloc", [os.environ["LSB_JOBID"]])
+            granted = (entry.partition(":") for record in records for entry in record["GPU_ALLOC"].split(";"))
+            return next((devices.split(ids) for name, _, ids in granted if name == host), [])
+        printed = Commands().run(["blaunch", "-n", "-no-shell", host, "env"]).checked()
+        return devices.visible(dict(re.findall(r"^(\w+_VISIBLE_DEVICES)=(.*)$", printed, re.MULTILINE))) or []
+
+    def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        # Our tasks always exit 0. Should one be killed, that must not end its neighbours.
+        return {"LSB_DJOB_RTASK_GONE_ACTION": "IGNORE_TASKCRASH", **environ}
+
+    def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
+        is_here = part.node == os.environ.get("SNAKEMAKE_GPU_NODE", next(iter(_slots())))
+        return [] if is_here else ["blaunch", "-no-shell", part.node]
+
+    def is_passing(self, words: str) -> bool:
+        return bool(states.UNREACHABLE.search(words))
+
+    def node_wide(self, tokens: Sequence[str]) -> list[str]:
+        seen, real = devices.visible(os.environ) or [], os.environ.get("CUDA_VISIBLE_DEVICES_ORIG", "")
+        return devices.translate(tokens, seen, devices.split(real))
+
+
+def _slots() -> Counter[str]:
+    """The job's hosts, the first being the one that runs its script."""
+    words = os.environ["LSB_MCPU_HOSTS"].split()
+    slots: Counter[str] = Counter()
+    for host, count in zip(words[::2], words[1::2], strict=True):
+        slots[host] += int(count)
+    return slots

@@ -1,0 +1,95 @@
+"""An allocation in LSF's terms. Both clients start from this."""
+
+import math
+from dataclasses import dataclass
+
+from snakemake_gpu_executor.cluster import UNLIMITED, Trouble
+from snakemake_gpu_executor.schedulers.base import Submission, SubmitError
+from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
+
+
+@dataclass(frozen=True)
+class LsfRequest:
+    name: str
+    slots: int
+    requirement: str  # -R
+    gpu: dict[str, str]  # -gpu
+    minutes: int | None
+    mem_limit: int | None  # -M, in the site's unit
+    log: str
+    queue: str | None
+    project: str | None
+    reservation: str | None
+    extra: tuple[str, ...]
+
+
+def describe(submission: Submission, site: Conventions) -> LsfRequest:
+    spec, route, size = submission.spec, submission.spec.route, submission.spec.size
+    if route.gres:
+        raise SubmitError(Trouble.WRONG_ROUTE, f"LSF has no gres {route.gres[0]!r}. Use lsf_extra with rusage[].")
+    options = dict(route.gpu_options) | ({"gmodel": route.gpu_model} if route.gpu_model else {})
+    memory = size.mem_mb if size.mem_mb < UNLIMITED else 0
+    per_scope = {"host": memory, "slot": memory / size.cpus, "job": memory * spec.nodes}
+    usage = [f"mem={_number(per_scope[site.mem_scope] / site.reserve_unit_mb)}"] if memory else []
+    span = ["hosts=1" if spec.nodes == 1 else f"ptile={size.cpus}"]
+    gpu: dict[str, str] = {}
+    if size.gpus and site.syntax == "rusage":
+        count = _number(size.gpus / size.cpus) if site.reserves_per_task else size.gpus
+        usage += [
+            f"ngpus_physical={count}",
+            *(f"{k}={options.pop(k)}" for k in ("gmodel", "gmem") if k in options),
+        ]
+        span += [f"gtile={options.pop('gtile')}"] if "gtile" in options else []
+        usage += [f"nvlink={options.pop('glink')}"] if "glink" in options else []
+        if options:
+            fix = "Remove it, or use --gpu-lsf-syntax gpu."
+            raise SubmitError(Trouble.WRONG_ROUTE, f"rusage[] cannot express the GPU option {min(options)}. {fix}")
+    elif size.gpus:
+        gpu = {"num": f"{size.gpus}{'/host' * (site.syntax == 'gpu')}", "j_exclusive": "yes"} | options
+
+    sections = {
+        "select": " && ".join(f"hname!='{name}'" for name in sorted(route.exclude)),
+        "span": ":".join(span),
+        "rusage": ":".join(usage),
+    }
+    extra = _merge_requirements(list(route.extra), sections)
+    requirement = " ".join(f"{name}[{body}]" for name, body in sections.items() if body)
+    has_limit = memory and site.mem_limit != "none" and "-M" not in extra
+    log = str(submission.folder.log.with_name("lsf.log"))
+    return LsfRequest(
+        name=submission.name,
+        slots=spec.nodes * size.cpus,
+        requirement=requirement,
+        gpu=gpu,
+        minutes=None if math.isinf(spec.walltime) else math.ceil(spec.walltime / 60),
+        mem_limit=math.ceil(per_scope[site.mem_limit] / site.limit_unit_mb) if has_limit else None,
+        log="/dev/null" if "%" in log else log,  # LSF would expand it; the agent keeps a log of its own
+        queue=route.partition and route.partition.replace(",", " "),
+        project=route.account,
+        reservation=route.reservation,
+        extra=tuple(extra),
+    )
+
+
+def _merge_requirements(words: list[str], sections: dict[str, str]) -> list[str]:
+    """LSF may reject a repeated section, so the user's -R strings go into ours."""
+    while "-R" in words:
+        index = words.index("-R")
+        rest = words[index + 1]
+        del words[index : index + 2]
+        while rest := rest.strip():
+            head, bracket, tail = rest.partition("[")
+            body, _, rest = tail.partition("]")
+            *bare, name = head.split() if bracket else (head, "")
+            for section, text in (("select", " ".join(bare)), (name, body)):
+                if text and sections.get(section):
+                    both = "({}) && ({})" if section == "select" else "{}:{}"
+                    sections[section] = both.format(sections[section], text)
+                elif text:
+                    sections[section] = text
+    return words
+
+
+def _number(value: float) -> str:
+    """Rounded up, since a reservation that is a little too large does no harm."""
+    return f"{math.ceil(round(value * 100, 6)) / 100:.2f}".rstrip("0").rstrip(".")

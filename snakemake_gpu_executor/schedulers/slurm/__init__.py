@@ -1,0 +1,1 @@
+"""Slurm: allocations through sbatch or pyslurm, steps through srun."""

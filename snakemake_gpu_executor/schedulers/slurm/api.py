@@ -1,0 +1,56 @@
+"""Allocations through pyslurm. The site is still described by scontrol, and steps still use srun."""
+
+import os
+
+from snakemake_gpu_executor.cluster import Trouble
+from snakemake_gpu_executor.schedulers.base import Submission, SubmitError
+from snakemake_gpu_executor.schedulers.bindings import ThroughBinding
+from snakemake_gpu_executor.schedulers.slurm import cli, states
+
+# sbatch's options as attributes of JobSubmitDescription. It has `clusters` too, but ignores it.
+ATTRIBUTES = {
+    "account": "account", "comment": "comment", "constraint": "constraints", "cpus-per-task": "cpus_per_task",
+    "exclude": "excluded_nodes", "gres": "gres_per_node", "job-name": "name", "licenses": "licenses",
+    "mail-type": "mail_types", "mail-user": "mail_user", "mem": "memory_per_node", "nice": "nice",
+    "nodelist": "required_nodes", "nodes": "nodes", "ntasks-per-node": "ntasks_per_node",
+    "open-mode": "log_files_open_mode", "output": "standard_output", "partition": "partitions", "qos": "qos",
+    "reservation": "reservations", "time": "time_limit", "time-min": "time_limit_min",
+    "tmp": "temporary_disk_per_node", "wckey": "wckey",
+}  # fmt: skip
+NUMBERS = ("cpus-per-task", "nice", "nodes", "ntasks-per-node")
+
+
+def description(submission: Submission) -> dict[str, object]:
+    defaults = {
+        name.removeprefix("SBATCH_").lower(): submission.environment[name]
+        for name in cli.USER_DEFAULTS
+        if name in submission.environment
+    }
+    options = defaults | cli.options(submission)
+    for word in submission.spec.route.extra:
+        name, _, value = word.partition("=")
+        options[name.removeprefix("--")] = value
+    attributes: dict[str, object] = {
+        "script": str(submission.folder.script),
+        "working_directory": os.getcwd(),
+        "is_requeueable": False,
+        "ntasks": submission.spec.nodes,
+    }
+    for name, value in options.items():
+        if name not in ATTRIBUTES or not value or (name in NUMBERS and not value.lstrip("-").isdigit()):
+            raise SubmitError(
+                Trouble.WRONG_ROUTE,
+                f"pyslurm cannot express the option {name!r}. Write it as --name=value if it is one of "
+                f"{', '.join(ATTRIBUTES)}; else use --gpu-client cli.",
+            )
+        attributes[ATTRIBUTES[name]] = int(value) if name in NUMBERS else value
+    return attributes
+
+
+class SlurmApi(ThroughBinding, cli.SlurmCli):
+    binding = "snakemake_gpu_executor.schedulers.slurm.binding"
+    interpret = staticmethod(states.status)
+    classify = staticmethod(states.trouble)
+
+    def describe(self, submission: Submission) -> dict[str, object]:
+        return description(submission)

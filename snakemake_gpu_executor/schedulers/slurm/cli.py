@@ -1,0 +1,119 @@
+"""Allocations through sbatch, squeue and scancel."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from snakemake_gpu_executor.cluster import Partition, Size, Status, Trouble
+from snakemake_gpu_executor.resources.request import Route
+from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission, SubmitError, statuses
+from snakemake_gpu_executor.schedulers.commands import Output, Unavailable
+from snakemake_gpu_executor.schedulers.slurm import site, states, text
+
+# The user's standing choices. The other SBATCH_ variables would change the allocation's shape.
+USER_DEFAULTS = ("SBATCH_ACCOUNT", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_WCKEY", "SBATCH_CONSTRAINT")
+
+
+def options(submission: Submission) -> dict[str, str]:
+    """The allocation as sbatch's long options. Both clients start from this."""
+    spec, route = submission.spec, submission.spec.route
+    gpus = ":".join(filter(None, ["gpu", route.gpu_model, str(spec.size.gpus)]))
+    chosen = {
+        "job-name": submission.name,
+        "output": str(submission.folder.log).replace("%", "%%"),
+        "open-mode": "append",
+        "nodes": spec.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": spec.size.cpus,
+        # A whole-node partition grants only the memory asked for, and 0 asks for all.
+        "mem": ("0" if spec.whole_nodes else f"{spec.size.mem_mb}M") if spec.size.mem_mb else None,
+        "gres": ",".join([gpus] * (spec.size.gpus > 0) + list(route.gres)),
+        "time": _minutes(spec.walltime),
+        "time-min": _minutes(spec.min_walltime) if spec.min_walltime < spec.walltime else None,
+        "partition": route.partition,
+        "account": route.account,
+        "qos": route.qos,
+        "reservation": route.reservation,
+        "constraint": route.constraint,
+        "clusters": route.cluster,
+        "exclude": ",".join(sorted(route.exclude)),
+    }
+    return {name: str(value) for name, value in chosen.items() if value}
+
+
+def _minutes(seconds: float) -> int | None:
+    return None if math.isinf(seconds) else math.ceil(seconds / 60)
+
+
+class SlurmCli(Scheduler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._sites: dict[str | None, site.Site] = {}
+
+    def _run(self, argv: list[str], cluster: str | None = None) -> Output:
+        on_cluster = [f"--clusters={cluster}"] if cluster else []
+        return self.commands.run([argv[0], *on_cluster, *argv[1:]], text.without_slurm(os.environ))
+
+    def version(self) -> str:
+        return self._run(["sbatch", "--version"]).checked().strip()
+
+    def partitions(self, route: Route) -> Sequence[Partition]:
+        if route.cluster not in self._sites:
+            cluster = route.cluster and route.cluster.split(",")[0]
+            questions = (
+                ["show", "config"],
+                ["--all", "-o", "show", "partition"],
+                ["--all", "-o", "show", "node"],
+            )
+            answers = (self._run(["scontrol", *question], cluster).checked() for question in questions)
+            self._sites[route.cluster] = site.Site(*answers)
+        return self._sites[route.cluster].partitions(route)
+
+    def free_nodes(self) -> dict[str, Size]:
+        return site.free_nodes(self._run(["sinfo", "-h", "-N", "-O", site.FREE_FORMAT]).checked())
+
+    def command(self, submission: Submission) -> list[str]:
+        long_options = [f"--{name}={value}" for name, value in options(submission).items()]
+        extra, script = submission.spec.route.extra, str(submission.folder.script)
+        return ["sbatch", "--parsable", "--no-requeue", "--export=ALL", *long_options, *extra, script]
+
+    def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
+        return text.without_slurm(environ, keep=USER_DEFAULTS)
+
+    def submit(self, submission: Submission) -> str:
+        output = self.commands.run(self.command(submission), self.environment(submission.environment))
+        if output.code:
+            raise SubmitError(states.trouble(output.words), output.words)
+        # A site's banner may hold lines of digits too; the name settles it if there are several.
+        ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", output.out, re.MULTILINE)
+        if len(ids) != 1:
+            raise SubmitError(Trouble.UNSURE, f"sbatch printed no single job id: {output.words}")
+        return str(ids[0])
+
+    def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
+        found: dict[str, Status] = {}
+        for cluster, alike in _by_cluster(jobs):
+            ids = [job.job_id for job in alike if job.job_id]
+            # Alone, an id that Slurm has forgotten is an error; in a list it is just left out.
+            which = f"--jobs={','.join([*ids, ids[0]])}" if len(ids) == len(alike) else f"--user={os.getuid()}"
+            output = self._run(["squeue", "-h", "--all", "--states=all", which, "-o", "%i|%T|%r|%j"], cluster)
+            if output.code and "Invalid job id" not in output.err:
+                raise Unavailable(output.words)
+            rows = [line.split("|", 3) for line in output.out.splitlines() if line.count("|") >= 3]
+            found |= statuses(alike, rows, states.status)
+        return found
+
+    def cancel(self, jobs: Sequence[JobRef]) -> None:
+        for cluster, alike in _by_cluster(jobs):
+            selections = [[f"--user={os.getuid()}", f"--name={job.name}"] for job in alike if not job.job_id]
+            for selection in filter(None, [[job.job_id for job in alike if job.job_id], *selections]):
+                output = self._run(["scancel", *selection], cluster)
+                if text.UNREACHABLE.search(output.err):
+                    raise Unavailable(output.words)
+
+
+def _by_cluster(jobs: Sequence[JobRef]) -> Iterator[tuple[str | None, list[JobRef]]]:
+    for cluster, alike in itertools.groupby(sorted(jobs, key=lambda j: j.cluster or ""), lambda j: j.cluster):
+        yield cluster, list(alike)
