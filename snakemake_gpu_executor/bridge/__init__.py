@@ -1,0 +1,1 @@
+"""The only code that touches Snakemake's jobs, DAG and scheduler."""

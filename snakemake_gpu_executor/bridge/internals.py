@@ -1,0 +1,84 @@
+"""Everything that we read or change of Snakemake's private state. Tests pin each use."""
+
+import re
+import sys
+from typing import Any
+
+GPU_RESOURCES = ("gpus", "gpu", "nvidia_gpu")
+
+
+def is_stopping(workflow: Any) -> bool:
+    """After SIGTERM, or a failure without --keep-going. No public hook announces either."""
+    scheduler = workflow.scheduler
+    return bool(scheduler._user_kill or (scheduler._errors and not scheduler.keepgoing))
+
+
+def take_back(workflow: Any, job: Any, as_failed: bool) -> None:
+    """Return a job that never started. Reporting it as an error would delete its existing outputs."""
+    scheduler = workflow.scheduler
+    with scheduler._lock:
+        scheduler.running.discard(job)
+        scheduler._free_resources(job)
+        if as_failed:
+            scheduler._errors = True
+            scheduler.failed.add(job)
+        scheduler._open_jobs.release()
+
+
+def limit_in_force(workflow: Any) -> str | None:
+    """The flag that keeps Snakemake from handing over more jobs right now."""
+    scheduler = workflow.scheduler
+    if scheduler.resources.get("_nodes", 1) <= 0:
+        return f"--jobs {workflow.nodes}"
+    if scheduler.job_rate_limiter and not scheduler.job_rate_limiter.get_free_jobs():
+        return "--max-jobs-per-timespan"
+    return None
+
+
+def resource_caps(workflow: Any) -> dict[str, int]:
+    """The numbers given with --resources."""
+    caps = {name: resource.value for name, resource in workflow.global_resources.items()}
+    return {name: cap for name, cap in caps.items() if type(cap) is int and not name.startswith("_")}
+
+
+def cores(workflow: Any) -> int:
+    given = workflow.resource_settings.cores
+    return 0 if given in (None, sys.maxsize) else int(given)
+
+
+def _set_by_rule(rule: Any) -> dict[str, Any]:
+    return dict(rule.ruleinfo.resources[1]) if rule.ruleinfo and rule.ruleinfo.resources else {}
+
+
+def _set_by_flag(rule: Any) -> Any:
+    return rule.workflow.resource_settings._parsed_overwrite_resources.get(rule.name, {})
+
+
+def default_resources(rule: Any) -> frozenset[str]:
+    """The names of the rule's resources that come only from --default-resources."""
+    own = {*_set_by_rule(rule), *_set_by_flag(rule)}
+    own |= {"mem_mb"} if own & {"mem", "mem_mib"} else set()
+    return frozenset(rule.workflow.resource_settings._parsed_default_resources.keys() - own)
+
+
+def unrounded_gpus(job: Any) -> dict[str, str]:
+    """GPU counts that Snakemake rounded to whole numbers, as the user gave them."""
+    rule, found = job.rule, {}
+    for name in (name for name in GPU_RESOURCES if name in rule.resources.keys()):  # noqa: SIM118
+        given = rule.resources[name].raw
+        if name not in _set_by_flag(rule):
+            given = _set_by_rule(rule).get(name, given)
+        if callable(given) and job.resources.get(name) == 0:
+            given, _ = rule.apply_input_function(
+                given,
+                job.wildcards_dict,
+                input=job.input,
+                attempt=job.attempt,
+                threads=job.threads,
+                rulename=rule.name,
+                incomplete_checkpoint_func=lambda error: 0,
+            )
+        is_number = isinstance(job.resources.get(name), int)
+        if is_number and re.fullmatch(r"\d*\.\d*[1-9]\d*|\d+ ?/ ?\d+", str(given)):
+            found[name] = str(given)
+    return found

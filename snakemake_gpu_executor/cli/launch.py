@@ -1,0 +1,10 @@
+from argparse import Namespace
+
+from snakemake_gpu_executor.agent.launcher import launch
+from snakemake_gpu_executor.errors import GpuError
+
+
+def main(arguments: Namespace) -> int:
+    if not arguments.rest:
+        raise GpuError("launch needs a command, as in `snakemake-gpu launch python train.py`.")
+    return launch(arguments.rest)

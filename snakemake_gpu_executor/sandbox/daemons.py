@@ -1,0 +1,185 @@
+"""Starts and stops the sandbox's daemons, as children of this process."""
+
+import contextlib
+import getpass
+import ipaddress
+import os
+import random
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from snakemake_gpu_executor.agent import processes
+from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.sandbox import config
+from snakemake_gpu_executor.schedulers.slurm.text import without_slurm
+
+PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
+SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/usr/local/sbin"])
+PATIENCE = 60.0
+_AS_LOCALHOST = "import os, socket, sys; socket.sethostname('localhost'); os.execvp(sys.argv[1], sys.argv[1:])"
+
+
+def missing_programs(names: tuple[str, ...] = PROGRAMS) -> list[str]:
+    return [name for name in names if not shutil.which(name, path=SEARCH_PATH)]
+
+
+class Sandbox:
+    """While it is entered, Slurm's commands reach it through `environment`."""
+
+    def __init__(self, cluster: config.Cluster) -> None:
+        self._cluster = cluster
+        self.daemons: dict[str, subprocess.Popen[bytes]] = {}
+        self._prefix: list[str] = []
+
+    def __enter__(self) -> Self:
+        if missing := missing_programs(PROGRAMS + ("slurmdbd", "mariadbd") * self._cluster.accounting):
+            raise GpuError(
+                f"The sandbox needs {', '.join(missing)}. On Debian or Ubuntu: apt-get install slurmctld slurmd "
+                "slurm-client munge" + " slurmdbd mariadb-server" * self._cluster.accounting
+            )
+        # The path must be short, for the sake of the sockets inside.
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
+        self.environment = without_slurm(os.environ) | {"SLURM_CONF": str(self.folder / "slurm.conf")}
+        try:
+            self._start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        controller = self.daemons.get("slurmctld")
+        with contextlib.suppress(GpuError, subprocess.SubprocessError):
+            if controller and controller.poll() is None and self.run("squeue", "-h"):
+                self.run("scancel", f"--user={getpass.getuser()}")
+                self._wait_for(lambda: not self.run("squeue", "-h"), "its jobs to end", patience=5)
+        # Step daemons and jobs detach from slurmd, but all of them carry our configuration's path.
+        conf, ancestry = (
+            self.environment["SLURM_CONF"],
+            {os.getpid(), *(p.pid for p in psutil.Process().parents())},
+        )
+        for daemon in reversed(self.daemons.values()):
+            daemon.kill()
+            daemon.wait()
+        processes.end_all(
+            lambda: [p for p in psutil.process_iter() if p.pid not in ancestry and self._is_ours(p, conf)]
+        )
+        if (cgroups := self.folder / "cgroup/devices").is_mount():
+            subprocess.run(["umount", str(cgroups)], check=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _is_ours(self, process: psutil.Process, conf: str) -> bool:
+        with contextlib.suppress(psutil.Error):
+            is_step_daemon = process.name() == "slurmstepd"  # it overwrites its environment with a title
+            if is_step_daemon and any(Path(file.path).parent == self.folder for file in process.open_files()):
+                return True
+        return processes.variable(process, "SLURM_CONF") == conf
+
+    def run(self, *argv: str) -> str:
+        environ = self.environment | {"PATH": SEARCH_PATH}
+        return subprocess.run(argv, env=environ, capture_output=True, text=True, timeout=PATIENCE).stdout
+
+    def start_daemon(self, name: str) -> None:
+        """`slurmctld`, or a node's name. Also restarts one that was killed."""
+        self._spawn(name, ["slurmctld", "-D"] if name == "slurmctld" else ["slurmd", "-D", "-N", name])
+
+    def _start(self) -> None:
+        cluster, folder = self._cluster, self.folder
+        host, address = self._loopback_name()
+        ports = _free_ports(address, 3 + len(cluster.nodes))
+        release = int(re.findall(r"\d+", subprocess.check_output([_which("slurmd"), "-V"], text=True))[0])
+        config.write(cluster, folder, host, address, ports, release)
+        if cluster.confine_devices:
+            (folder / "cgroup/devices").mkdir(parents=True)
+            subprocess.run(["mount", "-t", "cgroup", "-o", "devices", "cgroup", folder / "cgroup/devices"], check=True)
+        (folder / "munge.key").touch(mode=0o600)
+        (folder / "munge.key").write_bytes(secrets.token_bytes(1024))
+        files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
+        self._spawn("munged", ["munged", "-F", "--force", *(f"--{k}={folder}/munge.{v}" for k, v in files.items())])
+        self._wait_for((folder / "munge.sock").exists, "munged")
+        if cluster.accounting:
+            self._start_accounting(ports[2])
+        self.start_daemon("slurmctld")
+        self._wait_for(lambda: _is_listening(address, ports[0]), "slurmctld")
+        for number in range(1, len(cluster.nodes) + 1):
+            self.start_daemon(f"n{number}")
+        idle = ("sinfo", "-h", "-a", "-N", "-t", "idle", "-o", "%N")
+        self._wait_for(lambda: len(set(self.run(*idle).split())) == len(cluster.nodes), "the nodes")
+
+    def _start_accounting(self, port: int) -> None:
+        folder = self.folder
+        common = ["--no-defaults", f"--datadir={folder}/db", f"--user={getpass.getuser()}"]
+        self.run("mariadb-install-db", *common)
+        listen = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/db.sock"]
+        self._spawn("mariadbd", ["mariadbd", *common, *listen, "--skip-grant-tables"])
+        self._wait_for(lambda: _is_listening("127.0.0.1", port), "the database")
+        self._spawn("slurmdbd", ["slurmdbd", "-D"])
+        self._wait_for(lambda: "cpu" in self.run("sacctmgr", "-n", "show", "tres"), "slurmdbd")
+
+    def _loopback_name(self) -> tuple[str, str]:
+        """Slurm listens on the address of the host's name. If that is not loopback, the daemons get another name."""
+        host = socket.gethostname()
+        with contextlib.suppress(OSError):
+            if ipaddress.ip_address(address := socket.gethostbyname(host)).is_loopback:
+                return host.partition(".")[0], address
+        unprivileged = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
+        self._prefix = ["unshare", "--uts", *unprivileged, sys.executable, "-c", _AS_LOCALHOST]
+        if subprocess.run([*self._prefix, "true"], capture_output=True).returncode:
+            raise GpuError(
+                f"The sandbox listens on loopback only, but this machine's name resolves elsewhere. "
+                f"Put the line `127.0.1.1 {host}` first in /etc/hosts."
+            )
+        return "localhost", "127.0.0.1"
+
+    def _spawn(self, name: str, argv: list[str]) -> None:
+        with (self.folder / f"{name}.log").open("ab") as log:
+            self.daemons[name] = subprocess.Popen(
+                [*self._prefix, _which(argv[0]), *argv[1:]],
+                env=self.environment,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the command, which may still have jobs to cancel
+            )
+
+    def _wait_for(self, is_ready: Callable[[], bool], what: str, patience: float = PATIENCE) -> None:
+        give_up_at = time.monotonic() + patience
+        while not is_ready():
+            dead = [name for name, daemon in self.daemons.items() if daemon.poll() is not None]
+            if dead or time.monotonic() > give_up_at:
+                name = (dead or list(self.daemons))[-1]
+                log = (self.folder / f"{name}.log").read_text(errors="replace")[-2000:]
+                raise GpuError(f"The sandbox gave up waiting for {what}. The log of {name} ends:\n{log}")
+            time.sleep(0.05)
+
+
+def _which(program: str) -> str:
+    return shutil.which(program, path=SEARCH_PATH) or program
+
+
+def _is_listening(address: str, port: int) -> bool:
+    return any(c.laddr == (address, port) and c.status == "LISTEN" for c in psutil.net_connections("tcp4"))
+
+
+def _free_ports(address: str, count: int) -> list[int]:
+    """From below the ephemeral range, where no outgoing connection can take one meanwhile."""
+    ports: list[int] = []
+    for port in random.sample(range(10000, 20000), 1000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind((address, port))
+            ports.append(port)
+        if len(ports) == count:
+            break
+    return ports
