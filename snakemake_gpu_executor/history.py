@@ -130,6 +130,9 @@ class History:
             time.sleep(0.2)
         return self._pulse() != before
 
+    def died_at(self) -> float:
+        return max(self.last_seen, self.folder.pulse.stat().st_mtime if self.folder.pulse.exists() else 0)
+
     def _pulse(self) -> int:
         with self.folder.pulse.open("rb") as file:
             return file.seek(0, 2)
@@ -197,7 +200,7 @@ class History:
 
     def _on_cancelled(self, at: float, record: Record) -> None:
         """Written by `snakemake-gpu cancel`, perhaps days after the allocation really ended."""
-        self._on_ended(self.last_seen, record)
+        self._on_ended(self.died_at(), record)
 
     def _on_job(self, at: float, record: Record) -> None:
         names = ("jobid", "rule", "wildcards", "attempt", "gpus", "tasks", "cpus", "mem_mb", "runtime")

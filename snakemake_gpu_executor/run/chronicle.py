@@ -17,6 +17,7 @@ from snakemake_gpu_executor.mailbox import Record
 from snakemake_gpu_executor.pool.actions import Notice
 from snakemake_gpu_executor.pool.model import Allocation, Result
 from snakemake_gpu_executor.run.backend import Backend
+from snakemake_gpu_executor.run.submissions import in_words
 from snakemake_gpu_executor.run.tickets import Ticket
 from snakemake_gpu_executor.units import format_duration, plural
 
@@ -65,7 +66,7 @@ class Chronicle:
             "requested",
             allocation=allocation.number,
             name=name,
-            description="what is already there" if self._backend.policy.embedded else spec.describe(),
+            description=in_words(allocation, self._backend),
             gpus=spec.gpus,
             cluster=spec.route.cluster,
         )

@@ -19,6 +19,12 @@ def describe(allocation: Allocation, run: RunFolder, backend: Backend, environ: 
     return Submission(name, allocation.spec, run.allocation(allocation.number), environ, bool(backend.settings.setup))
 
 
+def in_words(allocation: Allocation, backend: Backend) -> str:
+    if backend.policy.embedded:
+        return "this machine" if backend.name == "local" else "the job that Snakemake runs in"
+    return allocation.spec.describe()
+
+
 def script(submission: Submission, setup: str | None) -> str:
     """The one place where shell text is made. Only --gpu-setup is shell; the rest is quoted."""
     folder = submission.folder

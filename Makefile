@@ -1,0 +1,69 @@
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH):/usr/sbin
+SLURM := slurmctld slurmd slurm-client munge
+PYTEST := pytest --numprocesses 3
+
+.PHONY: demo test lint benchmark simulate soak test-slurm-versions test-software slurm
+
+demo: $(VENV)/.example
+	cd example_workflow && rm -rf results && \
+	if command -v slurmctld && command -v slurmd && command -v munged; then \
+		snakemake-gpu sandbox -- snakemake --profile profiles/slurm --quiet rules progress; \
+	elif [ "$$(nvidia-smi -L 2>/dev/null | wc -l)" -ge 2 ]; then \
+		snakemake --profile profiles/local --quiet rules progress; \
+	elif nvidia-smi -L >/dev/null 2>&1; then \
+		snakemake --profile profiles/local --set-resources train_data_parallel:gpus=1 \
+			train_data_parallel:gpus_per_task=None --quiet rules progress; \
+	else \
+		snakemake --profile profiles/local --gpu-devices 0,1,2,3 --quiet rules progress; \
+	fi
+	cd example_workflow && snakemake-gpu status && snakemake-gpu report
+
+test: $(VENV)/.dev slurm
+	$(PYTEST) -m 'not software' $(ARGS)
+
+lint: $(VENV)/.dev
+	ruff check .
+	ruff format --check .
+	mypy
+
+benchmark: $(VENV)/.dev .venv-official/.installed
+	tools/apt-install $(SLURM) slurmdbd mariadb-server
+	python -m benchmarks.compare $(ARGS)
+	python -m benchmarks.overheads
+
+simulate: $(VENV)/.dev
+	python -m benchmarks.simulate $(ARGS)
+
+soak: $(VENV)/.dev slurm
+	python -m tests.soak $(ARGS)
+
+test-slurm-versions:
+	tools/apt-install debootstrap
+	tools/test-slurm-versions $(ARGS)
+
+test-software: $(VENV)/.dev slurm
+	test -d .venv-software || micromamba create -y -p $(CURDIR)/.venv-software -c conda-forge conda apptainer
+	PATH="$$PATH:$(CURDIR)/.venv-software/bin" pytest -m software $(ARGS)
+
+# Without Slurm the tests say loudly what they skip, and fail if CI=true.
+slurm:
+	-@command -v slurmctld >/dev/null && command -v slurmd >/dev/null || tools/apt-install $(SLURM)
+
+$(VENV)/bin/pip:
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || tools/apt-install python3-venv
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.example: setup.cfg | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable '.[example,nvml]'
+	touch $@
+
+$(VENV)/.dev: setup.cfg | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable '.[example,nvml,test,lint]'
+	touch $@
+
+.venv-official/.installed:
+	$(PYTHON) -m venv .venv-official
+	.venv-official/bin/pip install --quiet snakemake snakemake-executor-plugin-slurm
+	touch $@

@@ -1,0 +1,51 @@
+"""The workloads of the sandbox benchmark. Jobs take one GPU, note their own times and sleep."""
+
+from dataclasses import dataclass
+
+GPUS = 8
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    jobs: int
+    seconds: int
+    runtime: int = 2
+    after: str | None = None
+
+    def text(self) -> str:
+        needs = f'    input: "out/{self.after}-{{i}}"\n' if self.after else ""
+        return (
+            f'rule {self.name}:\n{needs}    output: "out/{self.name}-{{i}}"\n'
+            f"    resources: gpu=1, runtime={self.runtime}\n"
+            f'    shell: "a=$EPOCHREALTIME; sleep {self.seconds}; echo $a $EPOCHREALTIME > {{output}}"\n'
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    rules: tuple[Rule, ...]
+    queue_wait: int = 0
+    whole_nodes: bool = False
+    group_size: int | None = None  # where Snakemake's groups are a way to pack
+
+    def snakefile(self) -> str:
+        targets = [f"out/{rule.name}-{index}" for rule in self.rules for index in range(rule.jobs)]
+        return "\n".join([f"rule all:\n    input: {targets}\n", *(rule.text() for rule in self.rules)])
+
+    def bound(self) -> float:
+        """One queue wait, then the longest chain or the work spread over all GPUs."""
+        ends: dict[str | None, int] = {None: 0}
+        for rule in self.rules:
+            ends[rule.name] = ends[rule.after] + rule.seconds
+        return self.queue_wait + max(*ends.values(), sum(rule.jobs * rule.seconds for rule in self.rules) / GPUS)
+
+
+WORKLOADS = {
+    "burst": Workload((Rule("work", 32, 10),)),
+    "chain": Workload(tuple(Rule(f"s{n}", 8, 10, after=f"s{n - 1}" if n else None) for n in range(5)), queue_wait=20),
+    "whole-node": Workload((Rule("work", 24, 10),), whole_nodes=True, group_size=4),
+    "straggler": Workload((Rule("short", 14, 10, runtime=1), Rule("long", 1, 90, runtime=9))),
+    "tiny": Workload((Rule("work", 64, 0),)),
+    "long-burst": Workload((Rule("work", 32, 120, runtime=5),)),
+}

@@ -1,0 +1,3 @@
+executor: gpu
+gpu-backend: lsf
+jobs: 100

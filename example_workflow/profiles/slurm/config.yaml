@@ -1,0 +1,3 @@
+executor: gpu
+gpu-backend: slurm
+jobs: 100

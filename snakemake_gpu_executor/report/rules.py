@@ -1,0 +1,72 @@
+"""For each rule, what it asked for against what it used, and the advice that follows."""
+
+import math
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from snakemake_gpu_executor.history import History, JobRecord
+from snakemake_gpu_executor.planning.shapes import round_up
+from snakemake_gpu_executor.units import format_duration
+
+HEADROOM = 1.5
+MOST_SHARERS = 8
+BUSY_PERCENT = 70
+SHORT = 600  # a declared runtime up to this does no harm
+
+
+def summarise(history: History, now: float) -> list[dict[str, Any]]:
+    by_rule = defaultdict(list)
+    for job in history.jobs.values():
+        by_rule[job.rule].append(job)
+    summaries = [_summary(rule, jobs, now) for rule, jobs in by_rule.items()]
+    return [summary | {"advice": advice(summary)} for summary in summaries]
+
+
+def _summary(rule: str, jobs: list[JobRecord], now: float) -> dict[str, Any]:
+    starts = [start for job in jobs for start in job.starts]
+    good = [start for start in starts if start.outcome == "succeeded"]
+    seconds = [start.seconds(now) for start in good]
+
+    def measured(name: str) -> list[float]:
+        return [start.usage[name] for start in good if name in start.usage]
+
+    return {
+        "rule": rule,
+        "jobs": len(jobs),
+        "failed": sum(job.state in ("failed", "rejected") for job in jobs),
+        "gpus": max(job.gpus for job in jobs),
+        "gpu_hours": sum(job.gpus * start.seconds(now) for job in jobs for start in job.starts) / 3600,
+        "runtime_requested": max((job.runtime for job in jobs if job.runtime), default=None),
+        "runtime_median": statistics.median(seconds) if seconds else None,
+        "runtime_longest": max(seconds, default=None),
+        "mem_mb_requested": max((job.mem_mb for job in jobs if job.mem_mb), default=None),
+        "mem_mb_peak": max(measured("mem_mb"), default=None),
+        "gpu_percent": statistics.mean(measured("gpu_percent")) if measured("gpu_percent") else None,
+        "gpu_mem_mb_peak": max(measured("gpu_mem_mb"), default=None),
+        "gpu_mem_mb_total": min(measured("gpu_total_mb"), default=None),
+    }
+
+
+def advice(rule: dict[str, Any]) -> list[str]:
+    found = []
+    asked, longest = rule["runtime_requested"], rule["runtime_longest"]
+    if longest is not None:
+        minutes = max(math.ceil(2 * longest / 60), 5)
+        ran = f"longest run {format_duration(longest)}"
+        if asked is None and rule["gpus"]:
+            found.append(f"{ran}, and no runtime declared: try runtime={minutes}, which queues sooner.")
+        elif asked and (asked > max(4 * longest, SHORT) or asked < 1.1 * longest):
+            found.append(f"{ran} of {format_duration(asked)} declared: try runtime={minutes}.")
+    asked, peak = rule["mem_mb_requested"], rule["mem_mb_peak"]
+    if asked and peak and (asked > max(3 * peak, 2000) or asked < peak):
+        found.append(f"peak memory {peak:.0f} MB of {asked}: try mem_mb={round_up(HEADROOM * peak, 4)}.")
+    peak, total, busy = rule["gpu_mem_mb_peak"], rule["gpu_mem_mb_total"], rule["gpu_percent"]
+    if peak == 0 and not busy:
+        found.append("no work was seen on its GPU: check that the program finds it, or drop the GPU.")
+    elif peak and total and rule["gpus"] == 1 and (busy or 0) < BUSY_PERCENT:
+        most = min(total / (HEADROOM * peak), MOST_SHARERS, max(100 / max(busy or 1, 1), 2))
+        if most >= 2:
+            sharers = 2 ** int(math.log2(most))
+            found.append(f'peak {peak / 1024:.1f} GB of {total / 1024:.0f}, {busy:.0f} % busy: try gpus="1/{sharers}".')
+    return found

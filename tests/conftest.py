@@ -1,0 +1,84 @@
+import contextlib
+import os
+
+import pytest
+
+from snakemake_gpu_executor.sandbox.config import Cluster
+from snakemake_gpu_executor.sandbox.daemons import Sandbox, missing_programs
+from tests.harness import LocalSite, LsfSite, Project, RealLsfSite, SlurmSite
+from tests.lsf_stand_in import StandIn
+
+NO_SLURM = "SLURM IS NOT INSTALLED (apt-get install slurmctld slurmd slurm-client munge)"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-lsf", action="store_true", help="run the LSF tests against the LSF on the PATH")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for name in {"slurm", "lsf"} & set(item.fixturenames):
+            if "anywhere" not in item.fixturenames and "on_cluster" not in item.fixturenames:
+                item.add_marker(name)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if missing_programs():
+        terminalreporter.section(f"{NO_SLURM}: no test ran against Slurm", "!", red=True, bold=True)
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def _project(tmp_path, site, cleanup):
+    return cleanup.enter_context(contextlib.closing(Project(tmp_path, site)))
+
+
+@pytest.fixture
+def local(tmp_path, cleanup):
+    return _project(tmp_path, LocalSite(), cleanup)
+
+
+@pytest.fixture
+def slurm(tmp_path, cleanup):
+    """Call it, with the sandbox's settings, for a project on a Slurm of its own."""
+
+    def make(**cluster):
+        if missing_programs():
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(NO_SLURM)
+        return _project(tmp_path, SlurmSite(cleanup.enter_context(Sandbox(Cluster(**cluster)))), cleanup)
+
+    return make
+
+
+@pytest.fixture
+def lsf(request, tmp_path, cleanup):
+    """Call it, with the stand-in's settings, for a project on LSF."""
+
+    def make(portable=False, **site):
+        if not request.config.getoption("--real-lsf"):
+            return _project(tmp_path, LsfSite(cleanup.enter_context(StandIn(tmp_path / "lsf", **site))), cleanup)
+        if not portable:
+            pytest.skip("needs control over the LSF stand-in")
+        return _project(tmp_path, RealLsfSite(), cleanup)
+
+    return make
+
+
+CLUSTERS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("slurm", "lsf")]
+
+
+@pytest.fixture(params=CLUSTERS)
+def on_cluster(request, slurm, lsf):
+    return slurm() if request.param == "slurm" else lsf(portable=True)
+
+
+@pytest.fixture(params=[*CLUSTERS, "local"])
+def anywhere(request, slurm, lsf):
+    if request.param == "local":
+        return request.getfixturevalue("local")
+    return slurm() if request.param == "slurm" else lsf(portable=True)

@@ -1,0 +1,139 @@
+"""One contract for every client: sbatch, pyslurm, bsub and pythonlsf."""
+
+import importlib.util
+from dataclasses import replace
+
+import pytest
+
+from snakemake_gpu_executor.cluster import AllocationSpec, Obstacle, Phase, Size, Trouble
+from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.folders import AllocationFolder
+from snakemake_gpu_executor.resources.request import Route
+from snakemake_gpu_executor.run import backend
+from snakemake_gpu_executor.schedulers.base import JobRef, Submission, SubmitError
+from snakemake_gpu_executor.schedulers.commands import Unavailable
+from snakemake_gpu_executor.settings import ExecutorSettings
+from tests.harness import wait_for
+
+HAS_PYSLURM = importlib.util.find_spec("pyslurm") is not None
+needs_pyslurm = pytest.mark.skipif(not HAS_PYSLURM, reason="pyslurm cannot be imported")
+SPEC = AllocationSpec(Route(), nodes=2, size=Size(4, 3, 5000), walltime=1800, min_walltime=600)
+CLIENTS = [
+    pytest.param(("slurm", "cli"), marks=pytest.mark.slurm, id="sbatch"),
+    pytest.param(("slurm", "api"), marks=[pytest.mark.slurm, needs_pyslurm], id="pyslurm"),
+    pytest.param(("lsf", "cli"), marks=pytest.mark.lsf, id="bsub"),
+    pytest.param(("lsf", "api"), marks=pytest.mark.lsf, id="pythonlsf"),
+]
+
+
+class Client:
+    def __init__(self, project, client, monkeypatch):
+        for name, value in project.environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.chdir(project.path)
+        self.project, self.site = project, project.site
+        self.scheduler = backend.create(project.site.name, ExecutorSettings(client=client)).scheduler
+
+    def submit(self, name, spec=SPEC, script="probe $0 until=go"):
+        folder = AllocationFolder(self.project.path / name)
+        folder.path.mkdir()
+        folder.script.write_text(f"#!/bin/bash\n{script}\n")
+        environ = self.project.environment | {"TEST_GIVEN": "a,b c"}
+        return JobRef(name, self.scheduler.submit(Submission(name, spec, folder, environ)))
+
+    def wait_for_phase(self, job, phase):
+        return wait_for(lambda: (s := self.scheduler.status([job])[job.name]).phase is phase and s, f"{job} {phase}")
+
+
+@pytest.fixture(params=CLIENTS)
+def client(request, monkeypatch):
+    site, kind = request.param
+    return Client(request.getfixturevalue(site)(), kind, monkeypatch)
+
+
+def test_an_allocation_is_granted_as_described(client):
+    job = client.submit("first")
+    client.wait_for_phase(job, Phase.RUNNING)
+    (seen,) = wait_for(client.project.seen)
+    assert (len(seen.gpus), seen.allocation, seen.env["TEST_GIVEN"]) == (4, job.job_id, "a,b c")
+    (record,) = client.site.jobs()
+    if client.site.name == "slurm":
+        names = ("JobName", "NumNodes", "NumCPUs", "MinMemoryNode", "TimeLimit", "TimeMin", "Requeue")
+        assert [record[name] for name in names] == ["first", "2", "6", "5000M", "00:30:00", "00:10:00", "0"]
+    else:
+        assert [record[name] for name in ("hosts", "slots", "gpus", "mem")] == [2, 3, 4, 5000]
+        assert (record["options"]["-W"], record["options"]["-rn"]) == ("30", True)
+    client.project.open_gate()
+    assert not client.wait_for_phase(job, Phase.ENDED).taken_away
+
+
+def test_status_and_cancel_work_by_id_and_by_name(client):
+    running, pending, unknown = client.submit("running"), client.submit("pending"), JobRef("unknown", "9999")
+    client.wait_for_phase(running, Phase.RUNNING)
+    nameless = pending._replace(job_id=None)
+    statuses = client.scheduler.status([running, nameless, unknown])
+    assert {name: status.phase for name, status in statuses.items()} == {
+        "running": Phase.RUNNING,
+        "pending": Phase.PENDING,
+    }
+    assert statuses["pending"].job_id == pending.job_id
+    assert client.scheduler.status([unknown]) == {}
+    assert list(client.scheduler.status([running, unknown])) == ["running"]
+    client.scheduler.cancel([nameless, unknown])
+    assert client.wait_for_phase(pending, Phase.ENDED).taken_away
+    client.scheduler.cancel([running, pending])
+    assert client.wait_for_phase(running, Phase.ENDED).taken_away
+
+
+def test_refusals_are_told_apart(client):
+    with pytest.raises(SubmitError) as wrong:
+        client.submit("lost", replace(SPEC, route=Route(partition="nope")))
+    with pytest.raises(SubmitError) as large:
+        client.submit("large", replace(SPEC, size=Size(9, 3, 5000)))
+    assert (wrong.value.trouble, large.value.trouble) == (Trouble.WRONG_ROUTE, Trouble.REFUSED)
+
+
+def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):
+    job = client.submit("first")
+    if client.site.name == "slurm":
+        client.site.sandbox.daemons["slurmctld"].kill()
+    else:
+        with client.site.stand_in.state() as state:
+            state["site"]["down"] = True
+    with pytest.raises(Unavailable):
+        client.scheduler.status([job])
+
+
+def test_a_request_over_the_time_limit_is_known_never_to_start(slurm, monkeypatch):
+    client = Client(slurm(), "cli", monkeypatch)
+    job = client.submit("endless", replace(SPEC, walltime=90000, min_walltime=90000))
+    wait_for(lambda: client.scheduler.status([job])["endless"].obstacle is Obstacle.NEVER)
+    assert client.scheduler.free_nodes() == dict.fromkeys(("n1", "n2"), Size(4, 16, 64000))
+
+
+@needs_pyslurm
+def test_a_workflow_runs_through_pyslurm(slurm):
+    project = slurm(partitions=["PartitionName=gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"]).rules(
+        work=(8, 'gpus=1, gpu_model="a100", mem_mb=9000, slurm_extra="--comment=hi"', "probe meet=8"),
+        odd=(1, 'gpus=1, slurm_extra="--spread-job"', "probe"),
+    )
+    project.add_program("sbatch", '[ "$1" = --version ] && exec squeue --version; exit 1')
+    output = project.run("--gpu-client", "api", "--keep-going", ok=False)
+    assert "pyslurm cannot express the option 'spread-job'" in output
+    assert len(project.outputs()) == 8
+    assert [job["Comment"] for job in project.site.jobs()] == ["hi", "hi"]
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        ("raise ImportError('libslurmfull.so')", "pyslurm cannot be imported"),
+        ("__version__, JobSubmitDescription = '23.2.2', None", "pyslurm 23.2.2 does not match slurm"),
+        ("__version__ = '22.5.1'", "too old"),
+    ],
+)
+def test_an_unusable_pyslurm_is_a_clear_error(slurm, monkeypatch, module, message):
+    project = slurm().write(module, "site/pyslurm.py")
+    project.environment["PYTHONPATH"] = str(project.path / "site")
+    with pytest.raises(GpuError, match=message):
+        Client(project, "api", monkeypatch)

@@ -1,0 +1,79 @@
+"""Real conda and Apptainer jobs under warm workers. `make test-software` provides both programs."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.software
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed: see `make test-software`")
+
+
+@pytest.fixture
+def image(tmp_path):
+    """The smallest image that has a shell: this machine's own, with the libraries that it needs."""
+    root = tmp_path / "image"
+    programs = {name: shutil.which(name) for name in ("sh", "bash")}
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs.values()], text=True))
+    for source, target in [
+        *((path, f"/bin/{name}") for name, path in programs.items()),
+        *zip(libraries, libraries, strict=True),
+    ]:
+        (root / target[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, root / target[1:])
+    for folder in ("etc", "tmp", "proc", "sys", "dev", "root", "var/tmp"):
+        (root / folder).mkdir(parents=True)
+    return root
+
+
+@needs("conda")
+def test_conda(slurm):
+    project = slurm().write("channels: [conda-forge, nodefaults]\ndependencies: [jq]", "env.yaml")
+    project.write(
+        """
+        rule plain:
+            input: "inside"
+            output: "plain"
+            resources: gpus=1
+            shell: "probe plain && touch {output}"
+        rule inside:
+            output: "inside"
+            conda: "env.yaml"
+            resources: gpus=1
+            shell: "probe inside && command -v jq > {output}"
+        """
+    )
+    project.run("--sdm", "conda")
+    inside, plain = project.seen()
+    assert Path((project.path / "inside").read_text().strip()).is_relative_to(project.path / ".snakemake/conda")
+    assert inside.env["SLURM_STEP_ID"] == plain.env["SLURM_STEP_ID"]
+    assert plain.env.get("CONDA_PREFIX") == os.environ.get("CONDA_PREFIX")
+
+
+@needs("apptainer")
+def test_apptainer_sees_the_jobs_devices_under_cleanenv(slurm, image):
+    project = slurm().write(
+        f"""
+        rule all:
+            input: "contained-0", "contained-1", "tasks"
+        rule contained:
+            output: "contained-{{i}}"
+            container: "{image}"
+            resources: gpus=1
+            shell: "test ! -e /usr/bin/env; echo $CUDA_VISIBLE_DEVICES > {{output}}; until [ -s contained-0 -a -s contained-1 ]; do :; done"
+        rule tasks:
+            output: "tasks"
+            resources: tasks=2, gpus_per_task=1
+            shell: "snakemake-gpu launch apptainer exec --userns --cleanenv {image} sh -c 'echo $RANK $CUDA_VISIBLE_DEVICES' > tasks"
+        """
+    )
+    project.run("--sdm", "apptainer", "--apptainer-args=--userns --cleanenv")
+    assert len({(project.path / f"contained-{i}").read_text().strip() for i in range(2)} - {""}) == 2
+    ranks, gpus = zip(*map(str.split, (project.path / "tasks").read_text().splitlines()), strict=True)
+    assert (sorted(ranks), len(set(gpus))) == (["0", "1"], 2)

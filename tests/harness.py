@@ -1,0 +1,260 @@
+"""Runs real Snakemake processes on a site, and reads what their jobs and the scheduler saw."""
+
+import contextlib
+import getpass
+import itertools
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+from snakemake_gpu_executor.folders import runs_in
+from snakemake_gpu_executor.history import History
+
+ROOT = Path(__file__).parent.parent
+PATIENCE = 200
+
+
+def wait_for(condition, what="a condition", patience=PATIENCE):
+    give_up_at = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < give_up_at, f"waited in vain for {what}"
+        time.sleep(0.1)
+    return value
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class LocalSite:
+    name, gpus = "local", 4
+    flags = ("--gpu-devices", "0,1,2,3")
+    environment = os.environ
+
+    def live(self):
+        return []
+
+
+class SlurmSite:
+    name, gpus = "slurm", 8
+    flags = ()
+
+    def __init__(self, sandbox):
+        self.sandbox, self.environment, self.run = sandbox, sandbox.environment, sandbox.run
+
+    def live(self):
+        return self.run("squeue", "-h", "-a", "-o", "%i").split()
+
+    def jobs(self):
+        """Every submission, as the controller recorded it."""
+        lines = self.run("scontrol", "-a", "-o", "show", "job").splitlines()
+        return [dict(re.findall(r"(\S+?)=(\S*)", line)) for line in lines if line.startswith("JobId")]
+
+    def cancel(self, job_id):
+        self.run("scancel", job_id)
+
+    def occupy(self, *options):
+        """Another user's job, as far as the plugin can tell."""
+        return self.run(
+            "sbatch", "--parsable", "-o", "/dev/null", "--mem=100", *options, "--wrap", "sleep 3600"
+        ).strip()
+
+
+class RealLsfSite:
+    name, gpus = "lsf", 8
+    flags = ("--gpu-backend", "lsf", "--gpu-max-gpus", "8")
+    environment = os.environ
+
+    def live(self):
+        argv = ["bjobs", "-u", getpass.getuser(), "-J", "snakemake-*", "-noheader", "-o", "jobid"]
+        return subprocess.run(argv, capture_output=True, text=True).stdout.split()
+
+    def cancel(self, job_id):
+        subprocess.run(["bkill", job_id], check=True)
+
+
+class LsfSite:
+    name, gpus = "lsf", 8
+    flags = ("--gpu-backend", "lsf")
+
+    def __init__(self, stand_in):
+        self.stand_in, self.environment = stand_in, stand_in.environment
+
+    def jobs(self):
+        with self.stand_in.state() as state:
+            return list(state["jobs"].values())
+
+    def live(self):
+        return [job["id"] for job in self.jobs() if job["stat"] not in ("DONE", "EXIT")]
+
+    def cancel(self, job_id):
+        self.stand_in.kill(job_id, "TERM_ADMIN: job killed by root or an administrator")
+
+
+class Run:
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_until(self, condition, what="a condition"):
+        def check():
+            has_ended = self.process.poll() is not None
+            assert (value := condition()) or not has_ended, f"Snakemake ended before {what}"
+            return value
+
+        return wait_for(check, what)
+
+    def wait_for_text(self, text):
+        self.wait_until(lambda: text in self.output, repr(text))
+
+    def finish(self, ok=True):
+        code = self.process.wait(PATIENCE)
+        assert (code == 0) == ok, f"Snakemake exited with {code}"
+        assert "Traceback" not in self.output or not ok
+        return self.output
+
+    def interrupt(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Project:
+    """A working directory. Its rules can run `probe`."""
+
+    def __init__(self, path, site):
+        self.path, self.site, self.runs = path / "work", site, []
+        self.bin, self.tmp = path / "bin", path / "tmp"
+        for folder in (self.path / "seen", self.bin, self.tmp):
+            folder.mkdir(parents=True)
+        self.add_program("probe", f'exec {shlex.join([sys.executable, "-S", str(ROOT / "tests/probe.py")])} "$@"')
+        search = [str(self.bin), site.environment["PATH"], str(Path(sys.executable).parent)]
+        self.environment = {
+            **site.environment,
+            "PATH": os.pathsep.join(search),
+            "PROBE_ROOT": str(self.path),
+            "TMPDIR": str(self.tmp),
+        }
+
+    def add_program(self, name, script):
+        (self.bin / name).write_text(f"#!/bin/bash\n{script}\n")
+        (self.bin / name).chmod(0o755)
+
+    def write(self, text, name="Snakefile"):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(textwrap.dedent(text))
+        return self
+
+    def rules(self, **rules):
+        """Each rule as (jobs, resources, command) or (jobs, resources, command, the rule that it follows)."""
+        targets = [f"out/{name}-{index}" for name, rule in rules.items() for index in range(rule[0])]
+        text = f"rule all:\n    input: {targets}\n"
+        for name, (_, resources, command, *after) in rules.items():
+            text += f"\nrule {name}:\n" + "".join(f'    input: "out/{earlier}-{{i}}"\n' for earlier in after)
+            text += f'    output: "out/{name}-{{i}}"\n' + f"    resources: {resources}\n" * bool(resources)
+            shell = command.replace("probe", f"probe {name}-{{wildcards.i}}") + " && touch {output}"
+            text += f"    shell: {shell!r}\n"
+        return self.write(text)
+
+    def command(self, *flags):
+        return [sys.executable, "-m", "snakemake", "--executor", "gpu", "--jobs", "100", *self.site.flags, *flags]
+
+    def spawn(self, argv):
+        log = self.path.parent / f"run-{len(self.runs)}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                argv,
+                cwd=self.path,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+            )
+        self.runs.append(Run(process, log))
+        return self.runs[-1]
+
+    def start(self, *flags):
+        return self.spawn(self.command(*flags))
+
+    def run(self, *flags, ok=True):
+        output = self.start(*flags).finish(ok)
+        assert set(self.site.live()) <= set(getattr(self.site, "others", ())), "an allocation outlived the run"
+        return output
+
+    def tool(self, *words, ok=True):
+        return self.spawn(["snakemake-gpu", *words]).finish(ok)
+
+    def open_gate(self, name="go"):
+        (self.path / name).touch()
+
+    def seen(self, prefix=""):
+        records = (json.loads(path.read_text()) for path in sorted((self.path / "seen").glob("*.json")))
+        return [SimpleNamespace(**record) for record in records if record["name"].startswith(prefix)]
+
+    def wait_for_probes(self, count, prefix=""):
+        self.runs[-1].wait_until(lambda: len(self.seen(prefix)) >= count, "its jobs began")
+        return self.seen(prefix)
+
+    def outputs(self):
+        return sorted(path.name for path in (self.path / "out").glob("*"))
+
+    def history(self):
+        return History(runs_in(self.path)[-1])
+
+    def processes(self, module):
+        """This project's agents or workers, oldest first. A worker's forks share its command line."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                words = process.cmdline()
+                if words[1:3] == ["-m", f"snakemake_gpu_executor.{module}"] and str(self.path) in words[3]:
+                    found += [process] * (process.parent().cmdline() != words)
+        return found
+
+    def close(self):
+        for run in self.runs:
+            if run.process.poll() is None:
+                run.kill()
+            print(run.output[-6000:])
+        for log in self.path.glob(".snakemake/gpu/*/*/agent.log"):
+            print(log.parent.name, log.read_text()[-1500:])
+        for agent in self.processes("agent"):
+            with contextlib.suppress(psutil.Error):
+                agent.kill()
+
+
+def overlap(one, other):
+    return one.start < (other.end or float("inf")) and other.start < (one.end or float("inf"))
+
+
+def assert_no_gpu_held_twice(seen):
+    for one, other in itertools.combinations(seen, 2):
+        if one.name != other.name and one.node == other.node and overlap(one, other):
+            assert not set(one.gpus) & set(other.gpus), f"{one.name} and {other.name} shared a GPU"
+
+
+def most_at_once(seen):
+    return max(len({other.name for other in seen if other.start <= one.start < other.end}) for one in seen)
+
+
+def allocations(seen):
+    return {record.allocation for record in seen}

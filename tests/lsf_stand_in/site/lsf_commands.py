@@ -1,0 +1,144 @@
+"""The stand-in's commands, with the outputs and the traps that LSF's reference describes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import lsf_state
+
+BSUB_VALUES = ("-J", "-o", "-oo", "-e", "-n", "-R", "-gpu", "-W", "-M", "-q", "-P", "-G", "-U", "-cwd", "-app")
+
+
+def fail(text, code=255):
+    print(text, file=sys.stderr)
+    sys.exit(code)
+
+
+def bsub(words, state):
+    options = {}
+    while words and words[0].startswith("-"):
+        option = words.pop(0)
+        if option == "-R":
+            options.setdefault("-R", []).append(words.pop(0))
+        elif option in (*BSUB_VALUES, "-rn", "-r", "-x"):
+            options[option] = words.pop(0) if option in BSUB_VALUES else True
+        else:
+            fail(f"bsub: illegal option -- {option[1:]}\nJob not submitted.")
+    try:
+        job_id = lsf_state.submit(options, " ".join(words) or sys.stdin.read())
+    except lsf_state.Rejected as reason:
+        fail(f"{reason}. Job not submitted.", state["site"]["rejection_code"])
+    print("***Site notice 2026: job <checks> passed")
+    if not state["site"]["silent_bsub"]:
+        print(f"Job <{job_id}> is submitted to default queue <normal>.")
+
+
+def bjobs(words, state):
+    if words[:2] != ["-a", "-o"] or words[3] != "-json":
+        fail("bjobs: illegal option")
+    known = {job_id: job for job_id, job in state["jobs"].items() if not job.get("forgotten")}
+    records = []
+    for job_id in words[4:] or known:
+        job = known.get(job_id)
+        if job is None:
+            records.append({"JOBID": job_id, "ERROR": f"Job <{job_id}> is not found"})
+            continue
+        fields = {
+            "jobid": job_id,
+            "stat": job["stat"],
+            "job_name": job["options"].get("-J", ""),
+            "exit_reason": job["reason"] if job["stat"] == "EXIT" else "",
+            "pend_reason": job["reason"] if job["stat"] == "PEND" else "",
+            "gpu_alloc": ";".join(f"{host}:{','.join(ids)}" for host, ids in job.get("held", {}).items()),
+        }
+        records.append({name.upper(): fields[name] for name in words[2].split()})
+    print("LSF is processing your request. Please wait ...")
+    print(json.dumps({"COMMAND": "bjobs", "JOBS": len(records), "RECORDS": records}, indent=2))
+    sys.exit(255 if len(records) > 1 and any("ERROR" in record for record in records) else 0)
+
+
+def bkill(words, _):
+    with lsf_state.queue() as state:
+        named = [i for i, job in state["jobs"].items() if job["options"].get("-J") == words[-1]]
+        ids = named if words[0] == "-J" else words
+        assert "0" not in ids, "bkill 0 would kill all the user's jobs"
+        alive = [i for i in ids if state["jobs"].get(i, {}).get("stat") in ("PEND", *lsf_state.ACTIVE)]
+        for job_id in alive:
+            lsf_state.kill(state["jobs"][job_id])
+            print(f"Job <{job_id}> is being terminated")
+    if not ids or alive != ids:
+        fail("Job has already finished")
+
+
+def blaunch(words, state):
+    flags = []
+    while words[0].startswith("-"):
+        flags.append(words.pop(0))
+    job = state["jobs"].get(os.environ.get("LSB_JOBID"))
+    if not job or words[0] not in job["held"] or set(flags) - {"-n", "-no-shell"}:
+        fail("blaunch: bad option, or host not allocated to the job")
+    host, *command = words
+    environ = os.environ | {"STAND_IN_HOST": host}
+    if state["site"]["blaunch_sets_devices"]:
+        environ["CUDA_VISIBLE_DEVICES"] = ",".join(job["held"][host])
+    argv = command if "-no-shell" in flags else ["sh", "-c", " ".join(command)]
+    code = subprocess.run(argv, env=environ, stdin=subprocess.DEVNULL if "-n" in flags else None).returncode
+    # The harshest reading of the manual: unless told otherwise, a task that fails takes the job with it.
+    is_tolerated = code < 0 and os.environ.get("LSB_DJOB_RTASK_GONE_ACTION") == "IGNORE_TASKCRASH"
+    if code and not is_tolerated:
+        with lsf_state.queue() as current:
+            lsf_state.kill(current["jobs"][job["id"]], "TERM_UNKNOWN: a remote task crashed")
+    sys.exit(1 if code else 0)
+
+
+def lshosts(words, state):
+    site = state["site"]
+    if words == ["-gpu"]:
+        print("HOST_NAME   gpu_id       gpu_model   gpu_driver   gpu_factor      numa_id")
+        for host in site["hosts"]:
+            for index in range(site["gpus"]):
+                print(f"{'' if index else host:12}{index:6} {site['model'][:15]:15}       535.54          8.0      0")
+    else:
+        print("HOST_NAME  type    model  cpuf ncpus maxmem maxswp server RESOURCES")
+        print("client     UNKNOWN UNKNOWN 1.0     -      -      -     No ()")
+        for host in site["hosts"]:
+            print(f"{host}      X86_64  Intel  12.5    {site['cpus']}  62.5G     4G    Yes (mg)")
+
+
+def bqueues(words, state):
+    for name in words[1:] or state["site"]["queues"]:
+        if name not in state["site"]["queues"]:
+            fail(f"{name}: No such queue")
+        print(f"QUEUE: {name}\n  -- For GPU jobs.{'  This is the default queue.' * (name == 'normal')}\n")
+        print(f"MAXIMUM LIMITS:\n RUNLIMIT\n {state['site']['run_limit']}.0 min\n\nUSERS: all\nHOSTS:  gpuhosts/\n")
+
+
+def bhosts(_, state):
+    print("HOST_NAME  STATUS  JL/U  MAX  NJOBS  RUN  SSUSP  USUSP  RSV")
+    for host in state["site"]["hosts"]:
+        print(f"{host}      ok      -     {state['site']['cpus']}   0      0    0      0      0")
+
+
+def lsid(*_):
+    print("IBM Spectrum LSF stand-in 10.1\nMy cluster name is test")
+
+
+COMMANDS = {command.__name__: command for command in (bsub, bjobs, bkill, blaunch, lshosts, bqueues, bhosts, lsid)}
+
+if __name__ == "__main__":
+    name, *arguments = sys.argv[1:]
+    tries = 0
+    while True:
+        with lsf_state.queue() as snapshot:
+            snapshot["calls"].append(name)
+        if not snapshot["site"]["down"] or name == "blaunch":
+            break
+        print("LSF is down. Please wait ...", file=sys.stderr)
+        if (tries := tries + 1) >= int(os.environ.get("LSB_NTRIES", sys.maxsize)):
+            sys.exit(255)
+        time.sleep(0.2)
+    if name in ("lshosts", "bqueues", "bhosts") and not snapshot["site"]["describes_itself"]:
+        fail("User permission denied")
+    COMMANDS[name](arguments, snapshot)

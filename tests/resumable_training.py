@@ -1,0 +1,25 @@
+"""A training that saves a checkpoint when it is warned or preempted, and resumes from it."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+rank = os.environ.get("RANK", "")
+checkpoint = Path(f"checkpoint{rank}")
+if checkpoint.exists():
+    Path(f"resumed{rank}").write_text(checkpoint.read_text())
+    sys.exit(0)
+
+received = []
+for number in (signal.SIGUSR1, signal.SIGTERM):
+    signal.signal(number, lambda number, _: received.append(signal.Signals(number).name))
+Path(f"training{rank}").touch()
+while not received:
+    time.sleep(0.05)
+time.sleep(4 if not rank else 0)  # saving takes longer than leftover processes are given
+checkpoint.write_text(" ".join(received))
+while rank and not (Path("checkpoint0").exists() and Path("checkpoint1").exists()):
+    time.sleep(0.05)  # the barrier after saving: the first task to exit ends the others
+sys.exit(1)

@@ -1,0 +1,168 @@
+"""Mailboxes, the journal, and the notations of schedulers and devices."""
+
+import math
+import resource
+import shutil
+import signal
+import sys
+
+import pytest
+from snakemake_interface_executor_plugins.utils import format_cli_arg
+
+from snakemake_gpu_executor import devices, hostlist, mailbox, units
+from snakemake_gpu_executor.agent import usage
+from snakemake_gpu_executor.bridge import command
+from snakemake_gpu_executor.cluster import GrantedNode, Obstacle, Phase, Size
+from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.folders import RunFolder
+from snakemake_gpu_executor.history import History
+from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
+from snakemake_gpu_executor.schedulers.lsf import states as lsf_states
+from snakemake_gpu_executor.schedulers.slurm import states as slurm_states
+from snakemake_gpu_executor.schedulers.slurm.host import parse_grant
+from tests.harness import ROOT
+
+
+@pytest.mark.parametrize("unfinished", [b'{"n": 2', b'\0\0\0\0\0\0\0\0\0{"n":3}\n'], ids=["torn", "not arrived"])
+def test_an_unfinished_record_is_left_for_later(tmp_path, unfinished):
+    path = tmp_path / "box"
+    path.write_bytes(b'{"n":1}\n' + unfinished)
+    reader = mailbox.Reader(path)
+    assert reader.read() == [{"n": 1}]
+    path.write_bytes(b'{"n":1}\n{"n": 2}\n{"n":3}\n')
+    assert (reader.read(), reader.read()) == ([{"n": 2}, {"n": 3}], [])
+
+
+def test_a_write_that_does_not_fit_leaves_no_half_record(tmp_path):
+    path = tmp_path / "box"
+    mailbox.append(path, {"n": 1})
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (12, limits[1]))
+    try:
+        with pytest.raises(OSError):
+            mailbox.append(path, {"n": 2})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    mailbox.append(path, {"n": 3})
+    assert mailbox.Reader(path).read() == [{"n": 1}, {"n": 3}]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_journal_of_format_1_opens_whole(tmp_path):
+    shutil.copy(ROOT / "tests/journals/format-1.jsonl", tmp_path / "journal.jsonl")
+    history = History(RunFolder(tmp_path))
+    assert {job.rule: job.state for job in history.jobs.values()} == {
+        "train": "succeeded",
+        "pair": "succeeded",
+        "broken": "failed",
+    }
+    (train,) = (job for job in history.jobs.values() if job.rule == "train")
+    assert [start.outcome for start in train.starts] == ["interrupted", "succeeded"]
+    assert (train.wildcards, train.starts[-1].devices) == ({"i": "0"}, [("n1", "0")])
+    assert all(allocation.state == "ended" for allocation in history.allocations.values())
+    assert history.finished
+
+
+def test_a_journal_of_a_later_format_asks_for_an_upgrade(tmp_path):
+    mailbox.append(tmp_path / "journal.jsonl", {"event": "run", "time": 0, "format": 99})
+    with pytest.raises(GpuError, match="Upgrade"):
+        History(RunFolder(tmp_path))
+
+
+def test_no_scheduler_command_blocks_for_ever():
+    commands = Commands()
+    commands.timeout = 0.2
+    with pytest.raises(Unavailable, match="gave no answer"):
+        commands.run([sys.executable, "-c", "import signal; signal.pause()"])
+
+
+def test_snakemakes_own_arguments_survive_splitting(tmp_path):
+    values, path = ["a=it's $(x)", 'b="q" \\ `y`', "c=line\nbreak", "d=both ' and \""], tmp_path / "it's a $dir"
+    joined = f"--force {format_cli_arg('--config', values)} {format_cli_arg('--path', path)} --wait 5"
+    assert command.split(joined) == ["--force", "--config", *values, "--path", str(path), "--wait", "5"]
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 5400),
+        ("2:30", 150),
+        ("1:00:00", 3600),
+        ("1-12", 129600),
+        ("1-00:01:05", 86465),
+        ("2h", 7200),
+        ("infinite", math.inf),
+    ],
+)
+def test_durations(text, seconds):
+    assert units.duration_seconds(text) == seconds
+
+
+def test_host_lists():
+    assert hostlist.expand("gpu[08-10,3],login,r[1-2]n[1]") == [
+        "gpu08",
+        "gpu09",
+        "gpu10",
+        "gpu3",
+        "login",
+        "r1n1",
+        "r2n1",
+    ]
+    with pytest.raises(GpuError):
+        hostlist.expand("n[1-999999999]")
+
+
+def test_what_slurm_granted():
+    shown = """JobId=7 JobName=x
+   RunTime=00:01:00 TimeLimit=01:00:00 TimeMin=N/A
+     Nodes=n[1-2] CPU_IDs=0-1,4 Mem=2000 GRES=gpu:a100:2(IDX:0,2),gpu:v100:0(IDX:)
+     Nodes=n3 CPU_IDs=0-3 Mem=0 GRES=gpu:a100:2(IDX:0-1),gpu:v100:2(IDX:2-3)
+     Nodes=n4 CPU_IDs=0 Mem=10 GRES=gpu(IDX:1-3),lscratch(CNT:20)"""
+    grant = parse_grant("7", shown)
+    assert grant.nodes[1:] == (
+        GrantedNode("n2", Size(2, 3, 2000), "a100"),
+        GrantedNode("n3", Size(4, 4, 0)),
+        GrantedNode("n4", Size(3, 1, 10)),
+    )
+    assert grant.seconds_left == 3540
+
+
+def test_every_state_has_a_meaning_and_an_unknown_one_ends_nothing():
+    lsf = {
+        state: lsf_states.status("1", state, "").phase.name
+        for state in ["PSUSP", "WAIT", "PROV", "SSUSP", "UNKWN", "ZOMBI", "NEW"]
+    }
+    assert list(lsf.values()) == ["PENDING", "PENDING", "PENDING", "SUSPENDED", "RUNNING", "ENDED", "RUNNING"]
+    assert slurm_states.status("1", "NOVEL", "").phase is Phase.RUNNING
+    assert slurm_states.status("1", "COMPLETING", "").phase is Phase.ENDING
+    reasons = ("QOSMaxGRESPerJob", "QOSMaxGRESPerUser", "Resources", "BeginTime")
+    obstacles = [slurm_states.status("1", "PENDING", reason).obstacle for reason in reasons]
+    assert obstacles == [Obstacle.NEVER, Obstacle.LIMIT, Obstacle.BUSY, Obstacle.OTHER]
+
+
+@pytest.mark.parametrize(
+    ("environ", "tokens"),
+    [
+        ({}, None),
+        ({devices.CUDA: ""}, []),
+        ({devices.CUDA: "NoDevFiles"}, []),
+        ({devices.CUDA: "2, MIG-x", devices.ROCR: "2,3"}, ["2", "MIG-x"]),
+        ({devices.ROCR: "4,5,6", devices.HIP: "0,2"}, ["4", "6"]),
+        ({devices.ROCR: "1,0", devices.HIP: "1,0"}, ["1", "0"]),
+        ({devices.HIP: "3"}, ["3"]),
+    ],
+)
+def test_visible_devices(environ, tokens):
+    assert devices.visible(environ) == tokens
+
+
+@pytest.mark.parametrize(
+    ("membership", "counters"),
+    [("0::/job/task", "job/task/memory.events"), ("4:memory:/job\n0::/", "memory/job/memory.oom_control")],
+)
+def test_kills_for_memory_are_counted_under_both_cgroup_versions(tmp_path, membership, counters):
+    (tmp_path / "cgroup").write_text(membership)
+    (tmp_path / counters).parent.mkdir(parents=True)
+    (tmp_path / counters).write_text("oom_kill_disable 0\noom 5\noom_kill 2\n")
+    assert usage.oom_kills(tmp_path / "cgroup", tmp_path) == 2

@@ -1,0 +1,164 @@
+from fractions import Fraction
+
+import pytest
+
+from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.resources.parse import Dialect, near_misses, parse_request
+from snakemake_gpu_executor.resources.request import Request, Route
+
+
+def parse(backend="slurm", threads=1, defaults=(), **resources):
+    return parse_request(resources, threads, Dialect(backend), defaults)
+
+
+@pytest.mark.parametrize(
+    "resources",
+    [
+        *({name: 2} for name in ("gpus", "gpu", "nvidia_gpu", "gpus_per_node")),
+        *({"gpus": text} for text in ("2", " 2 ", "'2'", "2.0")),
+        *({"gres": text} for text in ("gpu:2", "'gpu:2'", "gres/gpu:2")),
+        *(
+            {"slurm_extra": text}
+            for text in ("--gres=gpu:2", "'--gres gpu:2'", "--gpus=2", "--gpus 2", "-G2", "-G 2", "--gpus-per-node=2")
+        ),
+        {"gpus": 2, "gpu": "2", "gres": "gpu:2"},
+        {"gpus": 2, "tasks": -1, "tasks_per_gpu": 0, "cpus_per_task": -1, "cpus_per_gpu": -1},
+        {"gpus": 2, "gres": "", "gpu_model": "<TBD>", "slurm_partition": " ", "mem_mb": "<TBD>"},
+        {"gpus": 2, "slurm_extra": "--no-requeue"},
+        {"lsf_extra": "-gpu num=2 -q ignored"},
+    ],
+)
+def test_spellings_of_two_gpus(resources):
+    request = parse(**resources)
+    assert (request.gpus, request.tasks, request.cpus_per_task, request.route) == (2, 1, 1, Route())
+
+
+@pytest.mark.parametrize(
+    "extra", ["-gpu num=2", "-gpu 'num=2/host'", '-R "rusage[ngpus_physical=2]"', "-R rusage[ngpus_physical=2]"]
+)
+def test_lsf_spellings_of_two_gpus(extra):
+    assert parse("lsf", lsf_extra=extra) == Request(gpus=2, nodes=1)
+
+
+@pytest.mark.parametrize(
+    ("resources", "model", "gpus"),
+    [
+        ({"gpus": "a100:2"}, "a100", 2),
+        ({"gres": "gpu:nvidia_h100_nvl_1g.12gb:1"}, "nvidia_h100_nvl_1g.12gb", 1),
+        ({"gres": "gpu:a100"}, "a100", 1),
+        ({"gres": "gpu"}, None, 1),
+        ({"gpu_model": "a100-80gb"}, "a100-80gb", 1),
+        ({"gpu_model": 4090, "gpu": 3}, "4090", 3),
+        ({"gpu_model": "a100", "gpu": 0}, None, 0),
+        ({"gpu_model": "a100", "defaults": ["gpu_model"]}, None, 0),
+    ],
+)
+def test_models_are_opaque_text(resources, model, gpus):
+    request = parse(**resources)
+    assert (request.route.gpu_model, request.gpus) == (model, gpus)
+
+
+@pytest.mark.parametrize(
+    ("resources", "layout"),
+    [
+        ({"tasks": 3, "gpus_per_task": 2}, (6, 3, None)),
+        ({"nodes": 2, "gres": "gpu:4"}, (8, 2, 2)),
+        ({"nodes": 2, "tasks_per_node": 3, "gpus_per_task": 1}, (6, 6, 2)),
+        ({"tasks": 4, "gpus": 4, "gpus_per_node": 2}, (4, 4, 2)),
+        ({"gpu": 2, "tasks_per_gpu": 2, "mpi": "srun"}, (2, 4, None)),
+        ({"gpu": 2, "tasks_per_gpu": 2}, (2, 1, None)),
+    ],
+)
+def test_layouts(resources, layout):
+    request = parse(**resources)
+    assert (request.gpus, request.tasks, request.nodes) == layout
+
+
+@pytest.mark.parametrize("text", ["1/4", "0.25", ".25", "1 / 4", "2/8"])
+def test_part_of_a_gpu(text):
+    assert (parse(gpus=text).gpus, parse(gpus=text).fraction) == (1, Fraction(1, 4))
+
+
+def test_cpus_follow_the_official_precedence():
+    assert parse(threads=4).cpus_per_task == 4
+    assert parse(threads=4, gpu=1, cpus_per_gpu=2).cpus_per_gpu == 2
+    both = parse(threads=4, gpu=1, cpus_per_gpu=2, cpus_per_task=6)
+    assert (both.cpus_per_task, both.cpus_per_gpu) == (6, None)
+
+
+def test_the_rule_beats_a_default_of_another_spelling():
+    assert parse(gpu=0, gres="gpu:2", defaults=["gpu"]).gpus == 2
+    assert parse(runtime=60, slurm_extra="--time=1-00:00:00", defaults=["runtime"]).runtime == 86400
+    assert parse(mem_mb=1000, slurm_extra="--mem=2G", defaults=["mem_mb"]).mem_mb == 2048
+    assert parse(mem_mb=9000, mem_mb_per_cpu=100, defaults=["mem_mb_per_cpu"]).mem_mb_per_cpu is None
+
+
+def test_what_the_scheduler_decides_per_allocation():
+    request = parse(slurm_partition="a, b", slurm_account=123, clusters="c", slurm_extra="-q high -x n[1-2] --nice=5")
+    assert request.route == Route(
+        "a,b", "123", "high", cluster="c", exclude=frozenset({"n1", "n2"}), extra=("--nice=5",)
+    )
+    assert request.pack
+
+
+@pytest.mark.parametrize(
+    ("resources", "gres"),
+    [
+        ({"gres": "gpu:1,lscratch:20"}, ("lscratch:20",)),
+        ({"gres": "shard:1"}, ("shard:1",)),
+        ({"slurm_extra": "--licenses=matlab:1"}, ()),
+        ({"slurm_extra": "--tmp 10G"}, ()),
+        ({"backend": "lsf", "lsf_extra": "-R rusage[matlab=1]"}, ()),
+        ({"gpu_pack": False}, ()),
+    ],
+)
+def test_what_is_per_job_by_nature_keeps_the_job_unpacked(resources, gres):
+    request = parse(**resources)
+    assert (request.pack, request.route.gres) == (False, gres)
+
+
+def test_the_official_lsf_plugins_resources():
+    request = parse("lsf", lsf_queue="q", lsf_project="p", walltime="1:30", mpi="mpirun", tasks=4, ptile=2)
+    assert (request.route, request.runtime, request.nodes) == (Route("q", "p"), 5400, 2)
+    assert parse("lsf", time_min=5).runtime == parse("lsf", time="00:05:00").runtime == 300
+    assert parse("lsf", tasks=4, span="hosts=1").nodes == 1
+
+
+@pytest.mark.parametrize(
+    ("resources", "message"),
+    [
+        ({"gpus": 1, "gpu": 2}, "gpus=1 and gpu=2 disagree"),
+        ({"gpu": 1, "gres": "gpu:2"}, "gpu=1 and gres='gpu:2' disagree"),
+        ({"gpu_model": "a", "gres": "gpu:b:1"}, "gpu_model='a' and gres='gpu:b:1' disagree"),
+        ({"slurm_partition": "a", "slurm_extra": "-p b"}, "disagree"),
+        ({"gpus": True}, "not a whole number"),
+        ({"gpus": 10**9}, "above the limit of 100,000"),
+        ({"nodes": 10**5, "tasks_per_node": 10**5}, "above the limit of 100,000"),
+        ({"gpus": "1.5"}, "whole GPUs, or a part of one"),
+        ({"gpus": "1/0"}, "not a whole number"),
+        ({"gpus": "1/2", "tasks": 2}, "needs one task"),
+        ({"nodes": 2, "tasks": 1}, "a task cannot span nodes"),
+        ({"nodes": 2, "gpus": 1}, "without a GPU"),
+        ({"mem_mb": -5}, "negative"),
+        ({"slurm_account": "a\n#SBATCH --x"}, "control character"),
+        ({"gpu_model": "a,shard"}, "single name"),
+        ({"gpu_signal": "KILL@5"}, "SIGNAL@MINUTES"),
+        ({"slurm_extra": "--comment='open"}, "never closed"),
+        ({"slurm_extra": "script.sh"}, "not an option"),
+        ({"slurm_extra": "--gres"}, "no value"),
+        *(({"slurm_extra": f"--{name}=x"}, f"cannot hold --{name}") for name in ("output", "array", "wrap", "requeue")),
+        ({"slurm_extra": "-o x"}, "cannot hold --output"),
+        ({"slurm_extra": "--out=x"}, "cannot hold --output"),
+        ({"backend": "lsf", "lsf_extra": "-J x[1-5]"}, "cannot hold -J"),
+        ({"backend": "lsf", "lsf_extra": "-gpu nmu=1"}, "unknown -gpu key 'nmu'"),
+        ({"backend": "lsf", "gpus": "1/2", "lsf_gpu_mode": "exclusive_process"}, "admits one process"),
+    ],
+)
+def test_bad_input_names_its_cause(resources, message):
+    with pytest.raises(GpuError, match=message):
+        parse(**resources)
+
+
+def test_near_misses():
+    found = dict(near_misses(["gpu_per_task", "GPUs", "ngpus", "gpus", "disk_mb", "api_calls", "tmpdir"]))
+    assert found == {"gpu_per_task": "gpus_per_task", "GPUs": "gpus", "ngpus": "gpus"}
