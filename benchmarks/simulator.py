@@ -172,7 +172,7 @@ class Packed(Snakemake):
                     allocation.spec,
                     lambda _: self.clock.after(COLD_START, partial(self._hello, allocation)),
                 )
-                booking = Booking(spec.size, spec.walltime, on_start, spec.nodes, spec.min_walltime)
+                booking = Booking(spec.size, spec.walltime, on_start, spec.nodes)
                 self._bookings[allocation] = self.cluster.submit(booking)
                 self.outcomes.bookings.append(booking)
                 self.clock.after(0.05, partial(self._tell, self.pool.submitted, allocation, str(allocation.number)))

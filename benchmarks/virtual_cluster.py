@@ -35,8 +35,6 @@ class Booking:
     walltime: float
     on_start: Callable[["Booking"], None]
     node_count: int = 1
-    min_walltime: float | None = None
-    on_timeout: Callable[[], None] = lambda: None
     eligible_at: float = 0.0
     nodes: list[str] = field(default_factory=list)
     started: float | None = None
@@ -87,14 +85,8 @@ class VirtualCluster:
                 break
             fitting = sorted((room, name) for name, room in self.free.items() if room.holds(booking.size))
             names = [name for _, name in fitting if name not in spared]
-            if (
-                len(names) < booking.node_count
-                and reserved
-                and (booking.min_walltime or booking.walltime) <= reserved - now
-            ):
+            if len(names) < booking.node_count and reserved and now + booking.walltime <= reserved:
                 names = [name for _, name in fitting]
-                if len(names) >= booking.node_count:
-                    booking.walltime = min(booking.walltime, reserved - now)
             if len(names) >= booking.node_count:
                 self._start(booking, names[: booking.node_count])
             else:
@@ -119,10 +111,5 @@ class VirtualCluster:
         for name in names:
             self.free[name] = self.free[name].minus(booking.size)
 
-        def time_is_up():
-            if booking.ended is None:
-                self.end(booking)
-                booking.on_timeout()
-
-        self.clock.after(booking.walltime + 30, time_is_up)
+        self.clock.after(booking.walltime + 30, lambda: self.end(booking))
         booking.on_start(booking)

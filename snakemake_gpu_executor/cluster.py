@@ -75,7 +75,7 @@ class AllocationSpec:
     nodes: int
     size: Size  # on each node
     walltime: float
-    min_walltime: float  # the scheduler may cut the wall time to this to start sooner
+    min_walltime: float  # what the jobs that it is sized for need by themselves
     whole_nodes: bool = False
 
     @property

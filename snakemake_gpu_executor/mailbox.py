@@ -4,6 +4,7 @@ NFS caches directory listings and "no such file", but reads a file afresh on ope
 created before its reader starts, is written from one host, and is reopened at each poll.
 """
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -27,7 +28,8 @@ def append(path: Path, *records: Record) -> None:
             while data:
                 data = data[file.write(data) :]
         except OSError:
-            file.truncate(size)
+            with contextlib.suppress(OSError):
+                file.truncate(size)
             raise
 
 

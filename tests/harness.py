@@ -114,7 +114,8 @@ class Run:
     def wait_until(self, condition, what="a condition"):
         def check():
             has_ended = self.process.poll() is not None
-            assert (value := condition()) or not has_ended, f"Snakemake ended before {what}"
+            value = condition()
+            assert value or not has_ended, f"Snakemake ended before {what}"
             return value
 
         return wait_for(check, what)

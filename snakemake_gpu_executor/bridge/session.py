@@ -82,11 +82,11 @@ class Session:
         request = self._requests.of(job)
         venue, shape = self.backend.fit(request)
         if venue.partition and not request.route.partition:
-            self._say_once(f"Rule {job.name} names no partition; using {venue.partition}.", False)
+            self._say_once(f"Rule {_name(job)} names no partition; using {venue.partition}.", False)
         will_retry = job.restart_times >= job.attempt
         return Job(
             key=f"{str(job.jobid)[:8] if job.is_group() else job.jobid}.{job.attempt}",
-            rule=job.name,
+            rule=_name(job),
             request=request,
             venue=venue,
             shape=shape,
@@ -173,10 +173,15 @@ class Session:
     def _reject(self, job: Any, message: str) -> None:
         wildcards = {} if job.is_group() else job.wildcards_dict or {}
         # A thousand jobs of one rule usually share one mistake.
-        if (said := f"{job.name} {message}") not in self._said:
+        if (said := f"{_name(job)} {message}") not in self._said:
             self._said.add(said)
-            self._executor.logger.error(f"[gpu] Rule {history.label(job.name, wildcards)} cannot run. {message}")
+            self._executor.logger.error(f"[gpu] Rule {history.label(_name(job), wildcards)} cannot run. {message}")
         internals.take_back(self._workflow, job, as_failed=True)
+
+
+def _name(job: Any) -> str:
+    """A pipe group's own name is random, and like groups should share their estimates."""
+    return "+".join(sorted(job.rules))
 
 
 def _holds_gpus() -> bool:

@@ -68,7 +68,7 @@ def _shown(blocks: Sequence[Block]) -> list[Block]:
 
 
 def renderable(blocks: Sequence[Block]) -> RenderableType:
-    return Group(*(p for b in _shown(blocks) for p in ([Text(b)] if isinstance(b, str) else [Text(), b.rich()])))
+    return Group(*(Text(block) if isinstance(block, str) else Group("", block.rich()) for block in _shown(blocks)))
 
 
 def show(blocks: Sequence[Block], data: object, as_json: bool) -> None:

@@ -39,7 +39,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
     state, now = common.condition(history)
     # A dead run's journal has stopped, so the scheduler is asked what is left.
     orphans = [a.number for a in housekeeping.survivors(history)] if state != "live" else []
-    allocations = []
+    allocations: list[dict[str, Any]] = []
     for a in history.allocations.values():
         is_gone = state != "live" and a.number not in orphans
         allocations.append(
@@ -69,7 +69,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
             ("allocation", "job id", "state", "nodes", "time left", "request", "reason"),
             [
                 (
-                    *(a["allocation"], a["job_id"], a["state"], ",".join(history.allocations[a["allocation"]].nodes)),
+                    *(a["allocation"], a["job_id"], a["state"], ",".join(a["nodes"])),
                     *(a["seconds_left"] and format_duration(a["seconds_left"]), a["request"], a["reason"]),
                 )
                 for a in allocations

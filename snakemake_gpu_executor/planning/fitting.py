@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 
 from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition, Size
 from snakemake_gpu_executor.errors import GpuError
@@ -125,7 +125,7 @@ def _check_time(request: Request, partition: Partition, policy: Policy) -> None:
 
 def _eligible(request: Request, partition: Partition) -> list[NodeKind]:
     route = request.route
-    kinds = [replace(kind, names=kind.names - route.exclude) for kind in partition.nodes]
+    kinds = [replace(kind, names=kind.names - route.exclude) if route.exclude else kind for kind in partition.nodes]
     kinds = [kind for kind in kinds if kind.names and _has_features(kind, route.constraint)]
     if not kinds:
         why = f"has constraint={route.constraint!r}" if route.constraint else "is left after the exclusions"
@@ -189,17 +189,19 @@ def _shape(
     cpus = math.ceil(cpus / kind.threads_per_core) * kind.threads_per_core  # steps take whole cores
     counted = cpus - (policy.gpu_jobs_first_cpu_free and request.gpus > 0)
 
-    memory = 0
-    if partition.tracks_memory:
-        ceiling = within_site_limits(offer._replace(gpus=gpus[0]), policy).mem_mb
-        memory = _memory(request, gpus[0] * portion, cpus * tasks[0], ceiling, kind, partition, exact_memory)
+    memory = [0] * nodes
+    for index in range(nodes if partition.tracks_memory else 0):
+        ceiling = within_site_limits(offer._replace(gpus=gpus[index]), policy).mem_mb
+        needed = _memory(request, gpus[index] * portion, cpus * tasks[index], ceiling, kind, partition, exact_memory)
+        # No part is larger than the one before it, and a plain srun takes the first's memory everywhere.
+        memory[index] = needed if not index else memory[0] if request.mpi else min(needed, memory[index - 1])
     seats = 1
     if request.fraction:
         step = within_site_limits(offer._replace(gpus=1), policy)
-        room = [have // need for have, need in ((step.cpus, counted), (step.mem_mb, memory)) if need]
+        room = [have // need for have, need in ((step.cpus, counted), (step.mem_mb, memory[0])) if need]
         seats = max(1, min([int(1 / request.fraction), *room]))
     return Shape(
-        parts=tuple(Size(g, t * counted * seats, memory * seats) for g, t in zip(gpus, tasks, strict=True)),
+        parts=tuple(Size(g, t * counted * seats, m * seats) for g, t, m in zip(gpus, tasks, memory, strict=True)),
         tasks=tuple(tasks),
         cpus_per_task=cpus,
         gpus_per_task=request.gpus_per_task if request.launched else None,
@@ -217,7 +219,10 @@ def _memory(
     declared = (request.mem_mb_per_cpu or 0) * cpus or (request.mem_mb_per_gpu or 0) * gpus or request.mem_mb
     default = (partition.default_mem_per_gpu or 0) * gpus or (partition.default_mem_per_cpu or 0) * cpus
     wanted = math.ceil(declared or min(default or partition.default_mem_per_node or 0, ceiling))
-    if not wanted or (partition.whole_nodes and not declared):
+    if partition.whole_nodes and not declared:
+        # The node is paid for anyway. A little is left over for the CPU jobs that use its spare cores.
+        return min(max(wanted, fair * 7 // 8 if gpus else fair), ceiling)
+    if not wanted:
         return 0 if kind.mem_mb >= UNLIMITED else min(fair, ceiling)
     if exact or wanted >= ceiling:
         return wanted
@@ -250,6 +255,13 @@ def _too_large(request: Request, shape: Shape, offers: list[Size], policy: Polic
     )
 
 
+@lru_cache(maxsize=256)
+def _totals(kinds: tuple[NodeKind, ...], model: str | None, in_gpus: bool) -> tuple[frozenset[str], int]:
+    """The nodes' names and their GPUs or CPUs. A node that is in several partitions counts once."""
+    by_node = {name: kind.gpu_count(model) if in_gpus else kind.cpus for kind in kinds for name in kind.names}
+    return frozenset(by_node), sum(by_node.values())
+
+
 def _venue(request: Request, options: list[_Option], policy: Policy) -> tuple[Venue, Shape]:
     """For a list of partitions, the limits under which each that holds the job stays eligible."""
     shape = min((option.shape for option in options), key=lambda shape: (len(shape.parts), shape.largest))
@@ -264,15 +276,13 @@ def _venue(request: Request, options: list[_Option], policy: Policy) -> tuple[Ve
     partitions = [option.partition for option in options]
     route = request.route
     max_time = policy.walltime or min(partition.max_time for partition in partitions)
-    by_node = {
-        name: kind.gpu_count(route.gpu_model) if request.gpus else kind.cpus for kind in offers for name in kind.names
-    }
+    node_names, capacity = _totals(tuple(offers), route.gpu_model, request.gpus > 0)
     venue = Venue(
         route=route,
         partition=route.partition or partitions[0].name,
         node=reduce(Size.at_most, offers.values()),
-        node_names=frozenset(by_node),
-        capacity=sum(by_node.values()),
+        node_names=node_names,
+        capacity=capacity,
         max_time=max_time,
         default_time=policy.walltime or min(max_time, *(p.default_time or p.max_time for p in partitions)),
         min_nodes=max(policy.nodes or 1, *(partition.min_nodes for partition in partitions)),

@@ -63,6 +63,8 @@ class Ledger:
         return Share(shape, nodes) if nodes else None
 
     def could_hold(self, shape: Shape, route: Route) -> bool:
+        if len(self.nodes) == 1:  # the usual case, and asked very often
+            return len(shape.parts) == 1 and self.nodes[0].size.holds(shape.parts[0]) and self.nodes[0].suits(route)
         return bool(match(shape, [(node.size, node) for node in self.nodes if node.suits(route)]))
 
     def take(self, share: Share, shape: Shape) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from snakemake_gpu_executor.cluster import Size
 from snakemake_gpu_executor.planning.shapes import Venue
+from snakemake_gpu_executor.pool.lane import Lane
 from snakemake_gpu_executor.pool.model import Allocation, Job, Stage
 from snakemake_gpu_executor.pool.state import State
 
@@ -111,14 +112,27 @@ def _would_waste(state: State, allocation: Allocation, job: Job) -> bool:
         waiting = sum(shape.weight * len(queue) for shape, queue in lane.queues.items())
         if waiting < allocation.ledger.free_gpus:
             return True
+    if lane.backlog >= expected:
+        return False
     prolonged = expected - state.busy_for(allocation)
     if prolonged <= 0:
         return False
     if prolonged <= max(SHORT_WHILE, 2 * state.queue_wait) and not _has_own_coming(state, job, width):
         return False
     filled = sum(other.shape.weight * state.time_left(other) for other in allocation.jobs.values())
-    filled += state.work(lane) * width / max(state.held(lane), width)
+    filled += max(lane.backlog * width, _work_at_hand(state, lane, max(allocation.ledger.free_gpus, 1), expected))
     return filled + (job.shape.width - job.shape.weight) * expected < MOSTLY_FULL * expected * width
+
+
+def _work_at_hand(state: State, lane: Lane, gpus: int, seconds: float) -> float:
+    """The GPU-seconds, within so many seconds, of the longest waiting jobs that could start on so many GPUs."""
+    queues = (queue[-gpus * shape.seats :] for shape, queue in lane.queues.items() if shape.gpus <= gpus)
+    work, left = 0.0, float(gpus)
+    for job in sorted((job for queue in queues for job in queue), key=state.expected, reverse=True):
+        if job.shape.weight <= left:
+            left -= job.shape.weight
+            work += job.shape.weight * min(state.expected(job), seconds)
+    return work
 
 
 def _has_own_coming(state: State, job: Job, width: int) -> bool:

@@ -21,11 +21,13 @@ class _Seen:
 class Estimates:
     def __init__(self) -> None:
         self._seen: dict[str, _Seen] = {}
+        self._longest = 0.0
 
     def record(self, rule: str, declared: float | None, seconds: float) -> bool:
         """Learn from a successful run. True if that moved the rule's estimate by a third or more."""
         before = self.expected(rule, declared)
         seen = self._seen.setdefault(rule, _Seen())
+        self._longest = max(self._longest, seconds)
         seen.runs += 1
         seen.seconds += seconds
         seen.longest = max(seen.longest, seconds)
@@ -41,7 +43,8 @@ class Estimates:
     def expected(self, rule: str, declared: float | None) -> float:
         seen = self._seen.get(rule)
         if seen is None:
-            return declared or UNKNOWN_RUNTIME
+            # Knowing nothing of a rule, take it to be on the scale of the workflow's others.
+            return declared or self._longest or UNKNOWN_RUNTIME
         if declared and seen.declared_seconds:
             return declared * seen.used_seconds / seen.declared_seconds
         return seen.seconds / seen.runs

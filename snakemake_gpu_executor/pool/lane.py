@@ -38,6 +38,8 @@ class Lane:
     reservation: Reservation | None = None
     concessions: set[Concession] = field(default_factory=set)
     crowded: bool = False  # only scraps of nodes are free, so ask for scraps
+    short_requests: int = 0  # so many of the next allocations are for scraps that are free only for a while
+    backlog: float = 0.0  # for how long its work would keep its allocations full, at the last look
     failed_starts: float = 0
     last_failure: Allocation | None = None
 
@@ -53,6 +55,11 @@ class Lane:
         self.waiting_work.add(job.rule, job.request.runtime, -job.shape.weight)
         if self.reservation and self.reservation.job is job:
             self.reservation = None
+
+    def has(self, job: Job) -> bool:
+        queue = self.queues.get(job.shape, [])
+        index = bisect.bisect_left(queue, job.rank(), key=Job.rank)
+        return queue[index : index + 1] == [job]
 
     def jobs(self) -> Iterator[Job]:
         return (job for queue in self.queues.values() for job in reversed(queue))

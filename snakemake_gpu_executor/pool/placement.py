@@ -1,5 +1,6 @@
 """Gives waiting jobs the shares that are free."""
 
+import bisect
 import heapq
 from collections.abc import Callable
 
@@ -24,11 +25,14 @@ def order(job: Job, backlog: float) -> Order:
 
 def place(state: State, start: Callable[[Job, Allocation, Share], None]) -> None:
     running = [a for a in state.allocations.values() if a.stage is Stage.RUNNING and not a.draining]
+    for allocation in running:
+        if not allocation.placements:
+            _follow_plan(state, allocation, start)
     with_gpus = [a for a in running if a.ledger.free_gpus or a.ledger.shared]
     heads: list[tuple[Order, list[Job], Lane, float]] = []
     for lane in state.lanes.values():
         if lane.queues and (with_gpus if lane.venue.node.gpus else running):
-            backlog = state.work(lane) / max(state.held(lane), 1)
+            backlog = state.measure_backlog(lane)
             heads += [(order(queue[-1], backlog), queue, lane, backlog) for queue in lane.queues.values()]
     heapq.heapify(heads)
     blocked: set[Lane] = set()
@@ -42,15 +46,33 @@ def place(state: State, start: Callable[[Job, Allocation, Share], None]) -> None
         if not found:
             if lane not in blocked and _reserve(state, lane, job, running):
                 blocked.add(lane)
-            if len(queue) > 1 and queue[0].path < job.path:  # the shortest may fit the time that is left
-                job = queue[0]
-                found = _best_share(state, job, candidates, lane if lane in blocked else None)
+            job, found = _longest_that_fits(state, queue, candidates, lane if lane in blocked else None)
         if found:
             lane.remove(job)
             start(job, *found)
             with_gpus = [a for a in with_gpus if a.ledger.free_gpus or a.ledger.shared]
             if queue:
                 heapq.heappush(heads, (order(queue[-1], backlog), queue, lane, backlog))
+
+
+def _follow_plan(state: State, allocation: Allocation, start: Callable[[Job, Allocation, Share], None]) -> None:
+    """A new allocation first takes the jobs that it was sized for, which end at about the same time."""
+    lane = state.lane(allocation.venue)
+    first = max((queue[-1].priority for queue in lane.queues.values()), default=0)
+    for job in allocation.sized_for:
+        if job.priority >= first and lane.has(job) and (found := _best_share(state, job, [allocation], None)):
+            lane.remove(job)
+            start(job, *found)
+
+
+def _longest_that_fits(
+    state: State, queue: list[Job], candidates: list[Allocation], behind: Lane | None
+) -> tuple[Job, tuple[Allocation, Share] | None]:
+    """The queue's first job has no place, but a shorter one may fit the time that is left."""
+    if queue[0].path >= queue[-1].path or not _best_share(state, queue[0], candidates, behind):
+        return queue[0], None
+    index = bisect.bisect(queue, False, lo=1, key=lambda job: not _best_share(state, job, candidates, behind))
+    return queue[index - 1], _best_share(state, queue[index - 1], candidates, behind)
 
 
 def _best_share(

@@ -129,9 +129,13 @@ class Pool:
 
     def job_ended(self, allocation: Allocation, key: str, result: Result) -> None:
         state = self._tick()
-        job = allocation.jobs.pop(key, None)
+        job = allocation.jobs.get(key)
         if job is None:
             return
+        is_last = result.outcome is Outcome.INTERRUPTED and job.interruptions >= self._reruns(job)
+        if is_last and allocation.fault and allocation.stage is not Stage.ENDED:
+            return  # its error should give the scheduler's reason, which comes with the allocation's end
+        del allocation.jobs[key]
         share, job.share = job.share, None
         assert share
         allocation.ledger.give_back(share, job.shape, for_good=result.parked)
@@ -198,7 +202,9 @@ class Pool:
             job.shape = self._submitter.exact_shape(job)
         job.waiting_since = state.now
         job.path = self._path(job)
-        if job.shape not in lane.queues or state.held(lane) < lane.venue.capacity:
+        if state.plan_at > state.now + GATHER and (
+            job.shape not in lane.queues or state.held(lane) < lane.venue.capacity
+        ):
             state.plan_within(GATHER)
         lane.add(job)
         self._should_place = True
@@ -239,14 +245,16 @@ class Pool:
             state.halted = state.halted or job.stops_run
         state.actions.append(Finish(job, result))
 
+    def _reruns(self, job: Job) -> int:
+        return self.state.policy.max_reruns if job.request.reruns is None else job.request.reruns
+
     def _run_again(self, job: Job, allocation: Allocation, result: Result) -> None:
         state = self.state
         if result.outcome is Outcome.INTERRUPTED:
             job.interruptions += 1
             # If it may have run out of time, it now waits for an allocation that has all of it.
             job.needs_full_time |= job.placed_at + job.time_needed > allocation.ends_at
-            limit = state.policy.max_reruns if job.request.reruns is None else job.request.reruns
-            if job.interruptions > limit:
+            if job.interruptions > (limit := self._reruns(job)):
                 cause = f"{result.cause}, and its {limit} reruns are used up (--gpu-max-reruns, gpu_reruns)"
                 self._finish(job, replace(result, outcome=Outcome.FAILED, cause=cause))
                 return

@@ -18,6 +18,7 @@ MAX_FAILED_STARTS = 3
 AT_REST = 30.0
 GATHER = 0.1  # jobs that arrive this close together are planned together
 STARVED_AFTER = 60.0
+SPARE_CORE_PATIENCE = 120.0
 # Jobs this close to ready are planned for along with those that are.
 NEARLY_READY = 10.0
 
@@ -67,6 +68,7 @@ class Provisioner:
 
     def _plan_lane(self, lane: Lane, promised: dict[Allocation, Ledger]) -> None:
         state = self._state
+        state.measure_backlog(lane)
         wave, homeless = self._wave(lane, promised)
         if lane.failed_starts >= MAX_FAILED_STARTS:
             self._give_up(lane, [job for job in lane.jobs() if not self._hosts(job)])
@@ -96,7 +98,8 @@ class Provisioner:
     def _wave(self, lane: Lane, promised: dict[Allocation, Ledger]) -> tuple[list[Job], Job | None]:
         """The jobs to request room for, and the first job that no allocation would ever take."""
         state = self._state
-        limit, backlog = usable(state, lane), state.work(lane) / max(state.held(lane), 1)
+        limit = usable(state, lane)
+        backlog = state.work(lane) / limit
         gpus_left = self._gpus_left() if lane.venue.node.gpus else math.inf
         most = state.policy.max_pending * lane.venue.width(lane.venue.node) * lane.venue.min_nodes
         heads = [(order(queue[-1], backlog), len(queue) - 1, queue) for queue in lane.queues.values()]
@@ -107,7 +110,7 @@ class Provisioner:
         while heads:
             _, index, queue = heapq.heappop(heads)
             job = queue[index]
-            if not self._promise(job, promised):
+            if not self._promise(job, promised) and not self._waits_for_spare_cores(job):
                 kind = id(queue), round(2 * math.log2(state.expected(job) + 1))
                 if kind not in hosts:
                     hosts[kind] = self._hosts(job)
@@ -144,6 +147,21 @@ class Provisioner:
                     del promised[allocation]
                 return True
         return False
+
+    def _waits_for_spare_cores(self, job: Job) -> bool:
+        """Where a CPU job would get a whole node with its GPUs, a short one first tries those that we hold."""
+        state = self._state
+        if job.shape.gpus or not job.venue.whole_nodes:
+            return False
+        if state.estimates.hopeful(job.rule, job.request.runtime) > SPARE_CORE_PATIENCE:
+            return False
+        return any(
+            state.now - max(job.waiting_since, a.started_at or state.now) < SPARE_CORE_PATIENCE
+            and a.ledger.could_hold(job.shape, job.request.route)
+            and admits(state, a, job)
+            for a in state.allocations.values()
+            if a.for_gpus and a.venue.partition == job.venue.partition
+        )
 
     def _would_take(self, allocation: Allocation, job: Job, delay: float = 0.0) -> bool:
         return (

@@ -45,7 +45,7 @@ class Sizer:
         self._state, self._lane, self._venue = state, lane, lane.venue
         self._wave = wave
         self._work = state.work(lane)
-        self._held = state.held(lane)
+        self._held = sum(a.width for a in state.allocations.values() if a.venue is lane.venue and a.jobs)
         self._shapes = lane.shape_counts()
         self._backlog = self._backlog_seconds()
 
@@ -77,7 +77,7 @@ class Sizer:
     def _horizon(self, job: Job) -> float:
         tails = [v.gpu_tail if job.shape.gpus else v.tail - v.gpu_tail for v in self._state.outlook.of(job)]
         own = self._state.expected(job) + max(tails, default=0.0)
-        return self._backlog if own <= self._backlog else round_up(own, steps_per_doubling=2)
+        return self._backlog if own <= self._backlog else round_up(own, steps_per_doubling=8)
 
     def _spans_nodes(self, job: Job) -> bool:
         return len(job.shape.parts) > 1 or self._venue.min_nodes > 1
@@ -168,10 +168,12 @@ class Sizer:
             walltime = least = state.policy.walltime
         elif Concession.TIME in self._lane.concessions:
             walltime = least = needed
+        elif self._lane.short_requests:
+            self._lane.short_requests -= 1
         elif is_declared and not venue.solo:
             expected = max(map(state.expected, jobs))
-            alone = self._work / (self._held * (not self._lane.crowded) + nodes * venue.width(size))
-            busy = max(horizon, alone if self._lane.crowded else min(alone, MAX_ROUNDS * expected))
+            alone = self._work / (self._held + nodes * venue.width(size))
+            busy = max(horizon, min(alone, MAX_ROUNDS * expected))
             later = [vertex.gpu_time_needed for job in jobs for vertex in state.outlook.of(job) if size.gpus]
             wanted = SLACK * (busy - expected) + max([needed, *later]) + MARGIN
             walltime = max(least, min(wanted, venue.max_time, state.policy.max_lifetime))

@@ -90,6 +90,11 @@ class State:
         """The width of the lane's allocations that take work, started or not."""
         return sum(a.width for a in self.allocations.values() if a.venue is lane.venue and a.takes_work)
 
+    def measure_backlog(self, lane: Lane) -> float:
+        # A lane without allocations may use other lanes', which are up to a node wide.
+        lane.backlog = self.work(lane) / (self.held(lane) or lane.venue.width(lane.venue.node))
+        return lane.backlog
+
     def move(self, allocation: Allocation, stage: Stage) -> None:
         allocation.stage, allocation.stage_since = stage, self.now
 

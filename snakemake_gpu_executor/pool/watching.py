@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from snakemake_gpu_executor.cluster import Obstacle, Phase, Size, Status
 from snakemake_gpu_executor.pool.actions import Cancel, Fence, Query
 from snakemake_gpu_executor.pool.admission import can_be_narrower
-from snakemake_gpu_executor.pool.lane import Concession
+from snakemake_gpu_executor.pool.lane import Concession, Lane
 from snakemake_gpu_executor.pool.model import Allocation, Stage
 from snakemake_gpu_executor.pool.state import State
 from snakemake_gpu_executor.pool.submitting import Submitter
@@ -14,13 +14,14 @@ from snakemake_gpu_executor.units import format_duration
 
 AT_REST = 30.0
 SOON = 1.0
-MISSED_BEATS = 20.0  # agents report every five seconds
+MISSED_BEATS = 12.0  # agents report every five seconds
 LOST_SUBMISSION = 20.0
 SLOW_EXIT = 10.0
 LONG_PENDING = 60.0
 # How long a wide request may wait for busy nodes: briefly if scraps of them are free, longer if nothing is.
 PATIENCE_WITH_SCRAPS = 10.0
-PATIENCE_WITHOUT = 120.0
+PATIENCE_WITHOUT = 20.0
+PATIENCE_WITH_ROOM = 40.0  # Slurm looks for jobs to backfill every 30 s
 
 _ASKED_ABOUT = (Stage.UNSURE, Stage.PENDING, Stage.RUNNING, Stage.RELEASED)
 
@@ -53,10 +54,11 @@ class Watcher:
     def ask(self) -> None:
         state = self._state
         asked = tuple(a for a in state.allocations.values() if a.stage in _ASKED_ABOUT)
-        recheck = state.now - self._free_nodes_seen_at > 10 * AT_REST
-        free_nodes = any(self._may_be_too_wide(a) for a in asked) or (
-            recheck and any(lane.crowded and lane.queues for lane in state.lanes.values())
-        )
+        # The longer a request has waited, the less often a second question is worth it.
+        looked_since = state.now - self._free_nodes_seen_at
+        free_nodes = any(
+            looked_since > min((state.now - a.stage_since) / 4, 10 * AT_REST) and self._is_stalled(a) for a in asked
+        ) or (looked_since > 10 * AT_REST and any(lane.crowded and lane.queues for lane in state.lanes.values()))
         self._is_asking, self._asked_at = True, state.now
         state.actions.append(Query(asked, free_nodes))
 
@@ -143,32 +145,55 @@ class Watcher:
         narrowest = min((job.shape.width for job in allocation.sized_for), default=allocation.width)
         return allocation.width > narrowest and can_be_narrower(self._state, allocation.venue)
 
-    def _may_be_too_wide(self, allocation: Allocation) -> bool:
-        state, status = self._state, allocation.status
+    def _is_stalled(self, allocation: Allocation) -> bool:
+        """Whether other users hold it up, and a humbler request might get through."""
+        state, status, spec = self._state, allocation.status, allocation.spec
         if allocation.stage is not Stage.PENDING or not status or status.obstacle is not Obstacle.BUSY:
             return False
-        if state.now - allocation.stage_since < PATIENCE_WITH_SCRAPS or not self._is_wide(allocation):
+        is_long = state.lane(allocation.venue).crowded and spec.walltime > spec.min_walltime
+        if state.now - allocation.stage_since < PATIENCE_WITH_SCRAPS or not (is_long or self._is_wide(allocation)):
             return False
         ours = [a for a in state.allocations.values() if a.venue is allocation.venue and a.started_at is not None]
-        return sum(a.width for a in ours) < allocation.venue.capacity  # else it only waits for our own
+        return sum(a.width for a in ours) < allocation.venue.capacity
 
     def _fit_to(self, free: Mapping[str, Size]) -> None:
         """Ask for scraps while only scraps are free, and for whole nodes again when there are some."""
         state = self._state
         for lane in state.lanes.values():
             rooms = [free[name] for name in lane.venue.node_names if name in free]
-            if any(lane.venue.width(room) >= lane.venue.width(lane.venue.node) for room in rooms):
-                lane.crowded = False
-            for allocation in list(state.allocations.values()):
-                if allocation.venue is not lane.venue or not self._may_be_too_wide(allocation):
-                    continue
-                if sum(room.holds(allocation.spec.size) for room in rooms) >= allocation.spec.nodes:
-                    continue
-                has_scraps = any(room.holds(job.shape.largest) for room in rooms for job in allocation.sized_for)
-                if has_scraps or state.now - allocation.stage_since > PATIENCE_WITHOUT:
+            stalled = [a for a in state.allocations.values() if a.venue is lane.venue and self._is_stalled(a)]
+            for allocation in stalled:
+                if allocation.stage is Stage.PENDING and self._is_too_wide(allocation, rooms):
                     lane.crowded = True
                     state.say_once("The cluster is too full for wide allocations; asking for narrow ones.")
                     self._replace_queued(allocation, "narrower ones will start sooner")
+            if lane.crowded:
+                self._shorten(lane, stalled, rooms)
+            if any(lane.venue.width(room) >= lane.venue.width(lane.venue.node) for room in rooms):
+                lane.crowded = False
+
+    def _is_too_wide(self, allocation: Allocation, rooms: list[Size]) -> bool:
+        if not self._is_wide(allocation) or _places(allocation, rooms) >= allocation.spec.nodes:
+            return False
+        has_scraps = any(room.holds(job.shape.largest) for room in rooms for job in allocation.sized_for)
+        return has_scraps or self._state.now - allocation.stage_since > PATIENCE_WITHOUT
+
+    def _shorten(self, lane: Lane, stalled: list[Allocation], rooms: list[Size]) -> None:
+        """Room that stays free is promised to someone, and only a short job gets it meanwhile.
+
+        The oldest requests keep their length: they are near the front, and will hold on to what they get.
+        """
+        state = self._state
+        queued = [a for a in state.allocations.values() if a.venue is lane.venue and a.stage is Stage.PENDING]
+        short = sum(a.spec.walltime <= a.spec.min_walltime for a in queued)
+        if not stalled or state.now - stalled[0].stage_since < PATIENCE_WITH_ROOM:
+            return
+        for allocation in reversed(stalled[1:]):
+            if allocation.stage is Stage.PENDING and short < min(_places(allocation, rooms), len(queued) // 4):
+                short += 1
+                lane.short_requests += 1
+                state.release(allocation, "a shorter one will start sooner")
+                state.plan_within(0)
 
     def _replace_queued(self, allocation: Allocation, reason: str) -> None:
         """Withdraw the allocation, and the lane's others that are queued with the same flaw."""
@@ -178,3 +203,7 @@ class Watcher:
             if is_alike and other.stage in (Stage.PLANNED, Stage.PENDING):
                 state.release(other, reason)
         state.plan_within(0)
+
+
+def _places(allocation: Allocation, rooms: list[Size]) -> int:
+    return sum(room.holds(allocation.spec.size) for room in rooms)

@@ -99,7 +99,7 @@ class Driver:
             self._listen(contact)
         if self._owner.is_stopping():
             self.pool.stop()
-        if self.pool.has_news or now >= self.pool.wake_at:
+        if self.pool.has_news or now >= min(self.pool.wake_at, self._pulse_at):
             for action in self.pool.step():
                 self._perform(action)
         self._show_life(now)

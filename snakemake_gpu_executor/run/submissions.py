@@ -15,8 +15,7 @@ from snakemake_gpu_executor.schedulers.base import AgentConfig, Submission
 
 def describe(allocation: Allocation, run: RunFolder, backend: Backend, environ: Mapping[str, str]) -> Submission:
     name = f"{safe_name(backend.settings.job_name_prefix)}-{run.name}-{allocation.number}"
-    # `module` is usually defined only in a login shell.
-    return Submission(name, allocation.spec, run.allocation(allocation.number), environ, bool(backend.settings.setup))
+    return Submission(name, allocation.spec, run.allocation(allocation.number), environ)
 
 
 def in_words(allocation: Allocation, backend: Backend) -> str:
@@ -30,7 +29,7 @@ def script(submission: Submission, setup: str | None) -> str:
     folder = submission.folder
     agent = [sys.executable, "-m", "snakemake_gpu_executor.agent", str(folder.path), submission.name]
     lines = [
-        "#!/bin/bash -l" if submission.login_shell else "#!/bin/bash",
+        "#!/bin/bash",
         f"exec >>{shlex.quote(str(folder.log))} 2>&1 || exit",
         *(["set -e", setup] if setup else []),
         f"cd {shlex.quote(str(Path.cwd()))} || exit",

@@ -39,11 +39,6 @@ class Submission:
     spec: AllocationSpec
     folder: AllocationFolder
     environment: Mapping[str, str] = field(repr=False)
-    login_shell: bool = False
-
-    def shell_command(self) -> list[str]:
-        """Runs the script even where the working directory is mounted noexec."""
-        return ["bash", *["-l"] * self.login_shell, str(self.folder.script)]
 
 
 class JobRef(NamedTuple):

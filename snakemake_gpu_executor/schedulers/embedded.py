@@ -28,7 +28,7 @@ class Embedded(Scheduler):
         return [self._partition]
 
     def command(self, submission: Submission) -> list[str]:
-        return submission.shell_command()
+        return ["bash", str(submission.folder.script)]
 
     def submit(self, submission: Submission) -> str:
         environ = dict(submission.environment)

@@ -58,8 +58,8 @@ def test_an_allocation_is_granted_as_described(client):
     assert (len(seen.gpus), seen.allocation, seen.env["TEST_GIVEN"]) == (4, job.job_id, "a,b c")
     (record,) = client.site.jobs()
     if client.site.name == "slurm":
-        names = ("JobName", "NumNodes", "NumCPUs", "MinMemoryNode", "TimeLimit", "TimeMin", "Requeue")
-        assert [record[name] for name in names] == ["first", "2", "6", "5000M", "00:30:00", "00:10:00", "0"]
+        names = ("JobName", "NumNodes", "NumCPUs", "MinMemoryNode", "TimeLimit", "Requeue")
+        assert [record[name] for name in names] == ["first", "2", "6", "5000M", "00:30:00", "0"]
     else:
         assert [record[name] for name in ("hosts", "slots", "gpus", "mem")] == [2, 3, 4, 5000]
         assert (record["options"]["-W"], record["options"]["-rn"]) == ("30", True)

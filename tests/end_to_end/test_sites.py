@@ -56,18 +56,27 @@ def test_one_process_sees_its_two_gpus_and_four_threads_without_any_account(slur
 
 
 def test_whole_nodes_are_filled_and_short_cpu_rules_use_their_spare_cores(slurm):
-    project = slurm(partitions=[WHOLE]).rules(
-        first=(1, "gpus=1, runtime=5", "probe"),
-        cpu=(2, "runtime=1", "probe meet=2"),
-    )
-    project.write(
-        (project.path / "Snakefile").read_text().replace("input: [", 'input: "w0", "w1", "w2", "w3", *[', 1)
-        + 'rule wide:\n input: "out/first-0", "out/cpu-0", "out/cpu-1"\n output: "w{i}"\n resources: gpus=1, runtime=5\n'
-        + ' shell: "probe wide{wildcards.i} first=6 && touch {output}"\n'
+    project = slurm(partitions=[WHOLE]).write(
+        """
+        rule all:
+            input: expand("wide{i}", i=range(4)), expand("cpu{i}", i=range(5))
+        rule first:
+            output: touch("first")
+            resources: gpus=1
+            shell: "probe first"
+        rule wide:
+            input: "first"
+            output: touch("wide{i}")
+            resources: gpus=1
+            shell: "probe wide{wildcards.i} meet=4 until=cpu0"
+        rule cpu:
+            output: touch("cpu{i}")
+            shell: "probe cpu{wildcards.i}"
+        """
     )
     project.run()
     assert most_at_once(project.seen("wide")) == 4
-    assert [job.gpus for job in project.seen("cpu")] == [[], []]
+    assert [job.gpus for job in project.seen("cpu")] == [[]] * 5
     assert len(project.site.jobs()) == 1
 
 

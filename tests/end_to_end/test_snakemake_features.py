@@ -77,8 +77,10 @@ def test_directives(anywhere):
         rule part:
             output: temp("part-{name}")
             shell: "echo {wildcards.name} > {output}"
+        def parts(_):
+            return sorted(f"part-{name}" for name in os.listdir(checkpoints.split.get().output[0]) if name[0] != ".")
         rule joined:
-            input: lambda _: expand("part-{name}", name=sorted(glob_wildcards(checkpoints.split.get().output[0] + "/{n,[ab]}").n))
+            input: parts
             output: "joined"
             localrule: True
             shell: "cat {input} > {output}; echo ${{SNAKEMAKE_GPU_JOB_ID:-here}} >> {output}"

@@ -66,11 +66,15 @@ def test_apptainer_sees_the_jobs_devices_under_cleanenv(slurm, image):
             output: "contained-{{i}}"
             container: "{image}"
             resources: gpus=1
-            shell: "test ! -e /usr/bin/env; echo $CUDA_VISIBLE_DEVICES > {{output}}; until [ -s contained-0 -a -s contained-1 ]; do :; done"
+            shell:
+                "test ! -e /usr/bin/env; echo $CUDA_VISIBLE_DEVICES > {{output}};"
+                "until [ -s contained-0 -a -s contained-1 ]; do :; done"
         rule tasks:
             output: "tasks"
             resources: tasks=2, gpus_per_task=1
-            shell: "snakemake-gpu launch apptainer exec --userns --cleanenv {image} sh -c 'echo $RANK $CUDA_VISIBLE_DEVICES' > tasks"
+            shell:
+                "snakemake-gpu launch apptainer exec --userns --cleanenv {image} "
+                "sh -c 'echo $RANK $CUDA_VISIBLE_DEVICES' > tasks"
         """
     )
     project.run("--sdm", "apptainer", "--apptainer-args=--userns --cleanenv")

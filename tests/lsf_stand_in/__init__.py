@@ -44,7 +44,7 @@ class StandIn:
         (folder / "queue.json").write_text(json.dumps(state))
         for name in ("bsub", "bjobs", "bkill", "blaunch", "lshosts", "bqueues", "bhosts", "lsid"):
             command = shlex.join([sys.executable, "-S", str(SITE / "lsf_commands.py"), name])
-            (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            (folder / "bin" / name).write_text(f'#!/bin/bash\nexec {command} "$@"\n')
             (folder / "bin" / name).chmod(0o755)
         self.environment = os.environ | {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
@@ -110,7 +110,7 @@ class StandIn:
             environ |= dict.fromkeys(("CUDA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES1"), ",".join(held[first]))
         with open(job["options"].get("-o", os.devnull), "a") as log:
             self._scripts[job["id"]] = subprocess.Popen(
-                ["sh", "-c", job["command"]],
+                ["bash" if job["command"].startswith("#!/bin/bash") else "sh", "-c", job["command"]],
                 cwd=job["cwd"],
                 env=environ,
                 stdin=subprocess.DEVNULL,

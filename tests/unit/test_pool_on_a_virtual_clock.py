@@ -83,6 +83,12 @@ def test_a_long_successor_does_not_pin_the_allocation_of_its_many_inputs():
     assert outcomes.held < 1.05 * outcomes.used
 
 
+def test_successors_that_fill_an_allocation_run_in_it_even_with_no_runtime_declared():
+    sweep = [Task("sweep", 20)] * 8
+    assert len(run([*sweep, Task("final", 20, needs=tuple(range(8)))]).bookings) == 2
+    assert len(run(sweep + [Task("long", HOUR, HOUR, needs=tuple(range(8)))] * 4).bookings) == 2
+
+
 def test_an_allocation_with_gpus_idle_for_long_takes_no_new_work():
     # Each link of the chain is too short to be worth a queue wait, but together they idle three GPUs for hours.
     links = [Task("link", 200, 200, needs=(0, 1, 2, 3 + index)) for index in range(60)]

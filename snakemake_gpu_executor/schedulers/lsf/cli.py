@@ -98,10 +98,10 @@ class LsfCli(Scheduler):
 
     def job_command(self, submission: Submission) -> str:
         """LSF hands a job's command to a shell."""
-        return shlex.join(["exec", *submission.shell_command()])
+        return shlex.join(["exec", "bash", str(submission.folder.script)])
 
     def submit(self, submission: Submission) -> str:
-        argv, script = self.command(submission), f"#!/bin/sh\n{self.job_command(submission)}\n"
+        argv, script = self.command(submission), f"#!/bin/bash\n{self.job_command(submission)}\n"
         output = self.commands.run(argv, environment(submission.environment), script)
         if match := re.search(r"Job <(\d+)> is submitted", f"{output.out}\n{output.err}"):
             return match[1]

@@ -11,7 +11,8 @@ from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition
 
 ASSUMED_HOSTS = 64
 # LSF reserves memory that is free at the time, which is never all of a host's.
-RESERVABLE = 0.8
+RESERVABLE = 0.9
+UNDECLARED = 0.7  # of that, what jobs that declare no memory divide among them
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def hosts(lshosts: str, lshosts_gpu: str, shape: HostShape, model: str | None) -
     sizes = {}
     for words in map(str.split, _rows(lshosts, "HOST_NAME")):
         with contextlib.suppress(ValueError, IndexError):  # clients and unreachable hosts show "-"
-            sizes[words[0]] = int(words[4]), units.megabytes(words[5])
+            sizes[words[0]] = int(words[4]), int(RESERVABLE * units.megabytes(words[5]))
     # The GPU listing cuts long host names short too.
     counts = {name: gpus[name] or next((n for cut, n in gpus.items() if len(cut) > 14 and name.startswith(cut)), 0)
               for name in sizes or gpus}  # fmt: skip
@@ -63,8 +64,8 @@ def partition(name: str | None, kinds: dict[str, NodeKind], bqueues: str, member
         nodes=tuple(replace(kind, names=frozenset(alike)) for kind, alike in names.items()),
         max_time=max(limits, default=math.inf),
         default_time=min(limits, default=None),
-        default_mem_per_gpu=int(RESERVABLE * min(per_gpu, default=0)) or None,
-        default_mem_per_cpu=int(RESERVABLE * min(per_cpu, default=0)) or None,
+        default_mem_per_gpu=int(UNDECLARED * min(per_gpu, default=0)) or None,
+        default_mem_per_cpu=int(UNDECLARED * min(per_cpu, default=0)) or None,
     )
 
 

@@ -14,7 +14,7 @@ ATTRIBUTES = {
     "mail-type": "mail_types", "mail-user": "mail_user", "mem": "memory_per_node", "nice": "nice",
     "nodelist": "required_nodes", "nodes": "nodes", "ntasks-per-node": "ntasks_per_node",
     "open-mode": "log_files_open_mode", "output": "standard_output", "partition": "partitions", "qos": "qos",
-    "reservation": "reservations", "time": "time_limit", "time-min": "time_limit_min",
+    "reservation": "reservations", "time": "time_limit",
     "tmp": "temporary_disk_per_node", "wckey": "wckey",
 }  # fmt: skip
 NUMBERS = ("cpus-per-task", "nice", "nodes", "ntasks-per-node")

@@ -30,8 +30,8 @@ def options(submission: Submission) -> dict[str, str]:
         # A whole-node partition grants only the memory asked for, and 0 asks for all.
         "mem": ("0" if spec.whole_nodes else f"{spec.size.mem_mb}M") if spec.size.mem_mb else None,
         "gres": ",".join([gpus] * (spec.size.gpus > 0) + list(route.gres)),
-        "time": _minutes(spec.walltime),
-        "time-min": _minutes(spec.min_walltime) if spec.min_walltime < spec.walltime else None,
+        # Not --time-min: 22.05's backfill then grants only the minimum, even on an idle cluster.
+        "time": None if math.isinf(spec.walltime) else math.ceil(spec.walltime / 60),
         "partition": route.partition,
         "account": route.account,
         "qos": route.qos,
@@ -41,10 +41,6 @@ def options(submission: Submission) -> dict[str, str]:
         "exclude": ",".join(sorted(route.exclude)),
     }
     return {name: str(value) for name, value in chosen.items() if value}
-
-
-def _minutes(seconds: float) -> int | None:
-    return None if math.isinf(seconds) else math.ceil(seconds / 60)
 
 
 class SlurmCli(Scheduler):

@@ -66,7 +66,7 @@ class SlurmHost(Host):
 
     def wrapper_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
         """Variables under which a plain `srun -n N program` keeps to the job's share."""
-        first = layout.parts[0]
+        last = layout.parts[-1]  # the smallest: srun takes the same on every node
         hostfile = scratch / ".hosts"
         hostfile.write_text("".join(f"{part.node}\n" for part, _ in layout.ranks()))
         environ = self.step_environment(os.environ) | {
@@ -76,13 +76,12 @@ class SlurmHost(Host):
             "SRUN_CPUS_PER_TASK": str(layout.cpus_per_task),  # read by 22.05
             "SLURM_CPUS_PER_TASK": str(layout.cpus_per_task),  # read by later releases
         }
-        if first.mem_mb:
-            environ["SLURM_MEM_PER_NODE"] = str(first.mem_mb)
+        if last.mem_mb:
+            environ["SLURM_MEM_PER_NODE"] = str(last.mem_mb)
         if layout.gpus_per_task:
             environ["SLURM_GPUS_PER_TASK"] = str(layout.gpus_per_task)
         else:
-            fewest = min(part.gpus for part in layout.parts)
-            environ["SLURM_GRES"] = f"gpu:{fewest}" if fewest else "none"
+            environ["SLURM_GRES"] = f"gpu:{last.gpus}" if last.gpus else "none"
         return environ
 
     def task_commands(self, layout: Layout, command: list[str]) -> list[list[str]]:
