@@ -41,7 +41,7 @@ class ExecutorSettings(ExecutorSettingsBase):
         float,
         "SECONDS",
         "Longest that an empty allocation waits for jobs that the DAG says are coming. "
-        "Unset: as long as allocations have queued in this run, from 30 to 300.",
+        "Unset: twice the queue wait seen in this run, from 30 to 300.",
     )
     max_lifetime: str = _option(str, "TIME", "An allocation this old takes no new job.", "24h")
     drain_after: str = _option(str, "TIME", "An allocation with a GPU idle for this long is drained.", "10m")

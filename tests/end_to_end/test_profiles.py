@@ -1,0 +1,35 @@
+"""The ready profiles of the manual, each on the kind of site that it is for."""
+
+import sys
+
+from tests.harness import ROOT, assert_no_gpu_held_twice, most_at_once
+
+
+def run_with(project, profile):
+    project.rules(work=(4, "gpus=1", "probe first=4"))
+    project.spawn([sys.executable, "-m", "snakemake", "--profile", str(ROOT / "docs/profiles" / profile)]).finish()
+    seen = project.seen()
+    assert [len(job.gpus) for job in seen] == [1] * 4
+    assert most_at_once(seen) == 4
+    assert_no_gpu_held_twice(seen)
+
+
+def test_slurm_with_shared_nodes(slurm):
+    run_with(project := slurm(), "slurm-shared-nodes")
+    assert len(project.site.jobs()) == 1
+
+
+def test_slurm_with_whole_nodes(slurm):
+    project = slurm(partitions=["PartitionName=gpu Nodes=ALL Default=YES MaxTime=24:00:00 OverSubscribe=EXCLUSIVE"])
+    run_with(project, "slurm-whole-nodes")
+    assert len(project.site.jobs()) == 1
+
+
+def test_lsf(lsf):
+    run_with(project := lsf(), "lsf")
+    assert len(project.site.jobs()) == 1
+
+
+def test_workstation(local):
+    local.environment["CUDA_VISIBLE_DEVICES"] = "0,1,2,3"
+    run_with(local, "workstation")

@@ -1,0 +1,48 @@
+"""Keeps the manual in step with the code."""
+
+import re
+from dataclasses import fields
+
+import pytest
+
+from snakemake_gpu_executor.bridge import official_flags
+from snakemake_gpu_executor.resources import parse, raw_options
+from snakemake_gpu_executor.run.backend import flag
+from snakemake_gpu_executor.settings import ExecutorSettings
+from tests.harness import ROOT
+
+PAGES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+MANUAL = "\n".join(PAGES.values())
+
+
+def test_the_settings_page_has_exactly_the_flags_and_their_help():
+    def row(setting):
+        usage = f"{flag(setting.name)} {setting.metadata.get('metavar', '')}".strip().replace("|", r"\|")
+        return f"| `{usage}` | {setting.metadata['help']} |"
+
+    rows = [line for line in PAGES["docs/settings.md"].splitlines() if line.startswith("| `")]
+    assert rows == list(map(row, fields(ExecutorSettings)))
+
+
+def test_every_flag_that_a_page_or_profile_names_exists():
+    profiles = "\n".join(path.read_text() for path in ROOT.glob("docs/profiles/*/config.yaml"))
+    named = {*re.findall(r"--gpu-[a-z-]*[a-z]", MANUAL), *(f"--{key}" for key in re.findall(r"gpu-[a-z-]+", profiles))}
+    assert named == {flag(setting.name) for setting in fields(ExecutorSettings)}
+
+
+def test_every_resource_refused_option_and_official_flag_is_documented():
+    assert [name for name in parse.KNOWN if f"`{name}`" not in MANUAL] == []
+    assert [name for name in raw_options.SLURM_REFUSED if f"`--{name}`" not in PAGES["docs/slurm.md"]] == []
+    for theirs, ours in official_flags.EQUIVALENTS.items():
+        theirs = theirs.removeprefix("slurm_").replace("_", "-")
+        assert re.search(f"`{theirs}`.*`{flag(ours)}`", PAGES["docs/migrating.md"])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
