@@ -71,6 +71,7 @@ def _profile(name: str, partitions: Sequence[Partition]) -> str:
     if name != "local":
         account = "slurm_account" if name == "slurm" else "lsf_project"
         lines += ["# If your site needs one:", "# default-resources:", f"#   {account}: NAME"]
+        lines.append("#   mem_mb: 0  # or Snakemake would now give most jobs 1000 MB")
     return "\n".join(lines) + "\n"
 
 

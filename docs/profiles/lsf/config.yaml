@@ -3,7 +3,7 @@ executor: gpu
 gpu-backend: lsf
 jobs: 200
 default-resources:
-  runtime: 60  # minutes, for rules that declare none
+  mem_mb: 0  # the site's default; without this line Snakemake would give most jobs 1000 MB
   # lsf_queue: gpu
   # lsf_project: myproject
 # gpu-lsf-syntax: rusage  # if bsub does not take -gpu

@@ -2,7 +2,7 @@
 executor: gpu
 jobs: 200  # well above the GPUs that you can get, so that the next job is always at hand
 default-resources:
-  runtime: 60  # minutes, for rules that declare none
+  mem_mb: 0  # the site's default; without this line Snakemake would give most jobs 1000 MB
   # slurm_account: myproject
   # slurm_partition: gpu
 # gpu-max-gpus: 16

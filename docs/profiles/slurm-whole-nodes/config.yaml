@@ -4,5 +4,5 @@ jobs: 200
 gpu-max-allocations: 4  # each is a node or more
 gpu-max-lifetime: 12h
 default-resources:
-  runtime: 60  # minutes, for rules that declare none
+  mem_mb: 0  # the site's default; without this line Snakemake would give most jobs 1000 MB
   # slurm_account: myproject
