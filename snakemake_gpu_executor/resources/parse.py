@@ -41,7 +41,7 @@ _SLURM = {
 }  # fmt: skip
 _LSF = {
     "lsf_queue": "partition", "lsf_project": "account", "lsf_extra": "lsf_extra", "gpu_manufacturer": "vendor",
-    "time": "runtime", "walltime": "runtime", "time_min": "runtime", "ptile": "tasks_per_node", "span": "span",
+    "time": "runtime", "walltime": "runtime", "time_min": "runtime", "ptile": "ptile", "span": "span",
 } | {name: name for name in LSF_GPU_OPTIONS}  # fmt: skip
 SPELLINGS = {"slurm": _COMMON | _SLURM, "lsf": _COMMON | _LSF, "local": _COMMON}
 KNOWN = _COMMON | _SLURM | _LSF
@@ -55,6 +55,7 @@ class Dialect:
     backend: str
     route: Route = field(default_factory=Route)  # from the settings, for what a rule leaves open
     lsf_unit_mb: float = 1.0
+    lsf_mem_per_slot: bool = False  # what a bare rusage[mem=] means at this site
 
 
 def parse_request(
@@ -62,13 +63,19 @@ def parse_request(
 ) -> Request:
     """`defaults` names the resources that come from --default-resources and not from the rule."""
     declared, extra = _collect(resources, dialect.backend, defaults)
-    request = _layout(declared)
     declared.drop_defaults("cpus_per_task", "cpus_per_gpu")
     declared.drop_defaults(*MEMORY)
     cpus_per_task = declared.get("cpus_per_task", count_or_off)
+    if _read_lsf_slots(declared, cpus_per_task or threads):
+        cpus_per_task = 1
+    _read_lsf_memory(declared, dialect)
+    try:
+        request = _layout(declared)
+    except GpuError:  # a default that contradicts the rule gives way
+        declared.drop_defaults("nodes", "tasks", "tasks_per_node")
+        request = _layout(declared)
     cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off)
     minutes = declared.get("runtime", _minutes)
-    lsf_mem = declared.get("lsf_mem", lambda spelling: _lsf_megabytes(spelling, dialect.lsf_unit_mb))
     route = _route(declared, dialect.route, extra, request.gpus > 0)
     options = dict(route.gpu_options)
     if request.fraction and options.get("mode") == "exclusive_process" and options.get("mps", "no") == "no":
@@ -80,7 +87,7 @@ def parse_request(
         request,
         cpus_per_task=cpus_per_task or max(threads, 1),
         cpus_per_gpu=cpus_per_gpu if cpus_per_gpu and request.gpus and not cpus_per_task else None,
-        mem_mb=declared.get("mem_mb", amount) or lsf_mem or None,
+        mem_mb=declared.get("mem_mb", amount) or None,
         mem_mb_per_cpu=declared.get("mem_mb_per_cpu", amount) or None,
         mem_mb_per_gpu=(declared.get("mem_mb_per_gpu", amount) or None) if request.gpus else None,
         runtime=minutes * 60.0 if minutes else None,
@@ -130,8 +137,9 @@ def _collect(resources: Mapping[str, object], backend: str, defaults: Collection
     for key, spelling in foreign:
         if not any(not found.default for name in GPU_COUNTS for found in declared.all(name)):
             other = Declared()
-            (raw_options.add_lsf_extra if key == "lsf_extra" else raw_options.add_slurm_extra)(other, spelling)
-            for name in GPU_COUNTS:
+            read = raw_options.add_lsf_extra if key == "lsf_extra" else raw_options.add_slurm_extra
+            read(other, spelling, submitted=False)
+            for name in (*GPU_COUNTS, "some_gpu"):
                 for found in other.all(name):
                     declared.add(name, found)
     return declared, extra
@@ -169,8 +177,9 @@ def _layout(declared: Declared) -> Request:
     counts = {Fraction(number) for number in totals if number is not None}
     if len(counts) > 1:
         raise GpuError(f"{declared.sources(*GPU_COUNTS)} disagree for {shape}. Keep one of them.")
-    model_named = any(not spelling.default for spelling in declared.all("gpu_model"))
-    gpus = counts.pop() if counts else Fraction((nodes or 1) * model_named)
+    gpus = counts.pop() if counts else Fraction(0)
+    if not gpus and _implies_a_gpu(declared):
+        gpus = Fraction(nodes or 1)
     if gpus.denominator > 1 and (tasks > 1 or mpi):
         raise GpuError(f"{declared.sources('gpus')} is part of a GPU, which needs one task and no mpi.")
     if nodes and 0 < math.ceil(gpus) < nodes:
@@ -184,6 +193,37 @@ def _layout(declared: Declared) -> Request:
         tasks_per_node=tasks_per_node,
         mpi=mpi,
     )
+
+
+def _implies_a_gpu(declared: Declared) -> bool:
+    """A model, or -gpu without a number, asks for a GPU on each node, unless a count of 0 overrules it."""
+    zeros = [spelling for name in GPU_COUNTS for spelling in declared.all(name)]
+    if any(not spelling.default for name in ("gpu_model", "some_gpu") for spelling in declared.all(name)):
+        return all(spelling.default for spelling in zeros)
+    return bool(declared.all("some_gpu")) and not zeros
+
+
+def _read_lsf_slots(declared: Declared, slots: int) -> bool:
+    """ptile spreads slots, which are CPUs unless there are tasks. True if the slots turn out to be the tasks."""
+    has_tasks = (declared.get("tasks", count_or_off) or 1) > 1
+    if not declared.all("ptile") or not (has_tasks or declared.all("mpi")):
+        return False
+    for spelling in declared.all("ptile"):
+        declared.add("tasks_per_node", spelling)
+    if not has_tasks:
+        declared.add("tasks", Spelling(str(slots), f"{slots} slots"))
+    return not has_tasks
+
+
+def _read_lsf_memory(declared: Declared, dialect: Dialect) -> None:
+    for spelling in declared.all("lsf_mem"):
+        size, _, scope = spelling.value.partition("/")
+        try:
+            megabytes = math.ceil(float(size) * dialect.lsf_unit_mb) if size[-1:].isdigit() else units.megabytes(size)
+        except ValueError:
+            raise spelling.error("holds no valid memory size. Use the resource mem_mb.") from None
+        per_slot = scope == "task" if scope else dialect.lsf_mem_per_slot
+        declared.add("mem_mb_per_cpu" if per_slot else "mem_mb", replace(spelling, value=str(megabytes)))
 
 
 def _route(declared: Declared, base: Route, extra: list[str], has_gpus: bool) -> Route:
@@ -218,14 +258,6 @@ def _minutes(spelling: Spelling) -> int:
     if match := re.fullmatch(r"(\d{1,6}):(\d\d)(?::(\d\d))?", spelling.value):
         return int(match[1]) * 60 + int(match[2]) + (int(match[3] or 0) > 0)
     return amount(spelling)
-
-
-def _lsf_megabytes(spelling: Spelling, unit_mb: float) -> int:
-    size = spelling.value.partition("/")[0]
-    try:
-        return math.ceil(float(size) * unit_mb) if size[-1:].isdigit() else units.megabytes(size)
-    except ValueError:
-        raise spelling.error("holds no valid memory size. Use the resource mem_mb.") from None
 
 
 def _warning(spelling: Spelling) -> tuple[str, float]:

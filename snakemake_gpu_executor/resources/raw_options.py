@@ -82,13 +82,13 @@ def add_gres(declared: Declared, spelling: Spelling) -> None:
             declared.add("other_gres", replace(spelling, value=entry))
 
 
-def add_slurm_extra(declared: Declared, spelling: Spelling) -> list[str]:
+def add_slurm_extra(declared: Declared, spelling: Spelling, submitted: bool = True) -> list[str]:
     """Move what the options request into `declared`, and return the other options."""
     passed: list[str] = []
     words = _words(spelling)
     for word in words:
         option, value = _slurm_option(word)
-        if option in SLURM_REFUSED:
+        if option in SLURM_REFUSED and submitted:
             raise spelling.error(f"cannot hold --{option}: {SLURM_REFUSED[option]}. Remove that option.")
         if option in SLURM_RESOURCES:
             given = replace(spelling, value=clean(value or _value_of(word, words, spelling)))
@@ -128,12 +128,12 @@ def _add_slurm_resource(declared: Declared, name: str, spelling: Spelling) -> No
         declared.add(name, spelling)
 
 
-def add_lsf_extra(declared: Declared, spelling: Spelling) -> list[str]:
+def add_lsf_extra(declared: Declared, spelling: Spelling, submitted: bool = True) -> list[str]:
     """Move what the options request into `declared`, and return the other options."""
     passed: list[str] = []
     words = _words(spelling)
     for word in words:
-        if word in LSF_REFUSED:
+        if word in LSF_REFUSED and submitted:
             raise spelling.error(f"cannot hold {word}: {LSF_REFUSED[word]}. Remove that option.")
         if word in (*LSF_RESOURCES, "-gpu", "-R"):
             given = replace(spelling, value=clean(_value_of(word, words, spelling)))
@@ -145,12 +145,15 @@ def add_lsf_extra(declared: Declared, spelling: Spelling) -> list[str]:
                 passed += ["-R", rest]
         elif word != "-rn":
             passed.append(word)
+            if word == "-M":  # neighbours would have to share that limit
+                declared.add("per_job", spelling)
     return passed
 
 
 def _add_lsf_gpu(declared: Declared, spelling: Spelling) -> None:
     pairs = [pair.partition("=") for pair in spelling.value.split(":") if pair not in ("-", "")]
-    options = {"num": "1"} | {key.strip(): value.strip() for key, _, value in pairs}
+    options = {key.strip(): value.strip() for key, _, value in pairs}
+    declared.add("some_gpu", spelling)
     for key, value in options.items():
         if not _add_lsf_gpu_key(declared, key, replace(spelling, value=value)):
             known = ", ".join(("num", "gmodel", "gmem", *LSF_GPU_KEYS))
@@ -183,7 +186,7 @@ def _strip_lsf_requirement(declared: Declared, spelling: Spelling) -> str:
             if key == "mem":
                 declared.add("lsf_mem", given)
             elif (section[1], key) == ("span", "ptile"):
-                declared.add("tasks_per_node", given)
+                declared.add("ptile", given)
             elif (section[1], key) == ("span", "hosts"):
                 declared.add("one_host", given)
             elif not _add_lsf_gpu_key(declared, key, given):

@@ -67,6 +67,12 @@ def test_models_are_opaque_text(resources, model, gpus):
         ({"tasks": 4, "gpus": 4, "gpus_per_node": 2}, (4, 4, 2)),
         ({"gpu": 2, "tasks_per_gpu": 2, "mpi": "srun"}, (2, 4, None)),
         ({"gpu": 2, "tasks_per_gpu": 2}, (2, 1, None)),
+        ({"gpu": 0, "gpu_model": "a100", "defaults": ["gpu"]}, (1, 1, None)),
+        ({"tasks": 1, "nodes": 2, "gpus_per_node": 4, "defaults": ["tasks"]}, (8, 2, 2)),
+        ({"nodes": 1, "tasks": 8, "tasks_per_node": 4, "defaults": ["nodes"]}, (0, 8, 2)),
+        ({"nodes": 1, "tasks": 8, "defaults": ["nodes"]}, (0, 8, 1)),
+        ({"backend": "lsf", "gpus": 2, "lsf_extra": "-gpu mode=shared"}, (2, 1, None)),
+        ({"backend": "lsf", "lsf_extra": "-gpu mode=shared", "defaults": ["lsf_extra"]}, (1, 1, None)),
     ],
 )
 def test_layouts(resources, layout):
@@ -109,6 +115,7 @@ def test_what_the_scheduler_decides_per_allocation():
         ({"slurm_extra": "--licenses=matlab:1"}, ()),
         ({"slurm_extra": "--tmp 10G"}, ()),
         ({"backend": "lsf", "lsf_extra": "-R rusage[matlab=1]"}, ()),
+        ({"backend": "lsf", "lsf_extra": "-M 8000"}, ()),
         ({"gpu_pack": False}, ()),
     ],
 )
@@ -157,6 +164,24 @@ def test_the_official_lsf_plugins_resources():
 def test_bad_input_names_its_cause(resources, message):
     with pytest.raises(GpuError, match=message):
         parse(**resources)
+
+
+def test_lsf_slots_and_memory_keep_their_totals():
+    def totals(threads=1, **resources):
+        request = parse("lsf", threads, **resources)
+        return request.tasks, request.cpus_per_task, request.nodes or 1
+
+    assert totals(lsf_extra='-n 8 -R "span[ptile=8]" -gpu num=1') == totals(8, ptile=8) == (1, 8, 1)
+    assert totals(8, mpi="mpirun", ptile=4) == (8, 1, 2)
+    assert parse("lsf", lsf_extra="-R rusage[mem=4000/task]").mem_mb_per_cpu == 4000
+    bare = {"lsf_extra": "-R rusage[mem=4]"}
+    assert parse_request(bare, 1, Dialect("lsf", lsf_unit_mb=1024)).mem_mb == 4096
+    assert parse_request(bare, 1, Dialect("lsf", lsf_mem_per_slot=True)).mem_mb_per_cpu == 4
+
+
+def test_the_other_schedulers_options_count_only_for_their_gpus():
+    assert parse("local", slurm_extra="--requeue -o log --gres=gpu:2").gpus == 2
+    assert parse("slurm", lsf_extra="-J name -gpu -").gpus == 1
 
 
 def test_near_misses():
