@@ -60,6 +60,7 @@ class Partition:
     max_nodes: int = UNLIMITED
     whole_nodes: bool = False
     preemptible: bool = False
+    restricted: bool = False  # to some QOS, which the user's default may not be
     tracks_memory: bool = True
     default_mem_per_gpu: int | None = None
     default_mem_per_cpu: int | None = None

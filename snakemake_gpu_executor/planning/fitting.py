@@ -1,5 +1,6 @@
 """Chooses a job's partition and lays it out on nodes, or says why none can hold it."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from snakemake_gpu_executor.units import format_duration, plural
 
 WORKER_MB = 200  # the Snakemake process that wraps each job
 MEMORY_STEPS = 4
+RARE = 0.2  # of a partition's GPUs
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,10 @@ def _merit(option: _Option, request: Request) -> tuple[int, ...]:
     partition = option.partition
     nodes = sum(len(kind.names) for kind in option.kinds)
     if request.gpus:
-        return (partition.default, not partition.preemptible, not partition.whole_nodes, nodes)
+        return partition.default, not partition.restricted, not partition.preemptible, not partition.whole_nodes, nodes
     has_gpus = _gpus_in(partition) > 0
     wastes_gpus = has_gpus and partition.whole_nodes
-    return (not wastes_gpus, partition.default, not has_gpus, not partition.preemptible, nodes)
+    return not wastes_gpus, partition.default, not has_gpus, not partition.restricted, not partition.preemptible, nodes
 
 
 def _option(request: Request, partition: Partition, policy: Policy, exact_memory: bool) -> _Option:
@@ -262,6 +264,14 @@ def _totals(kinds: tuple[NodeKind, ...], model: str | None, in_gpus: bool) -> tu
     return frozenset(by_node), sum(by_node.values())
 
 
+def _common(offers: dict[NodeKind, Size]) -> list[Size]:
+    """Without the few narrowest nodes, which would otherwise keep every allocation as narrow as they are."""
+    kinds = sorted(offers, key=lambda kind: offers[kind])
+    gpus = [offers[kind].gpus * len(kind.names) for kind in kinds]
+    totals = itertools.accumulate(gpus)
+    return [offers[kind] for kind, total in zip(kinds, totals, strict=True) if total >= RARE * sum(gpus)]
+
+
 def _venue(request: Request, options: list[_Option], policy: Policy) -> tuple[Venue, Shape]:
     """For a list of partitions, the limits under which each that holds the job stays eligible."""
     shape = min((option.shape for option in options), key=lambda shape: (len(shape.parts), shape.largest))
@@ -277,25 +287,25 @@ def _venue(request: Request, options: list[_Option], policy: Policy) -> tuple[Ve
     route = request.route
     max_time = policy.walltime or min(partition.max_time for partition in partitions)
     node_names, capacity = _totals(tuple(offers), route.gpu_model, request.gpus > 0)
+    whole_nodes = all(partition.whole_nodes for partition in partitions) or "--exclusive" in route.extra
     venue = Venue(
         route=route,
         partition=route.partition or partitions[0].name,
-        node=reduce(Size.at_most, offers.values()),
+        node=reduce(Size.at_most, offers.values() if whole_nodes or len(partitions) > 1 else _common(offers)),
         node_names=node_names,
         capacity=capacity,
         max_time=max_time,
         default_time=policy.walltime or min(max_time, *(p.default_time or p.max_time for p in partitions)),
         min_nodes=max(policy.nodes or 1, *(partition.min_nodes for partition in partitions)),
-        whole_nodes=all(partition.whole_nodes for partition in partitions) or "--exclusive" in route.extra,
+        whole_nodes=whole_nodes,
+        whole_node_gpus=max(kind.gpu_count() for kind in offers) if whole_nodes and request.gpus else 0,
         solo=not request.pack and not policy.embedded,
     )
-    width = venue.node.gpus if policy.gpus_per_node else shape.largest.gpus
-    if venue.whole_nodes and request.gpus:
-        width = min(kind.gpu_count(route.gpu_model) for kind in offers)
+    width = venue.whole_node_gpus or (venue.node.gpus if policy.gpus_per_node else shape.largest.gpus)
     smallest = max(venue.min_nodes, len(shape.parts)) * width
     if policy.max_gpus is not None and smallest > policy.max_gpus and not policy.embedded:
         raise GpuError(
-            f"The smallest allocation for gpus={request.gpus} has {smallest} GPUs here, more than "
-            f"--gpu-max-gpus {policy.max_gpus}. Raise the cap."
+            f"The smallest allocation for gpus={request.gpus} may have {smallest} GPUs here, more than "
+            f"--gpu-max-gpus {policy.max_gpus}. Raise the cap, or exclude the largest nodes."
         )
     return venue, shape

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, reduce
 
-from snakemake_gpu_executor.cluster import Size
+from snakemake_gpu_executor.cluster import AllocationSpec, Size
 from snakemake_gpu_executor.resources.request import Route
 
 
@@ -52,17 +52,21 @@ class Venue:
 
     route: Route  # as declared
     partition: str | None  # as declared, or as chosen
-    node: Size  # the most that every eligible node offers; no GPUs for jobs that use none
+    node: Size  # the most that eligible nodes commonly offer; no GPUs for jobs that use none
     node_names: frozenset[str] = field(repr=False)
     capacity: int  # the GPUs, or CPUs, of all eligible nodes
     max_time: float = math.inf
     default_time: float = math.inf
     min_nodes: int = 1
     whole_nodes: bool = False
+    whole_node_gpus: int = 0  # the most that a whole node may bring, whatever is asked for
     solo: bool = False  # each job gets an allocation of its own
 
     def width(self, size: Size) -> int:
         return size.gpus if self.node.gpus else size.cpus
+
+    def most_gpus(self, spec: AllocationSpec) -> int:
+        return spec.nodes * max(spec.size.gpus, self.whole_node_gpus)
 
 
 def round_up(amount: float, steps_per_doubling: int) -> int:

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from snakemake_gpu_executor.cluster import Size
+from snakemake_gpu_executor.cluster import UNLIMITED, Size
 from snakemake_gpu_executor.planning.shapes import Venue
 from snakemake_gpu_executor.pool.lane import Lane
 from snakemake_gpu_executor.pool.model import Allocation, Job, Stage
@@ -105,9 +105,16 @@ def _would_waste(state: State, allocation: Allocation, job: Job) -> bool:
     now, policy, expected = state.now, state.policy, state.expected(job)
     if now - job.waiting_since > max(120, expected / 10, 2 * state.queue_wait):
         return False  # its own allocation is not coming
-    if policy.max_allocations and sum(a.for_gpus for a in state.allocations.values()) >= policy.max_allocations:
+    is_fresh = allocation.is_fresh(now)
+    most = policy.max_allocations if allocation.jobs or is_fresh else None  # an empty one can be exchanged
+    if most and sum(a.for_gpus for a in state.allocations.values()) >= most:
         return False
     lane = state.lane(job.venue)
+    # Of a rule that is neither declared nor seen, the estimate is too weak to bet long idle times on.
+    is_blind = job.request.runtime is None and not state.estimates.observed(job.rule)
+    tolerated = SHORT_WHILE if is_blind else max(SHORT_WHILE, 2 * state.queue_wait)
+    if not is_fresh and max(expected, lane.backlog) > tolerated and _crowds_out_gpus(lane, allocation, job):
+        return True
     if allocation.gpu_idle_since is not None and now - allocation.gpu_idle_since > policy.drain_after:
         waiting = sum(shape.weight * len(queue) for shape, queue in lane.queues.items())
         if waiting < allocation.ledger.free_gpus:
@@ -117,11 +124,19 @@ def _would_waste(state: State, allocation: Allocation, job: Job) -> bool:
     prolonged = expected - state.busy_for(allocation)
     if prolonged <= 0:
         return False
-    if prolonged <= max(SHORT_WHILE, 2 * state.queue_wait) and not _has_own_coming(state, job, width):
+    if prolonged <= tolerated and not _has_own_coming(state, job, width):
         return False
     filled = sum(other.shape.weight * state.time_left(other) for other in allocation.jobs.values())
     filled += max(lane.backlog * width, _work_at_hand(state, lane, max(allocation.ledger.free_gpus, 1), expected))
     return filled + (job.shape.width - job.shape.weight) * expected < MOSTLY_FULL * expected * width
+
+
+def _crowds_out_gpus(lane: Lane, allocation: Allocation, job: Job) -> bool:
+    """Whether the waiting jobs need so many CPUs or so much memory that they cannot fill the allocation."""
+    size, part = allocation.ledger.nodes[0].size, job.shape.parts[0]
+    if size.holds(Size(*(amount * size.gpus // part.gpus for amount in part))):
+        return False
+    return lane.fillable(size) < MOSTLY_FULL * min(size.gpus, lane.fillable(Size(size.gpus, UNLIMITED, UNLIMITED)))
 
 
 def _work_at_hand(state: State, lane: Lane, gpus: int, seconds: float) -> float:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from snakemake_gpu_executor.cluster import Size
 from snakemake_gpu_executor.planning.shapes import Shape, Venue
 from snakemake_gpu_executor.pool.estimates import Workload
 from snakemake_gpu_executor.pool.model import Allocation, Job
@@ -70,6 +71,16 @@ class Lane:
         self.future_shapes[shape] += count
         if not self.future_shapes[shape]:
             del self.future_shapes[shape]
+
+    def fillable(self, room: Size) -> int:
+        """How many of a node's GPUs the waiting jobs could use at once, before its CPUs or memory run out."""
+        left = room
+        for shape in sorted(self.queues, key=lambda shape: shape.parts[0].mem_mb / shape.width):
+            for _ in range(0, min(len(self.queues[shape]), room.gpus * shape.seats), shape.seats):
+                if not left.holds(shape.parts[0]):
+                    break
+                left = left.minus(shape.parts[0])
+        return room.gpus - left.gpus
 
     def shape_counts(self) -> Counter[Shape]:
         return Counter({shape: len(queue) for shape, queue in self.queues.items()}) + self.future_shapes

@@ -114,6 +114,11 @@ class Allocation:
         return self.spec.size.gpus > 0
 
     @property
+    def held_gpus(self) -> int:
+        """What counts against a cap. Before its start, the most that it may turn out to have."""
+        return self.venue.most_gpus(self.spec) if self.started_at is None else max(self.spec.gpus, self.ledger.gpus)
+
+    @property
     def width(self) -> int:
         return self.ledger.gpus if self.for_gpus else self.ledger.cpus
 

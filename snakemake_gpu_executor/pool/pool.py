@@ -201,6 +201,7 @@ class Pool:
         if Concession.MEMORY in lane.concessions:
             job.shape = self._submitter.exact_shape(job)
         job.waiting_since = state.now
+        job.needs_full_time |= job.interruptions >= self._reruns(job)  # no bet on its length without a second try
         job.path = self._path(job)
         if state.plan_at > state.now + GATHER and (
             job.shape not in lane.queues or state.held(lane) < lane.venue.capacity

@@ -6,7 +6,7 @@ import math
 
 from snakemake_gpu_executor.cluster import AllocationSpec, Size
 from snakemake_gpu_executor.planning.ledger import Ledger
-from snakemake_gpu_executor.pool.admission import admits
+from snakemake_gpu_executor.pool.admission import SHORT_WHILE, admits, can_be_narrower
 from snakemake_gpu_executor.pool.lane import Lane
 from snakemake_gpu_executor.pool.model import BEFORE_START, Allocation, Job, Stage
 from snakemake_gpu_executor.pool.placement import leaves_gpus_usable, order
@@ -80,7 +80,7 @@ class Provisioner:
         plans = Sizer(state, lane, wave).plans(most) if most else []
         accepted: list[Plan] = []
         for plan in plans:
-            if plan.spec.gpus > self._gpus_left() - sum(other.spec.gpus for other in accepted):
+            if sum(lane.venue.most_gpus(other.spec) for other in [*accepted, plan]) > self._gpus_left():
                 self._say_cap("--gpu-max-gpus", state.policy.max_gpus)
                 break
             accepted.append(plan)
@@ -92,6 +92,8 @@ class Provisioner:
                 self._promise(job, {allocation: promised[allocation]})
         if len(accepted) == most and sum(len(plan.jobs) for plan in accepted) < len(wave):
             self._say_which_cap_binds(lane)
+        if not most:
+            self._trade_up(lane)
         if homeless and not accepted and lane.venue.node.gpus and not any(a.for_gpus for a in self._queued()):
             state.starved = state.starved or homeless
 
@@ -219,7 +221,7 @@ class Provisioner:
         cap = self._state.policy.max_gpus
         if cap is None:
             return math.inf
-        return cap - sum(max(a.spec.gpus, a.ledger.gpus) for a in self._state.allocations.values() if a.for_gpus)
+        return cap - sum(a.held_gpus for a in self._state.allocations.values() if a.for_gpus)
 
     def _allocations_left(self, lane: Lane) -> int:
         policy = self._state.policy
@@ -252,6 +254,21 @@ class Provisioner:
         running = [a for a in held if a.stage is Stage.RUNNING]
         if state.now - job.waiting_since > STARVED_AFTER and running and all(a.takes_work for a in held):
             min(running, key=state.busy_for).draining = True
+
+    def _trade_up(self, lane: Lane) -> None:
+        """Under a cap on their number, a narrow allocation makes way for a wide one if that saves enough time."""
+        state, venue = self._state, lane.venue
+        held = [a for a in state.allocations.values() if a.for_gpus]
+        ours = [a for a in held if a.venue is venue]
+        if not ours or any(a.stage is not Stage.RUNNING or a.draining for a in held):
+            return
+        if venue.solo or lane.crowded or lane.concessions or not can_be_narrower(state, venue):
+            return
+        narrow, width = min(ours, key=lambda a: a.width), state.held(lane)
+        gain = min(lane.fillable(venue.node) - narrow.width, usable(state, lane) - width, self._gpus_left())
+        work = lane.waiting_work.seconds(state.estimates)
+        if gain > 0 and work / width - work / (width + gain) > max(SHORT_WHILE, 2 * state.queue_wait):
+            narrow.draining = True
 
     def _give_up(self, lane: Lane, jobs: list[Job]) -> None:
         failure = lane.last_failure

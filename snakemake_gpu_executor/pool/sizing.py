@@ -152,6 +152,8 @@ class Sizer:
                 taken = min(count, left // venue.width(part))
                 amount += taken * getattr(part, resource)
                 left -= taken * venue.width(part)
+            if size.gpus:  # more than its GPUs' part would strand the node's others
+                amount = min(amount, getattr(venue.node, resource) * width // venue.node.gpus)
             return max([amount, *(getattr(part, resource) for part, _ in parts)])
 
         roomy = Size(size.gpus, most("cpus"), most("mem_mb")).at_most(venue.node)

@@ -1,6 +1,7 @@
 """The real pool and planner, on the simulator's cluster. All times here are virtual."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -118,6 +119,47 @@ def test_caps_hold_at_every_moment(settings):
         for at, sign in ((booking.started, 1), (booking.ended, -1))
     )
     assert max(itertools.accumulate(change for _, change in changes)) == next(iter(settings.values()))
+
+
+def with_a_busy_node_of(gpus, **cluster):
+    cluster = VirtualCluster(Clock(), nodes=4, gpus=8, **cluster)
+    (kind,) = cluster.partition.nodes
+    other = replace(kind, names=frozenset({"busy"}), gpus=(("a100", gpus),))
+    cluster.partition = replace(cluster.partition, nodes=(kind, other))
+    return cluster
+
+
+def test_the_gpu_cap_counts_all_that_a_whole_node_brings():
+    outcomes = Packed([Task("work", 600, 900)] * 32, with_a_busy_node_of(4, whole_nodes=True), 100, max_gpus=8).run()
+    assert [booking.size.gpus for booking in outcomes.bookings] == [8]
+
+
+def test_one_small_node_does_not_make_every_allocation_small():
+    assert len(Packed([Task("work", 600, 900)] * 32, with_a_busy_node_of(1), 100).run().bookings) == 4
+
+
+def test_under_a_cap_an_allocation_is_exchanged_for_one_of_the_right_width():
+    fan_out = [Task("first", 600, 900)] + [Task("sweep", HOUR, 2 * HOUR, needs=(0,))] * 32
+    assert run(fan_out, max_allocations=1).wall < 10 * HOUR
+    fan_in = [Task("sweep", 600, 900)] * 4 + [Task("final", 10 * HOUR, 12 * HOUR, needs=(0, 1, 2, 3))]
+    outcomes = run(fan_in, max_allocations=1)
+    assert outcomes.held < 1.05 * outcomes.used
+
+
+def test_a_job_that_may_not_be_rerun_gets_its_whole_runtime():
+    tasks = [Task("work", 600, 4 * HOUR)] * 8 + [Task("work", 3.9 * HOUR, 4 * HOUR)] * 8
+    assert len(run(tasks, {"max_time": 4 * HOUR}, max_reruns=0).bookings) == 4
+
+
+def test_a_job_of_unknown_length_does_not_pin_the_allocation_of_a_long_sweep():
+    outcomes = run([Task("sweep", 600)] * 8 + [Task("final", 10 * HOUR, needs=tuple(range(8)))], {"queue_wait": 600})
+    assert outcomes.held < 1.05 * outcomes.used
+
+
+def test_jobs_that_fill_a_nodes_memory_do_not_hold_its_other_gpus():
+    hungry = Task("hungry", HOUR, 2 * HOUR, mem_mb=200_000, needs=tuple(range(8)))
+    outcomes = run([Task("small", 600, 900, mem_mb=1000)] * 8 + [hungry] * 16)
+    assert outcomes.held < 1.05 * outcomes.used
 
 
 def test_by_default_it_is_as_wide_as_one_allocation_per_job():
