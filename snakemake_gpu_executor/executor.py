@@ -1,6 +1,7 @@
 """Snakemake's plugin interface. Every Snakemake start imports this, so the rest is imported on use."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -16,6 +17,8 @@ from snakemake_gpu_executor.errors import GpuError
 if TYPE_CHECKING:
     from snakemake_gpu_executor.bridge.session import Session
 
+_STARTED_IN = os.getcwd()  # plugins are imported before --directory takes effect
+
 
 class Executor(RealExecutor):
     # `snakemake-gpu plan` sets this, to look at the built DAG and leave before anything runs.
@@ -25,7 +28,7 @@ class Executor(RealExecutor):
         from snakemake_gpu_executor.bridge.session import Session
 
         with _as_workflow_errors():
-            self._session = Session(self)
+            self._session = Session(self, _STARTED_IN)
             if Executor._preview:
                 Executor._preview(self._session, self.workflow)
             self._session.tidy_up()

@@ -22,15 +22,16 @@ def encode(record: Record) -> bytes:
 def append(path: Path, *records: Record) -> None:
     """Add the records whole or, if the disk is full, not at all. With none, create the file."""
     data = b"".join(map(encode, records))
-    with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab", buffering=0) as file:
-        size = file.tell()
-        try:
+    file = open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab", buffering=0)  # noqa: SIM115
+    size = file.tell()
+    try:
+        with file:  # NFS may report a failed write only on closing
             while data:
                 data = data[file.write(data) :]
-        except OSError:
-            with contextlib.suppress(OSError):
-                file.truncate(size)
-            raise
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise
 
 
 def drop_torn_tail(path: Path) -> None:

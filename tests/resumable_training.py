@@ -18,8 +18,6 @@ for number in (signal.SIGUSR1, signal.SIGTERM):
 Path(f"training{rank}").touch()
 while not received:
     time.sleep(0.05)
-time.sleep(4 if not rank else 0)  # saving takes longer than leftover processes are given
+time.sleep(0 if rank == "1" else 5)  # saving takes longer than leftover processes are given
 checkpoint.write_text(" ".join(received))
-while rank and not (Path("checkpoint0").exists() and Path("checkpoint1").exists()):
-    time.sleep(0.05)  # the barrier after saving: the first task to exit ends the others
 sys.exit(1)

@@ -35,6 +35,7 @@ class Agent:
         self._wakeup = Wakeup()
         self._ends_at = time.monotonic() + grant.seconds_left
         self._jobs: dict[str, Assignment] = {}
+        self._ordered: set[str] = set()
         self._sweepers: dict[Step, subprocess.Popen[bytes]] = {}
         self._leaving = False
         self._is_being_ended = False
@@ -57,6 +58,7 @@ class Agent:
                 self._hear_pool(record)
             for step in [s for s in self._steps.live if s.channel.closed and s.process.poll() is not None]:
                 self._step_ended(step)
+            self._mind_steps()
             self._mind_jobs()
             if link.is_orphaned and not self._jobs:
                 self._leave("Snakemake has fallen silent")
@@ -84,7 +86,8 @@ class Agent:
             assignment.step.channel.send(**order, job=assignment.job["key"])
 
     def _hear_pool(self, record: Record) -> None:
-        if record["type"] == "run":
+        if record["type"] == "run" and record["id"] not in self._ordered:  # a retried write may arrive twice
+            self._ordered.add(record["id"])
             self._jobs[record["key"]] = Assignment(record)
         elif record["type"] == "ping":
             self._link.send(type="pong")
@@ -99,8 +102,9 @@ class Agent:
         if record["type"] == "ready":
             step.ready = True
             return
-        if record["type"] == "ending":  # as under preemption, where the batch script hears nothing
+        if record["type"] == "ending" or record.get("preempted"):  # the batch script hears nothing of that
             self._leave("the scheduler is ending it")
+        if "job" not in record:
             return
         assignment = self._jobs[record["job"]]
         if record["type"] == "started":
@@ -157,6 +161,15 @@ class Agent:
         self._no_steps_before = self._link.clock() + STEP_RETRY
         if self._step_failures >= MAX_STEP_FAILURES:
             self._leave(f"its steps do not start ({words})")
+
+    def _mind_steps(self) -> None:
+        """A step that waits for resources which something else holds would wait for ever."""
+        now = self._link.clock()
+        for step in (step for step in self._steps.live if not step.ready):
+            step.give_up_at = step.give_up_at or now + self._host.config.step_timeout
+            if now > step.give_up_at:
+                step.give_up_at = math.inf
+                step.process.terminate()
 
     def _mind_jobs(self) -> None:
         now = self._link.clock()

@@ -49,6 +49,10 @@ class TaskFolder:
     def reports(self) -> list[list[Record]]:
         return [mailbox.Reader(path).poll() for path in sorted(self.path.glob("rank-*"))]
 
+    def is_winding_up(self) -> bool:
+        """Whether the tasks have been told that their time is ending."""
+        return any(order["type"] in ("warn", "terminate") for order in mailbox.Reader(self.orders).poll())
+
     def devices(self) -> list[tuple[str, str]]:
         starts = [records[0] for records in self.reports() if records]
         return sorted({(start["node"], device) for start in starts for device in start["devices"]})
@@ -106,7 +110,7 @@ def launch(command: list[str]) -> int:
     ]
     # Each task hears of the job's end from its own supervisor, and should get its grace time.
     signal.signal(signal.SIGTERM, lambda *_: mailbox.append(tasks.orders, {"type": "terminate", "launch": name}))
-    code = _wait(starters, reports)
+    code = _wait(starters, reports, tasks)
     if code:
         mailbox.append(tasks.orders, {"type": "kill", "launch": name})
     for starter in starters:
@@ -114,19 +118,20 @@ def launch(command: list[str]) -> int:
     return code
 
 
-def _wait(starters: list[subprocess.Popen[bytes]], reports: list[Path]) -> int:
+def _wait(starters: list[subprocess.Popen[bytes]], reports: list[Path], tasks: TaskFolder) -> int:
     """0 once every task has reported success; else the exit code of the first that fails."""
     waiting = {rank: mailbox.Reader(report) for rank, report in enumerate(reports)}
-    began, silent_since = time.monotonic(), None
+    began, silent_since, failure = time.monotonic(), None, 0
     while True:
         for rank, reader in list(waiting.items()):
-            for code in (record["code"] for record in reader.poll() if "code" in record):
+            for code, ending in ((r["code"], r["ending"]) for r in reader.poll() if "code" in r):
                 del waiting[rank]
-                if code:
+                failure = failure or (code if code >= 0 else 128 - code)
+                if code and not (ending or tasks.is_winding_up()):  # else another may be saving a checkpoint
                     print(f"snakemake-gpu launch: task {rank} failed; ending the others.", file=sys.stderr)
-                    return int(code) if code > 0 else 128 - int(code)
+                    return failure
         if not waiting:
-            return 0
+            return failure
         codes = [starter.poll() for starter in starters]
         if any(codes) or None not in codes:
             silent_since = silent_since or time.monotonic()

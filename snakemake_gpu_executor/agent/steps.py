@@ -28,6 +28,7 @@ class Step:
     log: Path
     share: int | None = None  # the pool's number for what it serves; None while idle
     ready: bool = False
+    give_up_at: float | None = None  # unless it is ready by then
     retired: bool = False
     parked: bool = False  # its GPU is broken, and it keeps others from getting that
 

@@ -27,6 +27,8 @@ class Supervisor:
         self._must_kill = False
         self._pass_on_term_at: float | None = None
         self._was_told_to_end = False
+        self._warning: signal.Signals | None = None
+        self._warned: set[psutil.Process] = set()
 
     @property
     def ending(self) -> bool:
@@ -48,6 +50,7 @@ class Supervisor:
                 fence_due = time.monotonic() + FENCE_POLL
                 self.fenced = bool(self._fence.poll())
                 self._must_kill = self._must_kill or self.fenced
+            self._pass_on_warning()
             self._pass_on_term()
         if code is None or any_left:
             processes.end_all(processes.descendants)
@@ -60,9 +63,14 @@ class Supervisor:
         elif order["type"] == "terminate" and not self._was_told_to_end:
             self._was_told_to_end, self._pass_on_term_at = True, time.monotonic() + 0.5
         elif order["type"] == "warn":
-            number = signal.Signals[order["signal"]]
-            # A process without a handler would die of the warning.
-            processes.send_signal((p for p in _own_processes() if processes.handles(p, number)), number)
+            self._warning = signal.Signals[order["signal"]]
+
+    def _pass_on_warning(self) -> None:
+        """A process without a handler would die of the warning, so each gets it once it has one."""
+        if self._warning:
+            due = {p for p in _own_processes() if p not in self._warned and processes.handles(p, self._warning)}
+            processes.send_signal(due, self._warning)
+            self._warned |= due
 
     def _pass_on_term(self) -> None:
         """If the scheduler's signal reached us, it reached the command too, and once is enough."""

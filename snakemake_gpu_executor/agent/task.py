@@ -59,7 +59,7 @@ def main() -> None:
         scratch.remove()
     # The exit code stays 0: to LSF, a task that fails is a reason to kill the whole allocation.
     if report.exists():
-        mailbox.append(report, {"code": code})
+        mailbox.append(report, {"code": code, "ending": supervisor.ending})
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ class Command:
             *split(factory.general_args(executor_common_settings=common_settings)),
             # The job evaluates its resources anew, and must find them capped as they were here.
             *(["--resources", *caps] if caps else []),
+            # Snakemake leaves this out, and the job would then obey a `workdir:` that the user overruled.
+            *(["--directory", workflow.workdir_init] if workflow.overwrite_workdir else []),
             *("--mode", "remote"),
         ]
         self._shares_files = SharedFSUsage.INPUT_OUTPUT in workflow.storage_settings.shared_fs_usage

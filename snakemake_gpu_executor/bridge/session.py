@@ -26,7 +26,7 @@ FILE_PATIENCE = 60.0  # for how long NFS may remember that a file does not exist
 
 
 class Session:
-    def __init__(self, executor: Any) -> None:
+    def __init__(self, executor: Any, started_in: str) -> None:
         self._executor, self._workflow = executor, executor.workflow
         workflow = self._workflow
         if workflow.remote_execution_settings.immediate_submit:
@@ -36,7 +36,7 @@ class Session:
             )
         self._said: set[str] = set()
         settings = workflow.executor_settings or ExecutorSettings()
-        settings = official_flags.adopt(settings, official_flags.given(workflow.workdir_init), self.say)
+        settings = official_flags.adopt(settings, official_flags.given(started_in), self.say)
         name, why = backend.choose(settings)
         self.backend = backend.create(name, settings, workflow.nodes or math.inf, internals.cores(workflow))
         self.backend.warn = self.warn_once
@@ -107,6 +107,7 @@ class Session:
             attempt=job.attempt,
             wildcards={} if job.is_group() else {k: str(v) for k, v in (job.wildcards_dict or {}).items()},
             arguments=command.arguments(job),
+            directory=self._workflow.workdir_init,
             precommand=command.precommand,
             inputs=command.inputs(job),
             outputs=command.outputs(job),

@@ -8,6 +8,7 @@ from snakemake_gpu_executor import mailbox
 from snakemake_gpu_executor.cluster import Grant, GrantedNode, Size
 from snakemake_gpu_executor.mailbox import Record
 from snakemake_gpu_executor.pool.model import Allocation, Outcome, Result, Stage
+from snakemake_gpu_executor.run.retrying import Retrying
 from snakemake_gpu_executor.schedulers.base import JobRef, Submission
 
 QUEUED_POLL = 0.25
@@ -20,6 +21,7 @@ class Contact:
     allocation: Allocation
     submission: Submission
     reader: mailbox.Reader
+    retrying: Retrying
     submitted_at: float
     active_at: float
     polled_at: float = 0.0
@@ -30,12 +32,12 @@ class Contact:
         return JobRef(self.submission.name, self.allocation.job_id, self.submission.spec.route.cluster)
 
     def send(self, now: float, *records: Record) -> None:
-        mailbox.append(self.submission.folder.to_agent, *records)
+        self.retrying(lambda: mailbox.append(self.submission.folder.to_agent, *records))
         if any(record["type"] != "beat" for record in records):
             self.active_at = now
 
     def fence(self) -> None:
-        mailbox.append(self.submission.folder.fence, {"type": "fence"})
+        self.retrying(lambda: mailbox.append(self.submission.folder.fence, {"type": "fence"}))
 
     def poll_due(self, crowd: int) -> float:
         """With many allocations each is polled less often, so that the total at rest stays small."""

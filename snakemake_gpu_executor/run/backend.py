@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ from snakemake_gpu_executor.settings import ExecutorSettings
 
 SITE_PATIENCE = 600.0
 JOB_ID_VARIABLES = {"slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID"}
+FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on, ids stand for the batch script, salloc's shell and the like
 MAY_BE_ZERO = ("idle_timeout", "max_reruns", "overrun_grace", "keep_days")
 NO_GPUS = {
     "local": "this machine shows no GPU. Run on a cluster (--gpu-backend slurm or lsf), or name the devices "
@@ -80,6 +82,8 @@ class Backend:
 def choose(settings: ExecutorSettings) -> tuple[str, str]:
     """The backend's name, and why."""
     if settings.current_allocation:
+        if int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_STEP)) < FIRST_SPECIAL_STEP:
+            return _choose_in_step()
         for name, variable in JOB_ID_VARIABLES.items():
             if variable in os.environ and settings.backend in ("auto", name):
                 return name, f"inside job {os.environ[variable]}"
@@ -96,6 +100,16 @@ def choose(settings: ExecutorSettings) -> tuple[str, str]:
     if shutil.which("bsub"):
         return "lsf", "bsub is on the PATH"
     return "local", "neither Slurm nor LSF is set up here"
+
+
+def _choose_in_step() -> tuple[str, str]:
+    """Under `srun --pty bash` the shell's own step holds the job's GPUs, so no other step would ever start."""
+    if os.environ.get("SLURM_JOB_NUM_NODES") == "1":
+        return "local", f"inside a step of job {os.environ['SLURM_JOB_ID']}"
+    raise GpuError(
+        "Snakemake runs in an srun step, which keeps further steps from the job's GPUs. For "
+        "--gpu-current-allocation on several nodes, start it under sbatch or salloc, without srun."
+    )
 
 
 def _slurm_is_configured() -> bool:
@@ -124,7 +138,8 @@ def create(name: str, settings: ExecutorSettings, jobs: float = math.inf, cores:
     in_place = Policy(embedded=True, max_reruns=policy.max_reruns, agent_timeout=policy.agent_timeout)
     if name == "local":
         tokens = _local_devices(settings)[: settings.max_gpus]
-        partition, size = embedded.this_machine(tokens, cores)
+        granted = _current_allocation("slurm", settings).nodes[0].mem_mb if settings.current_allocation else 0
+        partition, size = embedded.this_machine(tokens, cores, granted)
         local = replace(in_place, gpu_jobs_first_cpu_free=True)
         return Backend(name, embedded.Embedded(partition, tokens), local, dialect, settings, size)
     if settings.current_allocation:
@@ -133,7 +148,8 @@ def create(name: str, settings: ExecutorSettings, jobs: float = math.inf, cores:
     if isinstance(scheduler, SlurmApi | LsfApi):
         scheduler.check()
     if isinstance(scheduler, LsfCli):
-        dialect = replace(dialect, lsf_unit_mb=scheduler.conventions.reserve_unit_mb)
+        site = scheduler.conventions
+        dialect = replace(dialect, lsf_unit_mb=site.reserve_unit_mb, lsf_mem_per_slot=site.mem_scope == "slot")
         if policy.partitions:
             dialect = replace(dialect, route=replace(dialect.route, partition=",".join(policy.partitions)))
     return Backend(name, scheduler, policy, dialect, settings)
@@ -141,7 +157,9 @@ def create(name: str, settings: ExecutorSettings, jobs: float = math.inf, cores:
 
 def _local_devices(settings: ExecutorSettings) -> list[str]:
     if settings.devices is not None:
-        return devices.split(str(settings.devices).strip("[]").replace(";", ",").replace(" ", ","))
+        listed = re.sub(r"[; ]", ",", str(settings.devices).strip("[]"))
+        ranges = (f"[{token}]" if re.fullmatch(r"\d+-\d+", token) else token for token in devices.split(listed))
+        return list(dict.fromkeys(hostlist.expand(",".join(ranges))))
     visible = devices.visible(os.environ)
     return list(devices.detect()) if visible is None else visible
 

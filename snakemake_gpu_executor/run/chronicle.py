@@ -70,7 +70,6 @@ class Chronicle:
             gpus=spec.gpus,
             cluster=spec.route.cluster,
         )
-        self.journal.flush()  # before the scheduler hears of it, so that a crash leaves no unknown allocation
 
     def submitted(self, allocation: Allocation, job_id: str) -> None:
         self.journal.add("submitted", allocation=allocation.number, job_id=job_id)

@@ -21,6 +21,7 @@ from snakemake_gpu_executor.run import housekeeping, submissions, teardown
 from snakemake_gpu_executor.run.agents import Contact, grant_from, result_from
 from snakemake_gpu_executor.run.backend import Backend
 from snakemake_gpu_executor.run.chronicle import Chronicle, tail
+from snakemake_gpu_executor.run.retrying import Retrying
 from snakemake_gpu_executor.run.threads import Call, Errands, OutputWatch
 from snakemake_gpu_executor.run.tickets import Owner, Ticket
 from snakemake_gpu_executor.schedulers.base import JobRef, SubmitError
@@ -51,6 +52,9 @@ class Driver:
         self._outputs = OutputWatch(patience, self._fail)
         self._pulse_at = self._beat_at = 0.0
         self._exit_patience: float | None = None
+        self._retrying = Retrying(
+            backend.settings.orphan_timeout, lambda: self._exit_patience is not None, lambda text: owner.say(text, True)
+        )
         self._thread = threading.Thread(target=self._main, name="gpu-pool", daemon=True)
         self._thread.start()
 
@@ -103,12 +107,12 @@ class Driver:
             for action in self.pool.step():
                 self._perform(action)
         self._show_life(now)
-        self._chronicle.journal.flush()
+        self._retrying(self._chronicle.journal.flush)
 
     def _show_life(self, now: float) -> None:
         if now >= self._pulse_at:
             self._pulse_at = now + PULSE
-            mailbox.append(self.run.pulse, {})
+            self._retrying(partial(mailbox.append, self.run.pulse, {}))
         if now >= self._beat_at:
             self._beat_at = now + min(BEAT, self._backend.settings.orphan_timeout / 4)
             for contact in self._contacts.values():
@@ -178,14 +182,12 @@ class Driver:
                 self._chronicle.notice(action)
 
     def _submit(self, allocation: Allocation) -> None:
-        submission, now = (
-            submissions.describe(allocation, self.run, self._backend, self._environ),
-            time.monotonic(),
-        )
-        submissions.prepare(submission, self.run, self._backend)
+        submission = submissions.describe(allocation, self.run, self._backend, self._environ)
+        self._retrying(partial(submissions.prepare, submission, self.run, self._backend))
         self._chronicle.requested(allocation, submission.name)
-        reader = mailbox.Reader(submission.folder.to_pool)
-        self._contacts[allocation.number] = Contact(allocation, submission, reader, now, now)
+        self._retrying(self._chronicle.journal.flush)  # now, so that a crash leaves no unknown allocation
+        reader, now = mailbox.Reader(submission.folder.to_pool), time.monotonic()
+        self._contacts[allocation.number] = Contact(allocation, submission, reader, self._retrying, now, now)
 
         def submit() -> None:
             try:
@@ -231,7 +233,7 @@ class Driver:
         job, allocation, ticket = start.job, start.allocation, self._tickets[start.job.key]
         ticket.log = self._logs.job_log(job.key, job.rule, job.starts)
         ticket.nodes, ticket.allocation = [node.name for node in start.share.nodes], allocation.job_id or ""
-        mailbox.append(ticket.log)
+        self._retrying(partial(mailbox.append, ticket.log))
         self._chronicle.placed(ticket, allocation)
         self._telling.add(partial(self._owner.placed, ticket))
         self._contacts[allocation.number].send(time.monotonic(), ticket.order(start, self.run.name, self._patience))

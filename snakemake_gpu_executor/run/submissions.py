@@ -41,7 +41,7 @@ def script(submission: Submission, setup: str | None) -> str:
 def prepare(submission: Submission, run: RunFolder, backend: Backend) -> None:
     """Every file exists before anything can look for it, since NFS remembers a miss."""
     folder, spec, settings = submission.folder, submission.spec, backend.settings
-    folder.path.mkdir(mode=0o700)
+    folder.path.mkdir(mode=0o700, exist_ok=True)
     for path in (folder.to_agent, folder.to_pool, folder.fence, folder.log):
         mailbox.append(path)
     folder.script.write_text(script(submission, settings.setup))
@@ -55,6 +55,7 @@ def prepare(submission: Submission, run: RunFolder, backend: Backend) -> None:
         fresh_steps=settings.fresh_steps,
         orphan_timeout=settings.orphan_timeout,
         overrun_grace=settings.overrun_grace,
+        step_timeout=max(settings.agent_timeout, 60),
         lsf_remote_devices=settings.lsf_remote_devices,
     )
     config.write(folder.config)

@@ -18,6 +18,7 @@ class Ticket:
     attempt: int
     wildcards: dict[str, str]
     arguments: list[str] = field(repr=False)  # Snakemake's; they may hold secrets
+    directory: str  # where Snakemake starts, which is before any `workdir:`
     precommand: str
     inputs: list[str]
     outputs: list[str]
@@ -48,7 +49,7 @@ class Ticket:
             "runtime": job.request.runtime,
             "warning": job.request.warning,
             "suspects": start.suspects,
-            "directory": str(Path.cwd()),
+            "directory": self.directory,
             "arguments": self.arguments,
             "precommand": self.precommand,
             "inputs": self.inputs,

@@ -103,6 +103,7 @@ class AgentConfig:
     fresh_steps: bool = False
     orphan_timeout: float = 60
     overrun_grace: float = 30
+    step_timeout: float = 300
     lsf_remote_devices: str = "blaunch"
 
     def write(self, path: Path) -> None:
@@ -162,6 +163,10 @@ class Host:
 
     def is_passing(self, words: str) -> bool:
         """Whether a step that failed to start with these words may work later."""
+        return False
+
+    def is_preempted(self) -> bool:
+        """Whether the allocation is in its grace time, for a process that the scheduler does not signal."""
         return False
 
     def step_id(self) -> str:

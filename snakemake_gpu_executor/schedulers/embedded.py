@@ -67,8 +67,9 @@ def _orphan(job: JobRef) -> psutil.Process | None:
         return None
 
 
-def this_machine(tokens: Sequence[str], cores: int) -> tuple[Partition, Size]:
-    size = Size(len(tokens), max(len(os.sched_getaffinity(0)), cores), psutil.virtual_memory().total >> 20)
+def this_machine(tokens: Sequence[str], cores: int, granted_mb: int = 0) -> tuple[Partition, Size]:
+    memory = granted_mb or psutil.virtual_memory().total >> 20
+    size = Size(len(tokens), max(len(os.sched_getaffinity(0)), cores), memory)
     # Nothing enforces memory here, so a job that declares none is counted for next to none.
     return as_partition([GrantedNode(socket.gethostname(), size)], default_mem_per_node=1), size
 

@@ -76,9 +76,10 @@ def test_a_hung_agent_is_noticed(slurm):
     assert "its agent was silent" in finish_rerun(project, run, old)
 
 
-def test_preemption_gives_a_training_its_grace_time_and_it_resumes(slurm):
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_preemption_gives_a_training_its_grace_time_and_it_resumes(slurm, tasks):
     project = slurm(
-        nodes=[Node(gpus=[("a100", 1)])],
+        nodes=[Node(gpus=[("a100", 1)])] * tasks,
         conf=["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"],
         partitions=[
             f"{Cluster.partitions[0]} GraceTime=60 PriorityTier=1",
@@ -86,11 +87,19 @@ def test_preemption_gives_a_training_its_grace_time_and_it_resumes(slurm):
         ],
     )
     shutil.copy(ROOT / "tests/resumable_training.py", project.path)
-    run = project.rules(train=(1, "gpus=1, runtime=10", "python3 resumable_training.py")).start()
-    run.wait_until((project.path / "training").exists)
+    resources = f"tasks={tasks}, gpus={tasks}, runtime=10"
+    run = project.rules(train=(1, resources, "snakemake-gpu launch python3 resumable_training.py")).start()
+    run.wait_until(lambda: len(list(project.path.glob("training*"))) == tasks)
     project.site.run("sbatch", "-p", "owner", "--gres=gpu:1", "-o", "/dev/null", "--wrap", "true")
     run.finish()
-    assert (project.path / "resumed").read_text() == "SIGTERM"
+    assert [path.read_text() for path in project.path.glob("resumed*")] == ["SIGTERM"] * tasks
+
+
+def test_a_warning_that_is_due_before_the_program_is_ready_still_arrives(local):
+    shutil.copy(ROOT / "tests/resumable_training.py", local.path)
+    local.rules(train=(1, 'gpus=1, runtime=2, gpu_signal="USR1@2"', "python3 resumable_training.py"))
+    local.run("--retries", "1")
+    assert (local.path / "resumed").read_text() == "SIGUSR1"
 
 
 def test_a_warning_reaches_every_task_and_a_training_resumes_after_its_allocation(slurm):
@@ -181,6 +190,14 @@ def test_broken_hardware_does_not_eat_the_queue(slurm, broken, what, most):
 
 
 # Schedulers that fail or refuse
+
+
+def test_a_step_that_never_starts_is_given_up_and_tried_again(slurm):
+    project = slurm().rules(work=(1, "gpus=1", "probe"))
+    project.add_program("srun", f'mkdir {project.path}/hung && exec sleep 1000; exec {real("srun")} "$@"')
+    project.run("--gpu-agent-timeout", "60")
+    assert (project.path / "hung").exists()
+    assert len(project.site.jobs()) == 1
 
 
 def test_an_agent_that_cannot_start_stops_the_run_with_its_log(on_cluster):
@@ -358,7 +375,7 @@ def test_success_waits_for_outputs_that_become_visible_late(local):
 @pytest.mark.parametrize("fault", ["full disk", "damaged record"])
 def test_a_failing_file_system_ends_the_run_clearly_and_leaks_nothing(slurm, fault):
     project = slurm().rules(work=(1, "gpus=1", "probe until=never"))
-    run = project.start()
+    run = project.start("--gpu-orphan-timeout", "8")
     project.wait_for_probes(1)
     folder = project.history().folder
     if fault == "full disk":
@@ -370,6 +387,19 @@ def test_a_failing_file_system_ends_the_run_clearly_and_leaks_nothing(slurm, fau
     assert {"full disk": "No space left on device"}.get(fault, fault) in run.finish(ok=False)
     assert not project.site.live()
     assert project.outputs() == []
+
+
+def test_a_file_system_that_fails_for_a_while_kills_nothing(local):
+    run = local.rules(work=(1, "gpus=1", "probe until=go")).start()
+    local.wait_for_probes(1)
+    pulse = local.history().folder.pulse
+    (local.path / "full").symlink_to("/dev/full")
+    (local.path / "full").replace(pulse)
+    run.wait_for_text("cannot be written")
+    pulse.unlink()
+    local.open_gate()
+    run.finish()
+    assert len(local.seen()) == 1
 
 
 def test_clocks_that_jump_kill_nothing(local):

@@ -174,7 +174,7 @@ def test_the_official_plugins_profile_keys_are_honoured_or_flagged(slurm):
     )
     project.write("slurm-exclude-failed-nodes: n1\nslurm-jobname-prefix: old\nslurm-array-jobs: all", "p/config.yaml")
     project.environment["PYTHONPATH"] = str(project.path / "site")
-    output = project.run("--profile", "p")
+    output = project.run("--profile", "p", "--directory", "elsewhere")
     assert project.seen()[0].node == "n2"
     assert project.site.jobs()[0]["JobName"].startswith("old-")
     assert "--slurm-array-jobs has no effect" in output
@@ -209,6 +209,16 @@ def test_the_current_allocation_is_used_across_its_nodes_and_nothing_is_submitte
     assert len(allocations(on_cluster.seen())) == 1
     assert on_cluster.seen("cpu")[0].gpus == []
     assert_no_gpu_held_twice(on_cluster.seen())
+
+
+def test_the_current_allocation_from_inside_an_srun_step(slurm):
+    project = slurm().rules(work=(2, "gpus=1", "probe meet=2"))
+    command = project.command("--gpu-current-allocation")
+    project.spawn(["srun", "--gres=gpu:2", "--mem=4000", *command]).finish()
+    assert sorted(job.gpus for job in project.seen()) == [["0"], ["1"]]
+    assert len(project.site.jobs()) == 1
+    on_two_nodes = ["salloc", "-N2", "--gres=gpu:2", "srun", "-N1", "-n1", *command, "--forceall"]
+    assert "without srun" in project.spawn(on_two_nodes).finish(ok=False)
 
 
 def test_inside_a_job_snakemake_submits_as_from_a_login_node_and_hints(slurm):

@@ -255,3 +255,25 @@ def test_users_text_stays_text_and_secrets_stay_out_of_files(anywhere):
     anywhere.tool("report", "--directory", str(home))
     for path in (run / "journal.jsonl", anywhere.path / "gpu-report.html"):
         assert "in-the-command" not in path.read_text()
+
+
+@pytest.mark.parametrize(("flags", "folder"), [((), "results"), (("--directory", "other"), "other")])
+def test_the_working_directory_is_changed_once(local, flags, folder):
+    local.write("where: results", "config.yaml").write("where: unused", "other/config.yaml").write(
+        """
+        configfile: "config.yaml"
+        workdir: config["where"]
+        rule work:
+            output: "made"
+            resources: gpus=1
+            shell: "pwd > {output}"
+        """
+    )
+    local.run(*flags)
+    assert (local.path / folder / "made").read_text() == f"{local.path / folder}\n"
+
+
+def test_devices_may_be_given_as_a_range(local):
+    local.site.flags = ("--gpu-devices", "0-2,5")
+    local.rules(work=(1, "gpus=4", "probe")).run()
+    assert local.seen()[0].gpus == ["0", "1", "2", "5"]

@@ -59,7 +59,7 @@ def test_a_journal_of_format_1_opens_whole(tmp_path):
     }
     (train,) = (job for job in history.jobs.values() if job.rule == "train")
     assert [start.outcome for start in train.starts] == ["interrupted", "succeeded"]
-    assert (train.wildcards, train.starts[-1].devices) == ({"i": "0"}, [("n1", "0")])
+    assert (train.wildcards, train.starts[-1].devices) == ({"i": "0"}, [("n2", "0")])
     assert all(allocation.state == "ended" for allocation in history.allocations.values())
     assert history.finished
 
@@ -126,6 +126,7 @@ def test_what_slurm_granted():
         GrantedNode("n4", Size(3, 1, 10)),
     )
     assert grant.seconds_left == 3540
+    assert parse_grant("7", shown.replace("00:01:00", "INVALID")).seconds_left == 3600
 
 
 def test_every_state_has_a_meaning_and_an_unknown_one_ends_nothing():
@@ -136,9 +137,9 @@ def test_every_state_has_a_meaning_and_an_unknown_one_ends_nothing():
     assert list(lsf.values()) == ["PENDING", "PENDING", "PENDING", "SUSPENDED", "RUNNING", "ENDED", "RUNNING"]
     assert slurm_states.status("1", "NOVEL", "").phase is Phase.RUNNING
     assert slurm_states.status("1", "COMPLETING", "").phase is Phase.ENDING
-    reasons = ("QOSMaxGRESPerJob", "QOSMaxGRESPerUser", "Resources", "BeginTime")
+    reasons = ("QOSMaxGRESPerJob", "QOSMaxGRESPerUser", "Resources", "BeginTime", "QOSNotAllowed")
     obstacles = [slurm_states.status("1", "PENDING", reason).obstacle for reason in reasons]
-    assert obstacles == [Obstacle.NEVER, Obstacle.LIMIT, Obstacle.BUSY, Obstacle.OTHER]
+    assert obstacles == [Obstacle.NEVER, Obstacle.LIMIT, Obstacle.BUSY, Obstacle.OTHER, Obstacle.NEVER]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 from snakemake_gpu_executor import devices, hostlist, units
 from snakemake_gpu_executor.cluster import Grant, GrantedNode, Size
 from snakemake_gpu_executor.schedulers.base import Host, Layout, Part
-from snakemake_gpu_executor.schedulers.commands import Commands
+from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.slurm import text
 
 
@@ -21,19 +21,32 @@ def parse_grant(job_id: str, shown: str) -> Grant:
         model = (gpus[0][0] or None) if len(gpus) == 1 else None
         nodes += [GrantedNode(name, size, model) for name in hostlist.expand(group["Nodes"])]
     job = text.fields(shown)
-    return Grant(job_id, tuple(nodes), units.slurm_seconds(job["TimeLimit"]) - units.slurm_seconds(job["RunTime"]))
+    # scontrol counts by this node's clock, which may lag behind the controller's.
+    elapsed = 0 if job["RunTime"] == "INVALID" else units.slurm_seconds(job["RunTime"])
+    return Grant(job_id, tuple(nodes), units.slurm_seconds(job["TimeLimit"]) - elapsed)
 
 
 class SlurmHost(Host):
     def granted(self) -> tuple[Grant, None]:
-        job_id = os.environ["SLURM_JOB_ID"]
-        shown = Commands().run(["scontrol", "-dd", "show", "job", job_id], self.step_environment(os.environ))
-        return parse_grant(job_id, shown.checked()), None
+        return parse_grant(os.environ["SLURM_JOB_ID"], self._show_job()), None
+
+    def is_preempted(self) -> bool:
+        try:
+            return text.fields(self._show_job()).get("PreemptTime", "None") != "None"
+        except Unavailable:
+            return False
+
+    def _show_job(self) -> str:
+        argv = ["scontrol", "-dd", "show", "job", os.environ["SLURM_JOB_ID"]]
+        return Commands().run(argv, self.step_environment(os.environ)).checked()
 
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return text.without_slurm(environ, keep=("SLURM_JOB_ID",))
 
     def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
+        # Preemption sends TERM to all in a step, and an srun that gets it kills its tasks at once.
+        if overlap and part.node == os.environ.get("SLURMD_NODENAME"):
+            return []
         placed = self._placed([part._replace(tasks=1)], part.cpus, overlap)
         return ["srun", f"--job-name={name}", "--mpi=none", *placed]
 
@@ -57,7 +70,7 @@ class SlurmHost(Host):
         return bool(text.UNREACHABLE.search(words))
 
     def step_id(self) -> str:
-        return f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', '')}"
+        return f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 'batch')}"
 
     def node_wide(self, tokens: Sequence[str]) -> list[str]:
         """Where devices are confined, every step counts its GPUs from 0."""

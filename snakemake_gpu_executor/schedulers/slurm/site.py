@@ -43,6 +43,7 @@ class Site:
             or fields.get("Exclusive") in ("NODE", "TOPO")
             or self._config.get("SelectType") == "select/linear",
             preemptible=fields.get("PreemptMode", "OFF") != "OFF",
+            restricted=not route.qos and fields.get("AllowQos", "ALL") != "ALL",
             tracks_memory="MEMORY" in (consumed or self._config.get("SelectTypeParameters", "")).upper(),
             default_mem_per_gpu=int(per_gpu[1]) if per_gpu else None,
             default_mem_per_cpu=_number(memory.get("DefMemPerCPU")),

@@ -20,7 +20,10 @@ _ENDINGS = {
     "PREEMPTED": "it was preempted",
     "TIMEOUT": "it reached its time limit",
 }
-_NEVER = r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)|Max\w*Per(Job|Node)|QOSMin"
+_NEVER = (
+    r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)|Max\w*Per(Job|Node)|QOSMin"
+    r"|(QOS|Account)NotAllowed|not.permitted.to.use"
+)
 
 
 def status(job_id: str, state: str, reason: str) -> Status:
