@@ -17,7 +17,7 @@ ATTRIBUTES = {
     "reservation": "reservations", "time": "time_limit",
     "tmp": "temporary_disk_per_node", "wckey": "wckey",
 }  # fmt: skip
-NUMBERS = ("cpus-per-task", "nice", "nodes", "ntasks-per-node")
+NUMBERS = ("cpus-per-task", "nice", "nodes", "ntasks-per-node", "time")
 
 
 def description(submission: Submission) -> dict[str, object]:
@@ -27,6 +27,8 @@ def description(submission: Submission) -> dict[str, object]:
         if name in submission.environment
     }
     options = defaults | cli.options(submission)
+    if options.get("mem") == "0":  # pyslurm takes that for "not set"
+        options["mem"] = f"{submission.spec.size.mem_mb}M"
     for word in submission.spec.route.extra:
         name, _, value = word.partition("=")
         options[name.removeprefix("--")] = value
