@@ -45,7 +45,13 @@ def fit(
         raise GpuError(" ".join(relevant or [text for _, text in problems]))
     if not named:
         options = [options[0] if policy.partitions else max(options, key=lambda o: _merit(o, request))]
-    return _venue(request, options, policy)
+    return _shared(*_venue(request, options, policy))
+
+
+@lru_cache(maxsize=1024)
+def _shared(venue: Venue, shape: Shape) -> tuple[Venue, Shape]:
+    """One object for all equal answers, since a large DAG holds one for each job."""
+    return venue, shape
 
 
 def _candidates(named: str | None, partitions: Sequence[Partition], policy: Policy) -> list[Partition]:

@@ -19,7 +19,7 @@ class Route:
     extra: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Request:
     """What one job needs, whichever way its rule spelled it. None means not declared."""
 
