@@ -12,6 +12,7 @@ from snakemake_gpu_executor.units import format_duration
 HEADROOM = 1.5
 MOST_SHARERS = 8
 BUSY_PERCENT = 70
+WELL_SAMPLED = 10  # seconds; a shorter job may do all its work between two samples
 SHORT = 600  # a declared runtime up to this does no harm
 
 
@@ -62,7 +63,7 @@ def advice(rule: dict[str, Any]) -> list[str]:
     if asked and peak and (asked > max(3 * peak, 2000) or asked < peak):
         found.append(f"peak memory {peak:.0f} MB of {asked}: try mem_mb={round_up(HEADROOM * peak, 4)}.")
     peak, total, busy = rule["gpu_mem_mb_peak"], rule["gpu_mem_mb_total"], rule["gpu_percent"]
-    if peak == 0 and not busy:
+    if peak == 0 and not busy and longest >= WELL_SAMPLED:
         found.append("no work was seen on its GPU: check that the program finds it, or drop the GPU.")
     elif peak and total and rule["gpus"] == 1 and (busy or 0) < BUSY_PERCENT:
         most = min(total / (HEADROOM * peak), MOST_SHARERS, max(100 / max(busy or 1, 1), 2))

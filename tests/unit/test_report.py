@@ -71,3 +71,8 @@ def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
 def test_advice_follows_from_what_was_used(tmp_path, gpus, usage, expected):
     (summary,) = rules.summarise(history_of(tmp_path, 2, gpus=gpus, usage=H100 | usage), 15)
     assert summary["advice"] == expected
+
+
+def test_a_job_too_short_to_be_sampled_is_not_called_idle(tmp_path):
+    (summary,) = rules.summarise(history_of(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 0, "gpu_percent": 0}), 15)
+    assert rules.advice(summary | {"runtime_longest": 2}) == []
