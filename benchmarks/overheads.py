@@ -37,7 +37,8 @@ def warm_job(project, jobs=40):
         empty=(jobs, "gpus=1, runtime=5", "true"),
         last=(1, "gpus=1, runtime=1", "probe until=end"),
     )
-    run = project.start("--gpu-max-gpus", "1")
+    before_last = ["out/warm-0", *(f"out/empty-{index}" for index in range(jobs))]
+    run = project.start("--gpu-max-gpus", "1", "--prioritize", *before_last)
     project.wait_for_probes(1)
     (worker,) = project.processes("agent.worker")
     before = cpu_seconds(worker)

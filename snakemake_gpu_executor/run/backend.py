@@ -200,6 +200,10 @@ def _policy(settings: ExecutorSettings, jobs: float) -> Policy:
 
 def _seconds(settings: ExecutorSettings, name: str) -> float:
     text = str(getattr(settings, name))
+    if text.isdecimal() and int(text) >= 3600:  # YAML reads an unquoted 1:30:00 as the number 5400
+        raise GpuError(
+            f'{flag(name)} is {text}. If your profile says H:MM:SS, put that in quotes; for minutes, write "{text}m".'
+        )
     try:
         if (seconds := units.duration_seconds(text)) > 0 and not text.startswith("-"):
             return seconds

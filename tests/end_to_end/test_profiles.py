@@ -31,6 +31,11 @@ def test_lsf(lsf):
     assert len(project.site.jobs()) == 1
 
 
+def test_a_time_that_yaml_turned_into_a_number_is_not_taken_for_minutes(local):
+    local.rules(work=(1, "gpus=1", "probe")).write("gpu-walltime: 1:30:00", "typed/config.yaml")
+    assert "put that in quotes" in local.run("--profile", "typed", ok=False)
+
+
 def test_workstation(local):
     local.environment["CUDA_VISIBLE_DEVICES"] = "0,1,2,3"
     run_with(local, "workstation")
