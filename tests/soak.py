@@ -13,7 +13,7 @@ import psutil
 
 from snakemake_gpu_executor.sandbox.config import Cluster
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
-from tests.harness import Project, SlurmSite
+from tests.harness import Project, SlurmSite, wait_for
 
 # The kernel keeps each lock for as long as any process of the job lives, so a second holder is caught in the act.
 JOB = """
@@ -66,7 +66,11 @@ def soak(project, jobs, seed):
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
     assert outputs == {f"{rule}-{i}": f"begun {rule}-{i}" for rule in ("first", "then") for i in range(half)}
     assert not (project.path / "violations").exists(), (project.path / "violations").read_text()
-    assert not project.site.live(), "the queue is not empty"
+    if project.site.live():
+        # A controller that was down when the run ended has yet to hear from its nodes, and the run must have said so.
+        print(project.site.run("squeue"), run.output[-2000:])
+        assert "has not confirmed the end" in run.output, "an allocation was leaked"
+        wait_for(lambda: not project.site.live(), "an empty queue")
     starts = len((project.path / "starts").read_text().split())
     print(f"{len(outputs)} outputs right after {starts} starts and {dict(faults)}; no GPU held twice; queue empty.")
 

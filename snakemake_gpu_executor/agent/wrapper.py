@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
 import tempfile
 import time
-from typing import NoReturn
+import tokenize
+from typing import Any, NoReturn
 
 from snakemake_gpu_executor import visibility
 from snakemake_gpu_executor.mailbox import Record
@@ -29,11 +31,27 @@ def preload() -> None:
     import snakemake.cli
 
     snakemake.cli.get_argument_parser()  # imports the plugins
+    _quicken_argument_parsing()
+    list(tokenize.generate_tokens(io.StringIO("rule a: 'b'").readline))  # compiles what reads a Snakefile
     for module in _LAZY_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
     gc.freeze()  # so that a job's collections do not copy the worker's pages
     gc.enable()
+
+
+def _quicken_argument_parsing() -> None:
+    """ConfigArgParse scans all options for each option, in search of short forms that a job's arguments never have."""
+    import configargparse
+
+    thorough: Any = getattr(configargparse, "already_on_command_line", None)
+
+    def quick(*arguments: object, **options: object) -> object:
+        if type(options.get("parser")).__module__.startswith("snakemake."):
+            del options["parser"]
+        return thorough(*arguments, **options)
+
+    configargparse.already_on_command_line = quick
 
 
 def run(job: Record, environ: dict[str, str]) -> NoReturn:

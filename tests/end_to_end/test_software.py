@@ -34,7 +34,7 @@ def image(tmp_path):
 
 @needs("conda")
 def test_conda(slurm):
-    project = slurm().write("channels: [conda-forge, nodefaults]\ndependencies: [jq]", "env.yaml")
+    project = slurm().write("channels: [conda-forge]\ndependencies: [jq]", "env.yaml")
     project.write(
         """
         rule plain:
@@ -49,6 +49,7 @@ def test_conda(slurm):
             shell: "probe inside && command -v jq > {output}"
         """
     )
+    project.environment["CONDA_CHANNELS"] = "conda-forge"
     project.run("--sdm", "conda")
     inside, plain = project.seen()
     assert Path((project.path / "inside").read_text().strip()).is_relative_to(project.path / ".snakemake/conda")
