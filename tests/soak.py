@@ -66,11 +66,10 @@ def soak(project, jobs, seed):
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
     assert outputs == {f"{rule}-{i}": f"begun {rule}-{i}" for rule in ("first", "then") for i in range(half)}
     assert not (project.path / "violations").exists(), (project.path / "violations").read_text()
-    if project.site.live():
-        # A controller that was down when the run ended has yet to hear from its nodes, and the run must have said so.
-        print(project.site.run("squeue"), run.output[-2000:])
-        assert "has not confirmed the end" in run.output, "an allocation was leaked"
-        wait_for(lambda: not project.site.live(), "an empty queue")
+    # A controller that was down when the run ended hears from its nodes only when they next try, in about a minute.
+    states = set(project.site.run("squeue", "-h", "-o", "%T").split())
+    assert states <= {"COMPLETING"} or "has not confirmed the end" in run.output, "an allocation was leaked"
+    wait_for(lambda: not project.site.live(), "an empty queue")
     starts = len((project.path / "starts").read_text().split())
     print(f"{len(outputs)} outputs right after {starts} starts and {dict(faults)}; no GPU held twice; queue empty.")
 
