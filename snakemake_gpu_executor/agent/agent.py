@@ -102,7 +102,7 @@ class Agent:
         if record["type"] == "ready":
             step.ready = True
             return
-        if record["type"] == "ending" or record.get("preempted"):  # the batch script hears nothing of that
+        if record["type"] == "ending" or record.get("allocation_ending"):  # the batch script may hear nothing
             self._leave("the scheduler is ending it")
         if "job" not in record:
             return

@@ -100,7 +100,7 @@ class Keeper:
         if self._tasks:
             self._tasks.end_tasks()
             report |= {"devices": self._tasks.devices() or held, "launches": len(self._tasks.reports())}
-            report["preempted"] = bool(code) and not self._supervisor.ending and self._host.is_preempted()
+            report["allocation_ending"] = bool(code) and not self._supervisor.ending and self._host.is_ending()
             del report["usage"]  # the tasks ran out of our sight
             shutil.rmtree(self._tasks.path, ignore_errors=True)
         return report

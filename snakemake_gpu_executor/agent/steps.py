@@ -80,7 +80,9 @@ class Steps:
             self.folder.path / f"step-{number}.log",
         )
         command = ["env", f"{STEP}={mark}", *_python("worker"), str(self.folder.path)]
-        process = self._spawn(parts[0], job["rule"], job["launched"], command, log)
+        host, where = self.host, (parts[0], safe_name(job["rule"]))
+        prefix = host.wrapper_command(*where) if job["launched"] else host.step_command(*where, overlap=False)
+        process = self._spawn([*prefix, *command], log)
         assert process.stdin and process.stdout
         channel = Channel(process.stdout.fileno(), process.stdin.fileno())
         step = Step(mark, parts, job["launched"], process, channel, log, job["share"])
@@ -88,7 +90,9 @@ class Steps:
         return step
 
     def start_sweeper(self, step: Step) -> "subprocess.Popen[bytes]":
-        return self._spawn(step.parts[0], "sweep", True, [*_python("sweeper"), step.mark], step.log)
+        """Always through the scheduler, so that it fails if the node is lost and the job is not blamed."""
+        prefix = self.host.step_command(step.parts[0], "sweep", overlap=True)
+        return self._spawn([*prefix, *_python("sweeper"), step.mark], step.log)
 
     def retire(self, step: Step) -> None:
         assert step.process.stdin
@@ -104,8 +108,7 @@ class Steps:
             print(f"Step {step.mark}: {words}", flush=True)
         step.log.unlink(missing_ok=True)
 
-    def _spawn(self, part: Part, name: str, overlap: bool, command: list[str], log: Path) -> "subprocess.Popen[bytes]":
-        argv = [*self.host.step_command(part, safe_name(name), overlap), *command]
+    def _spawn(self, argv: list[str], log: Path) -> "subprocess.Popen[bytes]":
         with log.open("ab") as errors:
             environ = self.host.step_environment(os.environ)
             return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environ)

@@ -161,12 +161,16 @@ class Host:
         """What to put before a command to run it in that part; with `overlap`, without holding it."""
         return []
 
+    def wrapper_command(self, part: Part, name: str) -> list[str]:
+        """What to put before the worker of a job that starts its own tasks."""
+        return self.step_command(part, name, overlap=True)
+
     def is_passing(self, words: str) -> bool:
         """Whether a step that failed to start with these words may work later."""
         return False
 
-    def is_preempted(self) -> bool:
-        """Whether the allocation is in its grace time, for a process that the scheduler does not signal."""
+    def is_ending(self) -> bool:
+        """Whether the allocation is preempted or lost, for a process that the scheduler has not signalled."""
         return False
 
     def step_id(self) -> str:

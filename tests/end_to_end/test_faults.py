@@ -61,6 +61,17 @@ def test_a_job_on_a_dead_node_is_fenced_before_it_runs_again(slurm):
     assert project.seen()[1].node != old.node
 
 
+@pytest.mark.parametrize("node", ["n1", "n2"])
+def test_a_multi_node_job_runs_again_when_either_node_dies(slurm, node):
+    project = slurm(nodes=[Node()] * 3).rules(work=(1, "nodes=2, gpus=2", "snakemake-gpu launch probe until=go"))
+    run = project.start()
+    old = project.wait_for_probes(2)
+    project.site.sandbox.daemons[node].kill()
+    project.site.run("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+    finish_rerun(project, run, *old)
+    assert project.outputs() == ["work-0"]
+
+
 def test_a_killed_agents_jobs_run_again(anywhere):
     run = anywhere.rules(work=(1, "gpus=1", DIRTY)).start()
     (old,) = anywhere.wait_for_probes(1)

@@ -30,11 +30,12 @@ class SlurmHost(Host):
     def granted(self) -> tuple[Grant, None]:
         return parse_grant(os.environ["SLURM_JOB_ID"], self._show_job()), None
 
-    def is_preempted(self) -> bool:
+    def is_ending(self) -> bool:
         try:
-            return text.fields(self._show_job()).get("PreemptTime", "None") != "None"
+            job = text.fields(self._show_job())
         except Unavailable:
             return False
+        return job.get("PreemptTime", "None") != "None" or job["JobState"] != "RUNNING"
 
     def _show_job(self) -> str:
         argv = ["scontrol", "-dd", "show", "job", os.environ["SLURM_JOB_ID"]]
@@ -43,10 +44,11 @@ class SlurmHost(Host):
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return text.without_slurm(environ, keep=("SLURM_JOB_ID",))
 
+    def wrapper_command(self, part: Part, name: str) -> list[str]:
+        """Outside any step if possible: preemption sends TERM to all in one, and srun then kills its tasks."""
+        return [] if part.node == os.environ.get("SLURMD_NODENAME") else super().wrapper_command(part, name)
+
     def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
-        # Preemption sends TERM to all in a step, and an srun that gets it kills its tasks at once.
-        if overlap and part.node == os.environ.get("SLURMD_NODENAME"):
-            return []
         placed = self._placed([part._replace(tasks=1)], part.cpus, overlap)
         return ["srun", f"--job-name={name}", "--mpi=none", *placed]
 
