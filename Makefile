@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH):/usr/sbin
 SLURM := slurmctld slurmd slurm-client munge
-PYTEST := pytest --numprocesses 3
+# The tests start hundreds of interpreters, which must not each compile their imports anew.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 4 --dist worksteal
 
 .PHONY: demo test lint benchmark simulate soak test-slurm-versions test-software slurm
 
