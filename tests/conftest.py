@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long_wait"))
     for item in items:
         for name in {"slurm", "lsf"} & set(item.fixturenames):
             if "anywhere" not in item.fixturenames and "on_cluster" not in item.fixturenames:

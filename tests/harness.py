@@ -22,6 +22,8 @@ from snakemake_gpu_executor.history import History
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
+# `python -m snakemake`, less the collections during its imports, which are a tenth of the suite's CPU time.
+SNAKEMAKE = "import gc; gc.disable(); from snakemake.cli import main; gc.freeze(); gc.enable(); main()"
 
 
 def wait_for(condition, what="a condition", patience=PATIENCE):
@@ -175,7 +177,7 @@ class Project:
         return self.write(text)
 
     def command(self, *flags):
-        return [sys.executable, "-m", "snakemake", "--executor", "gpu", "--jobs", "100", *self.site.flags, *flags]
+        return [sys.executable, "-c", SNAKEMAKE, "--executor", "gpu", "--jobs", "100", *self.site.flags, *flags]
 
     def spawn(self, argv):
         log = self.path.parent / f"run-{len(self.runs)}.log"

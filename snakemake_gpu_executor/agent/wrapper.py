@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import tokenize
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from snakemake_gpu_executor import visibility
@@ -25,9 +26,18 @@ _LAZY_IMPORTS = (
 )
 
 
+@contextlib.contextmanager
+def _never_collected() -> Iterator[None]:
+    """What imports create lives on. Collections would cost a third of their time, and copy the pages of a fork."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
+@_never_collected()
 def preload() -> None:
     """Pay for Snakemake's imports once. No Snakefile is read and no GPU is touched."""
-    gc.disable()
     import snakemake.cli
 
     snakemake.cli.get_argument_parser()  # imports the plugins
@@ -36,8 +46,6 @@ def preload() -> None:
     for module in _LAZY_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    gc.freeze()  # so that a job's collections do not copy the worker's pages
-    gc.enable()
 
 
 def _quicken_argument_parsing() -> None:
@@ -75,7 +83,8 @@ def run(job: Record, environ: dict[str, str]) -> NoReturn:
         # It may change what Python would load, so it gets a real shell and a new interpreter.
         snakemake = [sys.executable, "-m", "snakemake", *arguments]
         os.execvp("bash", ["bash", "-c", f'{{\n{job["precommand"]}\n}} && exec "$@"', "bash", *snakemake])
-    from snakemake.cli import main
+    with _never_collected():
+        from snakemake.cli import main
 
     sys.argv = ["snakemake", *arguments]
     sys.exit(main(arguments))

@@ -113,6 +113,7 @@ def test_a_warning_that_is_due_before_the_program_is_ready_still_arrives(local):
     assert (local.path / "resumed").read_text() == "SIGUSR1"
 
 
+@pytest.mark.long_wait
 def test_a_warning_reaches_every_task_and_a_training_resumes_after_its_allocation(slurm):
     project = slurm()
     shutil.copy(ROOT / "tests/resumable_training.py", project.path)
@@ -138,6 +139,7 @@ def test_a_job_without_runtime_outlives_its_allocation_and_reruns_in_a_fresh_one
 # Jobs that fail alone
 
 
+@pytest.mark.long_wait
 def test_a_job_that_overruns_is_stopped_alone_and_retried_with_more_time(slurm):
     project = slurm().rules(
         slow=(1, "gpus=1, runtime=lambda wildcards, attempt: attempt", "probe until=attempt-{resources.runtime}"),
@@ -203,6 +205,7 @@ def test_broken_hardware_does_not_eat_the_queue(slurm, broken, what, most):
 # Schedulers that fail or refuse
 
 
+@pytest.mark.long_wait
 def test_a_step_that_never_starts_is_given_up_and_tried_again(slurm):
     project = slurm().rules(work=(1, "gpus=1", "probe"))
     project.add_program("srun", f'mkdir {project.path}/hung && exec sleep 1000; exec {real("srun")} "$@"')
@@ -219,6 +222,7 @@ def test_an_agent_that_cannot_start_stops_the_run_with_its_log(on_cluster):
     assert len(on_cluster.history().allocations) == 3
 
 
+@pytest.mark.long_wait
 def test_jobs_go_on_while_the_controller_is_down(slurm):
     project = slurm(conf=["MessageTimeout=2"])
     project.rules(
