@@ -24,13 +24,13 @@ from snakemake_gpu_executor.schedulers.lsf.api import LsfApi
 from snakemake_gpu_executor.schedulers.lsf.cli import LsfCli
 from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
 from snakemake_gpu_executor.schedulers.lsf.site import HostShape
+from snakemake_gpu_executor.schedulers.slurm import text as slurm_text
 from snakemake_gpu_executor.schedulers.slurm.api import SlurmApi
 from snakemake_gpu_executor.schedulers.slurm.cli import SlurmCli
 from snakemake_gpu_executor.settings import ExecutorSettings
 
 SITE_PATIENCE = 600.0
 JOB_ID_VARIABLES = {"slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID"}
-FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on, ids stand for the batch script, salloc's shell and the like
 MAY_BE_ZERO = ("idle_timeout", "max_reruns", "overrun_grace", "keep_days")
 NO_GPUS = {
     "local": "this machine shows no GPU. Run on a cluster (--gpu-backend slurm or lsf), or name the devices "
@@ -82,7 +82,7 @@ class Backend:
 def choose(settings: ExecutorSettings) -> tuple[str, str]:
     """The backend's name, and why."""
     if settings.current_allocation:
-        if int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_STEP)) < FIRST_SPECIAL_STEP:
+        if slurm_text.is_srun_step(os.environ):
             return _choose_in_step()
         for name, variable in JOB_ID_VARIABLES.items():
             if variable in os.environ and settings.backend in ("auto", name):

@@ -20,6 +20,7 @@ from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.lsf import states as lsf_states
 from snakemake_gpu_executor.schedulers.slurm import states as slurm_states
 from snakemake_gpu_executor.schedulers.slurm.host import parse_grant
+from snakemake_gpu_executor.schedulers.slurm.text import is_srun_step
 from tests.harness import ROOT
 
 
@@ -167,3 +168,9 @@ def test_kills_for_memory_are_counted_under_both_cgroup_versions(tmp_path, membe
     (tmp_path / counters).parent.mkdir(parents=True)
     (tmp_path / counters).write_text("oom_kill_disable 0\noom 5\noom_kill 2\n")
     assert usage.oom_kills(tmp_path / "cgroup", tmp_path) == 2
+
+
+def test_only_an_ordinary_step_number_means_srun():
+    numbers = ["0", "17", "-5", "-6", "4294967290", "4294967291", "batch", ""]  # 26.05 gives a batch script -5
+    assert [number for number in numbers if is_srun_step({"SLURM_STEP_ID": number})] == ["0", "17"]
+    assert not is_srun_step({})

@@ -9,6 +9,7 @@ from snakemake_gpu_executor import devices
 # These say how to reach Slurm. Any other SLURM_ variable would change what a step or a job gets.
 _CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_MPI_TYPE")
 _STEERING = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 UNREACHABLE = re.compile(
     r"Unable to contact slurm controller|timed out|Zero Bytes|Connection (refused|reset)|temporarily"
     r"|Communication .*failure|backup controller in standby|Try again",
@@ -20,6 +21,12 @@ def without_slurm(environ: Mapping[str, str], keep: tuple[str, ...] = ()) -> dic
     kept = {k: v for k, v in environ.items() if not k.startswith(_STEERING) or k in _CONNECTION or k in keep}
     devices.clear(kept)
     return kept
+
+
+def is_srun_step(environ: Mapping[str, str]) -> bool:
+    """Batch and interactive steps have no number or a special one, which some releases print as negative."""
+    step = environ.get("SLURM_STEP_ID", "")
+    return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
 
 
 def fields(line: str) -> dict[str, str]:
