@@ -22,7 +22,7 @@ from snakemake_gpu_executor.history import History
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
-# `python -m snakemake`, less the collections during its imports, which are a tenth of the suite's CPU time.
+# `python -m snakemake`, less the collections during its imports, which take a third of their time.
 SNAKEMAKE = "import gc; gc.disable(); from snakemake.cli import main; gc.freeze(); gc.enable(); main()"
 
 
