@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from snakemake_gpu_executor import visibility
+from snakemake_gpu_executor.agent import postponed_database
+from snakemake_gpu_executor.agent.teardown import Teardown
 from snakemake_gpu_executor.mailbox import Record
 
 # Snakemake imports these only once it has a job.
@@ -38,14 +40,28 @@ def _never_collected() -> Iterator[None]:
 @_never_collected()
 def preload() -> None:
     """Pay for Snakemake's imports once. No Snakefile is read and no GPU is touched."""
-    import snakemake.cli
-
-    snakemake.cli.get_argument_parser()  # imports the plugins
+    postponed_database.import_snakemake()
+    _prebuild_argument_parser()  # imports the plugins
     _quicken_argument_parsing()
     list(tokenize.generate_tokens(io.StringIO("rule a: 'b'").readline))  # compiles what reads a Snakefile
     for module in _LAZY_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
+
+
+def _prebuild_argument_parser() -> None:
+    """Each job uses its fork's copy, and only once, since parsing may change the defaults."""
+    from snakemake import cli
+
+    build = cli.get_argument_parser
+    parser = build()
+    parser.prog = "snakemake"
+
+    def prebuilt(*arguments: object, **options: object) -> object:
+        cli.get_argument_parser = build
+        return build(*arguments, **options) if arguments or options else parser
+
+    cli.get_argument_parser = prebuilt
 
 
 def _quicken_argument_parsing() -> None:
@@ -87,7 +103,12 @@ def run(job: Record, environ: dict[str, str]) -> NoReturn:
         from snakemake.cli import main
 
     sys.argv = ["snakemake", *arguments]
-    sys.exit(main(arguments))
+    teardown = Teardown()
+    try:
+        code = main(arguments)
+    except SystemExit as request:
+        code = request.code
+    teardown.exit(code)
 
 
 def _wait_for_inputs(paths: list[str], patience: float) -> None:

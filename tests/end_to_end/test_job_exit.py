@@ -1,0 +1,147 @@
+"""A job skips what it does not need of Snakemake's imports and the interpreter's teardown, and loses nothing."""
+
+import bz2
+import gzip
+import lzma
+import tarfile
+import zipfile
+
+HELPER = """
+    import atexit, bz2, csv, ctypes, gc, gzip, io, logging.handlers, lzma, multiprocessing, os
+    import signal, sys, tarfile, tempfile, threading, time, weakref, zipfile
+
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    kept = []
+
+    def write(path, delay=0):
+        time.sleep(delay)
+        with open(path, "w") as file:
+            file.write("kept")
+
+    def write_unless_ended(path):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        write(path, 0.5)
+
+    class Plain:
+        pass
+
+    class Last:
+        def __init__(self, path):
+            self.descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
+
+        def __del__(self, write=os.write):
+            write(self.descriptor, b"kept")
+
+    class Footer:
+        def __init__(self, path):
+            self.file = open(path, "w")
+
+        def __del__(self):
+            self.file.write("kept")
+
+    def keep(thing):
+        kept.append(thing)
+        return thing
+
+    def cycle(thing):
+        gc.disable()  # so that it lasts until the exit
+        ring = [thing]
+        ring.append(ring)
+        return thing
+
+    def suspended(path):
+        with open(path, "w") as file:
+            yield file.write("kept")
+
+    def member():
+        info = tarfile.TarInfo("member")
+        info.size = 4
+        return info, io.BytesIO(b"kept")
+
+    def log_later(path):
+        logger = logging.getLogger("mine")
+        logger.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler(path)))
+        logger.warning("kept")
+"""
+# A job each, since one leftover that calls for a teardown would cover for all others.
+WRITERS = {
+    "text": "global file; file = open(path, 'w'); file.write('kept')",
+    "top_level": "top_level.write('kept')",
+    "buffered": "keep(open(path, 'wb')).write(b'kept')",
+    "in_preloaded_module": "os.mine = open(path, 'w'); os.mine.write('kept')",
+    "in_cycle": "cycle(open(path, 'w')).write('kept')",
+    "in_kept_cycle": "keep(cycle(open(path, 'w'))).write('kept')",
+    "table": "keep(csv.writer(open(path, 'w'))).writerow(['kept'])",
+    "gz": "keep(gzip.open(path, 'wt')).write('kept')",
+    "gz_in_cycle": "cycle(gzip.open(path, 'wt')).write('kept')",
+    "bz": "keep(bz2.open(path, 'wt')).write('kept')",
+    "xz": "keep(lzma.open(path, 'wt')).write('kept')",
+    "zipped": "keep(zipfile.ZipFile(path, 'w')).writestr('member', 'kept')",
+    "gz_on_open_file": "keep(gzip.open(keep(open(path, 'wb')), 'wt')).write('kept')",
+    "tarred": "keep(tarfile.open(path, 'w:gz')).addfile(*member())",
+    "destructor": "keep(Last(path))",
+    "destructor_with_file": "keep(Footer(path))",
+    "frozen": "os.mine = open(path, 'w'); os.mine.write('kept'); gc.freeze()",
+    "generator": "next(keep(suspended(path)))",
+    "c_stdio": "libc.fputs(b'kept', ctypes.c_void_p(libc.fopen(path.encode(), b'w')))",
+    "stdout": "os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), 1); atexit.register(print, 'kept', end='')",
+    "logged": "log_later(path)",
+    "at_exit": "atexit.register(write, path)",
+    "finalizer": "weakref.finalize(keep(Plain()), write, path)",
+    "thread": "threading.Thread(target=write, args=(path, 0.5)).start()",
+    "child": "multiprocessing.Process(target=write_unless_ended, args=(path,)).start()",
+}
+REMOVERS = {
+    "temporary_file": "keep(tempfile.NamedTemporaryFile(dir='litter'))",
+    "temporary_folder": "keep(tempfile.TemporaryDirectory(dir='litter'))",
+}
+
+
+def read(path):
+    if path.name == "zipped":
+        return zipfile.Path(path, "member").read_text()
+    if path.name == "tarred":
+        with tarfile.open(path) as archive:
+            return archive.extractfile("member").read().decode()
+    with {"gz": gzip.open, "bz": bz2.open, "xz": lzma.open}.get(path.name[:2], open)(path, "rt") as file:
+        return file.read().strip()
+
+
+def snakefile(blocks, preamble):
+    text = f"{preamble}\nrule all:\n    input: {[f'out/{name}' for name in blocks]}\n"
+    for name, block in blocks.items():
+        text += f"rule {name}:\n    output: touch('out/{name}')\n    resources: gpus=1\n"
+        text += f"    run:\n        path = 'written/{name}'\n        {block}\n"
+    return text
+
+
+def test_what_a_job_leaves_open_is_written(local):
+    for folder in ("written", "litter"):
+        (local.path / folder).mkdir()
+    local.environment.pop("PYTHONUNBUFFERED", None)
+    preamble = "from helper import *\nif 'top_level' in sys.argv:\n    top_level = open('written/top_level', 'w')"
+    local.write(HELPER, "helper.py").write(snakefile(WRITERS | REMOVERS, preamble)).run()
+    lost = []
+    for name in WRITERS:
+        try:
+            assert read(local.path / "written" / name) == "kept"
+        except Exception:
+            lost.append(name)
+    assert not lost
+    assert not list((local.path / "litter").iterdir())
+
+
+def test_a_plain_job_needs_no_teardown_and_loads_the_database_only_on_demand(local):
+    blocks = {
+        "plain": "assert 'sqlalchemy' not in sys.modules; ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).abort)",
+        "record": "assert persistence.MetadataRecord.model_validate({'rule': 'a'})['rule'] == 'a'",
+        "database": (
+            "db = sys.modules['snakemake.workflow'].DbPersistence(dag=workflow.dag, db_url='sqlite://'); "
+            "db._write_record('key', persistence.MetadataRecord(input=['a'])); "
+            "assert db._read_record('key').input == ['a']"
+        ),
+    }
+    preamble = "import ctypes, sys\nfrom snakemake import persistence\nwith open('Snakefile') as closed: pass"
+    local.write(snakefile(blocks, preamble)).run("--persistence-backend", "db")
+    assert local.outputs() == sorted(blocks)
