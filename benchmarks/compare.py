@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.workloads import WORKLOADS, Workload
 from snakemake_gpu_executor.sandbox.config import Cluster
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
+from snakemake_gpu_executor.units import megabytes
 
 TUNED = (
     "--executor slurm --slurm-no-account --slurm-init-seconds-before-status-checks 2 "
@@ -27,8 +28,8 @@ def command(contender: str, workload: Workload, official: Path) -> list[str]:
     return [str(official / "bin/python"), "-m", "snakemake", *groups, *TUNED.split()]
 
 
-def measure(workload: Workload, argv: list[str]) -> tuple[float, int, float, float]:
-    """Wall time, allocations, and GPU-seconds held and used."""
+def measure(workload: Workload, argv: list[str]) -> tuple[float, int, float, float, float]:
+    """Wall time, allocations, GPU-seconds held and used, and megabyte-seconds held."""
     partition = Cluster.partitions[0] + " OverSubscribe=EXCLUSIVE" * workload.whole_nodes
     cluster = Cluster(partitions=[partition], queue_wait=workload.queue_wait, accounting=True)
     with Sandbox(cluster) as sandbox, tempfile.TemporaryDirectory() as name:
@@ -48,8 +49,9 @@ def measure(workload: Workload, argv: list[str]) -> tuple[float, int, float, flo
         while re.search("RUNNING|PENDING", records := sandbox.run(*query)) or not records:
             time.sleep(1)
         held = sum(int(seconds) * int(gpus) for seconds, gpus in re.findall(r"\|(\d+)\|.*gres/gpu=(\d+)", records))
+        memory = sum(int(seconds) * megabytes(size) for seconds, size in re.findall(r"\|(\d+)\|.*mem=(\w+)", records))
         spans = (map(float, path.read_text().split()) for path in (folder / "out").iterdir())
-        return wall, len(records.splitlines()), held, sum(end - start for start, end in spans)
+        return wall, len(records.splitlines()), held, sum(end - start for start, end in spans), memory
 
 
 def main() -> None:
@@ -58,15 +60,19 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", default=["gpu", "slurm", "groups"])
     parser.add_argument("--official", type=Path, default=Path(".venv-official"), help="its virtual environment")
     arguments = parser.parse_args()
-    print(f"{'workload':12}{'executor':9}{'wall s':>8}{'bound s':>9}{'allocations':>13}{'held/used':>11}")
+    print(f"{'workload':12}{'executor':9}{'wall s':>8}{'bound s':>9}{'allocations':>13}{'held/used':>11}{'memory':>8}")
     for name in arguments.workloads:
         workload = WORKLOADS[name]
         for contender in arguments.contenders:
             if contender == "groups" and not workload.group_size:
                 continue
-            wall, count, held, used = measure(workload, command(contender, workload, arguments.official.absolute()))
+            wall, count, held, used, memory = measure(
+                workload, command(contender, workload, arguments.official.absolute())
+            )
             ratio = f"{held / used:.2f}" if workload.bound() else "-"
-            print(f"{name:12}{contender:9}{wall:8.1f}{workload.bound():9.0f}{count:13}{ratio:>11}", flush=True)
+            declared = workload.rules[0].mem_mb
+            ratio += f"{memory / (declared * used):8.2f}" if declared else " " * 8
+            print(f"{name:12}{contender:9}{wall:8.1f}{workload.bound():9.0f}{count:13}{ratio:>19}", flush=True)
 
 
 if __name__ == "__main__":

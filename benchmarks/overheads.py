@@ -51,7 +51,7 @@ def warm_job(project, jobs=40):
 
 
 def at_rest(project):
-    for name in ("squeue", "sinfo", "scontrol"):
+    for name in ("squeue", "scontrol"):
         project.add_program(name, f'echo >> {project.path}/asked; PATH=${{PATH#*:}} exec {name} "$@"')
     run = project.rules(work=(8, "gpus=1", "probe && sleep 900")).start()
     project.wait_for_probes(8)

@@ -1,50 +1,112 @@
-"""Workflows and crowded clusters for the simulator, all from a seed."""
+"""Workflows and sites for the simulator. As in real Snakefiles, all jobs of a rule declare one generous runtime."""
 
-import math
-import random
+from collections.abc import Callable
+from functools import partial
+from random import Random
 
-from benchmarks.simulator import Task
-from snakemake_gpu_executor.cluster import Size
+from benchmarks import philly
+from benchmarks.site import DAY, HOUR, MINUTE
+from benchmarks.workflow import Task
 
-
-def minutes(seconds):
-    return 60.0 * math.ceil(seconds / 60)
-
-
-def chains(count, stages, seconds, runtime):
-    return [
-        Task(f"stage{stage}", seconds, runtime, needs=((stage - 1) * count + chain,) if stage else ())
-        for stage in range(stages)
-        for chain in range(count)
-    ]
+JOBS = 100  # Snakemake's --jobs
 
 
-def distinct_memory(count, seed=0):
-    """Every job with a memory size of its own, as when it is derived from the input."""
-    draw = random.Random(seed)
-    return [Task("work", draw.uniform(60, 600), 1200, mem_mb=1000 + 59000 * i // count) for i in range(count)]
+def fold(draw: Random) -> list[Task]:
+    """A CPU stage, then heavy-tailed GPU jobs."""
+    alignments = [Task("msa", draw.uniform(20 * MINUTE, 2 * HOUR), DAY, gpus=0) for _ in range(100)]
+    return alignments + [Task("fold", philly.seconds(draw, 5 * MINUTE, 6 * HOUR), DAY, 1, (i,)) for i in range(100)]
 
 
-def mixed(count, seed=0):
-    """Widths of 1 to 8 GPUs, and runtimes from 1 to 100 minutes that are declared 1.2 to 2 times too long."""
-    draw, tasks = random.Random(seed), []
-    for _ in range(count):
-        gpus, seconds = draw.choices((1, 2, 4, 8), (8, 4, 2, 1))[0], 60 * 100 ** draw.random()
-        tasks.append(Task(f"width{gpus}", seconds, minutes(seconds * draw.uniform(1.2, 2)), gpus, 8000 * gpus))
+def train(draw: Random, runtime: float | None = DAY) -> list[Task]:
+    return [Task("train", draw.uniform(2 * HOUR, 20 * HOUR), runtime) for _ in range(30)]
+
+
+def sweep(draw: Random) -> list[Task]:
+    return [Task("trial", philly.seconds(draw, 5 * MINUTE, 23 * HOUR), DAY) for _ in range(150)]
+
+
+def chains(draw: Random) -> list[Task]:
+    """Twelve chains, each of a GPU job and a CPU job four times in turn."""
+    tasks: list[Task] = []
+    for step in range(12 * 4):
+        needs = (len(tasks) - 1,) if step % 4 else ()
+        tasks.append(Task("simulate", draw.uniform(30 * MINUTE, 90 * MINUTE), 4 * HOUR, 1, needs))
+        tasks.append(Task("analyse", draw.uniform(5 * MINUTE, 30 * MINUTE), HOUR, 0, (len(tasks) - 1,)))
     return tasks
 
 
-def crowd(cluster, users, seed=0):
-    """Other users, each of whom submits another job of 1 or 2 GPUs as soon as the last has ended."""
-    draw = random.Random(seed)
+def barriers(draw: Random) -> list[Task]:
+    """Four stages of 24 jobs, each merged before the next begins."""
+    tasks: list[Task] = []
+    for stage in range(4):
+        first = len(tasks)
+        needs = (first - 1,) if stage else ()
+        tasks += [
+            Task(f"stage{stage}", philly.seconds(draw, 10 * MINUTE, 2 * HOUR), 4 * HOUR, 1, needs) for _ in range(24)
+        ]
+        tasks.append(Task("merge", 10 * MINUTE, HOUR, 0, tuple(range(first, len(tasks)))))
+    return tasks
 
-    def submit(draw):
-        seconds = draw.uniform(600, 7200)
-        gpus = draw.choice((1, 1, 2))
-        cluster.add_other_user(Size(gpus, gpus, 1000), seconds, minutes(1.5 * seconds), lambda: submit(draw))
 
-    for _ in range(users):
-        submit(random.Random(draw.random()))
-    cluster.clock.after(4 * 3600, lambda: None)
-    cluster.clock.run_until(lambda: cluster.clock.now >= 4 * 3600)
-    return cluster
+def few(draw: Random, count: int) -> list[Task]:
+    return [Task("work", philly.seconds(draw, 10 * MINUTE, 6 * HOUR), 8 * HOUR) for _ in range(count)]
+
+
+def short(draw: Random, runtime: float = HOUR) -> list[Task]:
+    return [Task("infer", philly.seconds(draw, MINUTE, 10 * MINUTE), runtime) for _ in range(400)]
+
+
+def mixed(draw: Random, count: int = 120) -> list[Task]:
+    """Three rules of 1, 2 and 4 GPUs."""
+    widths = draw.choices((1, 2, 4), (4, 2, 1), k=count)
+    return [Task(f"width{gpus}", philly.seconds(draw, 5 * MINUTE, 4 * HOUR), 8 * HOUR, gpus) for gpus in widths]
+
+
+def distinct_memory(draw: Random, count: int) -> list[Task]:
+    """Every job with a memory size of its own, as when that is derived from its input."""
+    return [Task("work", draw.uniform(60, 600), 1200, mem_mb=draw.randint(1000, 60_000)) for _ in range(count)]
+
+
+WORKFLOWS: dict[str, Callable[[Random], list[Task]]] = {
+    "fold": fold,
+    "train": train,
+    "train-undeclared": partial(train, runtime=None),
+    "sweep": sweep,
+    "chains": chains,
+    "barriers": barriers,
+    "few3": partial(few, count=3),
+    "few10": partial(few, count=10),
+    "short": short,
+    "short-tight": partial(short, runtime=12 * MINUTE),
+    "mixed": mixed,
+}
+
+SITES: dict[str, dict[str, float]] = {
+    "idle": {},
+    "slow": {"queue_wait": 30 * MINUTE},
+    "lab": {"nodes": 2},
+    "busy": {"other_users": 150},
+    "jam": {"other_users": 260},
+    "4jobs": {"max_jobs": 4},
+    "2gpus": {"max_gpus": 2},
+    "6gpus": {"max_gpus": 6},
+    "16gpus": {"max_gpus": 16},
+    "busy16": {"other_users": 150, "max_gpus": 16},
+    "whole": {"whole_nodes": True},
+    "wholebusy": {"whole_nodes": True, "other_users": 60},
+}
+
+_SITES_OF = {
+    "fold": "idle busy jam 16gpus 4jobs whole",
+    "train": "idle busy jam lab 4jobs 6gpus 16gpus whole",
+    "train-undeclared": "idle lab",
+    "sweep": "idle lab 16gpus jam",
+    "chains": "idle slow busy jam whole wholebusy",
+    "barriers": "idle busy jam 6gpus whole",
+    "few3": "idle busy",
+    "few10": "idle busy 2gpus whole",
+    "short": "idle busy jam",
+    "short-tight": "idle busy",
+    "mixed": "idle lab busy busy16 whole",
+}
+SCENES = [f"{workflow}/{site}" for workflow, sites in _SITES_OF.items() for site in sites.split()]

@@ -1,77 +1,112 @@
-"""Prints the simulator's figures: scale, mixed workloads and a crowded cluster."""
+"""Runs scenes on a model of a site, against one allocation for each job. docs/performance.md has the method."""
 
 import argparse
+import json
+import random
+import re
 import resource
-import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
 
 from benchmarks import scenes
-from benchmarks.simulator import OnePerJob, Packed, Task, lower_bound
-from benchmarks.virtual_cluster import Clock, VirtualCluster
+from benchmarks.simulator import Packed
+from benchmarks.site import Site
+from benchmarks.workflow import Groups, OnePerJob, Task, Trace
+from snakemake_gpu_executor.policy.terms import PRICES
+from snakemake_gpu_executor.run.memory import Memory
+
+EARLIER_RUN_DIFFERS_BY = 0.2
 
 
-def large():
-    return VirtualCluster(Clock(), nodes=32, gpus=8, queue_wait=120)
+def trace_of(scene: dict, prefer: str) -> Trace:
+    site = Site(scene["seed"], **scene["site"])
+    tasks = [Task(t["rule"], t["seconds"], t["runtime"], t["gpus"], tuple(t["needs"])) for t in scene["tasks"]]
+    return Packed(tasks, site, scene["jobs"], prefer=prefer).run()
 
 
-def scale():
-    print("jobs      ms/job  longest step s  peak MB  wall/bound  held/used  allocations")
+def after_one_run(tasks: list[Task], site: Site) -> Memory:
+    """What a real run leaves behind, of the same jobs with somewhat different runtimes."""
+    draw, memory = random.Random(0), Memory()
+    factors = (1 + draw.uniform(-1, 1) * EARLIER_RUN_DIFFERS_BY for _ in tasks)
+    earlier = [
+        replace(task, seconds=min(task.seconds * factor, 0.99 * (task.runtime or site.partitions[0].max_time)))
+        for task, factor in zip(tasks, factors, strict=True)
+    ]
+    Packed(earlier, site, scenes.JOBS, memory).run()
+    return memory
+
+
+def measure(options: argparse.Namespace, scene: str, seed: int) -> list[float]:
+    workflow, where = scene.split("/")
+    tasks, site = scenes.WORKFLOWS[workflow](random.Random(seed)), partial(Site, **scenes.SITES[where])
+    memory = after_one_run(tasks, site(seed + 1000)) if options.second_run else None
+    executor = Packed(tasks, site(seed), scenes.JOBS, memory, options.prefer, use_solver=not options.greedy)
+    ours, plain = executor.run(), OnePerJob(tasks, site(seed), scenes.JOBS).run()
+    assert not any("planner failed" in notice for notice in executor.notices), executor.notices
+    figures = [ours.wall / plain.wall, ours.billed / ours.used, ours.cut_off / ours.used, len(ours.with_gpus)]
+    figures += [plain.billed / plain.used, len(plain.with_gpus)]
+    if executor.site.whole_nodes:
+        groups = Groups(tasks, site(seed), scenes.JOBS).run()
+        figures += [groups.wall / plain.wall, groups.billed / groups.used]
+    return figures
+
+
+def compare(options: argparse.Namespace) -> Iterator[str]:
+    yield f"{'':23}wall/plain (worst)  billed/used (worst)  cut off  allocations  plain: billed, allocations  groups"
+    chosen = [scene for scene in scenes.SCENES if re.search(options.only, scene)]
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    with ProcessPoolExecutor() as workers:
+        runs = {scene: [workers.submit(measure, options, scene, seed) for seed in seeds] for scene in chosen}
+        for scene, futures in runs.items():
+            columns = list(zip(*(future.result() for future in futures), strict=True))
+            wall, billed, cut_off, count, plain_billed, plain_count, *groups = map(fmean, columns)
+            yield (
+                f"{scene:23}{wall:10.3f} ({max(columns[0]):.2f}){billed:14.3f} ({max(columns[1]):.2f}){cut_off:10.2%}"
+                f"{count:13.0f}{plain_billed:15.3f}{plain_count:13.0f}  {', '.join(f'{x:.2f}' for x in groups)}"
+            )
+
+
+def scale() -> Iterator[str]:
+    yield "jobs      ms/job  longest round s  peak MB  wall/bound  billed/used  allocations"
     for count in (10_000, 100_000):
-        tasks = scenes.distinct_memory(count)
-        run = Packed(tasks, large(), jobs=count).run()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(
-            f"{count:<8}{1000 * run.bookkeeping / count:8.3f}{run.longest_step:16.2f}{peak:9.0f}"
-            f"{run.wall / lower_bound(tasks, large()):12.3f}{run.held / run.used:11.3f}{len(run.started):13}"
+        site = Site(gpus=8, queue_wait=120)
+        executor = Packed(scenes.distinct_memory(random.Random(0), count), site, jobs=count)
+        trace, peak = executor.run(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        yield (
+            f"{count:<8}{1000 * executor.bookkeeping / count:8.2f}{executor.longest_step:17.2f}{peak:9.0f}"
+            f"{trace.wall / (site.queue_wait + trace.used / site.capacity):12.3f}{trace.billed / trace.used:13.3f}"
+            f"{len(trace.started):13}"
         )
 
 
-def mixed():
-    print("jobs   plan     wall h  bound h  wall/bound  GPU-hours  held/used  allocations  ms/job  longest step s")
-    for count in (60, 300, 1000, 10_000):
-        for name in ("PuLP", "greedy", "per job"):
-            runs, bounds = [], []
-            for seed in range(3):
-                tasks = scenes.mixed(count, seed)
-                arguments = tasks, large(), count
-                executor = OnePerJob(*arguments) if name == "per job" else Packed(*arguments, use_solver=name == "PuLP")
-                runs.append(executor.run())
-                bounds.append(lower_bound(tasks, large()))
-            wall, held, used, bookkeeping = (
-                statistics.mean(getattr(run, figure) for run in runs)
-                for figure in ("wall", "held", "used", "bookkeeping")
-            )
-            bound, allocations = statistics.mean(bounds), statistics.mean(len(run.started) for run in runs)
-            print(
-                f"{count:<7}{name:8}{wall / 3600:7.2f}{bound / 3600:9.2f}{wall / bound:12.3f}{held / 3600:11.1f}"
-                f"{held / used:11.3f}{allocations:13.0f}{1000 * bookkeeping / count:8.2f}"
-                f"{max(run.longest_step for run in runs):16.2f}",
-                flush=True,
-            )
-
-
-def crowded():
-    print("wall time over that of one allocation per job; 16 nodes of 4 GPUs, --jobs 64, 10 seeds")
-    print("workflow  other users  median  worst")
-    workflows = {
-        "burst": [Task("work", 600, 1200)] * 200,
-        "chains": scenes.chains(16, 5, 600, 1200),
-        "few": [Task("work", 3600, 7200)] * 8,
-    }
-    for name, tasks in workflows.items():
-        for users in (30, 44, 60):
-            ratios = []
-            for seed in range(10):
-                clusters = (scenes.crowd(VirtualCluster(Clock(), 16, 4, queue_wait=10), users, seed) for _ in range(2))
-                packed, plain = (run(tasks, next(clusters), 64).run() for run in (Packed, OnePerJob))
-                ratios.append(packed.wall / plain.wall)
-            print(f"{name:10}{users:11}{statistics.median(ratios):8.2f}{max(ratios):7.2f}", flush=True)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="REGEX", help="which of the built-in scenes")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--prefer", choices=PRICES, default="balanced")
+    parser.add_argument("--second-run", action="store_true", help="after one earlier run of the same jobs")
+    parser.add_argument("--greedy", action="store_true", help="without PuLP")
+    parser.add_argument("--scale", action="store_true", help="the plugin's own time and memory, up to 100,000 jobs")
+    parser.add_argument("--scene", type=Path, metavar="FILE", help="run this one scene")
+    parser.add_argument("--json", action="store_true", help="print its trace")
+    options = parser.parse_args()
+    if options.json and not options.scene:
+        parser.error("--json prints the trace of one scene; name it with --scene FILE")
+    if options.scene:
+        trace = trace_of(json.loads(options.scene.read_bytes()), options.prefer)
+        summary = (
+            f"{trace.wall:.0f} s, billed/used {trace.billed / (trace.used or 1):.3f}, {len(trace.started)} allocations"
+        )
+        print(json.dumps(trace.as_json()) if options.json else summary)
+        return
+    for line in scale() if options.scale else compare(options):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (scale, mixed, crowded)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for part in [parts[only]] if only else parts.values():
-        part()
-        print()
+    main()

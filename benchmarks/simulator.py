@@ -1,216 +1,178 @@
-"""Runs a workflow on the virtual cluster: through the real pool and planner, or one allocation for each job."""
+"""Runs a workflow on the model site through the real pool and policy, which hear only what a real run would."""
 
-import collections
+import math
 import time
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
 
-from benchmarks.virtual_cluster import Booking
-from snakemake_gpu_executor.cluster import Grant, GrantedNode, Obstacle, Phase, Size, Status
-from snakemake_gpu_executor.planning.fitting import fit
-from snakemake_gpu_executor.planning.policy import Policy
+from benchmarks.site import Booking, Site
+from benchmarks.workflow import COLD_START, Run, Snakemake, Task, Trace
+from snakemake_gpu_executor.cluster import Grant, GrantedNode, Status
+from snakemake_gpu_executor.policy.fitting import fit
+from snakemake_gpu_executor.policy.model import Allocation, Job, Outcome, Result, Vertex, kind_of
+from snakemake_gpu_executor.policy.terms import PRICES, Terms
 from snakemake_gpu_executor.pool import actions
-from snakemake_gpu_executor.pool.model import Job, Outcome, Result
-from snakemake_gpu_executor.pool.outlook import Vertex
 from snakemake_gpu_executor.pool.pool import Pool
+from snakemake_gpu_executor.pool.watching import AT_REST
 from snakemake_gpu_executor.resources.request import Request
+from snakemake_gpu_executor.run.memory import Keys, Memory
+from snakemake_gpu_executor.schedulers.slurm.states import status
 
-COLD_START = 3.0  # an agent and its workers, or one plain Snakemake job
 WARM_START = 0.3
-
-
-@dataclass(frozen=True, slots=True)
-class Task:
-    rule: str
-    seconds: float
-    runtime: float | None = None
-    gpus: int = 1
-    mem_mb: int | None = None
-    needs: tuple[int, ...] = ()  # earlier tasks, by position
-    local: bool = False
-    priority: int = 0
-
-    def request(self):
-        return Request(gpus=self.gpus, mem_mb=self.mem_mb, runtime=self.runtime)
-
-
-@dataclass
-class Outcomes:
-    wall: float = 0.0
-    used: float = 0.0
-    bookings: list[Booking] = field(default_factory=list)
-    starts: dict[int, float] = field(default_factory=dict)
-    interruptions: int = 0
-    queries: int = 0
-    bookkeeping: float = 0.0  # real seconds spent in the plugin
-    longest_step: float = 0.0
-    notices: list[str] = field(default_factory=list)
-
-    @property
-    def started(self):
-        return [booking for booking in self.bookings if booking.started is not None]
-
-    @property
-    def held(self):
-        return sum(b.size.gpus * b.node_count * (b.ended - b.started) for b in self.started)
-
-
-def lower_bound(tasks, cluster):
-    ends = []
-    for task in tasks:
-        ends.append(max((ends[index] for index in task.needs), default=0) + task.seconds)
-    spread = sum(task.gpus * task.seconds for task in tasks) / (len(cluster.free) * cluster.node.gpus)
-    return cluster.queue_wait + max(max(ends), spread)
-
-
-class Snakemake:
-    """Hands over ready jobs, up to --jobs."""
-
-    def __init__(self, tasks, cluster, jobs):
-        self.tasks, self.cluster, self.clock, self.slots = tasks, cluster, cluster.clock, jobs
-        self.outcomes = Outcomes(used=sum(task.gpus * task.seconds for task in tasks))
-        self._unmet, self._left = [len(task.needs) for task in tasks], len(tasks)
-        self._feeds = collections.defaultdict(list)
-        for index, task in enumerate(tasks):
-            for needed in task.needs:
-                self._feeds[needed].append(index)
-        self._ready = collections.deque(index for index, task in enumerate(tasks) if not task.needs)
-
-    def run(self):
-        began = self.clock.now
-        self._hand_over()
-        self.clock.run_until(lambda: not self._left)
-        self.outcomes.wall = self.clock.now - began
-        for booking in self.outcomes.bookings:
-            self.cluster.end(booking)
-        return self.outcomes
-
-    def finished(self, index):
-        self._left -= 1
-        self.slots += 1
-        for later in self._feeds.pop(index, ()):
-            self._unmet[later] -= 1
-            if not self._unmet[later]:
-                self._ready.append(later)
-        self.clock.after(0.05, self._hand_over)
-
-    def _hand_over(self):
-        while self._ready and self.slots:
-            self.slots -= 1
-            if (task := self.tasks[index := self._ready.popleft()]).local:
-                self.clock.after(task.seconds, partial(self.finished, index))
-            else:
-                self.execute(index)
-
-
-class OnePerJob(Snakemake):
-    def execute(self, index):
-        task = self.tasks[index]
-
-        def run(booking):
-            self.outcomes.starts[index] = self.clock.now + COLD_START
-            self.clock.after(COLD_START + task.seconds, lambda: (self.cluster.end(booking), self.finished(index)))
-
-        walltime = task.runtime or self.cluster.partition.max_time
-        booking = Booking(Size(task.gpus, 1, task.mem_mb or 1000), walltime, run)
-        self.outcomes.bookings.append(self.cluster.submit(booking))
+SUBMISSION = 0.05
+EXIT = 0.5
 
 
 class Packed(Snakemake):
-    def __init__(self, tasks, cluster, jobs, **settings):
-        super().__init__(tasks, cluster, jobs)
-        self._policy = replace(Policy(max_jobs=jobs), **settings)
-        self.pool = Pool(self._policy, lambda: self.clock.now)
-        self._bookings, self._step_at = {}, float("inf")
-        self._tell(self.pool.foresee, map(self._vertex, range(len(tasks))))
+    skips_idle_polls = True
 
-    def _fit(self, request):
-        return fit(request, [self.cluster.partition], self._policy)
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        site: Site,
+        jobs: int,
+        memory: Memory | None = None,
+        prefer: str = "balanced",
+        **settings: Any,
+    ) -> None:
+        super().__init__(tasks, site, jobs)
+        terms = Terms(PRICES[prefer], max_jobs=jobs, **settings)
+        self.memory = memory or Memory()
+        self.pool = Pool(terms, lambda: self.clock.now, earlier_waits=self.memory.of_queue)
+        self.bookkeeping = self.longest_step = 0.0  # real seconds in the plugin
+        self.queries = 0
+        self.notices: list[str] = []
+        self._fit = lru_cache(4096)(lambda request: fit(request, site.partitions, terms))
+        self._bookings: dict[Allocation, Booking] = {}
+        self._runs: dict[str, Run] = {}
+        self._step_at = math.inf
+        self._unanswered: tuple[actions.Query, float] | None = None
+        earlier = {task.rule: runs for task in tasks if (runs := self.memory.of_rule(Keys(task.rule, "")))}
+        self._tell(self.pool.foresee, map(self._vertex, range(len(tasks))), earlier)
 
-    def _vertex(self, index):
-        task = self.tasks[index]
-        return Vertex(index, task.rule, task.needs, task.runtime, None if task.local else self._fit(task.request()))
+    def run(self) -> Trace:
+        trace = super().run()
+        self.memory.note_waits(self.pool.state.lanes.values())
+        return trace
 
-    def execute(self, index):
-        task, request = self.tasks[index], self.tasks[index].request()
-        self._tell(
-            lambda: self.pool.add(Job(str(index), task.rule, request, *self._fit(request), (index,), task.priority))
-        )
+    def _keys(self, index: int) -> Keys:
+        return Keys(self.tasks[index].rule, str(index))
 
-    def _timed(self, call, *arguments):
-        began = time.perf_counter()
+    def _job(self, index: int) -> Job:
+        task, remembered = self.tasks[index], self.memory.of_job(self._keys(index))
+        request = Request(gpus=task.gpus, cpus_per_task=task.cpus, mem_mb=task.mem_mb, runtime=task.runtime)
+        return Job(str(index), task.rule, request, *self._fit(request), (index,), task.priority, remembered=remembered)
+
+    def _vertex(self, index: int) -> Vertex:
+        if (task := self.tasks[index]).local:
+            return Vertex(index, kind_of(task.rule, runtime=task.runtime), task.needs)
+        job = self._job(index)
+        return Vertex(index, kind_of(job.rule, (job.venue, job.shape), task.runtime, job.remembered), task.needs)
+
+    def execute(self, index: int) -> None:
+        self._tell(lambda: self.pool.add(self._job(index)))
+
+    def _timed(self, call: Callable[..., Any], *arguments: object) -> Any:
+        began = time.process_time()
         answer = call(*arguments)
-        self.outcomes.bookkeeping += time.perf_counter() - began
+        self.bookkeeping += time.process_time() - began
         return answer
 
-    def _tell(self, event, *arguments):
+    def _tell(self, event: Callable[..., None], *arguments: object) -> None:
         self._timed(event, *arguments)
         self._step_in(0)
 
-    def _step_in(self, seconds):
+    def _step_in(self, seconds: float) -> None:
         if (at := self.clock.now + seconds) < self._step_at:
             self._step_at = at
             self.clock.after(seconds, partial(self._step, at))
 
-    def _step(self, at):
+    def _step(self, at: float) -> None:
         if at != self._step_at:
             return
-        self._step_at, before = float("inf"), self.outcomes.bookkeeping
-        for allocation in self.pool.state.allocations.values():
-            if allocation.started_at is not None:
-                self.pool.agent_is_alive(allocation)
+        self._step_at, began = math.inf, time.perf_counter()
         decided = self._timed(self.pool.step)
-        self.outcomes.longest_step = max(self.outcomes.longest_step, self.outcomes.bookkeeping - before)
+        self.longest_step = max(self.longest_step, time.perf_counter() - began)
         for action in decided:
             self._perform(action)
         self._step_in(max(self.pool.wake_at - self.clock.now, 0.01))
 
-    def _perform(self, action):
+    def _perform(self, action: actions.Action) -> None:
         match action:
             case actions.Submit(allocation):
-                spec, on_start = (
-                    allocation.spec,
-                    lambda _: self.clock.after(COLD_START, partial(self._hello, allocation)),
-                )
-                booking = Booking(spec.size, spec.walltime, on_start, spec.nodes)
-                self._bookings[allocation] = self.cluster.submit(booking)
-                self.outcomes.bookings.append(booking)
-                self.clock.after(0.05, partial(self._tell, self.pool.submitted, allocation, str(allocation.number)))
+                spec = allocation.spec
+                assert spec.nodes == 1, "the model has no allocations of several nodes"
+                booking = Booking(spec.size, spec.walltime, partial(self._boot, allocation), self._has_news)
+                self._bookings[allocation] = self.site.submit(booking)
+                self.trace.bookings.append(booking)
+                self.clock.after(SUBMISSION, partial(self._submitted, allocation))
             case actions.Release(allocation) | actions.Cancel(allocation):
-                self.clock.after(0.5, partial(self.cluster.end, self._bookings[allocation]))
-            case actions.Query(allocations, free_nodes):
-                self.outcomes.queries += 1
-                statuses = {a.number: self._status(self._bookings[a]) for a in allocations}
-                self._tell(self.pool.answered, action, statuses, dict(self.cluster.free) if free_nodes else None)
+                self.clock.after(EXIT, partial(self.site.end, self._bookings[allocation]))
+                self._answer(self._unanswered)
+            case actions.Query(allocations):
+                self.queries += 1
+                self._unanswered = action, self.clock.now
+                if not self.skips_idle_polls or any(map(self._is_news, allocations)):
+                    self._answer(self._unanswered)
             case actions.Start(job, allocation):
-                task = self.tasks[int(job.key)]
-                self.outcomes.starts[int(job.key)] = self.clock.now
+                run = self._runs[job.key] = Run(int(job.key), self._bookings[allocation], self.clock.now + WARM_START)
+                self.trace.runs.append(run)
                 self._tell(self.pool.job_started, allocation, job.key)
-                self.clock.after(WARM_START + task.seconds, partial(self._ended, allocation, job.key, task))
+                self.clock.after(WARM_START + self.tasks[run.task].seconds, partial(self._ended, allocation, run))
             case actions.Finish(job, result):
                 assert result.outcome is Outcome.SUCCEEDED, result
-                self.finished(int(job.key))
-            case actions.Requeue():
-                self.outcomes.interruptions += 1
+                self.memory.note_run(self._keys(int(job.key)), result.seconds, job.request.runtime)
+                self.finished(self._runs.pop(job.key).task)
+            case actions.Requeue(job):
+                run = self._runs.pop(job.key)
+                run.cut_off, run.end = True, max(run.booking.ended, run.start)
             case actions.Notice(text):
-                self.outcomes.notices.append(text)
+                self.notices.append(text)
             case actions.Reject():
                 raise AssertionError(action.reason)
 
-    def _hello(self, allocation):
-        booking = self._bookings[allocation]
+    def _submitted(self, allocation: Allocation) -> None:
+        self._tell(self.pool.submitted, allocation, str(allocation.number))
+        self._answer(self._unanswered)
+
+    def _boot(self, allocation: Allocation, booking: Booking) -> None:
+        self.clock.after(COLD_START, partial(self._hello, allocation, booking))
+
+    def _hello(self, allocation: Allocation, booking: Booking) -> None:
         if booking.ended is None:
-            nodes = tuple(GrantedNode(name, booking.size, "a100") for name in booking.nodes)
-            self._tell(self.pool.agent_started, allocation, Grant("", nodes, booking.walltime - COLD_START))
+            grant = Grant("", (GrantedNode(booking.node, booking.size, "a100"),), booking.walltime - COLD_START)
+            self._tell(self.pool.agent_started, allocation, grant)
+            if self.pool.state.awaits_answer_until > self.clock.now:
+                self._answer(self._unanswered)
 
-    def _ended(self, allocation, key, task):
-        if self._bookings[allocation].ended is None:
-            self._tell(self.pool.job_ended, allocation, key, Result(Outcome.SUCCEEDED, task.seconds + WARM_START))
+    def _ended(self, allocation: Allocation, run: Run) -> None:
+        if run.booking.ended is None:
+            run.end = self.clock.now
+            result = Result(Outcome.SUCCEEDED, run.end - run.start + WARM_START)
+            self._tell(self.pool.job_ended, allocation, str(run.task), result)
 
-    def _status(self, booking):
-        if booking.ended is not None:
-            return Status("", Phase.ENDED, "ended")
-        if booking.started is not None:
-            return Status("", Phase.RUNNING)
-        is_eligible = booking.eligible_at <= self.clock.now
-        return Status("", Phase.PENDING, "waiting", Obstacle.BUSY if is_eligible else Obstacle.OTHER)
+    # Days of polls that bring no news would take most of the time, so such a poll is left open until one would.
+
+    def _is_news(self, allocation: Allocation) -> bool:
+        is_young = self.clock.now - self._bookings[allocation].submitted < AT_REST and allocation.started_at is None
+        return is_young or self._status(allocation) != allocation.status
+
+    def _has_news(self) -> None:
+        if self._unanswered:
+            until_poll = AT_REST - (self.clock.now - self._unanswered[1]) % AT_REST
+            self.clock.after(until_poll, partial(self._answer, self._unanswered))
+
+    def _answer(self, poll: tuple[actions.Query, float] | None) -> None:
+        if poll and poll is self._unanswered:
+            self._unanswered = None
+            for allocation in poll[0].allocations:
+                if allocation.started_at is not None:
+                    self.pool.agent_is_alive(allocation)
+            statuses = {a.number: self._status(a) for a in poll[0].allocations}
+            self._tell(self.pool.answered, poll[0], statuses)
+
+    def _status(self, allocation: Allocation) -> Status:
+        booking = self._bookings[allocation]
+        state = "TIMEOUT" if booking.ended is not None else "PENDING" if booking.started is None else "RUNNING"
+        return status("", state, booking.reason)

@@ -12,13 +12,21 @@ class Rule:
     seconds: int
     runtime: int = 2
     after: str | None = None
+    longest: int | None = None  # the jobs take from `seconds` up to this, in even steps
+    mem_mb: int | None = None
+
+    def lengths(self) -> list[int]:
+        step = ((self.longest or self.seconds) - self.seconds) / max(self.jobs - 1, 1)
+        return [round(self.seconds + index * step) for index in range(self.jobs)]
 
     def text(self) -> str:
         needs = f'    input: "out/{self.after}-{{i}}"\n' if self.after else ""
+        memory = f", mem_mb={self.mem_mb}" if self.mem_mb else ""
         return (
             f'rule {self.name}:\n{needs}    output: "out/{self.name}-{{i}}"\n'
-            f"    resources: gpu=1, runtime={self.runtime}\n"
-            f'    shell: "a=$EPOCHREALTIME; sleep {self.seconds}; echo $a $EPOCHREALTIME > {{output}}"\n'
+            f"    params: seconds=lambda wildcards: {self.lengths()}[int(wildcards.i)]\n"
+            f"    resources: gpu=1, runtime={self.runtime}{memory}\n"
+            f'    shell: "a=$EPOCHREALTIME; sleep {{params.seconds}}; echo $a $EPOCHREALTIME > {{output}}"\n'
         )
 
 
@@ -37,11 +45,12 @@ class Workload:
         """One queue wait, then the longest chain or the work spread over all GPUs."""
         ends: dict[str | None, int] = {None: 0}
         for rule in self.rules:
-            ends[rule.name] = ends[rule.after] + rule.seconds
-        return self.queue_wait + max(*ends.values(), sum(rule.jobs * rule.seconds for rule in self.rules) / GPUS)
+            ends[rule.name] = ends[rule.after] + max(rule.lengths())
+        return self.queue_wait + max(*ends.values(), sum(sum(rule.lengths()) for rule in self.rules) / GPUS)
 
 
 WORKLOADS = {
+    "uneven": Workload((Rule("work", 8, 10, runtime=720, longest=140, mem_mb=8000),)),
     "burst": Workload((Rule("work", 32, 10),)),
     "chain": Workload(tuple(Rule(f"s{n}", 8, 10, after=f"s{n - 1}" if n else None) for n in range(5)), queue_wait=20),
     "whole-node": Workload((Rule("work", 24, 10),), whole_nodes=True, group_size=4),

@@ -76,7 +76,6 @@ class AllocationSpec:
     nodes: int
     size: Size  # on each node
     walltime: float
-    min_walltime: float  # what the jobs that it is sized for need by themselves
     whole_nodes: bool = False
 
     @property
@@ -121,6 +120,7 @@ class Obstacle(enum.Enum):
     OTHER = enum.auto()
     BUSY = enum.auto()  # others hold what it needs
     LIMIT = enum.auto()  # a quota that a smaller request might pass
+    JOB_LIMIT = enum.auto()  # a quota on running jobs, whatever their size
     NEVER = enum.auto()  # it cannot start as requested
 
 

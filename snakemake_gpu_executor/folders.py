@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 RUNS = Path(".snakemake/gpu")
+MEMORY = Path(".snakemake/gpu-memory.json")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A run as its journal tells it: while it lasts, after it ended, or after a crash."""
 
+import math
 import socket
 import time
 from dataclasses import dataclass, field
@@ -73,6 +74,7 @@ class JobRecord:
     mem_mb: int | None
     runtime: float | None
     queued: float
+    gpus_alone: int  # what an allocation of its own would be billed for
     state: str = "waiting"  # or starting, running, succeeded, failed, rejected, withdrawn
     cause: str = ""
     starts: list[Start] = field(default_factory=list)
@@ -105,6 +107,7 @@ class History:
         self.jobs: dict[str, JobRecord] = {}
         self.holdups: list[tuple[float, str]] = []
         self.round_trips: list[float] = []
+        self.queues: list[Record] = []
         self.finished: float | None = None
         self.last_seen = 0.0
         for record in journal.read(folder.journal):
@@ -175,6 +178,9 @@ class History:
     def _on_round_trip(self, at: float, record: Record) -> None:
         self.round_trips.append(record["seconds"])
 
+    def _on_queue(self, at: float, record: Record) -> None:
+        self.queues.append(record)
+
     def _on_requested(self, at: float, record: Record) -> None:
         number, name, description = record["allocation"], record["name"], record["description"]
         self.allocations[number] = AllocationRecord(number, name, description, record["gpus"], record["cluster"], at)
@@ -204,7 +210,9 @@ class History:
 
     def _on_job(self, at: float, record: Record) -> None:
         names = ("jobid", "rule", "wildcards", "attempt", "gpus", "tasks", "cpus", "mem_mb", "runtime")
-        self.jobs[record["job"]] = JobRecord(record["job"], queued=at, **{name: record[name] for name in names})
+        given = {name: record[name] for name in names}
+        alone = record.get("gpus_alone", math.ceil(record["gpus"]))
+        self.jobs[record["job"]] = JobRecord(record["job"], queued=at, gpus_alone=alone, **given)
 
     def _on_placed(self, at: float, record: Record) -> None:
         job = self.jobs[record["job"]]

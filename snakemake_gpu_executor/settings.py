@@ -1,18 +1,22 @@
 """The `--gpu-…` flags and profile keys. Every Snakemake start imports this, so it stays light."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase
 
 
-def _option(kind: type, metavar: str, text: str, default: object = None) -> Any:
+def _option(kind: Callable[[str], object], metavar: str, text: str, default: object = None) -> Any:
     shown = "" if default is None else f" Default: {default}."
     return field(default=default, metadata={"type": kind, "metavar": metavar, "help": text + shown})
 
 
 def _choice(choices: str, text: str, default: str | None = None) -> Any:
-    metadata = _option(str, choices, text, default).metadata | {"choices": choices.split("|")}
+    def choice(typed: str) -> str:
+        return next((name for name in choices.split("|") if name.lower() == typed.strip().lower()), typed)
+
+    metadata = _option(choice, choices, text, default).metadata | {"choices": choices.split("|")}
     return field(default=default, metadata=metadata)
 
 
@@ -29,7 +33,7 @@ class ExecutorSettings(ExecutorSettingsBase):
 
     max_allocations: int | None = _option(int, "N", "Most GPU allocations held or queued at once.")
     max_gpus: int | None = _option(int, "N", "Most GPUs held or queued at once.")
-    max_pending: int = _option(int, "N", "Most allocations queued at once, for GPU and CPU jobs each.", 32)
+    max_pending: int | None = _option(int, "N", "Most allocations queued at once, for GPU and CPU jobs each.")
 
     nodes: int | None = _option(int, "N", "Nodes in each GPU allocation. Unset, the planner picks.")
     gpus_per_node: int | None = _option(int, "N", "GPUs on each of its nodes. Unset, the planner picks.")
@@ -41,7 +45,7 @@ class ExecutorSettings(ExecutorSettingsBase):
         float,
         "SECONDS",
         "Longest that an empty allocation waits for jobs that the DAG says are coming. "
-        "Unset: twice the queue wait seen in this run, from 30 to 300.",
+        "Unset: as long as pays, up to twice the queue wait and what --gpu-prefer allows.",
     )
     max_lifetime: str = _option(str, "TIME", "An allocation this old takes no new job.", "24h")
     drain_after: str = _option(str, "TIME", "An allocation with a GPU idle for this long is drained.", "10m")
@@ -77,6 +81,8 @@ class ExecutorSettings(ExecutorSettingsBase):
     )
     lsf_cpus_per_node: int | None = _option(int, "N", "Slots of a host, if LSF does not say.")
     lsf_mem_per_node: int | None = _option(int, "MB", "Memory of a host, if LSF does not say.")
+
+    prefer: str = _choice("balanced|time|cost", "How much idle GPU time an earlier end is worth.", "balanced")
 
 
 common_settings = CommonSettings(

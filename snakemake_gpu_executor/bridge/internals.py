@@ -1,10 +1,13 @@
 """Everything that we read or change of Snakemake's private state. Tests pin each use."""
 
+import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 GPU_RESOURCES = ("gpus", "gpu", "nvidia_gpu")
+PACE_RESOURCES = (*GPU_RESOURCES, "gpus_per_task", "gpus_per_node", "tasks", "_cores")
 
 
 def is_stopping(workflow: Any) -> bool:
@@ -59,6 +62,21 @@ def default_resources(rule: Any) -> frozenset[str]:
     own = {*_set_by_rule(rule), *_set_by_flag(rule)}
     own |= {"mem_mb"} if own & {"mem", "mem_mib"} else set()
     return frozenset(rule.workflow.resource_settings._parsed_default_resources.keys() - own)
+
+
+def own_params(job: Any) -> Any:
+    """The job's params, less those that are derived from its input or resources."""
+    return job.non_derived_params
+
+
+def written_as(rule: Any) -> list[Any]:
+    """The rule's code, software, params and resources, as the Snakefile gives them."""
+    script = rule.script or rule.notebook
+    source = rule.basedir.join(str(script)).get_path_or_uri(secret_free=True) if script else ""
+    text = Path(source).read_bytes() if os.path.isfile(source) else script
+    software = (rule.wrapper, rule.conda_env, rule.container_img)
+    resources = {name: resource.raw for name, resource in rule.resources.items() if name in PACE_RESOURCES}
+    return [rule.shellcmd, rule.run_func_src, text, *software, list(rule.params), resources]
 
 
 def unrounded_gpus(job: Any) -> dict[str, str]:

@@ -42,8 +42,8 @@ def preview(words: list[str]) -> dict[str, Any]:
 
 def _plan(session: Session, workflow: Any) -> None:
     backend, now, errors = session.backend, 0.0, []
-    pool = Pool(backend.policy, lambda: now)
-    pool.foresee(session.lookahead.snapshot())
+    pool = Pool(backend.terms, lambda: now, earlier_waits=session.memory.of_queue)
+    pool.foresee(*session.lookahead.snapshot())
     ready = sorted((job for job in workflow.dag.ready_jobs if not job.is_local), key=lambda job: -job.priority)
     for job in ready[: workflow.nodes]:
         try:
@@ -60,7 +60,8 @@ def _plan(session: Session, workflow: Any) -> None:
                 "allocation": allocation.number,
                 "request": submissions.in_words(allocation, backend),
                 "gpus": allocation.spec.gpus,
-                "jobs": Counter(job.rule for job in allocation.sized_for),
+                "jobs": Counter(kind.rule for kind in allocation.sized_for),
+                "why": allocation.why,
                 "command": backend.scheduler.command(submission),
                 "script": submissions.script(submission, backend.settings.setup),
             }

@@ -13,12 +13,15 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_gpu_executor import devices, history
 from snakemake_gpu_executor.bridge import internals, official_flags
 from snakemake_gpu_executor.bridge.command import Command
+from snakemake_gpu_executor.bridge.fingerprints import Fingerprints
 from snakemake_gpu_executor.bridge.lookahead import Lookahead
 from snakemake_gpu_executor.bridge.requests import Requests, members
 from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.pool.model import Job
+from snakemake_gpu_executor.folders import MEMORY
+from snakemake_gpu_executor.policy.model import Job
 from snakemake_gpu_executor.run import backend, housekeeping
 from snakemake_gpu_executor.run.driver import Driver
+from snakemake_gpu_executor.run.memory import Memory
 from snakemake_gpu_executor.run.tickets import Ticket
 from snakemake_gpu_executor.settings import ExecutorSettings
 
@@ -41,10 +44,14 @@ class Session:
         self.backend = backend.create(name, settings, workflow.nodes or math.inf, internals.cores(workflow))
         self.backend.warn = self.warn_once
         self.say(f"Using the {name} backend ({why}).")
-        if not self.backend.policy.embedded and backend.JOB_ID_VARIABLES[name] in os.environ and _holds_gpus():
+        if not self.backend.terms.embedded and backend.JOB_ID_VARIABLES[name] in os.environ and _holds_gpus():
             self.say("Snakemake runs in a job that holds GPUs. To use those, add --gpu-current-allocation.", True)
         self._requests = Requests(self.backend, internals.resource_caps(workflow), self.warn_once)
-        self.lookahead = Lookahead(workflow.dag, self._requests, self.backend)
+        self.memory = Memory()
+        if notice := self.memory.load(MEMORY):
+            self.say(notice, True)
+        self._fingerprints = Fingerprints(workflow.config)
+        self.lookahead = Lookahead(workflow.dag, self._requests, self.backend, self.memory, self._fingerprints)
         self._driver: Driver | None = None
         self._command: Command | None = None
         self._gpus_in_hand: dict[str, float] = {}
@@ -59,10 +66,10 @@ class Session:
         # Made late: a run with nothing to do is never shut down.
         if self._driver is None:
             patience = max(self._workflow.execution_settings.latency_wait, FILE_PATIENCE)
-            self._driver = Driver(self.backend, self, {**os.environ, **self._executor.envvars()}, patience)
+            self._driver = Driver(self.backend, self, {**os.environ, **self._executor.envvars()}, patience, self.memory)
         driver = self._driver
         if self.lookahead.is_stale(jobs):
-            driver.post(partial(driver.pool.foresee, self.lookahead.snapshot()))
+            driver.post(partial(driver.pool.foresee, *self.lookahead.snapshot()))
         tickets = []
         for job in jobs:
             try:
@@ -83,6 +90,7 @@ class Session:
         venue, shape = self.backend.fit(request)
         if venue.partition and not request.route.partition:
             self._say_once(f"Rule {_name(job)} names no partition; using {venue.partition}.", False)
+        keys = self._fingerprints.of(job, venue)
         will_retry = job.restart_times >= job.attempt
         return Job(
             key=f"{str(job.jobid)[:8] if job.is_group() else job.jobid}.{job.attempt}",
@@ -94,6 +102,7 @@ class Session:
             priority=job.priority,
             will_retry=will_retry,
             stops_run=not will_retry and not self._workflow.execution_settings.keep_going,
+            remembered=self.memory.of_job(keys) if keys else None,
         )
 
     def _ticket(self, job: Any) -> Ticket:
@@ -111,6 +120,7 @@ class Session:
             precommand=command.precommand,
             inputs=command.inputs(job),
             outputs=command.outputs(job),
+            keys=self._fingerprints.of(job, described.venue),
             may_launch_unseen=bool(re.search(r"resources\.mpi|srun|mpirun|mpiexec|blaunch", shell))
             or (described.request.mpi and not shell.strip()),
         )
@@ -123,7 +133,7 @@ class Session:
                 venue, shape = self.backend.fit(self._requests.of(job))
             except GpuError:
                 continue
-            room = min(venue.capacity, self.backend.policy.max_gpus or venue.capacity)
+            room = min(venue.capacity, self.backend.terms.max_gpus or venue.capacity)
             if shape.gpus and sum(list(self._gpus_in_hand.values())) + shape.weight <= room:
                 self._has_named_limit = True
                 self.say(f"{limit} holds back GPU jobs that are ready and could be packed. Raise it.", True)

@@ -15,6 +15,7 @@ def main(arguments: Namespace) -> int:
         lines += [
             "",
             f"Allocation {allocation['allocation']}: {allocation['request']}" + f", for {rules}" * bool(rules),
+            f"Why: {allocation['why']}",
         ]
         lines += [f"$ {shlex.join(allocation['command'])}", allocation["script"].rstrip()]
     common.show(lines, plan, "--json" in arguments.rest)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from snakemake_gpu_executor.planning.ledger import Share
-from snakemake_gpu_executor.pool.model import Allocation, Job, Result
+from snakemake_gpu_executor.policy.ledger import Share
+from snakemake_gpu_executor.policy.model import Allocation, Job, Result
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,6 @@ class Query:
     """Ask the scheduler about these allocations, in one call."""
 
     allocations: tuple[Allocation, ...]
-    free_nodes: bool  # also ask what is free on each node
 
 
 @dataclass(frozen=True)

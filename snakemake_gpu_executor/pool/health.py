@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from snakemake_gpu_executor.planning.ledger import Share
-from snakemake_gpu_executor.pool.model import Job, Outcome, Result
+from snakemake_gpu_executor.policy.ledger import Share
+from snakemake_gpu_executor.policy.model import Job, Outcome, Result
 from snakemake_gpu_executor.pool.state import State
 
 STRIKES = 3
@@ -57,7 +57,7 @@ class Health:
 
     def _works(self, job: Job, failed_after: float) -> bool:
         """A rule that fails everywhere says nothing about the hardware."""
-        return self._state.estimates.observed(job.rule) or bool(self._survivors(job, failed_after))
+        return job.rule in self._state.experience.runs or bool(self._survivors(job, failed_after))
 
     def _survivors(self, job: Job, failed_after: float) -> list[Job]:
         latest = self._state.now - 2 * failed_after - 2
@@ -66,7 +66,7 @@ class Health:
 
     def _avoid(self, node: str, what: str) -> None:
         self._state.avoided_nodes[node] = self._state.now + AVOID_FOR
-        self._state.plan_within(0)
+        self._state.review_within(0)
         self._state.say_once(
             f"{what} failed at least {STRIKES} jobs in a row at once, while the same rule runs elsewhere. "
             "It looks broken, so no more jobs are placed there.",

@@ -2,66 +2,70 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from snakemake_gpu_executor.cluster import Grant, Size, Status, Trouble
-from snakemake_gpu_executor.planning.ledger import Ledger, Share
-from snakemake_gpu_executor.planning.policy import Policy
-from snakemake_gpu_executor.planning.shapes import Shape
-from snakemake_gpu_executor.pool import placement, releasing
+from snakemake_gpu_executor.cluster import Grant, Status, Trouble
+from snakemake_gpu_executor.policy.ledger import Ledger
+from snakemake_gpu_executor.policy.model import BEFORE_START, Allocation, Job, Outcome, Result, Stage, Vertex
+from snakemake_gpu_executor.policy.shapes import Shape, Venue
+from snakemake_gpu_executor.policy.snapshot import Concession, Plan
+from snakemake_gpu_executor.policy.terms import Terms
 from snakemake_gpu_executor.pool.actions import Action, Finish, Query, Requeue, Start
+from snakemake_gpu_executor.pool.consulting import GATHER, MAX_FAILED_STARTS, Consultant
+from snakemake_gpu_executor.pool.experience import Run
 from snakemake_gpu_executor.pool.health import Health
-from snakemake_gpu_executor.pool.lane import Concession
-from snakemake_gpu_executor.pool.model import BEFORE_START, Allocation, Job, Outcome, Result, Stage
-from snakemake_gpu_executor.pool.outlook import Vertex
-from snakemake_gpu_executor.pool.provisioning import GATHER, Provisioner
 from snakemake_gpu_executor.pool.state import State
 from snakemake_gpu_executor.pool.submitting import Submitter
 from snakemake_gpu_executor.pool.watching import Watcher
 
 FENCE_WAIT = 5.0  # a job's supervisor looks at the fence every second
-RECHECK_UNUSED = 1.0
 
 
 class Pool:
     def __init__(
         self,
-        policy: Policy,
+        terms: Terms,
         clock: Callable[[], float],
         exact_shape: Callable[[Job], Shape] = lambda j: j.shape,
+        earlier_waits: Callable[[Venue], Sequence[float]] = lambda _: (),
     ) -> None:
-        self.state = State(policy)
+        self.state = State(terms, earlier_waits)
         self._clock = clock
-        self._provisioner = Provisioner(self.state)
-        self._submitter = Submitter(self.state, exact_shape)
+        self._consultant = Consultant(self.state)
+        self._submitter = Submitter(self.state, self._reshape)
         self._watcher = Watcher(self.state, self._submitter)
         self._health = Health(self.state)
-        self._arrivals = itertools.count()
+        self._exact_shape = exact_shape
+        self._arrivals, self._numbers = itertools.count(), itertools.count(1)
         self._should_place = False
         self._stopping = False
-        self._ranks_are_stale = False
-        self._finished_since_ranking = 0
-        self._recheck_at = math.inf
         self.has_news = False
         self.wake_at = math.inf  # when to call `step` if nothing happens
 
     # What Snakemake says
 
-    def foresee(self, vertices: Iterable[Vertex]) -> None:
+    def foresee(self, vertices: Iterable[Vertex], earlier_runs: Mapping[str, Sequence[Run]]) -> None:
         state = self._tick()
-        state.outlook.replace(vertices, [*state.running_jobs(), *state.waiting_jobs()])
-        self._rank()
+        for rule, runs in earlier_runs.items():
+            state.experience.recall(rule, runs)
+        state.outlook.replace(vertices, [*state.running_jobs(), *state.waiting_jobs()], state.now)
+        for kind in state.outlook.coming:
+            state.lane(kind.venue)
+        self._consultant.rank_anew()
+        state.review_at = state.now + GATHER
 
     def add(self, job: Job) -> None:
         state = self._tick()
-        job.arrival = next(self._arrivals)
-        state.outlook.hand_over(job)
+        job.arrival, job.ready_at = next(self._arrivals), state.now
+        state.outlook.hand_over(job, state.now)
         self._enqueue(job)
 
     def unfit(self, members: tuple[int, ...]) -> None:
         """A job was refused before it reached the pool, so nothing that needs it will come."""
-        self._tick().outlook.failed(members, will_retry=False)
+        state = self._tick()
+        state.outlook.failed(members, False, state.now)
+        state.review_within(GATHER)
 
     def stop(self) -> None:
         """Let running jobs finish, and start nothing more."""
@@ -78,9 +82,9 @@ class Pool:
         self._tick()
         self._submitter.failed(allocation, trouble, words)
 
-    def answered(self, query: Query, statuses: Mapping[int, Status], free: Mapping[str, Size] | None) -> None:
+    def answered(self, query: Query, statuses: Mapping[int, Status]) -> None:
         self._tick()
-        self._watcher.answered(query, statuses, free)
+        self._watcher.answered(query, statuses)
 
     def unanswered(self, words: str) -> None:
         self._tick()
@@ -92,22 +96,28 @@ class Pool:
         state = self._tick()
         if allocation.stage not in BEFORE_START:
             return
-        waited = state.now - allocation.stage_since
-        if allocation.for_gpus or not state.queue_wait:
-            state.queue_wait = (state.queue_wait + waited) / 2 if state.queue_wait else waited
+        lane = state.lane(allocation.venue)
+        if not allocation.was_held_up:
+            lane.waits.append(lane.waited(allocation, state.now))
+        allocation.held_up = False
         state.move(allocation, Stage.RUNNING)
+        others_pend = any(a.venue is lane.venue and a.stage is Stage.PENDING for a in state.allocations.values())
+        if others_pend and not any(lane.peak):
+            self._watcher.hurry()  # if a limit on jobs keeps them out, this one may be too narrow to be worth using
         allocation.job_id = allocation.job_id or grant.job_id
         allocation.ledger = Ledger(grant.nodes)
         allocation.started_at = allocation.heard_at = allocation.empty_since = state.now
         allocation.ends_at = state.now + min(grant.seconds_left, allocation.spec.walltime)
-        if state.policy.embedded:
+        if state.terms.embedded:
             allocation.spec = replace(allocation.spec, size=grant.nodes[0].size)
         elif allocation.sized_for and not any(
-            allocation.ledger.could_hold(job.shape, job.request.route) for job in allocation.sized_for
+            allocation.ledger.could_hold(kind.shape, kind.venue.route) for kind in allocation.sized_for
         ):
             self._watcher.abandon(allocation, f"it holds less than was asked for: {grant.nodes}")
         self._should_place = True
-        state.plan_within(GATHER)
+        # The first waits say whether asking ahead pays.
+        if self._consultant.is_capped or len(lane.waits) in (1, 4):
+            state.review_within(GATHER)
 
     def agent_is_alive(self, allocation: Allocation) -> None:
         allocation.heard_at = self._clock()
@@ -116,7 +126,7 @@ class Pool:
         state = self._tick()
         if allocation.stage is not Stage.RELEASED and allocation.stage is not Stage.ENDED:
             allocation.draining, allocation.fault, allocation.stage_since = True, why, state.now
-            state.plan_within(0)
+            state.review_within(0)
 
     def job_started(self, allocation: Allocation, key: str) -> None:
         state = self._tick()
@@ -124,7 +134,7 @@ class Pool:
             job.started_at = job.placed_at = state.now
             if not allocation.has_run_a_job:
                 allocation.has_run_a_job = True
-                for lane in state.lanes.values() if state.policy.embedded else [state.lane(allocation.venue)]:
+                for lane in state.lanes.values() if state.terms.embedded else [state.lane(allocation.venue)]:
                     lane.failed_starts = 0
 
     def job_ended(self, allocation: Allocation, key: str, result: Result) -> None:
@@ -139,7 +149,6 @@ class Pool:
         share, job.share = job.share, None
         assert share
         allocation.ledger.give_back(share, job.shape, for_good=result.parked)
-        allocation.has_finished_a_job = True
         allocation.empty_since = state.now
         if allocation.gpu_idle_since is None and allocation.ledger.free_gpus:
             allocation.gpu_idle_since = state.now
@@ -158,21 +167,20 @@ class Pool:
         if self._stopping:
             for job in state.waiting_jobs():
                 state.drop(job)
-        changed = self._should_place or state.now >= state.plan_at
-        if not state.halted:
-            self._assign_work()
-            wake_at = min(wake_at, state.plan_at)
-        if changed or state.halted or state.now >= self._recheck_at:
-            unused = releasing.unused(state)
-            releasing.release_unused(state, unused)
-            self._recheck_at = state.now + RECHECK_UNUSED if unused else math.inf
+        if state.now < state.awaits_answer_until:
+            wake_at = min(wake_at, state.awaits_answer_until)
+        elif not state.halted:
+            self._consult()
+            wake_at = min(wake_at, self._consultant.due)
+        for allocation in [a for a in state.allocations.values() if (a.draining or state.halted) and not a.jobs]:
+            state.release(allocation, "the run is stopping" if state.halted else "it takes no more jobs")
         self._submitter.submit_next()
         if self._submitter.not_before > state.now:
             wake_at = min(wake_at, self._submitter.not_before)
         if (ask_at := self._watcher.due()) <= state.now:
             self._watcher.ask()
             ask_at = math.inf
-        self.wake_at = min(wake_at, ask_at, self._recheck_at)
+        self.wake_at = min(wake_at, ask_at)
         actions, state.actions, self.has_news = state.actions, [], False
         return actions
 
@@ -180,49 +188,66 @@ class Pool:
         self.state.now, self.has_news = self._clock(), True
         return self.state
 
-    def _assign_work(self) -> None:
+    def _consult(self) -> None:
+        consultant = self._consultant
+        if self._should_place:
+            consultant.notice_change()
+        review = consultant.is_review_due()
+        if review:
+            self._give_up_on_broken_lanes()
+        while review or self._should_place:
+            plan = consultant.ask(review)
+            for job, allocation in plan.starts:
+                self._start(job, allocation)
+            self._should_place = bool(plan.starts)
+            if review and not plan.starts:
+                self._carry_out(plan)
+                consultant.reviewed(plan)
+                review = False
+
+    def _carry_out(self, plan: Plan) -> None:
         state = self.state
-        # Ranking anew costs a pass over the DAG, so a large one gets it only every so many jobs.
-        if self._ranks_are_stale and self._finished_since_ranking * 200 >= len(state.outlook.vertices):
-            self._rank()
-        should_plan = state.now >= state.plan_at
-        if self._should_place or should_plan:
-            placement.place(state, self._start)
-        if should_plan:
-            self._provisioner.plan()
-        elif self._should_place:
-            self._provisioner.reconsider()
-        self._should_place = False
+        for allocation, reason in plan.releases:
+            state.release(allocation, reason)
+        for allocation in state.allocations.values():
+            self._should_place |= allocation.outdated and allocation.stage is Stage.RUNNING
+            allocation.outdated = False
+        for order in plan.orders:
+            allocation = Allocation(
+                next(self._numbers), order.venue, order.spec, order.sized_for, order.why, order.bulk
+            )
+            state.move(allocation, Stage.PLANNED)
+            state.allocations[allocation.number] = allocation
+            ours = sum(a.width for a in state.allocations.values() if a.venue is order.venue)
+            allocation.was_held_up = ours > order.venue.capacity
+
+    def _give_up_on_broken_lanes(self) -> None:
+        state = self.state
+        for lane in state.lanes.values():
+            if lane.failed_starts >= MAX_FAILED_STARTS and (last := lane.last_failure):
+                reason = (
+                    f"{MAX_FAILED_STARTS} allocations in a row ended before they ran a job. The last: {last.fault}."
+                )
+                for job in state.waiting_jobs(lane.venue):
+                    if not state.has_host(job, list(Stage)):
+                        state.drop(job, reason, last)
 
     def _enqueue(self, job: Job) -> None:
-        state = self.state
-        lane = state.lane(job.venue)
-        job.venue = lane.venue  # one object for each venue, so that comparing them is quick
-        if Concession.MEMORY in lane.concessions:
-            job.shape = self._submitter.exact_shape(job)
-        job.waiting_since = state.now
+        if Concession.MEMORY in self.state.lane(job.venue).concessions:
+            job.shape = self._exact_shape(job)
         job.needs_full_time |= job.interruptions >= self._reruns(job)  # no bet on its length without a second try
-        job.path = self._path(job)
-        if state.plan_at > state.now + GATHER and (
-            job.shape not in lane.queues or state.held(lane) < lane.venue.capacity
-        ):
-            state.plan_within(GATHER)
-        lane.add(job)
+        self._consultant.classify(job)
+        self.state.line_up(job)
         self._should_place = True
 
-    def _path(self, job: Job) -> float:
-        return self.state.expected(job) + max((vertex.tail for vertex in self.state.outlook.of(job)), default=0.0)
+    def _reshape(self, job: Job) -> None:
+        self.state.take_out(job)
+        self._enqueue(job)
 
-    def _rank(self) -> None:
-        self._ranks_are_stale, self._finished_since_ranking = False, 0
-        self.state.outlook.measure()
-        for lane in self.state.lanes.values():
-            for queue in lane.queues.values():
-                for job in queue:
-                    job.path = self._path(job)
-                queue.sort(key=Job.rank)
-
-    def _start(self, job: Job, allocation: Allocation, share: Share) -> None:
+    def _start(self, job: Job, allocation: Allocation) -> None:
+        share = allocation.ledger.find(job.shape, job.venue.route)
+        assert share
+        self.state.take_out(job)
         allocation.ledger.take(share, job.shape)
         allocation.jobs[job.key] = job
         allocation.placements += 1
@@ -237,24 +262,24 @@ class Pool:
     def _finish(self, job: Job, result: Result) -> None:
         state = self.state
         if result.outcome is Outcome.SUCCEEDED:
-            self._ranks_are_stale |= state.estimates.record(job.rule, job.request.runtime, result.seconds)
-            self._finished_since_ranking += 1
-            state.outlook.succeeded(job)
+            state.outlook.succeeded(job, state.now)
+            self._consultant.learn(job, result.seconds)
         else:
-            state.outlook.failed(job.members, job.will_retry)
+            state.outlook.failed(job.members, job.will_retry, state.now)
+            state.review_within(GATHER)
             # Snakemake takes a moment to notice, and the freed share must not start another job meanwhile.
             state.halted = state.halted or job.stops_run
         state.actions.append(Finish(job, result))
 
     def _reruns(self, job: Job) -> int:
-        return self.state.policy.max_reruns if job.request.reruns is None else job.request.reruns
+        return self.state.terms.max_reruns if job.request.reruns is None else job.request.reruns
 
     def _run_again(self, job: Job, allocation: Allocation, result: Result) -> None:
         state = self.state
         if result.outcome is Outcome.INTERRUPTED:
             job.interruptions += 1
             # If it may have run out of time, it now waits for an allocation that has all of it.
-            job.needs_full_time |= job.placed_at + job.time_needed > allocation.ends_at
+            job.needs_full_time |= job.placed_at + job.kind.limit > allocation.ends_at
             if job.interruptions > (limit := self._reruns(job)):
                 cause = f"{result.cause}, and its {limit} reruns are used up (--gpu-max-reruns, gpu_reruns)"
                 self._finish(job, replace(result, outcome=Outcome.FAILED, cause=cause))

@@ -1,45 +1,39 @@
-"""Everything the pool knows, and the small questions that all its parts ask of it."""
+"""Everything the pool knows, and the small changes that all its parts make to it."""
 
-import itertools
-from collections.abc import Iterator
+import bisect
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 
-from snakemake_gpu_executor.planning.policy import Policy
-from snakemake_gpu_executor.planning.shapes import Venue
-from snakemake_gpu_executor.pool.actions import (
-    Action,
-    Cancel,
-    Finish,
-    Gone,
-    Notice,
-    Reject,
-    Release,
-    Withdraw,
-)
-from snakemake_gpu_executor.pool.estimates import Estimates, remaining
-from snakemake_gpu_executor.pool.lane import Lane
-from snakemake_gpu_executor.pool.model import Allocation, Job, Outcome, Result, Stage
-from snakemake_gpu_executor.pool.outlook import MAX_SOURCES, Outlook
+from snakemake_gpu_executor.policy.model import Allocation, Job, Kind, Outcome, Result, Stage
+from snakemake_gpu_executor.policy.room import serves
+from snakemake_gpu_executor.policy.shapes import Venue
+from snakemake_gpu_executor.policy.terms import Terms
+from snakemake_gpu_executor.pool.actions import Action, Cancel, Finish, Gone, Notice, Reject, Release, Withdraw
+from snakemake_gpu_executor.pool.experience import Experience, Lane
+from snakemake_gpu_executor.pool.outlook import Outlook
+
+BY_RANK = attrgetter("rank")
 
 
 class State:
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, terms: Terms, earlier_waits: Callable[[Venue], Sequence[float]]) -> None:
+        self.terms, self._earlier_waits = terms, earlier_waits
         self.now = 0.0
         self.lanes: dict[Venue, Lane] = {}
+        self.waiting: dict[Kind, list[Job]] = {}  # each by rank
         self.allocations: dict[int, Allocation] = {}
-        self.estimates = Estimates()
-        self.outlook = Outlook(self.estimates, self.lane)
+        self.experience = Experience()
+        self.outlook = Outlook()
         self.actions: list[Action] = []
-        self.queue_wait = 0.0  # as seen in this run
         self.halted = False  # nothing more starts
         self.avoided_nodes: dict[str, float] = {}  # until when
-        self.starved: Job | None = None  # a job that a cap keeps from the allocation it needs
-        self.plan_at = 0.0
+        self.review_at = self.awaits_answer_until = 0.0
         self._said: set[str] = set()
 
     def lane(self, venue: Venue) -> Lane:
         if (lane := self.lanes.get(venue)) is None:
-            lane = self.lanes[venue] = Lane(venue)
+            lane = self.lanes[venue] = Lane(venue, self._earlier_waits(venue))
         return lane
 
     def say_once(self, text: str, warning: bool = False, holds_jobs: bool = False) -> None:
@@ -47,53 +41,45 @@ class State:
             self._said.add(text)
             self.actions.append(Notice(text, warning, holds_jobs))
 
-    def plan_within(self, seconds: float) -> None:
-        self.plan_at = min(self.plan_at, self.now + seconds)
+    def review_within(self, seconds: float) -> None:
+        self.review_at = min(self.review_at, self.now + seconds)
 
-    @property
-    def idle_timeout(self) -> float:
-        """Holding on is worth about the queue wait that it may save."""
-        timeout = self.policy.idle_timeout
-        return min(max(2 * self.queue_wait, 30), 300) if timeout is None else timeout
-
-    def waiting_jobs(self) -> list[Job]:
-        return [job for lane in self.lanes.values() for job in lane.jobs()]
+    def waiting_jobs(self, venue: Venue | None = None) -> list[Job]:
+        return [job for kind, jobs in self.waiting.items() if venue in (None, kind.venue) for job in jobs]
 
     def running_jobs(self) -> Iterator[Job]:
         return (job for allocation in self.allocations.values() for job in allocation.jobs.values())
 
-    def expected(self, job: Job) -> float:
-        return self.estimates.expected(job.rule, job.request.runtime)
+    def line_up(self, job: Job) -> None:
+        bisect.insort(self.waiting.setdefault(job.kind, []), job, key=BY_RANK)
 
-    def time_left(self, job: Job) -> float:
-        return remaining(self.expected(job), self.now - job.placed_at)
+    def take_out(self, job: Job) -> None:
+        jobs = self.waiting[job.kind]
+        del jobs[bisect.bisect_left(jobs, job.rank, key=BY_RANK)]
+        if not jobs:
+            del self.waiting[job.kind]
 
-    def busy_for(self, allocation: Allocation) -> float:
-        """For how long the allocation will be held anyway."""
-        planned = allocation.horizon if allocation.is_fresh(self.now) else 0.0
-        return max([planned, *map(self.time_left, allocation.jobs.values())])
+    def has_host(self, job: Job, stages: Sequence[Stage]) -> bool:
+        return any(
+            a.stage in stages
+            and a.takes_work
+            and serves(a.venue, job.venue, a.stage is Stage.RUNNING)
+            and a.ledger.could_hold(job.shape, job.venue.route)
+            for a in self.allocations.values()
+        )
 
-    def in_hand(self, hopeful: bool) -> Iterator[tuple[Job, float]]:
-        """Running jobs and the first waiting ones, each with the time until it should end."""
-        estimate = self.estimates.hopeful if hopeful else self.estimates.expected
-        for job in self.running_jobs():
-            yield job, remaining(estimate(job.rule, job.request.runtime), self.now - job.placed_at)
-        for lane in self.lanes.values():
-            for job in itertools.islice(lane.jobs(), MAX_SOURCES):
-                yield job, self.queue_wait + estimate(job.rule, job.request.runtime)
+    def limit(self, venue: Venue, jobs: float = math.inf, width: float = math.inf) -> None:
+        """Note a limit of the site's. What was requested without knowing it may do better in another shape."""
+        lane = self.lane(venue)
+        lane.limited_at = self.now
+        if jobs < lane.most_jobs or width < lane.most_width:
+            self.doubt(a for a in self.allocations.values() if a.venue is venue and (jobs < math.inf or a.bulk > 1))
+            lane.most_jobs, lane.most_width = min(jobs, lane.most_jobs), min(width, lane.most_width)
 
-    def work(self, lane: Lane) -> float:
-        """The GPU-seconds of the lane's jobs that have not started, ready or not."""
-        return lane.waiting_work.seconds(self.estimates) + lane.future_work.seconds(self.estimates)
-
-    def held(self, lane: Lane) -> int:
-        """The width of the lane's allocations that take work, started or not."""
-        return sum(a.width for a in self.allocations.values() if a.venue is lane.venue and a.takes_work)
-
-    def measure_backlog(self, lane: Lane) -> float:
-        # A lane without allocations may use other lanes', which are up to a node wide.
-        lane.backlog = self.work(lane) / (self.held(lane) or lane.venue.width(lane.venue.node))
-        return lane.backlog
+    def doubt(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            allocation.outdated = not allocation.placements
+        self.review_within(0)
 
     def move(self, allocation: Allocation, stage: Stage) -> None:
         allocation.stage, allocation.stage_since = stage, self.now
@@ -112,12 +98,15 @@ class State:
     def forget(self, allocation: Allocation) -> None:
         del self.allocations[allocation.number]
         self.actions.append(Gone(allocation))
-        self.plan_within(0)
+        terms = self.terms
+        if allocation.fault or terms.max_gpus or terms.max_allocations or terms.max_pending or terms.embedded:
+            self.review_within(0)
 
     def drop(self, job: Job, reason: str | None = None, allocation: Allocation | None = None) -> None:
         """Take a waiting job out for good: with a reason as a failure, without as not started."""
-        self.lane(job.venue).remove(job)
-        self.outlook.failed(job.members, will_retry=False)
+        self.take_out(job)
+        self.outlook.failed(job.members, False, self.now)
+        self.review_within(0)
         if job.interruptions:  # what it left behind must be cleaned up
             cause = reason or "it was interrupted, and the run stopped before it could run again"
             self.actions.append(Finish(job, Result(Outcome.FAILED, cause=cause)))

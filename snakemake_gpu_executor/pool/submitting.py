@@ -4,11 +4,10 @@ import re
 from collections.abc import Callable
 
 from snakemake_gpu_executor.cluster import Trouble
-from snakemake_gpu_executor.planning.shapes import Shape
+from snakemake_gpu_executor.policy.model import Allocation, Job, Stage
+from snakemake_gpu_executor.policy.snapshot import Concession
 from snakemake_gpu_executor.pool.actions import Release, Submit
-from snakemake_gpu_executor.pool.admission import admits, can_be_narrower
-from snakemake_gpu_executor.pool.lane import Concession, Lane
-from snakemake_gpu_executor.pool.model import Allocation, Job, Stage
+from snakemake_gpu_executor.pool.experience import Lane
 from snakemake_gpu_executor.pool.state import State
 
 FIRST_BACKOFF = 5.0
@@ -16,9 +15,9 @@ MAX_BACKOFF = 120.0
 
 
 class Submitter:
-    def __init__(self, state: State, exact_shape: Callable[[Job], Shape]) -> None:
+    def __init__(self, state: State, reshape: Callable[[Job], None]) -> None:
         self._state = state
-        self.exact_shape = exact_shape
+        self._reshape = reshape
         self.not_before = 0.0
         self._backoff = FIRST_BACKOFF
 
@@ -52,10 +51,13 @@ class Submitter:
         state.forget(allocation)
         if trouble is Trouble.QUEUE_FULL:
             state.say_once(f"Your submit limit is reached; holding back until there is room: {words}", False, True)
+            ours = [a for a in state.allocations.values() if a.venue is allocation.venue]
+            if submitted := sum(a.stage is not Stage.PLANNED for a in ours):
+                state.limit(allocation.venue, jobs=submitted)
             self.back_off()
         elif trouble is Trouble.WRONG_ROUTE:
             lane = state.lane(allocation.venue)
-            self._reject(lane, list(lane.jobs()), f"The scheduler refused its allocation: {words}")
+            self._reject(lane, state.waiting_jobs(lane.venue), f"The scheduler refused its allocation: {words}")
         else:
             self.too_large(allocation, words)
 
@@ -76,9 +78,9 @@ class Submitter:
         lane = state.lane(allocation.venue)
         concession = self._next_concession(lane, allocation, words)
         if concession is None:
-            shapes = {job.shape for job in allocation.sized_for}
-            longest = max((job.time_needed for job in allocation.sized_for), default=0)
-            alike = [job for job in lane.jobs() if job.shape in shapes and job.time_needed >= longest]
+            shapes = {kind.shape for kind in allocation.sized_for}
+            longest = max((kind.limit for kind in allocation.sized_for), default=0)
+            alike = [j for j in state.waiting_jobs(lane.venue) if j.shape in shapes and j.kind.limit >= longest]
             self._reject(lane, alike, f"The scheduler will not run {allocation.spec.describe()}: {words}")
             return
         lane.concessions.add(concession)
@@ -88,10 +90,8 @@ class Submitter:
         )
         self._drop_planned(lane)
         if concession is Concession.MEMORY:
-            for job in list(lane.jobs()):
-                lane.remove(job)
-                job.shape = self.exact_shape(job)
-                lane.add(job)
+            for job in state.waiting_jobs(lane.venue):
+                self._reshape(job)
 
     def _next_concession(self, lane: Lane, allocation: Allocation, words: str) -> Concession | None:
         choices = list(Concession)
@@ -99,22 +99,21 @@ class Submitter:
             choices.reverse()
         elif re.search(r"GRES|gpus? per (job|user)", words) and not re.search("mem|cpu", words, re.IGNORECASE):
             choices.insert(0, Concession.WIDTH)
-        if not can_be_narrower(self._state, allocation.venue):
+        if allocation.venue.least_worth:
             choices = [choice for choice in choices if choice is not Concession.WIDTH]
         return next((choice for choice in choices if choice not in lane.concessions), None)
 
     def _reject(self, lane: Lane, jobs: list[Job], reason: str) -> None:
         state = self._state
         self._drop_planned(lane)
-        held = [a for a in state.allocations.values() if a.stage is Stage.RUNNING]
         for job in jobs:
-            if not any(a.ledger.could_hold(job.shape, job.request.route) and admits(state, a, job) for a in held):
+            if not state.has_host(job, [Stage.RUNNING]):
                 state.drop(job, reason)
-        if lane.queues:
+        if state.waiting_jobs(lane.venue) or not jobs:
             self.back_off()
 
     def _drop_planned(self, lane: Lane) -> None:
         for other in list(self._state.allocations.values()):
             if other.venue is lane.venue and other.stage is Stage.PLANNED:
                 self._state.release(other, "replanned")
-        self._state.plan_within(0)
+        self._state.review_within(0)

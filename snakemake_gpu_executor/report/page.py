@@ -4,8 +4,10 @@ from typing import Any
 
 import jinja2
 
+from snakemake_gpu_executor import yardstick
 from snakemake_gpu_executor.history import History
 from snakemake_gpu_executor.report import timeline
+from snakemake_gpu_executor.report.rules import advice_on_idleness
 from snakemake_gpu_executor.units import format_duration
 
 
@@ -21,5 +23,7 @@ def render(history: History, state: str, now: float, rules: list[dict[str, Any]]
         state=state,
         totals=history.totals(now),
         rules=rules,
+        comparison=yardstick.in_words(history, now),
+        idleness=advice_on_idleness(history, now),
         timeline=timeline.build(history, now),
     )

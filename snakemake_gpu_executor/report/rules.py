@@ -6,14 +6,14 @@ from collections import defaultdict
 from typing import Any
 
 from snakemake_gpu_executor.history import History, JobRecord
-from snakemake_gpu_executor.planning.shapes import round_up
+from snakemake_gpu_executor.policy.shapes import round_up
 from snakemake_gpu_executor.units import format_duration
 
 HEADROOM = 1.5
 MOST_SHARERS = 8
 BUSY_PERCENT = 70
 WELL_SAMPLED = 10  # seconds; a shorter job may do all its work between two samples
-SHORT = 600  # a declared runtime up to this does no harm
+MUCH_IDLE = 0.1
 
 
 def summarise(history: History, now: float) -> list[dict[str, Any]]:
@@ -49,15 +49,43 @@ def _summary(rule: str, jobs: list[JobRecord], now: float) -> dict[str, Any]:
     }
 
 
+def advice_on_idleness(history: History, now: float) -> list[str]:
+    """Names the largest part of the GPU time that was held and not used, if that is much."""
+    totals, starts = history.totals(now), defaultdict(list)
+    held, used = 3600 * totals["gpu_hours_held"], 3600 * totals["gpu_hours_used"]
+    if held - used <= MUCH_IDLE * held:
+        return []
+    for job in history.jobs.values():
+        for start in job.starts:
+            starts[start.allocation].append((start, job.gpus))
+    starting = sum(gpus * ((s.began or s.ended or now) - s.placed) for alike in starts.values() for s, gpus in alike)
+    empty = 0.0
+    for allocation in (a for a in history.allocations.values() if a.started is not None):
+        gpus, at = sum(allocation.nodes.values()), allocation.started or 0.0
+        for placed, ended in sorted((start.placed, start.ended or now) for start, _ in starts[allocation.number]):
+            empty, at = empty + gpus * max(placed - at, 0), max(at, ended)
+        empty += gpus * max(allocation.held_until(now) - at, 0)
+    causes = {
+        "jobs were starting. Fewer and longer jobs would use more of it": starting,
+        "allocations were empty, between jobs. --gpu-prefer cost gives them back at once": empty,
+        "other jobs of the allocation still ran. On shared nodes, --gpu-prefer cost asks for narrower ones": (
+            held - used - starting - empty
+        ),
+    }
+    return [
+        f"{1 - used / held:.0%} of the GPU time held was idle, most of all while {max(causes, key=causes.__getitem__)}."
+    ]
+
+
 def advice(rule: dict[str, Any]) -> list[str]:
     found = []
     asked, longest = rule["runtime_requested"], rule["runtime_longest"]
     if longest is not None:
-        minutes = max(math.ceil(2 * longest / 60), 5)
+        minutes = max(math.ceil(2 * longest / 60), 1)
         ran = f"longest run {format_duration(longest)}"
         if asked is None and rule["gpus"]:
             found.append(f"{ran}, and no runtime declared: try runtime={minutes}, which queues sooner.")
-        elif asked and (asked > max(4 * longest, SHORT) or asked < 1.1 * longest):
+        elif asked and (asked > max(4 * longest, 60 * minutes) or asked < 1.1 * longest):
             found.append(f"{ran} of {format_duration(asked)} declared: try runtime={minutes}.")
     asked, peak = rule["mem_mb_requested"], rule["mem_mb_peak"]
     if asked and peak and (asked > max(3 * peak, 2000) or asked < peak):

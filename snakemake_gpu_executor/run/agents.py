@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from snakemake_gpu_executor import mailbox
 from snakemake_gpu_executor.cluster import Grant, GrantedNode, Size
 from snakemake_gpu_executor.mailbox import Record
-from snakemake_gpu_executor.pool.model import Allocation, Outcome, Result, Stage
+from snakemake_gpu_executor.policy.model import Allocation, Outcome, Result, Stage
 from snakemake_gpu_executor.run.retrying import Retrying
 from snakemake_gpu_executor.schedulers.base import JobRef, Submission
 

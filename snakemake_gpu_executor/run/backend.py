@@ -1,4 +1,4 @@
-"""From the settings to a scheduler, a policy and a way to read resources."""
+"""From the settings to a scheduler, the policy's terms and a way to read resources."""
 
 import functools
 import math
@@ -12,9 +12,9 @@ from dataclasses import dataclass, fields, replace
 from snakemake_gpu_executor import devices, hostlist, units
 from snakemake_gpu_executor.cluster import Partition, Size
 from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.planning.fitting import fit
-from snakemake_gpu_executor.planning.policy import Policy
-from snakemake_gpu_executor.planning.shapes import Shape, Venue
+from snakemake_gpu_executor.policy.fitting import fit
+from snakemake_gpu_executor.policy.shapes import Shape, Venue
+from snakemake_gpu_executor.policy.terms import PRICES, Terms
 from snakemake_gpu_executor.resources.parse import Dialect
 from snakemake_gpu_executor.resources.request import Request, Route
 from snakemake_gpu_executor.schedulers import embedded, host_for
@@ -44,7 +44,7 @@ NO_GPUS = {
 class Backend:
     name: str
     scheduler: Scheduler
-    policy: Policy
+    terms: Terms
     dialect: Dialect
     settings: ExecutorSettings
     size: Size | None = None  # of the local machine
@@ -70,11 +70,11 @@ class Backend:
         has_gpus = any(kind.gpus for partition in partitions for kind in partition.nodes)
         if request.gpus and not has_gpus and self.name in NO_GPUS and not self.settings.current_allocation:
             raise GpuError(f"gpus={request.gpus}, but {NO_GPUS[self.name]}")
-        return fit(request, partitions, self.policy, exact_memory)
+        return fit(request, partitions, self.terms, exact_memory)
 
     def localise(self, request: Request) -> Request:
         """An allocation that is already there has made the choices of partition, account and so on."""
-        if not self.policy.embedded:
+        if not self.terms.embedded:
             return request
         return replace(request, route=Route(gpu_model=request.route.gpu_model if self.name == "slurm" else None))
 
@@ -130,12 +130,12 @@ def scheduler_for(name: str, settings: ExecutorSettings) -> Scheduler:
 
 
 def create(name: str, settings: ExecutorSettings, jobs: float = math.inf, cores: int = 0) -> Backend:
-    policy = _policy(settings, jobs)
+    terms = _terms(settings, jobs)
     excluded = frozenset(hostlist.expand(settings.exclude or ""))
     dialect = Dialect(name, Route(qos=settings.qos, reservation=settings.reservation, exclude=excluded))
     if settings.devices is not None and name != "local":
         raise GpuError(f"--gpu-devices is for the local backend, and this is {name}. Remove one of the two.")
-    in_place = Policy(embedded=True, max_reruns=policy.max_reruns, agent_timeout=policy.agent_timeout)
+    in_place = Terms(embedded=True, max_reruns=terms.max_reruns, agent_timeout=terms.agent_timeout)
     if name == "local":
         tokens = _local_devices(settings)[: settings.max_gpus]
         granted = _current_allocation("slurm", settings).nodes[0].mem_mb if settings.current_allocation else 0
@@ -150,9 +150,9 @@ def create(name: str, settings: ExecutorSettings, jobs: float = math.inf, cores:
     if isinstance(scheduler, LsfCli):
         site = scheduler.conventions
         dialect = replace(dialect, lsf_unit_mb=site.reserve_unit_mb, lsf_mem_per_slot=site.mem_scope == "slot")
-        if policy.partitions:
-            dialect = replace(dialect, route=replace(dialect.route, partition=",".join(policy.partitions)))
-    return Backend(name, scheduler, policy, dialect, settings)
+        if terms.partitions:
+            dialect = replace(dialect, route=replace(dialect.route, partition=",".join(terms.partitions)))
+    return Backend(name, scheduler, terms, dialect, settings)
 
 
 def _local_devices(settings: ExecutorSettings) -> list[str]:
@@ -173,13 +173,14 @@ def _current_allocation(name: str, settings: ExecutorSettings) -> Partition:
     return embedded.as_partition(grant.nodes, max((kind.threads_per_core for kind in kinds), default=1))
 
 
-def _policy(settings: ExecutorSettings, jobs: float) -> Policy:
+def _terms(settings: ExecutorSettings, jobs: float) -> Terms:
     for field in fields(settings):
         value = getattr(settings, field.name)
         if type(value) in (int, float) and not (value > 0 or (value == 0 and field.name in MAY_BE_ZERO)):
             least = "0 or more" if field.name in MAY_BE_ZERO else "more than 0"
             raise GpuError(f"{flag(field.name)} is {value}. Give {least}.")
-    return Policy(
+    return Terms(
+        prices=PRICES[settings.prefer],
         max_allocations=settings.max_allocations,
         max_gpus=settings.max_gpus,
         max_pending=settings.max_pending,

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import psutil
 
-from snakemake_gpu_executor import journal
+from snakemake_gpu_executor import journal, yardstick
 from snakemake_gpu_executor.cluster import Grant, Phase
 from snakemake_gpu_executor.folders import RunFolder
 from snakemake_gpu_executor.history import History, describe_devices, printable
 from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.policy.model import Allocation, Result
 from snakemake_gpu_executor.pool.actions import Notice
-from snakemake_gpu_executor.pool.model import Allocation, Result
+from snakemake_gpu_executor.pool.experience import Lane
 from snakemake_gpu_executor.run.backend import Backend
 from snakemake_gpu_executor.run.submissions import in_words
 from snakemake_gpu_executor.run.tickets import Ticket
@@ -47,7 +48,7 @@ class Chronicle:
             "run",
             format=journal.FORMAT,
             backend=backend.name,
-            embedded=backend.policy.embedded,
+            embedded=backend.terms.embedded,
             host=socket.gethostname(),
             pid=os.getpid(),
             process_started=psutil.Process().create_time(),
@@ -73,7 +74,7 @@ class Chronicle:
 
     def submitted(self, allocation: Allocation, job_id: str) -> None:
         self.journal.add("submitted", allocation=allocation.number, job_id=job_id)
-        if not self._backend.policy.embedded:
+        if not self._backend.terms.embedded:
             self._say(
                 f"Allocation {allocation.number} requested as job {job_id}: {allocation.spec.describe()}.",
                 False,
@@ -85,10 +86,18 @@ class Chronicle:
             self._pending_reasons[allocation.number] = status.reason
             self.journal.add("pending", allocation=allocation.number, reason=status.reason)
 
-    def granted(self, allocation: Allocation, grant: Grant, waited: float) -> None:
+    def granted(self, allocation: Allocation, grant: Grant, waited: float, lane: Lane) -> None:
         nodes = {node.name: node.size.gpus for node in grant.nodes}
         left = None if math.isinf(grant.seconds_left) else grant.seconds_left
         self.journal.add("granted", allocation=allocation.number, job_id=grant.job_id, nodes=nodes, seconds_left=left)
+        most_gpus = min(lane.most_width, lane.venue.capacity, self._backend.terms.max_gpus or math.inf)
+        self.journal.add(
+            "queue",
+            for_gpus=allocation.for_gpus,
+            wait=None if allocation.was_held_up else round(waited, 3),
+            most_gpus=max(most_gpus, lane.peak[1]) if allocation.for_gpus else None,
+            most_jobs=None if math.isinf(lane.most_jobs) else lane.most_jobs,
+        )
         where = f"{', '.join(nodes)} with {plural(sum(nodes.values()), 'GPU')}"
         self._say(f"Allocation {allocation.number} started on {where}, after {format_duration(waited)}.", False)
 
@@ -113,6 +122,7 @@ class Chronicle:
             attempt=ticket.attempt,
             gpus=float(request.fraction or request.gpus),
             tasks=request.tasks,
+            gpus_alone=max(job.shape.gpus, job.venue.whole_node_gpus * len(job.shape.parts)),
             cpus=job.shape.cpus_per_task * request.tasks,
             mem_mb=request.mem_mb,
             runtime=request.runtime,
@@ -144,6 +154,7 @@ class Chronicle:
     def finished(self) -> None:
         self.journal.add("finished")
         self.journal.flush()
-        for line in History(self._run).summary(time.time()):
+        history, now = History(self._run), time.time()
+        for line in [*history.summary(now), *yardstick.in_words(history, now)]:
             self._say(line, False)
         self._say("For the timeline and advice: snakemake-gpu report", False)

@@ -9,18 +9,19 @@ from functools import partial
 from pathlib import Path
 
 from snakemake_gpu_executor import mailbox
-from snakemake_gpu_executor.cluster import Size, Status, Trouble
+from snakemake_gpu_executor.cluster import Status, Trouble
 from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.folders import RunFolder
+from snakemake_gpu_executor.folders import MEMORY, RunFolder
 from snakemake_gpu_executor.history import PULSE, describe_devices
 from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.policy.model import BEFORE_START, Allocation, Outcome, Result, Stage
 from snakemake_gpu_executor.pool import actions
-from snakemake_gpu_executor.pool.model import BEFORE_START, Allocation, Outcome, Result, Stage
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.run import housekeeping, submissions, teardown
 from snakemake_gpu_executor.run.agents import Contact, grant_from, result_from
 from snakemake_gpu_executor.run.backend import Backend
 from snakemake_gpu_executor.run.chronicle import Chronicle, tail
+from snakemake_gpu_executor.run.memory import Memory
 from snakemake_gpu_executor.run.retrying import Retrying
 from snakemake_gpu_executor.run.threads import Call, Errands, OutputWatch
 from snakemake_gpu_executor.run.tickets import Owner, Ticket
@@ -29,11 +30,14 @@ from snakemake_gpu_executor.schedulers.commands import Unavailable
 
 STOP_POLL = 0.25
 BEAT = 5.0
+REMEMBER_EVERY = 600.0  # so that a run that is killed still teaches the next
 HURRIED_EXIT, CALM_EXIT = 3.0, 20.0
 
 
 class Driver:
-    def __init__(self, backend: Backend, owner: Owner, environ: Mapping[str, str], patience: float) -> None:
+    def __init__(
+        self, backend: Backend, owner: Owner, environ: Mapping[str, str], patience: float, memory: Memory
+    ) -> None:
         self._backend, self._owner, self._environ, self._patience = backend, owner, environ, patience
         self.run = housekeeping.new_folder()
         housekeeping.create(self.run)
@@ -42,7 +46,8 @@ class Driver:
             self._logs = RunFolder(Path(backend.settings.logdir).absolute() / self.run.name)
             self._logs.path.mkdir(mode=0o700, parents=True)
             self._logs.logs.mkdir()
-        self.pool = Pool(backend.policy, time.monotonic, lambda job: backend.fit(job.request, True)[1])
+        self.pool = Pool(backend.terms, time.monotonic, lambda job: backend.fit(job.request, True)[1], memory.of_queue)
+        self._memory, self._remember_at = memory, time.monotonic() + REMEMBER_EVERY
         self._chronicle = Chronicle(self.run, backend, owner.say)
         self._inbox: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._contacts: dict[int, Contact] = {}
@@ -129,7 +134,8 @@ class Driver:
         for record in contact.receive(now):
             self.pool.agent_is_alive(allocation)
             if record["type"] == "hello" and allocation.stage in BEFORE_START:
-                self._chronicle.granted(allocation, grant := grant_from(record), now - contact.submitted_at)
+                grant, lane = grant_from(record), self.pool.state.lane(allocation.venue)
+                self._chronicle.granted(allocation, grant, now - contact.submitted_at, lane)
                 self.pool.agent_started(allocation, grant)
                 contact.pinged_at = now
                 contact.send(now, {"type": "ping"})
@@ -208,20 +214,19 @@ class Driver:
         scheduler = self._backend.scheduler
         try:
             by_name = scheduler.status(list(refs.values()))
-            free = scheduler.free_nodes() if query.free_nodes else None
         except Unavailable as error:
             self.post(partial(self.pool.unanswered, str(error)))
         else:
             statuses = {number: by_name[ref.name] for number, ref in refs.items() if ref.name in by_name}
-            self.post(partial(self._answered, query, statuses, free))
+            self.post(partial(self._answered, query, statuses))
 
-    def _answered(self, query: actions.Query, statuses: dict[int, Status], free: dict[str, Size] | None) -> None:
+    def _answered(self, query: actions.Query, statuses: dict[int, Status]) -> None:
         for allocation in query.allocations:
             if contact := self._contacts.get(allocation.number):
                 self._listen(contact)  # an agent's last words come before the news of its end
             if allocation.stage is Stage.UNSURE and allocation.number in statuses:
                 self._chronicle.submitted(allocation, statuses[allocation.number].job_id)
-        self.pool.answered(query, statuses, free)
+        self.pool.answered(query, statuses)
         for allocation in query.allocations:
             self._chronicle.status(allocation)
 
@@ -250,11 +255,20 @@ class Driver:
         if result.outcome is Outcome.SUCCEEDED:
             tell = partial(self._telling.add, partial(self._owner.succeeded, ticket))
             self._outputs.add(report["outputs"], tell)
+            if ticket.keys and not ticket.job.interruptions:  # else it may have resumed from a checkpoint
+                self._memory.note_run(ticket.keys, result.seconds, ticket.job.request.runtime)
+            if time.monotonic() > self._remember_at:
+                self._remember()
         else:
             assert ticket.log
             where, log = describe_devices(list(result.devices), ticket.nodes), ticket.log
             summary = f"Failed on {where} (allocation {ticket.allocation}): {result.cause}."
             self._telling.add(lambda: self._owner.failed(ticket, f"{summary}\n{tail(log)}"))
+
+    def _remember(self) -> None:
+        self._remember_at = time.monotonic() + REMEMBER_EVERY
+        self._memory.note_waits(self.pool.state.lanes.values())
+        self._memory.save(self.run.path.parents[1] / MEMORY.name)
 
     def _shut_down(self) -> None:
         contacts = list(self._contacts.values())
@@ -280,5 +294,6 @@ class Driver:
                 "to make sure, run `snakemake-gpu cancel`.",
                 True,
             )
+        self._remember()
         with contextlib.suppress(OSError):
             self._chronicle.finished()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from snakemake_gpu_executor import mailbox
 from snakemake_gpu_executor.folders import RunFolder, safe_name
-from snakemake_gpu_executor.pool.model import Allocation
+from snakemake_gpu_executor.policy.model import Allocation
 from snakemake_gpu_executor.run.backend import Backend
 from snakemake_gpu_executor.schedulers.base import AgentConfig, Submission
 
@@ -19,7 +19,7 @@ def describe(allocation: Allocation, run: RunFolder, backend: Backend, environ: 
 
 
 def in_words(allocation: Allocation, backend: Backend) -> str:
-    if backend.policy.embedded:
+    if backend.terms.embedded:
         return "this machine" if backend.name == "local" else "the job that Snakemake runs in"
     return allocation.spec.describe()
 
@@ -48,7 +48,7 @@ def prepare(submission: Submission, run: RunFolder, backend: Backend) -> None:
     config = AgentConfig(
         backend=backend.name,
         run=run.name,
-        size=backend.size if backend.policy.embedded else spec.size,
+        size=backend.size if backend.terms.embedded else spec.size,
         gpu_model=spec.route.gpu_model,
         other_gres=spec.route.gres,
         walltime=None if math.isinf(spec.walltime) else spec.walltime,

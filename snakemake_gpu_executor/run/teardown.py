@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from snakemake_gpu_executor.cluster import Phase
 from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.pool.model import Stage
+from snakemake_gpu_executor.policy.model import Stage
 from snakemake_gpu_executor.run.agents import Contact
 from snakemake_gpu_executor.run.backend import Backend
 
@@ -32,7 +32,7 @@ def see_off(
 
     def is_leaving(contact: Contact) -> bool:
         allocation = contact.allocation
-        if backend.policy.embedded:
+        if backend.terms.embedded:
             return time.monotonic() - began < patience - 1
         has_agent = allocation.started_at is not None and not allocation.jobs and not allocation.fault
         return has_agent and time.monotonic() - began < OWN_EXIT

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from snakemake_gpu_executor import history
 from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.policy.model import Job
 from snakemake_gpu_executor.pool.actions import Start
-from snakemake_gpu_executor.pool.model import Job
+from snakemake_gpu_executor.run.memory import Keys
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Ticket:
     inputs: list[str]
     outputs: list[str]
     may_launch_unseen: bool = False  # through srun or mpirun
+    keys: Keys | None = None  # under which its runtime is remembered
     log: Path | None = None
     nodes: list[str] = field(default_factory=list)
     allocation: str = ""

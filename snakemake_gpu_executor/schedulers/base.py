@@ -84,10 +84,6 @@ class Scheduler(abc.ABC):
         """The environment without what would mislead the scheduler, such as an outer job's variables."""
         return environ
 
-    def free_nodes(self) -> dict[str, Size]:
-        """What is free on each node, as far as the scheduler tells."""
-        return {}
-
     def version(self) -> str:
         return ""
 

@@ -17,7 +17,7 @@ from tests.harness import wait_for
 
 HAS_PYSLURM = importlib.util.find_spec("pyslurm") is not None
 needs_pyslurm = pytest.mark.skipif(not HAS_PYSLURM, reason="pyslurm cannot be imported")
-SPEC = AllocationSpec(Route(), nodes=2, size=Size(4, 3, 5000), walltime=1800, min_walltime=600)
+SPEC = AllocationSpec(Route(), nodes=2, size=Size(4, 3, 5000), walltime=1800)
 CLIENTS = [
     pytest.param(("slurm", "cli"), marks=pytest.mark.slurm, id="sbatch"),
     pytest.param(("slurm", "api"), marks=[pytest.mark.slurm, needs_pyslurm], id="pyslurm"),
@@ -106,9 +106,8 @@ def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):
 
 def test_a_request_over_the_time_limit_is_known_never_to_start(slurm, monkeypatch):
     client = Client(slurm(), "cli", monkeypatch)
-    job = client.submit("endless", replace(SPEC, walltime=90000, min_walltime=90000))
+    job = client.submit("endless", replace(SPEC, walltime=90000))
     wait_for(lambda: client.scheduler.status([job])["endless"].obstacle is Obstacle.NEVER)
-    assert client.scheduler.free_nodes() == dict.fromkeys(("n1", "n2"), Size(4, 16, 64000))
 
 
 @needs_pyslurm

@@ -314,7 +314,7 @@ def test_stopping_finishes_running_jobs_and_leaves_waiting_ones_untouched(on_clu
     assert not on_cluster.seen("waiting")
     assert "running-0" in on_cluster.outputs()
     assert (on_cluster.path / "out/waiting-0").read_text() == "precious"
-    assert len(on_cluster.history().allocations) == 1
+    assert len(on_cluster.history().allocations) == len(allocations(on_cluster.seen()))
     assert not on_cluster.site.live()
 
 

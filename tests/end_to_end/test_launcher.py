@@ -110,6 +110,6 @@ def test_unusual_nodes_pack_fully(slurm, cluster):
         odd=(2, "gpus=1, cpus_per_task=3, mem_mb=2000", "probe meet=4"),
         pair=(1, "tasks=2, gpus_per_task=1", "snakemake-gpu launch probe meet=4"),
     )
-    project.run()
+    project.run("--gpu-gpus-per-node", "4")
     assert most_at_once(project.seen()) == 3
     assert len(project.site.jobs()) == 1

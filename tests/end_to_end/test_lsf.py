@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import assert_no_gpu_held_twice
 
-WORK = (2, "gpus=1, cpus_per_gpu=2, mem_mb=16000, runtime=30", "probe meet=2")
+WORK = (2, "gpus=1, cpus_per_gpu=2, mem_mb=16000, runtime=2", "probe meet=2")
 
 
 def options(project):
@@ -25,9 +25,9 @@ def test_a_submission_has_the_documented_form(lsf):
     assert submitted == {
         "-rn": True,
         "-n": "4",
-        "-R": ["select[(hname!='n1') && (mem>100)] span[hosts=1] rusage[mem=32768]"],
+        "-R": ["select[(hname!='n1') && (mem>100)] span[hosts=1] rusage[mem=33168]"],
         "-gpu": "num=2/host:j_exclusive=yes:mode=shared:aff=no:gmem=20000M:gmodel=NVIDIAA100_SXM4_80GB",
-        "-W": "35",
+        "-W": "4",
         "-q": "long",
         "-P": "p1",
         "-G": "team",
@@ -40,14 +40,14 @@ def test_the_older_rusage_form(lsf, client):
     project = lsf().rules(work=WORK)
     project.run("--gpu-lsf-syntax", "rusage", "--gpu-client", client)
     assert "-gpu" not in options(project)
-    assert options(project)["-R"] == ["span[hosts=1] rusage[mem=32768:ngpus_physical=2]"]
+    assert options(project)["-R"] == ["span[hosts=1] rusage[mem=33168:ngpus_physical=2]"]
 
 
 def test_memory_follows_lsf_conf(lsf):
     conf = 'LSF_UNIT_FOR_LIMITS=GB  # sizes\nRESOURCE_RESERVE_PER_TASK=Y\nLSB_RESOURCE_ENFORCE="cpu memory"'
     project = lsf(conf=conf, unit_mb=1024, per_task=True).rules(work=WORK)
     project.run()
-    assert (options(project)["-R"], options(project)["-M"]) == (["span[hosts=1] rusage[mem=8]"], "32")
+    assert (options(project)["-R"], options(project)["-M"]) == (["span[hosts=1] rusage[mem=8.1]"], "33")
     assert project.site.jobs()[0]["gpus"] == 2
 
 
@@ -96,7 +96,7 @@ def test_the_api_refuses_what_it_cannot_express(lsf):
 
 
 def test_the_api_packs_a_burst(lsf):
-    project = lsf().rules(work=(32, "gpus=1", "probe meet=8"))
+    project = lsf().rules(work=(32, "gpus=1, runtime=2", "probe meet=8"))
     project.run("--gpu-client", "api")
     assert [job["options"]["api"] for job in project.site.jobs()] == [True, True]
     assert_no_gpu_held_twice(project.seen())

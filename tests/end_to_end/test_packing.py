@@ -10,7 +10,7 @@ from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once
 
 def test_a_burst_fills_every_gpu_in_at_most_two_allocations(anywhere):
     width = anywhere.site.gpus
-    anywhere.rules(work=(32, "gpus=1", f"probe meet={width}")).run()
+    anywhere.rules(work=(32, "gpus=1, runtime=2", f"probe meet={width}")).run()
     seen = anywhere.seen()
     assert len(seen) == 32
     assert all(len(job.gpus) == 1 for job in seen)
@@ -82,7 +82,7 @@ def test_fresh_steps_give_each_job_a_step(slurm):
 def test_caps_bind_gpu_jobs_only_and_say_so(slurm, flag, value, width):
     project = slurm().rules(
         work=(2 * width, "gpus=1, runtime=2", f"probe meet={width} until=cpu-ran"),
-        cpu=(1, "runtime=60", "probe && touch cpu-ran"),
+        cpu=(1, "runtime=1", "probe && touch cpu-ran"),
     )
     output = project.run(flag, str(value))
     assert most_at_once(project.seen("work")) == width
@@ -105,7 +105,7 @@ def test_undeclared_time_and_memory_are_what_sbatch_would_give(slurm):
     (job,) = project.site.jobs()
     assert job["TimeLimit"] == "00:45:00"
     assert job["NumCPUs"] == project.seen()[0].env["SLURM_CPUS_PER_TASK"] == "2"
-    assert 6000 < int(job["MinMemoryNode"].removesuffix("M").replace("7G", "7168")) <= 8000
+    assert 6000 < int(job["MinMemoryNode"].removesuffix("M")) <= 6500
 
 
 def test_a_job_whose_runtime_is_the_partitions_limit_runs_and_its_successor_follows(slurm):

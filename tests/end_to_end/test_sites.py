@@ -35,7 +35,7 @@ def test_every_spelling_of_a_gpu_is_packed_together(slurm):
         'slurm_extra="--gpus-per-node 1", tasks=-1',
         'lsf_extra="-gpu num=1", tasks_per_gpu=0',
     ]
-    project = slurm().rules(**{f"r{i}": (1, text, "probe meet=8") for i, text in enumerate(spellings)})
+    project = slurm().rules(**{f"r{i}": (1, f"{text}, runtime=1", "probe meet=8") for i, text in enumerate(spellings)})
     project.run()
     assert [len(job.gpus) for job in project.seen()] == [1] * 8
     assert len(project.site.jobs()) == 2
@@ -71,6 +71,7 @@ def test_whole_nodes_are_filled_and_short_cpu_rules_use_their_spare_cores(slurm)
             shell: "probe wide{wildcards.i} meet=4 until=cpu0"
         rule cpu:
             output: touch("cpu{i}")
+            resources: runtime=1
             shell: "probe cpu{wildcards.i}"
         """
     )
@@ -100,9 +101,9 @@ def test_a_partition_that_fits_and_is_open_is_chosen_and_named(slurm):
 
 
 def test_a_list_of_partitions_keeps_the_smaller_nodes_eligible(slurm):
-    project = slurm(**SEVERAL).rules(work=(6, 'gpus=1, runtime=20, slurm_partition="long,short"', "probe meet=6"))
+    project = slurm(**SEVERAL).rules(work=(6, 'gpus=1, runtime=29, slurm_partition="long,short"', "probe meet=6"))
     project.add_program("sbatch", f'echo "$@" >> submitted; exec {shutil.which("sbatch")} "$@"')
-    project.run()
+    project.run("--gpu-max-allocations", "3")
     assert {job.node for job in project.seen()} == {"n2", "n3"}
     for line in (project.path / "submitted").read_text().splitlines():
         assert {"--partition=long,short", "--gres=gpu:2", "--time=30"} <= set(line.split())
@@ -130,7 +131,7 @@ def test_a_strict_site_with_accounts_gres_only_and_limits_for_each_gpu(slurm):
             slurm.log_user("at most 2 CPUs and 8000 MB of memory for each GPU"); return slurm.ERROR
         end"""
     )
-    project.rules(work=(4, "gpus=1, cpus_per_gpu=2, mem_mb=8000", "probe meet=4"))
+    project.rules(work=(4, "gpus=1, cpus_per_gpu=2, mem_mb=8000, runtime=2", "probe meet=4"))
     output = project.run("--default-resources", "slurm_account=lab")
     assert "at most 2 CPUs and 8000 MB" in output
     assert [job["Account"] for job in project.site.jobs()] == ["lab"]

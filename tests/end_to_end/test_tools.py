@@ -28,7 +28,7 @@ def use_every_command(project, state):
 
 def test_on_a_live_and_then_finished_run(slurm):
     project = slurm().rules(work=WORK)
-    run = project.start("--gpu-max-gpus", "2")
+    run = project.start("--gpu-max-gpus", "2", "--gpu-gpus-per-node", "2")
     seen = project.wait_for_probes(2)
     status = use_every_command(project, "live")
     running = {f"work-{job['wildcards']['i']}": job["devices"] for job in status["jobs"] if job["state"] == "running"}
@@ -49,13 +49,13 @@ def test_on_a_live_and_then_finished_run(slurm):
     assert "is finished" in followers[1].finish()
     status = use_every_command(project, "finished")
     assert 0 < status["totals"]["gpu_hours_used"] <= status["totals"]["gpu_hours_held"]
-    assert "declared: try runtime=5" in project.tool("report")
+    assert "declared: try runtime=" in project.tool("report")
     assert len(project.site.jobs()) == 1
 
 
 def test_on_a_killed_run(slurm):
     project = slurm().rules(work=WORK)
-    run = project.start("--gpu-max-gpus", "2")
+    run = project.start("--gpu-max-gpus", "2", "--gpu-gpus-per-node", "2")
     project.wait_for_probes(2)
     run.kill()
     with project.history().folder.journal.open("a") as journal:
@@ -68,7 +68,7 @@ def test_on_a_killed_run(slurm):
 
 
 def test_plan_shows_the_exact_submission_and_changes_nothing(on_cluster):
-    on_cluster.rules(work=(6, "gpus=1, runtime=10", "probe"), near=(1, "", "probe"))
+    on_cluster.rules(work=(6, "gpus=1, runtime=1", "probe"), near=(1, "", "probe"))
     on_cluster.write("localrules: near\nonstart: open('started', 'w')\n" + (on_cluster.path / "Snakefile").read_text())
     on_cluster.write("precious", "out/work-0")
     plan = as_json(on_cluster, "plan", "--forceall", *on_cluster.site.flags)

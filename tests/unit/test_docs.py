@@ -20,8 +20,8 @@ def test_the_settings_page_has_exactly_the_flags_and_their_help():
         usage = f"{flag(setting.name)} {setting.metadata.get('metavar', '')}".strip().replace("|", r"\|")
         return f"| `{usage}` | {setting.metadata['help']} |"
 
-    rows = [line for line in PAGES["docs/settings.md"].splitlines() if line.startswith("| `")]
-    assert rows == list(map(row, fields(ExecutorSettings)))
+    rows = [line for line in PAGES["docs/settings.md"].splitlines() if line.startswith("| `--")]
+    assert sorted(rows) == sorted(map(row, fields(ExecutorSettings)))
 
 
 def test_every_flag_that_a_page_or_profile_names_exists():

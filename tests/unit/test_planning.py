@@ -6,45 +6,19 @@ from hypothesis import strategies as st
 
 from snakemake_gpu_executor.cluster import GrantedNode, NodeKind, Partition, Size
 from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.planning import solver
-from snakemake_gpu_executor.planning.fitting import WORKER_MB, fit
-from snakemake_gpu_executor.planning.ledger import Ledger
-from snakemake_gpu_executor.planning.packing import Item, Problem, greedy, total
-from snakemake_gpu_executor.planning.policy import Policy
-from snakemake_gpu_executor.planning.shapes import round_up
+from snakemake_gpu_executor.policy.fitting import WORKER_MB, fit
+from snakemake_gpu_executor.policy.ledger import Ledger
+from snakemake_gpu_executor.policy.shapes import round_up
+from snakemake_gpu_executor.policy.terms import Terms
 from snakemake_gpu_executor.resources.request import Request, Route
 
 NODE = Size(8, 32, 128000)
 KIND = NodeKind(frozenset({"a", "b", "c"}), NODE.cpus, NODE.mem_mb, (("a100", NODE.gpus),))
 seeded = settings(derandomize=True, deadline=None, database=None)
-sizes = st.builds(Size, st.integers(1, 8), st.sampled_from([1, 4, 20]), st.sampled_from([1000, 16000, 70000]))
 
 
-def shape_of(policy=None, partition=None, **request):
-    return fit(Request(**request), [partition or Partition("p", (KIND,))], policy or Policy())[1]
-
-
-@settings(seeded, max_examples=60)
-@given(st.lists(st.tuples(sizes, st.sampled_from([60, 600, 900, 7200])), min_size=1, max_size=25), st.booleans())
-def test_packings_hold_every_item_and_the_solver_is_never_worse(items, whole_nodes):
-    problem = Problem([Item(*item, number) for number, item in enumerate(items)], NODE, whole_nodes)
-    plans = greedy(problem), solver.best_packing(problem)
-    for bins in plans:
-        assert sorted(item.number for bin in bins for item in bin) == list(range(len(items)))
-        assert all(NODE.holds(total(item.size for item in bin)) for bin in bins)
-    assert problem.cost(plans[1]) <= problem.cost(plans[0])
-
-
-def test_the_solver_saves_a_node_that_the_greedy_plan_wastes():
-    problem = Problem([Item(Size(g, 1, 0), 3600, n) for n, g in enumerate([4, 3, 3, 2, 2, 2])], NODE, whole_nodes=True)
-    assert (len(greedy(problem)), len(solver.best_packing(problem))) == (3, 2)
-
-
-@pytest.mark.parametrize("answer", [lambda *_: [], lambda *_: 1 / 0], ids=["invalid", "crashing"])
-def test_a_bad_solver_falls_back_to_the_greedy_plan(monkeypatch, answer):
-    monkeypatch.setattr(solver, "_choose", answer)
-    problem = Problem([Item(Size(gpus, 1, 0), 60, gpus) for gpus in (1, 2, 3)], NODE)
-    assert solver.best_packing(problem) == greedy(problem)
+def shape_of(terms=None, partition=None, **request):
+    return fit(Request(**request), [partition or Partition("p", (KIND,))], terms or Terms())[1]
 
 
 requests = st.one_of(
@@ -97,6 +71,7 @@ def test_buckets_waste_less_than_a_quarter(amount):
 
 def test_memory_has_room_for_the_worker_unless_that_costs_a_neighbour():
     assert shape_of(gpus=1, mem_mb=5).largest.mem_mb >= 5 + WORKER_MB
+    assert shape_of(gpus=1, mem_mb=8000).largest.mem_mb < 1.05 * 8000
     assert shape_of(gpus=1, mem_mb=16000).largest.mem_mb == 16000
     assert shape_of(gpus=1, mem_mb=128000).largest.mem_mb == 128000
     assert shape_of(cpus_per_task=4, mem_mb=1, mem_mb_per_cpu=4000).largest.mem_mb == 16000
@@ -115,7 +90,7 @@ def test_a_job_gets_the_fewest_nodes_that_hold_it():
 
 
 @pytest.mark.parametrize(
-    ("request_", "policy", "message"),
+    ("request_", "terms", "message"),
     [
         ({"gpus": 9}, {}, "one task cannot span nodes"),
         ({"gpus": 1, "cpus_per_gpu": 40}, {}, "cpus_per_gpu=40 needs 40 CPUs"),
@@ -128,6 +103,6 @@ def test_a_job_gets_the_fewest_nodes_that_hold_it():
         ({"route": Route(constraint="fast")}, {}, "No node has constraint='fast'"),
     ],
 )
-def test_a_job_that_would_pend_for_ever_is_refused(request_, policy, message):
+def test_a_job_that_would_pend_for_ever_is_refused(request_, terms, message):
     with pytest.raises(GpuError, match=message):
-        shape_of(Policy(**policy), **request_)
+        shape_of(Terms(**terms), **request_)

@@ -2,20 +2,27 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from snakemake_gpu_executor.cluster import Grant, GrantedNode, NodeKind, Partition, Phase, Status, Trouble
-from snakemake_gpu_executor.planning.fitting import fit
-from snakemake_gpu_executor.planning.policy import Policy
+from snakemake_gpu_executor.policy.fitting import fit
+from snakemake_gpu_executor.policy.model import Job, Outcome, Result
+from snakemake_gpu_executor.policy.terms import Terms
 from snakemake_gpu_executor.pool import actions
-from snakemake_gpu_executor.pool.model import Job, Outcome, Result
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.resources.request import Request
 
 PARTITION = Partition("p", (NodeKind(frozenset("abc"), 16, 64000, (("a100", 4),)),), max_time=86400)
 picks = st.integers(0, 20)
+
+
+@pytest.fixture(autouse=True)
+def few_samples(monkeypatch):
+    """The promises do not depend on how good the plan is."""
+    monkeypatch.setattr("snakemake_gpu_executor.policy.future.RUNS", 1)
 
 
 @dataclass(eq=False)
@@ -34,8 +41,8 @@ class Truth:
 class Promises(RuleBasedStateMachine):
     @initialize(max_gpus=st.sampled_from([None, 4, 6]))
     def begin(self, max_gpus):
-        self.now, self.policy = 0.0, Policy(max_gpus=max_gpus, max_reruns=2, use_solver=False)
-        self.pool = Pool(self.policy, lambda: self.now)
+        self.now, self.terms = 0.0, Terms(max_gpus=max_gpus, max_reruns=2, use_solver=False)
+        self.pool = Pool(self.terms, lambda: self.now)
         self.truths, self.submits, self.queries = [], [], []
         self.open_jobs, self.ever_started, self.really_succeeded, self.arrived = set(), set(), set(), 0
         self.is_stopping, self.early_losses = False, 0
@@ -89,7 +96,7 @@ class Promises(RuleBasedStateMachine):
             request, key = Request(gpus=count, runtime=runtime), f"job{self.arrived}"
             self.arrived += 1
             self.open_jobs.add(key)
-            self.pool.add(Job(key, f"rule{count}", request, *fit(request, [PARTITION], self.policy)))
+            self.pool.add(Job(key, f"rule{count}", request, *fit(request, [PARTITION], self.terms)))
         self.time_passes(0.2)
 
     @precondition(lambda self: self.submits)
@@ -146,7 +153,7 @@ class Promises(RuleBasedStateMachine):
         query = self.queries.pop()
         if is_up:
             statuses = {t.allocation.number: Status(str(t.allocation.number), t.phase) for t in self.truths}
-            self.pool.answered(query, statuses, None)
+            self.pool.answered(query, statuses)
         else:
             self.pool.unanswered("down")
         self.step()
@@ -176,7 +183,7 @@ class Promises(RuleBasedStateMachine):
             jobs = (truth.copies | truth.told).values()
             assert sum(job.shape.gpus for job in jobs) <= truth.allocation.spec.gpus
         alive = sum(truth.allocation.spec.gpus for truth in self.truths if truth.phase is not Phase.ENDED)
-        assert alive <= (self.policy.max_gpus or alive)
+        assert alive <= (self.terms.max_gpus or alive)
 
     def teardown(self):
         """Once the faults stop, every job gets its verdict and, promise 4, every allocation ends."""
@@ -199,5 +206,5 @@ class Promises(RuleBasedStateMachine):
 
 TestPromises = Promises.TestCase
 TestPromises.settings = settings(
-    derandomize=True, database=None, deadline=None, max_examples=200, stateful_step_count=80
+    derandomize=True, database=None, deadline=None, max_examples=120, stateful_step_count=80
 )

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from snakemake_gpu_executor import mailbox
+from snakemake_gpu_executor import mailbox, yardstick
 from snakemake_gpu_executor.folders import RunFolder
 from snakemake_gpu_executor.history import History
 from snakemake_gpu_executor.report import page, rules
@@ -12,7 +12,7 @@ HOSTILE = "</script><img src=x onerror=alert(1)>"
 H100 = {"gpu_total_mb": 81559, "mem_mb": 900}
 
 
-def history_of(folder, jobs, rule="train", gpus=1, usage=None):
+def history_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60):
     """Jobs of ten seconds, one after the other on each of four GPUs."""
     records = [
         {"event": "run", "time": 0, "format": 1, "backend": "slurm"},
@@ -21,7 +21,7 @@ def history_of(folder, jobs, rule="train", gpus=1, usage=None):
     ]
     for number in range(jobs):
         at, key, held = 5 + 10 * (number // 4), {"job": str(number)}, {"devices": [["n1", str(number % 4)]]}
-        asked = {"gpus": gpus, "tasks": 1, "cpus": 1, "mem_mb": 1000, "runtime": 300}
+        asked = {"gpus": gpus, "tasks": 1, "cpus": 1, "mem_mb": 1000, "runtime": runtime}
         ending = {"state": "succeeded", "outcome": "succeeded", "cause": "", "seconds": 10, "usage": usage or {}}
         records += [
             {
@@ -76,3 +76,23 @@ def test_advice_follows_from_what_was_used(tmp_path, gpus, usage, expected):
 def test_a_job_too_short_to_be_sampled_is_not_called_idle(tmp_path):
     (summary,) = rules.summarise(history_of(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 0, "gpu_percent": 0}), 15)
     assert rules.advice(summary | {"runtime_longest": 2}) == []
+
+
+def test_a_short_declared_runtime_that_is_far_too_long_gets_advice(tmp_path):
+    (summary,) = rules.summarise(history_of(tmp_path, 2, runtime=300), 15)
+    assert summary["advice"] == ["longest run 10 s of 5 min declared: try runtime=1."]
+
+
+@pytest.mark.parametrize(("jobs", "now", "cause"), [(5, 25, "other jobs"), (4, 25, "were empty"), (4, 15, None)])
+def test_the_page_finds_nothing_to_change_only_in_a_run_that_was_not_idle(tmp_path, jobs, now, cause):
+    history = history_of(tmp_path, jobs)
+    html = page.render(history, "live", now, rules.summarise(history, now))
+    assert ("calls for a change" in html) == (cause is None)
+    assert (cause or "One allocation for each job, an estimate") in html
+
+
+def test_the_comparison_with_one_allocation_for_each_job_also_says_when_we_lost(tmp_path):
+    history = history_of(tmp_path, 5)
+    # Five jobs of 10 s and 2 s of start-up, in two rounds on four GPUs after a wait of 5 s.
+    assert yardstick.estimate(history, 25) == (29, 60 / 3600)
+    assert yardstick.in_words(history, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from snakemake_gpu_executor.cluster import Partition, Size, Status, Trouble
+from snakemake_gpu_executor.cluster import Partition, Status, Trouble
 from snakemake_gpu_executor.resources.request import Route
 from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.commands import Output, Unavailable
@@ -66,9 +66,6 @@ class SlurmCli(Scheduler):
             answers = (self._run(["scontrol", *question], cluster).checked() for question in questions)
             self._sites[route.cluster] = site.Site(*answers)
         return self._sites[route.cluster].partitions(route)
-
-    def free_nodes(self) -> dict[str, Size]:
-        return site.free_nodes(self._run(["sinfo", "-h", "-N", "-O", site.FREE_FORMAT]).checked())
 
     def command(self, submission: Submission) -> list[str]:
         long_options = [f"--{name}={value}" for name, value in options(submission).items()]

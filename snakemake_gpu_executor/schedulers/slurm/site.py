@@ -1,4 +1,4 @@
-"""Partitions and nodes, from what scontrol and sinfo print."""
+"""Partitions and nodes, from what scontrol prints."""
 
 import grp
 import math
@@ -8,11 +8,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from snakemake_gpu_executor import units
-from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition, Size
+from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition
 from snakemake_gpu_executor.resources.request import Route
 from snakemake_gpu_executor.schedulers.slurm import text
-
-FREE_FORMAT = "NodeList:|,Gres:|,GresUsed:|,CPUsState:|,Memory:|,AllocMem:|,StateCompact:"
 
 
 class Site:
@@ -105,13 +103,3 @@ def _number(value: str | None) -> int | None:
 
 def _seconds(value: str | None) -> float | None:
     return None if value in (None, "NONE", "N/A") else units.slurm_seconds(value or "")
-
-
-def free_nodes(sinfo: str) -> dict[str, Size]:
-    free = {}
-    for row in (line.strip().split("|") for line in sinfo.splitlines()):
-        if len(row) == 7 and row[6].startswith(("idle", "mix", "plnd")):
-            name, gres, used, cpus, memory, allocated, _ = row
-            gpus = sum(count for _, count in text.gpus(gres)) - sum(count for _, count in text.gpus(used))
-            free[name] = Size(gpus, int(cpus.split("/")[1]), int(memory) - int(allocated))
-    return free

@@ -37,6 +37,8 @@ def status(job_id: str, state: str, reason: str) -> Status:
         obstacle = Obstacle.NEVER
     elif re.search(r"(Grp|Max)(GRES|Cpu|Mem|TRES)", reason):
         obstacle = Obstacle.LIMIT
+    elif re.search(r"(Grp|Max)Jobs", reason):
+        obstacle = Obstacle.JOB_LIMIT
     elif reason.startswith(("Resources", "Priority", "Nodes required", "ReqNodeNotAvail")):
         obstacle = Obstacle.BUSY
     return Status(job_id, phase, reason, obstacle)

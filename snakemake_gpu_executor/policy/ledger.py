@@ -1,11 +1,12 @@
 """What is free in an allocation."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
 from snakemake_gpu_executor.cluster import GrantedNode, Size
-from snakemake_gpu_executor.planning.shapes import Shape
+from snakemake_gpu_executor.policy.shapes import Shape, worth
 from snakemake_gpu_executor.resources.request import Route
 
 
@@ -48,8 +49,15 @@ class Ledger:
         self.nodes = [Node(node.name, node.size, node.size, node.gpu_model) for node in nodes]
         self.gpus = self.free_gpus = sum(node.size.gpus for node in self.nodes)
         self.cpus = self.free_cpus = sum(node.size.cpus for node in self.nodes)
+        self.worth = sum(worth(*node.size) for node in self.nodes)
         self.shared: list[Share] = []
         self._shares_made = 0
+
+    def copy(self) -> "Ledger":
+        twin, nodes = copy.copy(self), {node: copy.copy(node) for node in self.nodes}
+        twin.nodes = list(nodes.values())
+        twin.shared = [Share(s.shape, [nodes[s.nodes[0]]], s.number, s.occupants.copy()) for s in self.shared]
+        return twin
 
     def find(self, shape: Shape, route: Route) -> Share | None:
         """The tightest place for the job. A shared GPU is filled before another is opened."""

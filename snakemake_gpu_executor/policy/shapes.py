@@ -8,6 +8,13 @@ from functools import cached_property, reduce
 from snakemake_gpu_executor.cluster import AllocationSpec, Size
 from snakemake_gpu_executor.resources.request import Route
 
+# What a CPU and a megabyte count for beside a GPU, roughly as sites and clouds bill them.
+CPU_WORTH, MB_WORTH = 1 / 50, 1e-6
+
+
+def worth(gpus: float, cpus: float, mem_mb: float) -> float:
+    return gpus + cpus * CPU_WORTH + mem_mb * MB_WORTH
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -37,6 +44,16 @@ class Shape:
         return self.width / self.seats
 
     @cached_property
+    def need(self) -> tuple[float, float, float]:
+        """The job's own GPUs, CPUs and memory, over all its nodes."""
+        gpus, cpus, mem_mb = reduce(Size.plus, self.parts)
+        return gpus / self.seats, cpus / self.seats, mem_mb / self.seats
+
+    @cached_property
+    def worth(self) -> float:
+        return worth(*self.need)
+
+    @cached_property
     def seat(self) -> Size:
         """The CPUs and memory of one of the jobs that share a GPU."""
         return Size(0, self.parts[0].cpus // self.seats, self.parts[0].mem_mb // self.seats)
@@ -46,9 +63,9 @@ class Shape:
         return reduce(Size.at_least, self.parts)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Venue:
-    """Where a job's allocations are requested, and the limits that hold there."""
+    """Where a job's allocations are requested, and the limits that hold there. Equal ones are one object."""
 
     route: Route  # as declared
     partition: str | None  # as declared, or as chosen
@@ -61,6 +78,15 @@ class Venue:
     whole_nodes: bool = False
     whole_node_gpus: int = 0  # the most that a whole node may bring, whatever is asked for
     solo: bool = False  # each job gets an allocation of its own
+    fixed_gpus: bool = False  # every allocation has all the GPUs of `node`
+    models: frozenset[str] = frozenset()  # of the GPUs that a job may get
+
+    @cached_property
+    def least_worth(self) -> float:
+        """What even the smallest allocation is billed for."""
+        if self.whole_nodes:
+            return self.min_nodes * worth(*self.node._replace(gpus=self.whole_node_gpus))
+        return self.min_nodes * (self.node.gpus if self.fixed_gpus else self.min_nodes > 1 and self.node.gpus > 0)
 
     def width(self, size: Size) -> int:
         return size.gpus if self.node.gpus else size.cpus

@@ -5,18 +5,20 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 
 from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition, Size
 from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.planning.policy import Policy
-from snakemake_gpu_executor.planning.shapes import Shape, Venue, round_up
+from snakemake_gpu_executor.policy.shapes import Shape, Venue, round_up
+from snakemake_gpu_executor.policy.terms import Terms
 from snakemake_gpu_executor.resources.request import Request
 from snakemake_gpu_executor.units import format_duration, plural
 
 WORKER_MB = 200  # the Snakemake process that wraps each job
-MEMORY_STEPS = 4
+MEMORY_STEPS = 8
 RARE = 0.2  # of a partition's GPUs
+
+_shared_venue = cache(Venue)
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,15 @@ class _Option:
 
 
 def fit(
-    request: Request, partitions: Sequence[Partition], policy: Policy, exact_memory: bool = False
+    request: Request, partitions: Sequence[Partition], terms: Terms, exact_memory: bool = False
 ) -> tuple[Venue, Shape]:
     if not request.gpus:
-        policy = replace(policy, nodes=None, gpus_per_node=None, walltime=None)
+        terms = replace(terms, nodes=None, gpus_per_node=None, walltime=None)
     named = request.route.partition
     options, problems = [], []
-    for partition in _candidates(named, partitions, policy):
+    for partition in _candidates(named, partitions, terms):
         try:
-            options.append(_option(request, partition, policy, exact_memory))
+            options.append(_option(request, partition, terms, exact_memory))
         except GpuError as error:
             where = f"In partition {partition.name}: " if partition.name else ""
             problems.append((not _gpus_in(partition), f"{where}{error}"))
@@ -44,19 +46,19 @@ def fit(
         relevant = [text for no_gpus, text in problems if not (no_gpus and request.gpus)]
         raise GpuError(" ".join(relevant or [text for _, text in problems]))
     if not named:
-        options = [options[0] if policy.partitions else max(options, key=lambda o: _merit(o, request))]
-    return _shared(*_venue(request, options, policy))
+        options = [options[0] if terms.partitions else max(options, key=lambda o: _merit(o, request))]
+    return _venue(request, options, terms)
 
 
 @lru_cache(maxsize=1024)
-def _shared(venue: Venue, shape: Shape) -> tuple[Venue, Shape]:
+def _shared(shape: Shape) -> Shape:
     """One object for all equal answers, since a large DAG holds one for each job."""
-    return venue, shape
+    return shape
 
 
-def _candidates(named: str | None, partitions: Sequence[Partition], policy: Policy) -> list[Partition]:
+def _candidates(named: str | None, partitions: Sequence[Partition], terms: Terms) -> list[Partition]:
     by_name = {partition.name: partition for partition in partitions}
-    wanted = named.split(",") if named else () if None in by_name else policy.partitions
+    wanted = named.split(",") if named else () if None in by_name else terms.partitions
     if unknown := [name for name in wanted if name not in by_name]:
         source = f"slurm_partition={named!r}" if named else "--gpu-partitions"
         raise GpuError(f"{source}: there is no partition {unknown[0]!r}. Use one of {', '.join(map(str, by_name))}.")
@@ -82,29 +84,29 @@ def _merit(option: _Option, request: Request) -> tuple[int, ...]:
     return not wastes_gpus, partition.default, not has_gpus, not partition.restricted, not partition.preemptible, nodes
 
 
-def _option(request: Request, partition: Partition, policy: Policy, exact_memory: bool) -> _Option:
-    _check_time(request, partition, policy)
+def _option(request: Request, partition: Partition, terms: Terms, exact_memory: bool) -> _Option:
+    _check_time(request, partition, terms)
     kinds = _eligible(request, partition)
     most_memory = max(kind.mem_mb for kind in kinds)
     if 0 < most_memory < (request.mem_mb or 0):
         raise GpuError(f"mem_mb={request.mem_mb} is more than the {most_memory} MB of a node. Ask for less.")
-    if policy.max_gpus is not None and request.gpus > policy.max_gpus:
-        raise GpuError(f"gpus={request.gpus} is more than --gpu-max-gpus {policy.max_gpus}. Raise the cap.")
+    if terms.max_gpus is not None and request.gpus > terms.max_gpus:
+        raise GpuError(f"gpus={request.gpus} is more than --gpu-max-gpus {terms.max_gpus}. Raise the cap.")
     most_nodes = min(sum(len(kind.names) for kind in kinds), partition.max_nodes)
-    if (policy.nodes or 1) > most_nodes:
-        raise GpuError(f"--gpu-nodes {policy.nodes} is more than the {most_nodes} to be had. Lower it.")
-    if policy.gpus_per_node:
+    if (terms.nodes or 1) > most_nodes:
+        raise GpuError(f"--gpu-nodes {terms.nodes} is more than the {most_nodes} to be had. Lower it.")
+    if terms.gpus_per_node:
         most_gpus = max(kind.gpu_count(request.route.gpu_model) for kind in kinds)
-        kinds = [kind for kind in kinds if kind.gpu_count(request.route.gpu_model) >= policy.gpus_per_node]
+        kinds = [kind for kind in kinds if kind.gpu_count(request.route.gpu_model) >= terms.gpus_per_node]
         if not kinds:
             raise GpuError(f"--gpu-gpus-per-node is more than the {most_gpus} that a node has. Lower it.")
-    most_nodes = policy.nodes or most_nodes
+    most_nodes = terms.nodes or most_nodes
     if (request.nodes or 1) > most_nodes:
-        limit = f"--gpu-nodes {policy.nodes}" if policy.nodes else f"the {most_nodes} to be had"
+        limit = f"--gpu-nodes {terms.nodes}" if terms.nodes else f"the {most_nodes} to be had"
         raise GpuError(f"nodes={request.nodes} is more than {limit}. Ask for fewer nodes.")
 
     def offer(kind: NodeKind) -> Size:
-        return _offer(kind, request, partition, policy)
+        return _offer(kind, request, partition, terms)
 
     widest = max(offer(kind).gpus for kind in kinds)
     most_nodes = min(most_nodes, request.tasks, request.gpus or most_nodes)
@@ -112,22 +114,22 @@ def _option(request: Request, partition: Partition, policy: Policy, exact_memory
     for nodes in [request.nodes] if request.nodes else range(fewest, most_nodes + 1):
         # Small nodes first: a default share of their memory also fits on the larger ones.
         for kind in sorted(kinds, key=lambda kind: kind.mem_mb):
-            shape = _shape(request, nodes, kind, offer(kind), partition, policy, exact_memory)
+            shape = _shape(request, nodes, kind, offer(kind), partition, terms, exact_memory)
             holders = tuple(other for other in kinds if offer(other).holds(shape.largest))
-            if sum(len(holder.names) for holder in holders) >= max(nodes, policy.nodes or 1):
+            if sum(len(holder.names) for holder in holders) >= max(nodes, terms.nodes or 1):
                 return _Option(partition, shape, holders)
-    raise _too_large(request, shape, [offer(kind) for kind in kinds], policy)
+    raise _too_large(request, shape, [offer(kind) for kind in kinds], terms)
 
 
-def _check_time(request: Request, partition: Partition, policy: Policy) -> None:
+def _check_time(request: Request, partition: Partition, terms: Terms) -> None:
     limit = format_duration(partition.max_time)
-    if (policy.walltime or 0) > partition.max_time:
+    if (terms.walltime or 0) > partition.max_time:
         raise GpuError(f"--gpu-walltime is above the time limit of {limit}. Lower it.")
-    if request.runtime and not policy.embedded:
+    if request.runtime and not terms.embedded:
         runtime = f"runtime={request.runtime / 60:.0f} (minutes)"
         if request.runtime > partition.max_time:
             raise GpuError(f"{runtime} is above the time limit of {limit}. Lower it, or use another partition.")
-        if policy.walltime and request.runtime > policy.walltime:
+        if terms.walltime and request.runtime > terms.walltime:
             raise GpuError(f"{runtime} is above --gpu-walltime. Lower the one or raise the other.")
 
 
@@ -155,18 +157,18 @@ def _has_features(kind: NodeKind, constraint: str | None) -> bool:
     return any(set(re.split("[&,]", choice)) <= kind.features for choice in constraint.split("|"))
 
 
-def _offer(kind: NodeKind, request: Request, partition: Partition, policy: Policy) -> Size:
+def _offer(kind: NodeKind, request: Request, partition: Partition, terms: Terms) -> Size:
     """The most that an allocation may take of such a node."""
     gpus = kind.gpu_count(request.route.gpu_model) if request.gpus else 0
-    gpus = min(gpus, policy.gpus_per_node or gpus, policy.max_gpus or gpus)
+    gpus = min(gpus, terms.gpus_per_node or gpus, terms.max_gpus or gpus)
     size = Size(gpus, kind.cpus, kind.mem_mb if partition.tracks_memory else 0)
-    return within_site_limits(size, policy)
+    return within_site_limits(size, terms)
 
 
-def within_site_limits(size: Size, policy: Policy) -> Size:
+def within_site_limits(size: Size, terms: Terms) -> Size:
     if not size.gpus:
         return size
-    per_gpu = (1, policy.max_cpus_per_gpu or UNLIMITED, policy.max_mem_per_gpu or UNLIMITED)
+    per_gpu = (1, terms.max_cpus_per_gpu or UNLIMITED, terms.max_mem_per_gpu or UNLIMITED)
     return size.at_most(Size(*(size.gpus * limit for limit in per_gpu)))
 
 
@@ -180,7 +182,7 @@ def _shape(
     kind: NodeKind,
     offer: Size,
     partition: Partition,
-    policy: Policy,
+    terms: Terms,
     exact_memory: bool,
 ) -> Shape:
     tasks = _spread(request.tasks, nodes)
@@ -195,17 +197,17 @@ def _shape(
     if request.cpus_per_gpu:
         cpus = max(math.ceil(request.cpus_per_gpu * g * portion / t) for g, t in zip(gpus, tasks, strict=True))
     cpus = math.ceil(cpus / kind.threads_per_core) * kind.threads_per_core  # steps take whole cores
-    counted = cpus - (policy.gpu_jobs_first_cpu_free and request.gpus > 0)
+    counted = cpus - (terms.gpu_jobs_first_cpu_free and request.gpus > 0)
 
     memory = [0] * nodes
     for index in range(nodes if partition.tracks_memory else 0):
-        ceiling = within_site_limits(offer._replace(gpus=gpus[index]), policy).mem_mb
+        ceiling = within_site_limits(offer._replace(gpus=gpus[index]), terms).mem_mb
         needed = _memory(request, gpus[index] * portion, cpus * tasks[index], ceiling, kind, partition, exact_memory)
         # No part is larger than the one before it, and a plain srun takes the first's memory everywhere.
         memory[index] = needed if not index else memory[0] if request.mpi else min(needed, memory[index - 1])
     seats = 1
     if request.fraction:
-        step = within_site_limits(offer._replace(gpus=1), policy)
+        step = within_site_limits(offer._replace(gpus=1), terms)
         room = [have // need for have, need in ((step.cpus, counted), (step.mem_mb, memory[0])) if need]
         seats = max(1, min([int(1 / request.fraction), *room]))
     return Shape(
@@ -240,15 +242,15 @@ def _memory(
         limit = min(limit, kind.mem_mb // neighbours)
     elif not gpus and wanted <= fair:
         limit = min(limit, fair)
-    return min(round_up(wanted + WORKER_MB, MEMORY_STEPS), limit)
+    return min(round_up(wanted, MEMORY_STEPS) + WORKER_MB, limit)
 
 
-def _too_large(request: Request, shape: Shape, offers: list[Size], policy: Policy) -> GpuError:
+def _too_large(request: Request, shape: Shape, offers: list[Size], terms: Terms) -> GpuError:
     need, most = shape.largest, reduce(Size.at_least, offers)
     spread = f" over {plural(len(shape.parts), 'node')}" if request.tasks > 1 else ""
     if need.gpus > most.gpus:
         name = f"gpus_per_task={request.gpus_per_task}" if request.gpus_per_task else f"gpus={request.gpus}"
-        limit = f"--gpu-gpus-per-node is {most.gpus}" if policy.gpus_per_node else f"the largest has {most.gpus}"
+        limit = f"--gpu-gpus-per-node is {most.gpus}" if terms.gpus_per_node else f"the largest has {most.gpus}"
         fix = "Ask for fewer" + (", or for more tasks: one task cannot span nodes" * (request.tasks == 1))
         return GpuError(f"{name}{spread} needs {need.gpus} GPUs on a node, but {limit}. {fix}.")
     if need.cpus > most.cpus:
@@ -278,7 +280,7 @@ def _common(offers: dict[NodeKind, Size]) -> list[Size]:
     return [offers[kind] for kind, total in zip(kinds, totals, strict=True) if total >= RARE * sum(gpus)]
 
 
-def _venue(request: Request, options: list[_Option], policy: Policy) -> tuple[Venue, Shape]:
+def _venue(request: Request, options: list[_Option], terms: Terms) -> tuple[Venue, Shape]:
     """For a list of partitions, the limits under which each that holds the job stays eligible."""
     shape = min((option.shape for option in options), key=lambda shape: (len(shape.parts), shape.largest))
     options = [option for option in options if len(option.shape.parts) == len(shape.parts)]
@@ -287,31 +289,33 @@ def _venue(request: Request, options: list[_Option], policy: Policy) -> tuple[Ve
         kind: offer
         for option in options
         for kind in option.kinds
-        if (offer := _offer(kind, request, option.partition, policy)).holds(shape.largest)
+        if (offer := _offer(kind, request, option.partition, terms)).holds(shape.largest)
     }
     partitions = [option.partition for option in options]
     route = request.route
-    max_time = policy.walltime or min(partition.max_time for partition in partitions)
+    max_time = terms.walltime or min(partition.max_time for partition in partitions)
     node_names, capacity = _totals(tuple(offers), route.gpu_model, request.gpus > 0)
     whole_nodes = all(partition.whole_nodes for partition in partitions) or "--exclusive" in route.extra
-    venue = Venue(
+    venue = _shared_venue(
         route=route,
         partition=route.partition or partitions[0].name,
         node=reduce(Size.at_most, offers.values() if whole_nodes or len(partitions) > 1 else _common(offers)),
         node_names=node_names,
         capacity=capacity,
         max_time=max_time,
-        default_time=policy.walltime or min(max_time, *(p.default_time or p.max_time for p in partitions)),
-        min_nodes=max(policy.nodes or 1, *(partition.min_nodes for partition in partitions)),
+        default_time=terms.walltime or min(max_time, *(p.default_time or p.max_time for p in partitions)),
+        min_nodes=max(terms.nodes or 1, *(partition.min_nodes for partition in partitions)),
         whole_nodes=whole_nodes,
-        whole_node_gpus=max(kind.gpu_count() for kind in offers) if whole_nodes and request.gpus else 0,
-        solo=not request.pack and not policy.embedded,
+        whole_node_gpus=max(kind.gpu_count() for kind in offers) if whole_nodes else 0,
+        solo=not request.pack and not terms.embedded,
+        fixed_gpus=bool(request.gpus and (whole_nodes or terms.gpus_per_node)),
+        models=frozenset(model for kind in offers for model, _ in kind.gpus if request.gpus),
     )
-    width = venue.whole_node_gpus or (venue.node.gpus if policy.gpus_per_node else shape.largest.gpus)
+    width = venue.whole_node_gpus or (venue.node.gpus if terms.gpus_per_node else shape.largest.gpus)
     smallest = max(venue.min_nodes, len(shape.parts)) * width
-    if policy.max_gpus is not None and smallest > policy.max_gpus and not policy.embedded:
+    if request.gpus and terms.max_gpus is not None and smallest > terms.max_gpus and not terms.embedded:
         raise GpuError(
             f"The smallest allocation for gpus={request.gpus} may have {smallest} GPUs here, more than "
-            f"--gpu-max-gpus {policy.max_gpus}. Raise the cap, or exclude the largest nodes."
+            f"--gpu-max-gpus {terms.max_gpus}. Raise the cap, or exclude the largest nodes."
         )
-    return venue, shape
+    return venue, _shared(shape)

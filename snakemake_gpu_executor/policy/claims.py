@@ -1,0 +1,182 @@
+"""A job that finds no share claims room in a queued allocation, or else in a new one of the class being tried."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from snakemake_gpu_executor.cluster import Size
+from snakemake_gpu_executor.policy.caps import Caps
+from snakemake_gpu_executor.policy.dispatch import DEPTH, Dispatcher
+from snakemake_gpu_executor.policy.drafts import Draft, Offer
+from snakemake_gpu_executor.policy.model import Kind
+from snakemake_gpu_executor.policy.room import NOTHING, Amounts, Room, would_suit
+from snakemake_gpu_executor.policy.shapes import Venue, worth
+from snakemake_gpu_executor.policy.snapshot import Snapshot
+
+PLAIN = Offer()
+
+
+@dataclass(eq=False, slots=True)
+class Story:
+    """What becomes of one allocation."""
+
+    room: Room
+    draft: Draft | None = None
+    claimed_at: float = math.inf
+    is_for_withheld: bool = False
+    walltime: float = math.inf
+    began: float = math.inf
+    first_start: float = math.inf
+    last_start: float = 0.0
+    emptied: float = 0.0
+    worked: float = 0.0
+    billed: float = 0.0
+    peak: Amounts = NOTHING
+    largest: Size = NOTHING
+    longest_limit: float = 0.0
+
+
+class Claims(Dispatcher):
+    def __init__(self, snapshot: Snapshot, offers: Mapping[Venue, Offer]) -> None:
+        super().__init__(snapshot)
+        self.offers, self.caps = offers, Caps(snapshot.terms)
+        self.stories: dict[Room, Story] = {}
+        self.binding: set[str] = set()
+        self.live: dict[Room, None] = {}  # started, and not given back
+        self.uncovered: dict[Kind, None] = {}
+        self._queued: dict[Room, None] = {}
+        self._queued_count, self._queued_width = Counter[Venue](), Counter[Venue]()
+        self._spare: dict[Room, None] = {}  # queued, with room that no job has claimed
+        self._claims: defaultdict[Kind, list[Room]] = defaultdict(list)
+
+    def drafted(self, story: Story, kind: Kind) -> None:
+        raise NotImplementedError
+
+    def widest(self, venue: Venue) -> float:
+        return self.offers.get(venue, PLAIN).width
+
+    def join_queue(self, room: Room) -> None:
+        self._queued[room] = self._spare[room] = None
+        self._queued_count[room.venue] += 1
+        self._queued_width[room.venue] += room.width
+
+    def leave_queue(self, room: Room) -> None:
+        for kind in room.promised.copy():
+            self._unclaim(kind, room)
+        del self._queued[room]
+        self._spare.pop(room, None)
+        self._queued_count[room.venue] -= 1
+        self._queued_width[room.venue] -= room.width
+
+    def lacks_claim(self, kind: Kind) -> bool:
+        return len(self.line.queues.get(kind, ())) > len(self._claims[kind])
+
+    def claim(self, kind: Kind, room: Room) -> None:
+        story = self.stories[room]
+        story.claimed_at = min(story.claimed_at, self.now)
+        room.take(kind.shape.need)
+        room.promised.append(kind)
+        self._claims[kind].append(room)
+        if room.venue.solo or room.is_full:
+            self._spare.pop(room, None)
+
+    def drop_needless_claim(self, kind: Kind) -> None:
+        if len(claims := self._claims[kind]) > len(self.line.queues.get(kind, ())):
+            self._unclaim(kind, claims[-1])
+
+    def _unclaim(self, kind: Kind, room: Room) -> None:
+        room.take(kind.shape.need, -1)
+        room.promised.remove(kind)
+        claims = self._claims[kind]
+        del claims[-1 if claims[-1] is room else claims.index(room)]
+        self._spare[room] = None
+
+    def cover(self, kind: Kind, is_withheld: bool = False) -> bool:
+        """Finds room for one more job of the kind, if one lacks it."""
+        if not self.lacks_claim(kind):
+            return False
+        for room in self._spare:
+            if room.fits(kind.shape.need) and room.suits(kind) and self._would_take(kind, room):
+                self.claim(kind, room)
+                return True
+        venue, offer = kind.venue, self.offers.get(kind.venue, PLAIN)
+        for room in islice(reversed(self._queued), DEPTH if offer.width > 1 or venue.least_worth else 0):
+            story = self.stories[room]
+            if not story.draft or story.claimed_at < self.now:
+                break
+            if room.venue is venue and self._grow(story, kind, offer.width):
+                return True
+        has_enough = self.loads[venue].allocations + self._queued_count[venue] >= offer.most
+        can_wait = has_enough and any(self.is_home(kind, room) for room in (*self.live, *self._queued))
+        if can_wait or not self._draft(kind, is_withheld):
+            self.uncovered[kind] = None
+            return False
+        return True
+
+    def cover_together(self, kinds: tuple[Kind, ...]) -> None:
+        story = None
+        for kind in filter(self.lacks_claim, kinds):
+            if story is None:
+                story = self._draft(kind, False)
+            elif story.room.fits(kind.shape.need) and story.room.suits(kind):
+                self.claim(kind, story.room)
+            else:
+                self._grow(story, kind, math.inf)
+
+    def is_home(self, kind: Kind, room: Room) -> bool:
+        return room.closes_at >= self.now and room.suits(kind)
+
+    def _would_take(self, kind: Kind, room: Room) -> bool:
+        """A job that would not be let in must not count on it."""
+        story = self.stories[room]
+        if kind.limit > story.walltime or (not kind.shape.gpus and not self.leaves_gpus_usable(kind, room)):
+            return False
+        if story.draft and story.claimed_at == self.now:
+            return kind.venue is room.venue or kind.venue.whole_nodes
+        return bool(room.promised) or self.cost_of(kind, room) <= 0
+
+    def _draft(self, kind: Kind, is_withheld: bool) -> Story | None:
+        draft, venue = Draft.for_one(kind), kind.venue
+        cap = self.caps.passed_by(draft.held_gpus) or self.caps.full_queue(venue, self._queued_count)
+        if cap and self.now == self.snapshot.now:
+            self.binding.add(cap)
+        if cap or self.snapshot.queues[venue].broken:
+            return None
+        room = Room(venue, bool, NOTHING, NOTHING, 0, 0)
+        story = self.stories[room] = Story(room, draft, self.now, is_withheld)
+        self.join_queue(room)
+        self.reshape(story, draft)
+        self.claim(kind, room)
+        self.drafted(story, kind)
+        return story
+
+    def _grow(self, story: Story, kind: Kind, width: float) -> bool:
+        assert story.draft
+        draft = story.draft.grown_for(kind, min(width, self.width_left(story.room)))
+        if not draft or self.caps.passed_by(draft.held_gpus, story.room):
+            return False
+        need, more = kind.shape.need, [draft.nodes * amount for amount in draft.size.minus(story.draft.size)]
+        if not story.room.fits((need[0] - more[0], need[1] - more[1], need[2] - more[2])):
+            return False  # its GPUs were all there from the start, and are claimed
+        self.reshape(story, draft)
+        self._spare[story.room] = None
+        self.claim(kind, story.room)
+        return True
+
+    def width_left(self, room: Room) -> float:
+        """What the site's limit leaves to a draft beside all others, or if nothing, once those have ended."""
+        most = self.snapshot.queues[room.venue].most_width
+        ahead = self.loads[room.venue].width + self._queued_width[room.venue] - room.width
+        return most - ahead if ahead < most else most
+
+    def reshape(self, story: Story, draft: Draft) -> None:
+        room, size, width = story.room, draft.size, draft.nodes * draft.venue.width(draft.size)
+        amounts = draft.nodes * size.gpus, draft.nodes * size.cpus, draft.nodes * size.mem_mb
+        room.take((room.size[0] - amounts[0], room.size[1] - amounts[1], room.size[2] - amounts[2]))
+        self._queued_width[room.venue] += width - room.width
+        room.size, room.width, room.worth = amounts, width, max(worth(*amounts), draft.venue.least_worth)
+        room.suits, story.draft = partial(would_suit, draft.venue, draft.nodes, size), draft
+        self.caps.count(room, draft.held_gpus)

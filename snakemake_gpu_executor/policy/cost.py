@@ -1,0 +1,155 @@
+"""The one cost, in GPU-seconds: what is billed, a price on finishing later, and a price for each allocation.
+
+`total` is that cost for a whole run. The others are what a single step adds to it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from snakemake_gpu_executor.policy.model import Kind
+from snakemake_gpu_executor.policy.room import CRUMB, NOTHING, Amounts, Room
+from snakemake_gpu_executor.policy.shapes import Venue
+from snakemake_gpu_executor.policy.shapes import worth as worth_of
+from snakemake_gpu_executor.policy.snapshot import Snapshot
+from snakemake_gpu_executor.policy.terms import Prices
+
+START_UP = 10.0
+# However long the run, doing without nearly all of its allocations is worth this part of the bill.
+TIDINESS = 0.005
+# Being later or dearer than one allocation for each job breaks our word, so it costs this many times more.
+BREACH = 40
+# Estimates err, so a job that waits may delay the run even where they say not. This part of its wait counts.
+DOUBT = 0.25
+# A single start may cost more than a new allocation only if it buys clearly more in time.
+CLEARLY = 4
+NOISE = 0.01  # of an estimated end
+PROBABLY = 0.5
+
+
+class Totals(NamedTuple):
+    """What a plan comes to."""
+
+    billed: float
+    worked: float
+    allocations: float
+    finish: float  # seconds from now
+    waited: float  # by jobs, each up to its own length, times their worth
+
+
+@dataclass(slots=True)
+class Load:
+    """A venue's jobs that are ready and have not started, and its running allocations."""
+
+    work: float = 0.0
+    worth: float = 0.0
+    held: float = 0.0
+    width: int = 0
+    allocations: int = 0
+    needs: Amounts = NOTHING  # of all its jobs together, started or not
+
+    def filling(self, room: Amounts) -> float:
+        """The worth of the usual jobs that so much room holds."""
+        needs = self.needs
+        return worth_of(*needs) * max(min(have / need for have, need in zip(room, needs, strict=True) if need), 0)
+
+
+def allocation_price(plain: Totals, prices: Prices) -> float:
+    return prices.allocation + TIDINESS * plain.worked / max(plain.allocations, 1)
+
+
+def total(snapshot: Snapshot, plan: Totals, plain: Totals) -> float:
+    """`plain` is the plan to beat: allocations one job wide, and reused."""
+    prices, pace = snapshot.terms.prices, plain.worked / max(plain.finish, 1)
+    tolerated = NOISE * plain.finish + min(2 * START_UP, 5 * NOISE * plain.finish)
+    lateness = plan.finish + BREACH * max(plan.finish - plain.finish - tolerated, 0)
+    haste = prices.haste * (pace * lateness + DOUBT * plan.waited)
+    counted = any(is_counted(snapshot, venue) for venue in snapshot.queues if venue.node.gpus)
+    fees = (plan.allocations - plain.allocations) * allocation_price(plain, prices)
+    breach = max(plan.billed + min(fees, 0) - (1 + prices.excess) * plain.billed, 0)
+    return plan.billed + fees + haste + (not counted) * BREACH * breach
+
+
+def of_queueing(snapshot: Snapshot, venue: Venue, worth: float) -> float:
+    """What it costs to get a new allocation for jobs that are ready."""
+    prices = snapshot.terms.prices
+    return prices.allocation + prices.haste * worth * snapshot.queues[venue].wait.mean
+
+
+def lead(snapshot: Snapshot, kind: Kind) -> float:
+    """How long before a job is ready to ask for its allocation. Half of those come too early, and are lost."""
+    prices, wait = snapshot.terms.prices, snapshot.queues[kind.venue].wait.median
+    return wait if prices.haste * kind.shape.worth * wait > 2 * prices.allocation else 0.0
+
+
+def longest_hold(snapshot: Snapshot, venue: Venue) -> float:
+    terms = snapshot.terms
+    usual = min(max(2 * snapshot.queues[venue].wait.mean, 30), terms.prices.longest_hold)
+    # Even with a timeout of zero, Snakemake gets a moment to hand over the next job.
+    return max(usual if terms.idle_timeout is None else terms.idle_timeout, 1)
+
+
+def worthwhile_hold(snapshot: Snapshot, room: Room) -> float:
+    """For how long an empty allocation can wait for a job before a new one would have been cheaper."""
+    if snapshot.terms.idle_timeout is not None:
+        return math.inf
+    return max(of_queueing(snapshot, room.venue, room.worth) / room.worth, 1)
+
+
+def is_counted(snapshot: Snapshot, venue: Venue) -> bool:
+    """Whether the number of allocations is limited, so that only width buys more GPUs."""
+    return snapshot.queues[venue].most_jobs < math.inf or bool(venue.node.gpus and snapshot.terms.max_allocations)
+
+
+def of_starting(snapshot: Snapshot, now: float, kind: Kind, room: Room, load: Load, wider: float | None) -> float:
+    """What a job costs here more than in a new allocation; infinite if it must not start here.
+
+    With the limit on allocations reached, `wider` is what this one could be exchanged for.
+    """
+    runtime, left = snapshot.runtimes[kind], room.ends_at - now - START_UP
+    risk = 0.0 if left >= kind.limit else 1.0 if kind.needs_full_time else runtime.exceeds(left)
+    if risk >= PROBABLY:
+        return math.inf
+    prices, queue = snapshot.terms.prices, snapshot.queues[kind.venue]
+    haste, worth, seconds = prices.haste, kind.shape.worth, runtime.mean
+    busy = max(max(room.running.values(), default=now) - now, 0)
+    # By how much it outlasts its neighbours: between what certain lengths would give, and what exponential ones.
+    span = max(min(seconds, left), CRUMB)
+    prolonged = (1 - runtime.spread) * max(span - busy, 0) + runtime.spread * span * span / (span + busy)
+    other_work, other_worth = max(load.work - worth * seconds, 0), max(load.worth - worth, 0)
+
+    def filled(spare: float, span: float) -> float:
+        """The work that other ready jobs would do meanwhile in so much spare room."""
+        if spare < CRUMB or other_worth < CRUMB:
+            return 0.0
+        return min(spare * span, other_work * min(max(spare / other_worth, room.worth / max(load.held, CRUMB)), 1))
+
+    def beside_it(size: Amounts) -> float:
+        need = kind.shape.need
+        return load.filling((size[0] - need[0], size[1] - need[1], size[2] - need[2]))
+
+    spare = beside_it(room.size) if room.worth > worth + CRUMB else 0.0
+    alone = max(kind.venue.least_worth, worth)
+    if room.is_neglected and wider is None and alone < room.size[0] > min(spare, other_worth) + worth:
+        return math.inf
+    apart = alone * seconds + prices.allocation
+    if alone > worth:
+        apart -= filled(
+            min(alone - worth, kind.venue.min_nodes * (beside_it(kind.venue.node) + worth) - worth), seconds
+        )
+    extra, wait = room.worth * prolonged - filled(spare, prolonged) - apart, queue.wait.mean
+    # A job that is cut off is a long one, and starts again from nothing.
+    extra += risk and risk * (apart + room.worth * max(left - max(busy, seconds), 0))
+    if wider is not None:  # the new one cannot start until this one ends
+        extra += haste * filled(wider - worth, prolonged) - haste * filled(min(spare, wider - worth), prolonged)
+        wait += min(busy, seconds)
+    elif busy and load.width + kind.shape.width > queue.most_width:  # nor until one of ours does
+        wait += min(busy, seconds) / max(load.allocations, 1)
+    else:
+        extra += CLEARLY * max(extra - prices.excess * apart, 0)
+    if risk:
+        again = (left + min(kind.limit, 3 * left)) / 2
+        late = left + queue.wait.mean + again - max(wait - queue.wait.mean + again, load.work / max(load.held, worth))
+        pace = load.held if wider is None else load.allocations * worth  # of the plan to beat
+        extra += risk * haste * (worth * (left + wait) + pace * max(late, 0))
+    return extra - haste * worth * wait

@@ -1,0 +1,97 @@
+"""The policy's face: what to start, and then what to request and give back."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from snakemake_gpu_executor.policy import cost, plain, starting
+from snakemake_gpu_executor.policy.caps import within_caps
+from snakemake_gpu_executor.policy.choosing import choose
+from snakemake_gpu_executor.policy.claims import Story
+from snakemake_gpu_executor.policy.future import Future
+from snakemake_gpu_executor.policy.model import BEFORE_START, Allocation, Stage
+from snakemake_gpu_executor.policy.snapshot import Order, Plan, Snapshot
+from snakemake_gpu_executor.policy.trial import REVIEWS, Trial
+
+REST = 0.01  # for each job in a plan, so that planning takes a small part of one core
+# Its place in the queue makes up for a request that should wait this many times as long as a new one.
+PLACE = 1.25
+
+
+def decide(snapshot: Snapshot) -> Plan:
+    if starts := starting.starts(snapshot):
+        return Plan(starts)
+    if not snapshot.review:
+        return Plan()
+    if snapshot.terms.embedded:
+        return plain.in_place(snapshot)
+    if _is_settled(snapshot):
+        return Plan()
+    choice = choose(Future(snapshot))
+    trial = choice.best
+    orders = [trial.order(stories, choice.why) for stories in trial.due]
+    unwanted = [(allocation, "one of another shape will do better") for allocation in trial.without]
+    review_in = math.inf
+    if snapshot.waiting or any(a.stage in BEFORE_START for a in snapshot.allocations):
+        review_in = trial.totals.finish / REVIEWS
+    if waits := [lead for kind in snapshot.coming if not kind.is_local and (lead := cost.lead(snapshot, kind))]:
+        review_in = min(review_in, max(trial.next_request_in() / 2, min(waits) / REVIEWS), trial.totals.finish / 2)
+    releases = []
+    for allocation, stories in trial.fates():
+        if allocation.stage is not Stage.RUNNING:
+            if all(math.isinf(story.claimed_at) and not story.worked for story in stories):
+                unwanted.append((allocation, "no job will need it soon"))
+        elif not allocation.jobs:
+            if hold := _hold(trial, allocation, stories):
+                review_in = min(review_in, hold)
+            else:
+                releases.append((allocation, "no job will need it soon"))
+    for allocation, reason in unwanted:
+        if twin := next((order for order in orders if _is_as_good(allocation, order)), None):
+            orders.remove(twin)
+        else:
+            releases.append((allocation, reason))
+    orders = list(within_caps(snapshot, orders))
+    return Plan(
+        (), orders, releases, trial.plays[0].binding, choice.widths, max(review_in, 1), len(trial.future.seconds) * REST
+    )
+
+
+def _is_as_good(allocation: Allocation, order: Order) -> bool:
+    is_alike = allocation.spec == replace(order.spec, walltime=allocation.spec.walltime)
+    return (
+        is_alike and Counter(allocation.sized_for) == Counter(order.sized_for) and allocation.bulk < PLACE * order.bulk
+    )
+
+
+def _is_settled(snapshot: Snapshot) -> bool:
+    """Whether every waiting job has its request, every allocation its jobs, and nothing is worth asking ahead for."""
+    requested = Counter(
+        k for a in snapshot.allocations if a.stage in BEFORE_START and a.takes_work for k in a.sized_for
+    )
+    return (
+        requested == Counter({kind: len(jobs) for kind, jobs in snapshot.waiting.items()})
+        and not any(a.outdated or (a.stage is Stage.RUNNING and not a.jobs) for a in snapshot.allocations)
+        and not any(cost.lead(snapshot, kind) for kind in snapshot.coming if not kind.is_local)
+    )
+
+
+def _hold(trial: Trial, allocation: Allocation, stories: Sequence[Story]) -> float:
+    """For how much longer an empty allocation should wait: as long as pays best over the samples."""
+    snapshot, room = trial.future.snapshot, stories[0].room
+    idle = snapshot.now - allocation.empty_since
+    gain, most = cost.worthwhile_hold(snapshot, room), cost.longest_hold(snapshot, room.venue) - idle
+    uses = [
+        snapshot.now if snapshot.dag_is_changing else min(story.first_start, play.checkpoint_at)
+        for story, play in zip(stories, trial.plays, strict=True)
+    ]
+    # A job that was due at once and has not come is probably as late again.
+    waits = [max(use - snapshot.now, min(idle, most), 0.5) for use in uses]
+
+    def profit(hold: float) -> float:
+        return fmean(gain - wait if wait <= hold else -hold for wait in waits)
+
+    best = max((wait for wait in waits if wait <= most), key=profit, default=0.0)
+    return best if best and profit(best) > 0 else 0.0

@@ -1,0 +1,274 @@
+"""Plays one sample of the future through the list scheduler, over running, pending and hypothetical allocations."""
+
+import heapq
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from snakemake_gpu_executor.policy import cost
+from snakemake_gpu_executor.policy.claims import PLAIN, Claims, Story
+from snakemake_gpu_executor.policy.drafts import Draft, Offer
+from snakemake_gpu_executor.policy.future import Future
+from snakemake_gpu_executor.policy.model import Allocation, Job, Kind, Rank, Task, Vertex
+from snakemake_gpu_executor.policy.room import Room
+from snakemake_gpu_executor.policy.shapes import Venue, worth
+
+MOST_EVENTS = 1_000_000  # far beyond what any future needs
+
+
+class Play(Claims):
+    def __init__(
+        self, future: Future, sample: int, offers: Mapping[Venue, Offer], without: Collection[Allocation] = ()
+    ) -> None:
+        super().__init__(future.snapshot, offers)
+        self._future, self._sample = future, sample
+        self._finish, self._waited, self.checkpoint_at = self.now, 0.0, math.inf
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._numbers = itertools.count()
+        self._slots, self._unmet = future.slots, dict(future.coming)
+        self._unseen = {venue: future.work_out_of_sight(venue, sample) for venue in future.out_of_sight}
+        self._shifts: dict[Venue, float] = {}
+        self._withheld: deque[Vertex] = deque()
+        self._ready_at: dict[Task, float] = {}
+        self._open: dict[Room, None] = {}  # live, with a free share
+        self._held_up: defaultdict[Venue, list[Room]] = defaultdict(list)
+        for kind, count in future.ready.items():
+            self.count_in(kind, count)
+        for job in future.waiting:
+            self.line.add(job.rank, job)
+        for vertex in future.local:
+            self._at(self.now + future.seconds[vertex][sample], self._succeeded, vertex)
+        for room in future.rooms:
+            if room.allocation and room.allocation not in without:
+                self._take_in(room.copy(), room.allocation)
+        for offer in offers.values():
+            for group in offer.first:
+                self.cover_together(group)
+        for job in future.waiting:
+            self.cover(job.kind)
+
+    def run(self) -> cost.Totals:
+        self._take_on(self._future.withheld)
+        for room in list(self._open):
+            self._at(self.now, self._wait_for_work, room)
+        while self._events:
+            self.now, number, event, arguments = heapq.heappop(self._events)
+            if number > MOST_EVENTS:
+                raise RuntimeError("a plan does not come to an end")
+            event(*arguments)
+        used = [story for story in self.stories.values() if story.worked]
+        billed, new = sum(story.billed for story in used), sum(story.draft is not None for story in used)
+        return cost.Totals(billed, sum(s.worked for s in used), new, self._finish - self.snapshot.now, self._waited)
+
+    def _at(self, time: float, event: Callable[..., None], *arguments: object) -> None:
+        heapq.heappush(self._events, (time, next(self._numbers), event, arguments))
+
+    def _take_in(self, room: Room, allocation: Allocation) -> None:
+        story = self.stories[room] = Story(room, walltime=allocation.spec.walltime)
+        self.caps.count(room, allocation.for_gpus * allocation.held_gpus)
+        if allocation.started_at is not None:
+            self._go_live(story)
+            for task in room.running:
+                self._run(task, task.rank if isinstance(task, Job) else None, room, self._length(task))
+            return
+        queue = self.snapshot.queues[room.venue]
+        bulk = allocation.bulk if queue.crowded else 1.0
+        age = 0 if allocation.was_held_up else round((self.now - allocation.stage_since) / bulk)
+        wait = bulk * self._future.quantiles(queue.wait, age)[self._sample]
+        self._at(self.now + wait * (queue.crowded or not allocation.held_up), self._arrive, room)
+        self.join_queue(room)
+        for kind in allocation.sized_for:
+            if self.lacks_claim(kind) and room.fits(kind.shape.need):
+                self.claim(kind, room)
+
+    # Jobs
+
+    def _length(self, task: Task) -> float:
+        return min(self._future.seconds[task][self._sample], task.kind.limit - 1)
+
+    def start(self, kind: Kind, room: Room) -> None:
+        (rank, task), story, runtime = self.line.pop(kind), self.stories[room], self.snapshot.runtimes[kind]
+        self.drop_needless_claim(kind)
+        self.occupy(room, task)
+        if filler := self._fill(kind, room):
+            room.running[task] = self.now + filler
+        else:
+            self._waited += kind.shape.worth * min(self.now - self._ready_at.get(task, self.snapshot.now), runtime.mean)
+            self.count_in(kind, -1)
+        story.first_start, story.last_start = min(story.first_start, self.now), self.now + filler
+        if story.draft:
+            size, free, most = room.size, room.free, story.peak
+            story.peak = (
+                max(most[0], size[0] - free[0]),
+                max(most[1], size[1] - free[1]),
+                max(most[2], size[2] - free[2]),
+            )
+            story.longest_limit = max(story.longest_limit, kind.limit)
+            if not story.largest.holds(kind.shape.largest):
+                story.largest = story.largest.at_least(kind.shape.largest)
+        self._run(task, rank, room, filler or self._length(task), is_last=not filler)
+
+    def _fill(self, kind: Kind, room: Room) -> float:
+        """The jobs out of sight run first, in shifts that end together. Returns how long this share's part takes."""
+        venue, weight, mean = kind.venue, kind.shape.weight, self.snapshot.runtimes[kind].mean
+        if (work := self._unseen.get(venue, 0)) < 1:
+            return 0.0
+        if self._shifts.get(venue, 0) <= self.now:
+            possible = min(self.snapshot.queues[venue].most_width, self.snapshot.terms.max_jobs * weight)
+            self._shifts[venue] = self.now + work / (
+                max(self.loads[venue].width, weight) if venue in self._shifts else possible
+            )
+        until = min(self._shifts[venue], room.ends_at - kind.limit, room.closes_at)
+        seconds = min(max(until - self.now, mean), work / weight)
+        self._unseen[venue] -= seconds * weight
+        self.count_in(kind, -seconds / mean)
+        return seconds
+
+    def _run(self, task: Task, rank: Rank | None, room: Room, seconds: float, is_last: bool = True) -> None:
+        end = min(self.now + seconds, max(room.ends_at, self.now + 1))
+        self.stories[room].worked += task.kind.shape.worth * (end - self.now)
+        if is_last and end < self.now + seconds:
+            is_last = False
+            self.count_in(task.kind, 1)
+        if room.is_full:
+            self._open.pop(room, None)
+        self._at(end, self._ended, task, None if is_last else rank, room)
+
+    def _ended(self, task: Task, again: Rank | None, room: Room) -> None:
+        del room.running[task]
+        room.take(task.kind.shape.need, -1)
+        self._open[room] = None
+        if again:
+            self.line.add(again, task)
+            self._place({task.kind: False}, room)
+        else:
+            self._slots += 1
+            self._succeeded(task, room)
+        self._wait_for_work(room)
+
+    def _succeeded(self, task: Task, room: Room | None = None) -> None:
+        self._finish, ready = self.now, []
+        if isinstance(task, Vertex) and task.checkpoint:
+            self.checkpoint_at = min(self.checkpoint_at, self.now)
+        for later in self._future.feeds.get(task, ()):
+            if later in self._unmet:
+                self._unmet[later] -= 1
+                if not self._unmet[later] and later.kind.is_local:
+                    self._at(self.now + self._length(later), self._succeeded, later)
+                elif not self._unmet[later]:
+                    self.count_in(later.kind, 1)
+                    ready.append(later)
+        self._take_on(ready, room)
+
+    def _take_on(self, ready: list[Vertex], room: Room | None = None) -> None:
+        """As Snakemake does, within --jobs."""
+        self._withheld += ready
+        kinds = {}
+        while self._withheld and self._slots > 0:
+            vertex, self._slots = self._withheld.popleft(), self._slots - 1
+            path = self.snapshot.runtimes[vertex.kind].mean + vertex.tail
+            self.line.add(vertex.kind.rank(self.now, path, -1 - vertex.number), vertex)
+            self._ready_at[vertex], kinds[vertex.kind] = self.now, vertex not in self._unmet
+        self._place(kinds, room)
+
+    def _place(self, kinds: dict[Kind, bool], room: Room | None) -> None:
+        """Kinds with a new job, and whether Snakemake withholds that for reasons that we may not know."""
+        if room and self.line.heads and room in self._open:
+            self.dispatch([room])
+        for kind, is_withheld in kinds.items():
+            if self._open and kind in self.line.queues:
+                self.dispatch(list(self._open), only=kind)
+            while self.cover(kind, is_withheld):
+                pass
+
+    def is_shut_out(self, kind: Kind) -> bool:
+        is_limited = kind in self.uncovered or self._held_up[kind.venue]
+        return bool(is_limited) and not any(self.is_home(kind, room) for room in self.live)
+
+    # Allocations
+
+    def drafted(self, story: Story, kind: Kind) -> None:
+        self._at(self.now, self._submit, story, max(self.now - cost.lead(self.snapshot, kind), self.snapshot.now))
+
+    def _submit(self, story: Story, asked_at: float) -> None:
+        """Its first jobs are known now. It gets what later ones may need, and is billed for what they do."""
+        room, draft, snapshot = story.room, story.draft, self.snapshot
+        assert draft
+        venue, offer, queue = room.venue, self.offers.get(room.venue, PLAIN), snapshot.queues[room.venue]
+        draft = Draft(venue, draft.nodes, draft.asked, tuple(room.promised) or draft.kinds)
+        width = min(offer.width, self.width_left(room)) if cost.is_counted(snapshot, venue) else 0
+        hungriest = self._future.hungriest[venue]
+        roomy = draft.with_leeway(snapshot, int(width), hungriest)
+        if self.caps.passed_by(roomy.held_gpus, room):
+            roomy = draft.with_leeway(snapshot, 0, hungriest)
+        if roomy is not draft:
+            billed = room.worth * roomy.nodes * venue.width(roomy.size) / room.width
+            unused = roomy.nodes * worth(*roomy.size) - billed
+            seconds = max(snapshot.runtimes[kind].mean for kind in draft.kinds)
+            if width or unused * seconds < cost.of_queueing(snapshot, venue, billed):
+                self.reshape(story, roomy)
+                room.worth = max(billed, venue.least_worth)
+        story.draft, (least, story.walltime) = draft, draft.walltimes(snapshot, offer.stretch)
+        bulk = draft.bulk(roomy.size if width else draft.size, least, story.walltime) if queue.crowded else 1.0
+        self._at(max(asked_at + bulk * self._future.quantiles(queue.wait)[self._sample], self.now), self._arrive, room)
+
+    def _arrive(self, room: Room) -> None:
+        if room.promised or room.allocation:
+            self._held_up[room.venue].append(room)
+            self._admit(room.venue)
+        else:
+            self.leave_queue(room)
+            self.caps.count(room, 0)
+
+    def _admit(self, venue: Venue) -> None:
+        """Starts the allocations that have waited their time, as far as the site's limits allow."""
+        queue, load, held_up = self.snapshot.queues[venue], self.loads[venue], self._held_up[venue]
+        while held_up and load.allocations < queue.most_jobs and load.width < queue.most_width:
+            room = next((r for r in held_up if not load.width or load.width + r.width <= queue.most_width), None)
+            if room is None:
+                return
+            held_up.remove(room)
+            story, promised = self.stories[room], room.promised.copy()
+            self.leave_queue(room)
+            room.ends_at, room.closes_at = self.now + story.walltime, self.now + self.snapshot.terms.max_lifetime
+            self._go_live(story)
+            room.promised = promised
+            self.keep_promise(room)
+            self._place({}, room)
+            self._cover_anew(promised)
+            room.promised = []
+            self._wait_for_work(room)
+
+    def _cover_anew(self, kinds: list[Kind]) -> None:
+        kinds, self.uncovered = [*kinds, *self.uncovered], {}
+        for kind in kinds:
+            while self.cover(kind):
+                pass
+
+    def _go_live(self, story: Story) -> None:
+        room = story.room
+        story.began = story.emptied = self.now
+        self.live[room] = self._open[room] = None
+        self.hold(room.venue, room.worth, room.width)
+
+    def _wait_for_work(self, room: Room) -> None:
+        """An empty allocation is billed for its wait only if a job comes, as if we knew beforehand."""
+        if room.running:
+            return
+        story, snapshot = self.stories[room], self.snapshot
+        story.emptied = self.now
+        if story.worked:
+            story.billed = max(room.worth, worth(*story.peak)) * (self.now - story.began)
+        is_in_the_way = self.uncovered or any(other.promised for other in self._held_up[room.venue])
+        patience = min(cost.longest_hold(snapshot, room.venue), cost.worthwhile_hold(snapshot, room))
+        self._at(self.now + (0 if is_in_the_way else patience), self._give_back, room, self.now)
+
+    def _give_back(self, room: Room, emptied: float) -> None:
+        if room in self.live and not room.running and self.stories[room].emptied == emptied:
+            del self.live[room], self._open[room]
+            self.hold(room.venue, room.worth, room.width, -1)
+            self.caps.count(room, 0)
+            self._cover_anew([])
+            self._admit(room.venue)

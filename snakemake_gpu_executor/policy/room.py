@@ -1,0 +1,97 @@
+"""An allocation as the list scheduler sees it, whether it runs, is pending or is only thought of."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from snakemake_gpu_executor.cluster import GrantedNode, Size
+from snakemake_gpu_executor.policy.ledger import Ledger
+from snakemake_gpu_executor.policy.model import Allocation, Kind, Task
+from snakemake_gpu_executor.policy.shapes import Venue, worth
+from snakemake_gpu_executor.policy.snapshot import Snapshot
+
+Amounts = tuple[float, float, float]  # GPUs, CPUs and memory, over all nodes
+NOTHING = Size(0, 0, 0)
+CRUMB = 1e-6  # parts of a GPU do not add up exactly
+
+
+@dataclass(eq=False, slots=True)
+class Room:
+    venue: Venue
+    suits: Callable[[Kind], bool]  # whether the job could run there if it were empty
+    size: Amounts
+    free: Amounts
+    worth: float
+    width: int  # what it takes of the site's limits
+    ends_at: float = math.inf
+    closes_at: float = math.inf  # to new jobs
+    promised: list[Kind] = field(default_factory=list)  # the jobs that it is for, until it has started them
+    running: dict[Task, float] = field(default_factory=dict)  # with the time when each should leave its share
+    is_neglected: bool = False  # a GPU has been idle for --gpu-drain-after
+    reserved: tuple[Kind, float] | None = None  # for a wide job, which should find room by then
+    allocation: Allocation | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self.free[0] < CRUMB > self.free[1]
+
+    def copy(self) -> "Room":
+        return replace(self, promised=[], running=self.running.copy())
+
+    def fits(self, need: Amounts) -> bool:
+        free = self.free
+        return free[0] + CRUMB >= need[0] and free[1] + CRUMB >= need[1] and free[2] + CRUMB >= need[2]
+
+    def take(self, need: Amounts, sign: int = 1) -> None:
+        free = self.free
+        self.free = free[0] - sign * need[0], free[1] - sign * need[1], free[2] - sign * need[2]
+
+
+def room_of(allocation: Allocation, snapshot: Snapshot) -> Room:
+    now, terms, ledger, started_at = snapshot.now, snapshot.terms, allocation.ledger, allocation.started_at
+    size = functools.reduce(Size.plus, (node.size for node in ledger.nodes))
+
+    @functools.cache
+    def suits(kind: Kind) -> bool:
+        is_served = terms.embedded or serves(allocation.venue, kind.venue, started_at is not None)
+        return is_served and ledger.could_hold(kind.shape, kind.venue.route)
+
+    billed = max(worth(*size), allocation.venue.least_worth)
+    room = Room(allocation.venue, suits, size, size, billed, allocation.width, allocation=allocation)
+    if started_at is not None:
+        room.ends_at, room.closes_at = allocation.ends_at, started_at + terms.max_lifetime
+        idle_since = allocation.gpu_idle_since
+        room.is_neglected = idle_since is not None and now - idle_since > terms.drain_after
+    if not allocation.takes_work or (allocation.venue.solo and allocation.placements):
+        room.closes_at = -math.inf
+    elif allocation.is_fresh(now):
+        unstarted = Counter(allocation.sized_for) - Counter(job.kind for job in allocation.jobs.values())
+        room.promised = list(unstarted.elements())
+    for job in allocation.jobs.values():
+        room.take(job.shape.need)
+        room.running[job] = now + snapshot.runtimes[job.kind].left(now - job.placed_at) + job.chain
+    return room
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def would_suit(venue: Venue, nodes: int, size: Size, kind: Kind) -> bool:
+    ledger = Ledger(GrantedNode("", size, venue.route.gpu_model) for _ in range(nodes))
+    return serves(venue, kind.venue, False) and ledger.could_hold(kind.shape, kind.venue.route)
+
+
+def serves(held: Venue, wanted: Venue, nodes_are_known: bool) -> bool:
+    if held == wanted:
+        return True
+    if held.solo or wanted.solo or (wanted.node.gpus and not held.node.gpus):
+        return False
+    if wanted.partition != held.partition and wanted.route.partition != held.route.partition:
+        return False
+    # Model and exclusions are checked node by node, once there are nodes to check.
+    if not nodes_are_known and not wanted.route.exclude <= held.route.exclude:
+        return False
+    options = wanted.route.gpu_options if wanted.node.gpus else held.route.gpu_options
+    ours = held.route
+    theirs = replace(wanted.route, partition=ours.partition, gpu_model=ours.gpu_model, exclude=ours.exclude)
+    return replace(theirs, gpu_options=options) == ours

@@ -1,0 +1,73 @@
+"""What the policy is given, and what it answers. It changes nothing that it is given."""
+
+import enum
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from snakemake_gpu_executor.cluster import AllocationSpec
+from snakemake_gpu_executor.policy.estimates import Duration, Runtimes
+from snakemake_gpu_executor.policy.model import Allocation, Job, Kind, Vertex
+from snakemake_gpu_executor.policy.shapes import Venue
+from snakemake_gpu_executor.policy.terms import Terms
+
+
+class Concession(enum.Enum):
+    """What to stop asking for, after a site has refused a request for reasons that it does not publish."""
+
+    MEMORY = "only the CPUs and memory that its jobs declare"
+    WIDTH = "room for one job at a time"
+    TIME = "only the time that its jobs declare"
+
+
+@dataclass(frozen=True)
+class Queue:
+    """What is known of the scheduler's queue for one venue."""
+
+    wait: Duration  # of a request for one job
+    crowded: bool  # other users are in the way, so larger requests wait longer
+    most_jobs: float  # running allocations
+    most_width: float  # their GPUs, or for CPU jobs their CPUs
+    concessions: frozenset[Concession]
+    broken: bool  # its allocations keep failing
+    width: int  # that the latest plan chose for them
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now: float
+    terms: Terms
+    runtimes: Runtimes
+    queues: Mapping[Venue, Queue]
+    allocations: Collection[Allocation]
+    waiting: Mapping[Kind, Sequence[Job]]  # each by rank
+    vertices: Mapping[int, Vertex]  # the unfinished part of the DAG
+    withheld: Mapping[Kind, Collection[Vertex]]  # ready, but local, on their way, or kept from us by --jobs
+    coming: Collection[Kind]  # of all jobs that have not been handed over
+    dag_is_changing: bool  # a checkpoint has ended, and nobody knows yet what follows
+    avoided_nodes: frozenset[str]
+    review: bool  # also decide what to request and give back, which takes far longer than what to start
+
+
+@dataclass(frozen=True)
+class Order:
+    """An allocation to request."""
+
+    venue: Venue
+    spec: AllocationSpec
+    sized_for: tuple[Kind, ...]
+    why: str
+    bulk: float = 1.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Starts come alone: what to request is decided once they are made."""
+
+    starts: Sequence[tuple[Job, Allocation]] = ()
+    orders: Sequence[Order] = ()
+    releases: Sequence[tuple[Allocation, str]] = ()
+    binding: Collection[str] = ()  # the settings whose caps keep jobs waiting
+    widths: Mapping[Venue, int] = field(default_factory=dict)
+    review_in: float = math.inf  # unless something happens first
+    rest: float = 0.0  # for which ordinary news can wait

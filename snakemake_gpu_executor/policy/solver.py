@@ -1,0 +1,57 @@
+"""Mixes classes of allocation with an integer program: so many of each, at least cost, that every job has a place."""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from snakemake_gpu_executor.policy.model import Kind
+
+TIME_LIMIT = 0.3
+MOST_COLUMNS = 400
+
+
+class Column(NamedTuple):
+    """One way to fill an allocation."""
+
+    kinds: tuple[Kind, ...]
+    width: int
+
+
+def mix(costs: Mapping[Column, float], jobs: Counter[Kind], most_allocations: float) -> tuple[tuple[Kind, ...], ...]:
+    """The jobs in groups, in their order. None at all if there is no answer, so that the best single class is taken."""
+    try:
+        counts = _solve(costs, jobs, most_allocations) if len(costs) <= MOST_COLUMNS else {}
+    except Exception:  # a missing or crashing solver must not stop a workflow
+        logging.getLogger(__name__).debug("The solver failed; using the greedy plan.", exc_info=True)
+        return ()
+    left, groups, position = jobs.copy(), [], {kind: index for index, kind in enumerate(jobs)}
+    for column in sorted(Counter(counts).elements(), key=lambda column: -column.width):
+        groups.append(group := Counter(column.kinds) & left)
+        left -= group
+    return tuple(sorted((tuple(group.elements()) for group in groups if group), key=lambda kinds: position[kinds[0]]))
+
+
+def _solve(costs: Mapping[Column, float], jobs: Counter[Kind], most_allocations: float) -> dict[Column, int]:
+    import pulp
+
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        program = pulp.LpProblem("allocations", pulp.LpMinimize)
+        counts = {column: pulp.LpVariable(f"n{i}", 0, cat=pulp.LpInteger) for i, column in enumerate(costs)}
+        program += pulp.lpSum(costs[column] * count for column, count in counts.items())
+        for kind, wanted in jobs.items():
+            program += (
+                pulp.LpAffineExpression([(n, c.kinds.count(kind)) for c, n in counts.items() if kind in c.kinds])
+                >= wanted
+            )
+        program += pulp.lpSum(counts.values()) <= min(most_allocations, jobs.total())
+        is_solved = program.solve(_solver(pulp)) == pulp.LpStatusOptimal
+    return {column: round(count.value() or 0) for column, count in counts.items() if is_solved}
+
+
+def _solver(pulp: Any) -> Any:
+    """PyPI's PuLP bundles CBC; conda's finds it on the PATH."""
+    names = [name for name in ("PULP_CBC_CMD", "COIN_CMD", "HiGHS") if hasattr(pulp, name)]
+    solvers = (getattr(pulp, name)(msg=False, timeLimit=TIME_LIMIT, gapRel=0.002) for name in names)
+    return next(solver for solver in solvers if solver.available())

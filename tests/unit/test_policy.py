@@ -1,0 +1,241 @@
+"""The policy against its yardstick, one allocation for each job, and the width that follows from the facts."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks import scenes
+from benchmarks.simulate import after_one_run
+from benchmarks.simulator import EXIT, Packed
+from snakemake_gpu_executor.policy import decide, solver
+from snakemake_gpu_executor.policy.estimates import Duration, Evidence
+from snakemake_gpu_executor.policy.model import kind_of
+from snakemake_gpu_executor.policy.solver import Column
+from snakemake_gpu_executor.run.memory import Memory
+from tests.harness import ROOT
+from tests.unit.virtual import DAY, HOUR, Task, plain, run, small_site, starts, widths
+
+TRAININGS = scenes.train(Random(0))
+ROOMY = {"nodes": 32, "queue_wait": 30}
+
+
+@pytest.mark.parametrize("site", [ROOMY, {"queue_wait": 30}, ROOMY | {"max_gpus": 6}], ids=["idle", "small", "capped"])
+@pytest.mark.parametrize("tasks", [TRAININGS, scenes.sweep(Random(0))[:40]], ids=["train", "sweep"])
+def test_long_uneven_jobs_are_no_slower_or_dearer_and_none_is_cut_off(tasks, site):
+    trace = run(tasks, site)
+    assert trace.wall <= 1.01 * plain(tasks, site).wall
+    assert trace.billed <= 1.01 * trace.used
+    assert (set(widths(trace)), trace.cut_off) == ({1}, 0)
+
+
+def test_an_earlier_jobs_request_is_never_behind_a_later_ones():
+    draw = Random(0)
+    tasks = [Task("train", draw.uniform(HOUR, 6 * HOUR), 12 * HOUR, 2) for _ in range(16)]
+    tasks += [Task("score", draw.uniform(120, 900), 2 * HOUR, 1, (index % 16,)) for index in range(48)]
+    site = {"nodes": 3, "queue_wait": 120}
+    assert run(tasks, site).wall <= 1.01 * plain(tasks, site).wall
+
+
+def test_short_jobs_share_wide_allocations():
+    assert widths(run([Task("work", 10, 120)] * 32)) == [4, 4]
+
+
+def test_jobs_known_to_end_together_share_wide_allocations():
+    tasks = [Task("work", 1200, DAY)] * 8
+    first = Packed(tasks, small_site(), 100)
+    assert widths(first.run()) == [1] * 8
+    assert widths(run(tasks, memory=first.memory)) == [4, 4]
+
+
+def test_whole_nodes_are_asked_for_at_once_and_filled():
+    trace = run([Task("work", HOUR, DAY)] * 30, ROOMY | {"whole_nodes": True})
+    assert len(trace.bookings) == 8
+    assert max(starts(trace).values()) < 60
+
+
+def test_on_whole_nodes_an_earlier_run_puts_like_jobs_together():
+    site = ROOMY | {"whole_nodes": True}
+    first, second = run(TRAININGS, site), run(TRAININGS, site, memory=after_one_run(TRAININGS, small_site(**site)))
+    assert second.billed < 1.2 * second.used < first.billed
+    assert second.wall < 1.05 * first.wall
+
+
+def test_under_a_limit_on_jobs_even_the_first_jobs_run_in_wide_allocations():
+    trace = run([Task("work", HOUR, 2 * HOUR)] * 16, ROOMY | {"max_jobs": 4})
+    assert max(starts(trace).values()) < 120
+
+
+def test_preferring_cost_keeps_the_bill_under_a_limit_on_jobs():
+    trace = run(TRAININGS, ROOMY | {"max_jobs": 4}, prefer="cost")
+    assert trace.billed <= 1.03 * trace.used
+
+
+def test_time_holds_gpus_across_a_pause_that_balanced_does_not():
+    tasks = [Task("first", HOUR, DAY), Task("pause", 900, 1000, 0, (0,), local=True), Task("last", HOUR, DAY, 1, (1,))]
+    site, traces = {"queue_wait": 1800}, {}
+    for prefer in ("balanced", "time"):
+        traces[prefer] = run(tasks, site, memory=after_one_run(tasks, small_site(**site)), prefer=prefer)
+    assert [len({run.booking for run in trace.runs}) for trace in traces.values()] == [2, 1]
+    assert traces["balanced"].billed < 1.05 * traces["balanced"].used
+
+
+def test_in_a_slow_queue_it_asks_ahead_of_need():
+    tasks = [Task("prepare", 2 * HOUR, 3 * HOUR, 0), Task("train", HOUR, 2 * HOUR, 1, (0,))]
+    site = {"queue_wait": 1800}
+    run(tasks, site, memory=(memory := Memory()))
+    trace = run(tasks, site, memory=memory)
+    assert trace.wall < plain(tasks, site).wall - 900
+    assert trace.billed < 1.1 * trace.used
+
+
+def test_only_the_large_job_gets_much_memory():
+    tasks = [Task("fold", HOUR, DAY, mem_mb=80_000 if index == 5 else 10_000) for index in range(12)]
+    assert sum(booking.size.mem_mb for booking in run(tasks, ROOMY).bookings) < 1.05 * 190_000
+
+
+def test_a_gpu_allocation_is_not_enlarged_for_cpu_jobs():
+    trace = run(scenes.chains(Random(0))[:32], ROOMY)
+    assert {booking.size for booking in trace.with_gpus} == {(1, 8, 30920)}
+    assert trace.billed < 1.01 * trace.used
+
+
+def test_with_one_gpu_free_the_request_is_no_longer_than_the_work_justifies():
+    site = small_site(nodes=1)
+    site.add_other_user(3, DAY - 60, DAY)
+    assert run([Task("work", 1800, 4 * HOUR)] * 8, site).started[0].walltime <= 8 * HOUR
+
+
+def test_wide_requests_give_way_to_narrow_ones_when_only_single_gpus_are_free():
+    site = small_site()
+    for _ in range(2):
+        site.add_other_user(3, HOUR, HOUR)
+    assert run([Task("work", 10, 120)] * 8, site).wall < 120
+
+
+def test_narrow_jobs_do_not_wait_for_a_wide_request_that_others_keep_out():
+    site = small_site(nodes=1)
+    site.add_other_user(1, HOUR, HOUR)
+    assert starts(run([Task("wide", 60, 600, 4)] + [Task("narrow", 10, 60)] * 3, site))[3] < 60
+
+
+def test_with_one_allocation_allowed_it_is_as_wide_as_the_work():
+    assert widths(run([Task("work", 10, 120)] * 8, max_allocations=1)) == [4]
+
+
+def test_a_pending_request_keeps_its_place():
+    site = small_site(nodes=1)
+    site.add_other_user(1, 10 * HOUR, DAY)
+    trace = run([Task("wide", HOUR, 2 * HOUR, 4)] + [Task("narrow", 600, 900)] * 9, site)
+    assert [booking.submitted for booking in trace.bookings if booking.size.gpus == 4] == [pytest.approx(0, abs=1)]
+
+
+@pytest.mark.parametrize("caps", [{}, {"max_gpus": 3}])
+def test_when_the_policy_fails_running_jobs_go_on_and_the_rest_get_an_allocation_each(monkeypatch, caps):
+    executor, working = Packed([Task("work", 20, 60)] * 24, small_site(), 100, **caps), decide.decide
+    monkeypatch.setattr(decide, "decide", lambda snapshot: 1 / 0 if executor.trace.runs else working(snapshot))
+    trace = executor.run()
+    assert (len(trace.runs), trace.cut_off) == (24, 0)
+    assert len({run.booking for run in trace.runs[-12:]}) == 12
+    (notice,) = (text for text in executor.notices if "planner failed" in text)
+    assert "ZeroDivisionError" in notice
+
+
+tasks_of = st.builds(
+    Task,
+    st.sampled_from("abc"),
+    st.sampled_from([5, 300, 3000]),
+    st.sampled_from([None, 3100, HOUR]),
+    st.sampled_from([0, 1, 1, 2, 4]),
+    st.lists(st.integers(0, 5), max_size=2).map(tuple),
+    cpus=st.sampled_from([1, 4]),
+    priority=st.sampled_from([0, 0, 5]),
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@given(
+    st.lists(tasks_of, min_size=1, max_size=7),
+    st.sampled_from([{}, {"max_gpus": 4}, {"max_allocations": 1}, {"max_pending": 1}]),
+    st.sampled_from(["balanced", "time", "cost"]),
+    st.booleans(),
+)
+def test_any_small_workflow_ends_within_its_caps_and_without_endless_requests(tasks, caps, prefer, whole_nodes):
+    tasks = [replace(task, needs=tuple({n for n in task.needs if n < index})) for index, task in enumerate(tasks)]
+    site = small_site(queue_wait=400, max_time=HOUR, whole_nodes=whole_nodes)
+    if whole_nodes:
+        del site.partitions[1]  # so that CPU jobs take GPU nodes
+    trace = run(tasks, site, prefer=prefer, use_solver=False, **caps)
+    assert len(trace.bookings) <= 8 * len(tasks)
+    for_gpus = [booking for booking in trace.bookings if booking.size.gpus]
+    for at in (booking.submitted for booking in for_gpus):
+        live = [booking for booking in for_gpus if booking.submitted <= at < booking.ended - EXIT]
+        counts = {"max_gpus": sum(booking.size.gpus for booking in live), "max_allocations": len(live)}
+        counts["max_pending"] = sum(booking.started is None or booking.started > at for booking in live)
+        assert all(counts[name] <= most for name, most in caps.items())
+
+
+def test_cpu_jobs_on_whole_nodes_do_not_use_up_the_gpu_cap():
+    site = small_site(whole_nodes=True)
+    del site.partitions[1]
+    assert len(run([Task("cpu", 60, 600, 0)], site, max_gpus=2).runs) == 1
+
+
+def test_deciding_changes_nothing_and_gives_the_same_answer_twice(monkeypatch):
+    working, checked = decide.decide, []
+
+    def described(snapshot):
+        held = [
+            (vars(a) | {"ledger": [n.free for n in a.ledger.nodes], "jobs": [*a.jobs]}) for a in snapshot.allocations
+        ]
+        return held, {kind: list(jobs) for kind, jobs in snapshot.waiting.items()}, dict(snapshot.coming)
+
+    def twice(snapshot):
+        before, plan = described(snapshot), working(snapshot)
+        checked.append(working(snapshot) == plan and described(snapshot) == before)
+        return plan
+
+    monkeypatch.setattr(decide, "decide", twice)
+    run(scenes.mixed(Random(0), 20))
+    assert len(checked) > 20
+    assert all(checked)
+
+
+def test_jobs_that_still_run_count_against_the_short_ones_that_ended_first():
+    alone, among_many = (Duration(Evidence.of([60, 70, 80], ages), 1, 1, DAY) for ages in ([], [HOUR] * 27))
+    assert alone.exceeds(HOUR) < 0.01
+    assert among_many.exceeds(HOUR) > 0.9
+
+
+def test_the_solver_mixes_classes_and_places_each_job_once():
+    long, short = kind_of("long"), kind_of("short")
+    costs = {Column((long,), 1): 60, Column((short,) * 4, 4): 80, Column((long, *(short,) * 3), 4): 900}
+    assert solver.mix(costs, Counter({long: 1, short: 7}), 8) == ((long,), (short,) * 4, (short,) * 3)
+    assert solver.mix(costs, Counter({long: 1, short: 7}), 2) == ((long, *(short,) * 3), (short,) * 4)
+
+
+def test_a_long_job_among_short_ones_gets_an_allocation_to_itself_unless_the_solver_fails(monkeypatch):
+    tasks = [Task("short", 10, 60)] * 14 + [Task("long", 90, 540)]
+    assert sorted(widths(run(tasks))) == [1, 3, 4]
+    monkeypatch.setattr(solver, "_solve", lambda *_: 1 / 0)
+    assert len(run(tasks).runs) == 15
+
+
+def test_a_scene_file_gives_a_trace(tmp_path):
+    site = {"nodes": 16, "gpus": 8, "queue_wait": 60, "other_users": 0, "whole_nodes": False, "max_jobs": None}
+    task = {"rule": "fit", "seconds": 812.5, "runtime": 14400, "gpus": 1, "needs": []}
+    scene = {"seed": 1, "jobs": 100, "site": site, "tasks": [task, task | {"rule": "sum", "gpus": 0, "needs": [0]}]}
+    (tmp_path / "scene").write_text(json.dumps(scene))
+    argv = [sys.executable, "-m", "benchmarks.simulate", "--scene", tmp_path / "scene", "--json"]
+    trace = json.loads(subprocess.check_output(argv, cwd=ROOT))
+    assert [allocation["gpus"] for allocation in trace["allocations"]] == [1, 0]
+    for run_ in trace["runs"]:
+        held = trace["allocations"][run_["allocation"]]
+        assert 60 <= held["start"] < run_["start"] < run_["end"] <= held["end"]
+        assert run_["end"] - run_["start"] == pytest.approx(812.5)
