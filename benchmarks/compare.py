@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS, Workload
+from snakemake_gpu_executor.model.units import megabytes
 from snakemake_gpu_executor.sandbox.config import Cluster
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
-from snakemake_gpu_executor.units import megabytes
 
 TUNED = (
     "--executor slurm --slurm-no-account --slurm-init-seconds-before-status-checks 2 "

@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from snakemake_gpu_executor import devices
-from snakemake_gpu_executor.folders import runs_in
-from snakemake_gpu_executor.history import History
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.protocol.folders import runs_in
 from snakemake_gpu_executor.report import rules
+from snakemake_gpu_executor.schedulers import devices
 
 
 def run(folder, gpus, epochs):
@@ -20,10 +20,10 @@ def run(folder, gpus, epochs):
     began = time.monotonic()
     argv += ["--gpu-max-gpus", "1", "--config", f"gpus={gpus}", f"epochs={epochs}"]
     subprocess.run(argv, cwd=folder, check=True, capture_output=True)
-    seconds, history = time.monotonic() - began, History(runs_in(folder)[-1])
-    logs = [(history.folder.path / job.starts[-1].log).read_text() for job in history.jobs.values() if job.gpus]
+    seconds, record = time.monotonic() - began, RunRecord(runs_in(folder)[-1])
+    logs = [(record.folder.path / job.starts[-1].log).read_text() for job in record.jobs.values() if job.gpus]
     assert all("Computing with CuPy" in log for log in logs), "a job did not use the GPU"
-    (train,) = (rule for rule in rules.summarise(history, time.time()) if rule["rule"] == "train")
+    (train,) = (rule for rule in rules.summarise(record, time.time()) if rule["rule"] == "train")
     return seconds, train
 
 

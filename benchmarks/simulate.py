@@ -16,8 +16,8 @@ from benchmarks import scenes
 from benchmarks.simulator import Packed
 from benchmarks.site import Site
 from benchmarks.workflow import Groups, OnePerJob, Task, Trace
-from snakemake_gpu_executor.policy.terms import PRICES
-from snakemake_gpu_executor.run.memory import Memory
+from snakemake_gpu_executor.model.terms import PRICES
+from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 
 EARLIER_RUN_DIFFERS_BY = 0.2
 
@@ -28,9 +28,9 @@ def trace_of(scene: dict, prefer: str) -> Trace:
     return Packed(tasks, site, scene["jobs"], prefer=prefer).run()
 
 
-def after_one_run(tasks: list[Task], site: Site) -> Memory:
+def after_one_run(tasks: list[Task], site: Site) -> EarlierRuns:
     """What a real run leaves behind, of the same jobs with somewhat different runtimes."""
-    draw, memory = random.Random(0), Memory()
+    draw, memory = random.Random(0), EarlierRuns()
     factors = (1 + draw.uniform(-1, 1) * EARLIER_RUN_DIFFERS_BY for _ in tasks)
     earlier = [
         replace(task, seconds=min(task.seconds * factor, 0.99 * (task.runtime or site.partitions[0].max_time)))

@@ -8,15 +8,16 @@ from typing import Any
 
 from benchmarks.site import Booking, Site
 from benchmarks.workflow import COLD_START, Run, Snakemake, Task, Trace
-from snakemake_gpu_executor.cluster import Grant, GrantedNode, Status
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.job import Job, Outcome, Result, Vertex, kind_of
+from snakemake_gpu_executor.model.request import Request
+from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Status
+from snakemake_gpu_executor.model.terms import PRICES, Terms
 from snakemake_gpu_executor.policy.fitting import fit
-from snakemake_gpu_executor.policy.model import Allocation, Job, Outcome, Result, Vertex, kind_of
-from snakemake_gpu_executor.policy.terms import PRICES, Terms
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.pool.watching import AT_REST
-from snakemake_gpu_executor.resources.request import Request
-from snakemake_gpu_executor.run.memory import Keys, Memory
+from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns, Keys
 from snakemake_gpu_executor.schedulers.slurm.states import status
 
 WARM_START = 0.3
@@ -32,13 +33,13 @@ class Packed(Snakemake):
         tasks: Sequence[Task],
         site: Site,
         jobs: int,
-        memory: Memory | None = None,
+        memory: EarlierRuns | None = None,
         prefer: str = "balanced",
         **settings: Any,
     ) -> None:
         super().__init__(tasks, site, jobs)
         terms = Terms(PRICES[prefer], max_jobs=jobs, **settings)
-        self.memory = memory or Memory()
+        self.memory = memory or EarlierRuns()
         self.pool = Pool(terms, lambda: self.clock.now, earlier_waits=self.memory.of_queue)
         self.bookkeeping = self.longest_step = 0.0  # real seconds in the plugin
         self.queries = 0
@@ -53,7 +54,7 @@ class Packed(Snakemake):
 
     def run(self) -> Trace:
         trace = super().run()
-        self.memory.note_waits(self.pool.state.lanes.values())
+        self.memory.note_waits(self.pool.state.queues.values())
         return trace
 
     def _keys(self, index: int) -> Keys:
@@ -68,7 +69,7 @@ class Packed(Snakemake):
         if (task := self.tasks[index]).local:
             return Vertex(index, kind_of(task.rule, runtime=task.runtime), task.needs)
         job = self._job(index)
-        return Vertex(index, kind_of(job.rule, (job.venue, job.shape), task.runtime, job.remembered), task.needs)
+        return Vertex(index, kind_of(job.rule, (job.nodeset, job.shape), task.runtime, job.remembered), task.needs)
 
     def execute(self, index: int) -> None:
         self._tell(lambda: self.pool.add(self._job(index)))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks import philly
-from snakemake_gpu_executor.cluster import NodeKind, Partition, Size
+from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
 
 MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
 CYCLE = 10.0

@@ -17,8 +17,8 @@ from types import SimpleNamespace
 
 import psutil
 
-from snakemake_gpu_executor.folders import runs_in
-from snakemake_gpu_executor.history import History
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.protocol.folders import runs_in
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
@@ -220,8 +220,8 @@ class Project:
     def outputs(self):
         return sorted(path.name for path in (self.path / "out").glob("*"))
 
-    def history(self):
-        return History(runs_in(self.path)[-1])
+    def journal(self):
+        return RunRecord(runs_in(self.path)[-1])
 
     def processes(self, module):
         """This project's agents or workers, oldest first. A worker's forks share its command line."""

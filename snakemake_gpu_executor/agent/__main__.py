@@ -7,7 +7,7 @@ from pathlib import Path
 
 from snakemake_gpu_executor.agent.agent import Agent
 from snakemake_gpu_executor.agent.link import Link
-from snakemake_gpu_executor.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.schedulers import host_for
 from snakemake_gpu_executor.schedulers.base import AgentConfig
 from snakemake_gpu_executor.schedulers.commands import Unavailable

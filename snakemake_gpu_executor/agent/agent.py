@@ -5,14 +5,14 @@ import subprocess
 import time
 from dataclasses import astuple
 
-from snakemake_gpu_executor import mailbox
 from snakemake_gpu_executor.agent.link import Link
 from snakemake_gpu_executor.agent.processes import Wakeup, describe_exit
 from snakemake_gpu_executor.agent.steps import Step, Steps
 from snakemake_gpu_executor.agent.verdict import Assignment
-from snakemake_gpu_executor.cluster import Grant
-from snakemake_gpu_executor.folders import AllocationFolder
-from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.model.scheduling import Grant
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.mailbox import Record
 from snakemake_gpu_executor.schedulers.base import Host
 
 # When an allocation is ended, a job may die a moment before the agent hears of it.

@@ -3,9 +3,9 @@
 import contextlib
 import time
 
-from snakemake_gpu_executor import mailbox
-from snakemake_gpu_executor.folders import AllocationFolder
-from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.mailbox import Record
 
 BEAT = 5.0
 FIRST_ANSWER = 3.0

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from snakemake_gpu_executor import mailbox
-from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.mailbox import Record
 
 # Slurm ends a job with TERM; LSF begins with INT, or with USR2 at the run limit.
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)

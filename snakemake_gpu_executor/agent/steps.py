@@ -10,9 +10,10 @@ from pathlib import Path
 
 from snakemake_gpu_executor.agent.processes import Channel
 from snakemake_gpu_executor.agent.sweeper import STEP
-from snakemake_gpu_executor.cluster import Grant, Size
-from snakemake_gpu_executor.folders import AllocationFolder, safe_name
-from snakemake_gpu_executor.mailbox import Record
+from snakemake_gpu_executor.model.scheduling import Grant
+from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.protocol.folders import AllocationFolder, safe_name
+from snakemake_gpu_executor.protocol.mailbox import Record
 from snakemake_gpu_executor.schedulers.base import Host, Part
 
 
@@ -81,7 +82,7 @@ class Steps:
         )
         command = ["env", f"{STEP}={mark}", *_python("worker"), str(self.folder.path)]
         host, where = self.host, (parts[0], safe_name(job["rule"]))
-        prefix = host.wrapper_command(*where) if job["launched"] else host.step_command(*where, overlap=False)
+        prefix = host.launcher_command(*where) if job["launched"] else host.step_command(*where, overlap=False)
         process = self._spawn([*prefix, *command], log)
         assert process.stdin and process.stdout
         channel = Channel(process.stdout.fileno(), process.stdin.fileno())

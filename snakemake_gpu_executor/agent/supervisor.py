@@ -1,86 +1,122 @@
-"""Sees one command through, and leaves none of its processes behind."""
+"""One process for each job: sets up its environment, supervises it and reports how it went."""
 
+import json
 import os
+import re
+import shutil
 import signal
+import sys
 import time
-from collections.abc import Callable, Iterable
+import traceback
 from pathlib import Path
+from typing import NoReturn
 
-import psutil
+from snakemake_gpu_executor.agent import interpreter
+from snakemake_gpu_executor.agent.launch import SHARE, TaskFolder, layout_of
+from snakemake_gpu_executor.agent.process_tree import FENCE_POLL, ProcessTree
+from snakemake_gpu_executor.agent.processes import Channel
+from snakemake_gpu_executor.agent.scratch import Scratch
+from snakemake_gpu_executor.agent.usage import Usage
+from snakemake_gpu_executor.protocol import mailbox, visibility
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.mailbox import Record
+from snakemake_gpu_executor.schedulers import devices
+from snakemake_gpu_executor.schedulers.base import Host
 
-from snakemake_gpu_executor import mailbox
-from snakemake_gpu_executor.agent import processes
-from snakemake_gpu_executor.agent.launcher import LAUNCH
-from snakemake_gpu_executor.mailbox import Record
-
-FENCE_POLL = 1.0
+LOG_TAIL = 1 << 16
 
 
 class Supervisor:
-    """Create it before the child. It obeys the orders `warn`, `terminate` and `kill`."""
+    def __init__(self, job: Record, worker: Channel, host: Host, folder: AllocationFolder) -> None:
+        self._job, self._worker, self._host, self._folder = job, worker, host, folder
+        self._layout = layout_of(job)
+        part = self._layout.parts[0]
+        self._tokens = list((devices.visible(os.environ) or []) if part.devices is None else part.devices)
+        if job["launched"] and part.devices is None:
+            self._tokens = []  # the tasks' step will hold them
+        self._tree = ProcessTree(folder.fence)
+        self._scratch = Scratch()
+        self._tasks = TaskFolder(folder.path / f"tasks-{job['id']}") if job["launched"] else None
+        self._usage = Usage(self._tokens, shares_gpu=bool(job["fraction"]))
 
-    def __init__(self, fence: Path) -> None:
-        processes.adopt_orphans()
-        self.wakeup = processes.Wakeup()
-        self.fenced = False
-        self._fence = mailbox.Reader(fence)
-        self._must_kill = False
-        self._pass_on_term_at: float | None = None
-        self._was_told_to_end = False
-        self._warning: signal.Signals | None = None
-        self._warned: set[psutil.Process] = set()
+    def run(self) -> NoReturn:
+        job, node = self._job, self._layout.parts[0].node
+        if self._tasks:
+            self._tasks.create()
+        environ = self._environment()
+        held = [(node, device) for device in self._host.node_wide(self._tokens)]
+        began = time.monotonic()
+        self._worker.send(type="started", job=job["key"], devices=held, step=self._host.step_id())
+        if (pid := os.fork()) == 0:
+            self._tree.wakeup.close()
+            os.close(self._worker.read_end)
+            os.close(self._scratch.lock)
+            interpreter.run(job, environ)
+        try:
+            code = self._tree.wait(pid, self._orders)
+            self._worker.send(type="ended", job=job["key"], **self._report(code, time.monotonic() - began, held))
+        except Exception:
+            traceback.print_exc()
+        os._exit(0)  # an orderly exit would tear down all of Snakemake's modules, for nothing
 
-    @property
-    def ending(self) -> bool:
-        """Whether the allocation began to end while the command ran."""
-        return self.wakeup.ending or self._was_told_to_end or self.fenced
+    def _environment(self) -> dict[str, str]:
+        job, part = self._job, self._layout.parts[0]
+        environ = self._host.launcher_environment(self._layout, self._scratch.path) if self._tasks else {**os.environ}
+        # A gres such as `shard` brings its own device, and some sites set no variable at all.
+        if self._tokens or self._tasks or not (part.gpus or self._host.config.other_gres):
+            devices.narrow(environ, self._tokens)
+        if job["fraction"]:
+            devices.share_memory(environ, job["fraction"])
+        devices.export(environ, {"SNAKEMAKE_GPU_JOB_ID": job["id"], "SNAKEMAKE_GPU_NODE": part.node})
+        share = {name: job[name] for name in ("parts", "cpus_per_task", "gpus_per_task")}
+        tasks = self._tasks and str(self._tasks.path)
+        environ[SHARE] = json.dumps(share | {"allocation": str(self._folder.path), "tasks": tasks})
+        environ["TMPDIR"] = str(self._scratch.path)
+        if not shutil.which("snakemake-gpu"):
+            environ["PATH"] = os.pathsep.join([environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+        return environ
 
-    def wait(self, pid: int, orders: Callable[[], Iterable[Record]]) -> int:
-        """The child's exit code. `orders` should block, by way of `wakeup`, for up to a second."""
-        code, fence_due = None, time.monotonic() + FENCE_POLL
-        while not self._must_kill:
-            codes, any_left = processes.reap()
-            code = codes.get(pid, code)
-            # A shell dies of TERM at once, while the program under it may be writing a checkpoint.
-            if code is not None and not (any_left and self.ending):
-                break
-            for order in orders():
-                self._obey(order)
-            if time.monotonic() >= fence_due:
-                fence_due = time.monotonic() + FENCE_POLL
-                self.fenced = bool(self._fence.poll())
-                self._must_kill = self._must_kill or self.fenced
-            self._pass_on_warning()
-            self._pass_on_term()
-        if code is None or any_left:
-            processes.end_all(processes.descendants)
-            processes.reap()
-        return -signal.SIGKILL if code is None else code
+    def _orders(self) -> list[Record]:
+        orders: list[Record] = []
+        if self._worker.read_end in self._tree.wakeup.wait([self._worker.read_end], FENCE_POLL / 2):
+            orders = self._worker.receive()
+            if self._worker.closed:
+                orders.append({"type": "kill"})
+        if self._tasks and orders:
+            mailbox.append(self._tasks.orders, *orders)
+        self._usage.sample()
+        return orders
 
-    def _obey(self, order: Record) -> None:
-        if order["type"] == "kill":
-            self._must_kill = True
-        elif order["type"] == "terminate" and not self._was_told_to_end:
-            self._was_told_to_end, self._pass_on_term_at = True, time.monotonic() + 0.5
-        elif order["type"] == "warn":
-            self._warning = signal.Signals[order["signal"]]
-
-    def _pass_on_warning(self) -> None:
-        """A process without a handler would die of the warning, so each gets it once it has one."""
-        if self._warning:
-            due = {p for p in _own_processes() if p not in self._warned and processes.handles(p, self._warning)}
-            processes.send_signal(due, self._warning)
-            self._warned |= due
-
-    def _pass_on_term(self) -> None:
-        """If the scheduler's signal reached us, it reached the command too, and once is enough."""
-        if self._pass_on_term_at is not None and time.monotonic() >= self._pass_on_term_at:
-            self._pass_on_term_at = None
-            if not self.wakeup.ending:
-                processes.send_signal(_own_processes(), signal.SIGTERM)
+    def _report(self, code: int, seconds: float, held: list[tuple[str, str]]) -> Record:
+        self._scratch.remove()
+        report = {
+            "code": code and _command_exit_code(Path(self._job["log"]), code),
+            "seconds": round(seconds, 3),
+            "devices": held,
+            "ending": self._tree.ending,
+            "out_of_memory": bool(code) and self._usage.ran_out_of_memory(),
+            "usage": self._usage.summary(),
+            "outputs": visibility.stamps(self._job["outputs"]),
+        }
+        if self._tasks:
+            self._tasks.end_tasks()
+            report |= {"devices": self._tasks.devices() or held, "launches": len(self._tasks.reports())}
+            report["allocation_ending"] = bool(code) and not self._tree.ending and self._host.is_ending()
+            del report["usage"]  # the tasks ran out of our sight
+            shutil.rmtree(self._tasks.path, ignore_errors=True)
+        return report
 
 
-def _own_processes() -> list[psutil.Process]:
-    """Launched tasks are left out: each has a supervisor of its own, which gets the same orders."""
-    ours = (os.environ.get(LAUNCH), None)
-    return [process for process in processes.descendants() if processes.variable(process, LAUNCH) in ours]
+def _command_exit_code(log: Path, fallback: int) -> int:
+    """Snakemake exits with 1 whatever the rule's command did, but it logs the real code."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - LOG_TAIL))
+            tail = file.read().decode(errors="replace")
+    except OSError:
+        return fallback
+    endings = re.findall(r"returned non-zero exit status (\d+)|died with <Signals\.(SIG[A-Z12]+):", tail)
+    if not endings or fallback < 0:
+        return fallback
+    status, name = endings[-1]
+    return int(status) or fallback if status else -signal.Signals[name]

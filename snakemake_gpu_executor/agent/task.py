@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from snakemake_gpu_executor import devices, mailbox
-from snakemake_gpu_executor.agent.launcher import LAUNCH, SHARE, TaskFolder, layout_of, task_variables
+from snakemake_gpu_executor.agent.launch import LAUNCH, SHARE, TaskFolder, layout_of, task_variables
+from snakemake_gpu_executor.agent.process_tree import ProcessTree
 from snakemake_gpu_executor.agent.scratch import Scratch
-from snakemake_gpu_executor.agent.supervisor import Supervisor
-from snakemake_gpu_executor.folders import AllocationFolder
-from snakemake_gpu_executor.mailbox import Record
-from snakemake_gpu_executor.schedulers import host_for
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.mailbox import Record
+from snakemake_gpu_executor.schedulers import devices, host_for
 from snakemake_gpu_executor.schedulers.base import AgentConfig
 
 CANNOT_RUN = 127
@@ -38,10 +38,10 @@ def main() -> None:
     if part.node != layout.parts[0].node:  # the job's own folder is on its first node
         scratch = Scratch()
         environ |= dict.fromkeys(("TMPDIR", "TMP", "TEMP", "TEMPDIR"), str(scratch.path))
-    supervisor, reader = Supervisor(folder.fence), mailbox.Reader(tasks.orders)
+    tree, reader = ProcessTree(folder.fence), mailbox.Reader(tasks.orders)
 
     def orders() -> list[Record]:
-        supervisor.wakeup.wait([], 0.25)
+        tree.wakeup.wait([], 0.25)
         try:
             return [order for order in reader.read() if order.get("launch") in (None, launch["name"])]
         except OSError as error:
@@ -54,12 +54,12 @@ def main() -> None:
         print(f"snakemake-gpu launch: {error}", file=sys.stderr)
         code = CANNOT_RUN
     else:
-        code = supervisor.wait(child.pid, orders)
+        code = tree.wait(child.pid, orders)
     if scratch:
         scratch.remove()
     # The exit code stays 0: to LSF, a task that fails is a reason to kill the whole allocation.
     if report.exists():
-        mailbox.append(report, {"code": code, "ending": supervisor.ending})
+        mailbox.append(report, {"code": code, "ending": tree.ending})
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from snakemake_gpu_executor.agent.processes import describe_exit
 from snakemake_gpu_executor.agent.steps import Step
-from snakemake_gpu_executor.mailbox import Record
-from snakemake_gpu_executor.units import format_duration
+from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.protocol.mailbox import Record
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Assignment:
     stop_at: float = math.inf
     warned_of_allocation_end: bool = False
     overran: bool = False
-    report: Record | None = None  # from its keeper, or the cause of a crash
+    report: Record | None = None  # from its supervisor, or the cause of a crash
     report_at: float = math.inf
 
     def set_alarms(self, now: float, allocation_left: float, grace: float) -> None:
@@ -30,7 +30,7 @@ class Assignment:
             self.warn_at = now + min(runtime, allocation_left) - self.job["warning"][1]
 
     def verdict(self, now: float, allocation_is_ending: bool) -> Record:
-        """The outcome and its cause. Only the keeper's report of exit code 0 is a success."""
+        """The outcome and its cause. Only the supervisor's report of exit code 0 is a success."""
         report = self.report or {}
         code = report.get("code")
         if code == 0:

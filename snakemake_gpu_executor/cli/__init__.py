@@ -5,7 +5,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model.errors import GpuError
 
 # Everything after these belongs to another program.
 PASS_THROUGH = ("launch", "plan")

@@ -11,9 +11,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.folders import RunFolder, runs_in
-from snakemake_gpu_executor.history import History, printable
+from snakemake_gpu_executor.journal.reader import RunRecord, printable
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.protocol.folders import RunFolder, runs_in
 
 STYLES = {"running": "green", "succeeded": "green", "pending": "yellow", "waiting": "yellow", "failed": "red"}
 
@@ -31,11 +31,11 @@ def runs(arguments: Namespace) -> list[RunFolder]:
     raise GpuError(f"There is no run {arguments.run}. The latest are {', '.join(run.name for run in found[-5:])}.")
 
 
-def condition(history: History) -> tuple[str, float]:
+def condition(record: RunRecord) -> tuple[str, float]:
     """`live`, `finished` or `dead`, and the time up to which the journal speaks."""
-    if history.is_alive():
+    if record.is_alive():
         return "live", time.time()
-    return ("finished", history.finished) if history.finished else ("dead", history.died_at())
+    return ("finished", record.finished) if record.finished else ("dead", record.died_at())
 
 
 @dataclass(frozen=True)

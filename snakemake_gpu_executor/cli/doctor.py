@@ -9,23 +9,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from snakemake_gpu_executor import devices
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
-from snakemake_gpu_executor.cluster import UNLIMITED, Partition
-from snakemake_gpu_executor.folders import runs_in
-from snakemake_gpu_executor.history import History
-from snakemake_gpu_executor.resources.request import Route
-from snakemake_gpu_executor.run import backend
-from snakemake_gpu_executor.settings import ExecutorSettings
-from snakemake_gpu_executor.units import format_duration
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.site import UNLIMITED, Partition
+from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.protocol.folders import runs_in
+from snakemake_gpu_executor.runtime import site
+from snakemake_gpu_executor.schedulers import devices
 
 
 def main(arguments: Namespace) -> int:
     settings = ExecutorSettings(backend=arguments.backend)
-    name, why = backend.choose(settings)
-    scheduler = backend.create(name, settings).scheduler
-    partitions = scheduler.partitions(Route())
+    name, why = site.choose(settings)
+    scheduler = site.create(name, settings).scheduler
+    partitions = scheduler.partitions(SubmitOptions())
     nodes = [_nodes(partition, index) for partition in partitions for index in range(len(partition.nodes))]
     profile = _profile(name, partitions)
     data: dict[str, Any] = {"backend": name, "version": scheduler.version(), "nodes": nodes, "profile": profile}
@@ -34,7 +34,7 @@ def main(arguments: Namespace) -> int:
         data["gpus"] = devices.detect()
         blocks += [f"GPU {index}: {model}" for index, model in data["gpus"].items()]
     if not any(row["gpus"] for row in nodes):
-        blocks.append(f"A GPU rule cannot run yet: {backend.NO_GPUS.get(name, 'no partition has GPUs.')}")
+        blocks.append(f"A GPU rule cannot run yet: {site.NO_GPUS.get(name, 'no partition has GPUs.')}")
     rows = [[*list(row.values())[:-2], format_duration(row["max_seconds"] or math.inf), row["notes"]] for row in nodes]
     blocks.append(Table(("partition", "nodes", "GPUs", "CPUs", "MB", "time limit", "notes"), rows))
     blocks += ["", "A profile to start from, as profiles/default/config.yaml:", "", profile]
@@ -87,8 +87,8 @@ def _check(name: str, extra: list[str]) -> dict[str, Any]:
         ours = [line for line in output.splitlines() if line.startswith("[gpu]")]
         kept = f"The check failed. Its files are in {os.path.relpath(folder)}."
         return {"ok": False, "findings": [*(ours or output.splitlines())[-15:], kept]}
-    history = History(runs_in(folder)[-1])
-    held = [job.starts[-1].devices for job in history.jobs.values()]
+    record = RunRecord(runs_in(folder)[-1])
+    held = [job.starts[-1].devices for job in record.jobs.values()]
     seen = [(folder / f"met-{number}").read_text().strip() for number in range(2)]
     shutil.rmtree(folder, ignore_errors=True)
     ok = all(len(gpus) == 1 for gpus in held) and held[0] != held[1]
@@ -96,5 +96,5 @@ def _check(name: str, extra: list[str]) -> dict[str, Any]:
     findings = [f"{'OK' if ok else 'PROBLEM'}: two concurrent steps held {where}."]
     if ok and seen[0] == seen[1]:
         findings.append("Both saw their GPU under the same number, as they do where devices are confined.")
-    findings.append(f"OK: the mailbox works; a round trip took {1000 * history.round_trips[0]:.0f} ms.")
-    return {"ok": ok, "devices": held, "round_trip_seconds": history.round_trips[0], "findings": findings}
+    findings.append(f"OK: the mailbox works; a round trip took {1000 * record.round_trips[0]:.0f} ms.")
+    return {"ok": ok, "devices": held, "round_trip_seconds": record.round_trips[0], "findings": findings}

@@ -1,7 +1,7 @@
 from argparse import Namespace
 
-from snakemake_gpu_executor.agent.launcher import launch
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.agent.launch import launch
+from snakemake_gpu_executor.model.errors import GpuError
 
 
 def main(arguments: Namespace) -> int:

@@ -6,18 +6,18 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.history import History, JobRecord
+from snakemake_gpu_executor.journal.reader import JobRecord, RunRecord
+from snakemake_gpu_executor.model.errors import GpuError
 
 POLL = 0.5
 UNDER_WAY = ("waiting", "starting", "running")
 
 
 def main(arguments: Namespace) -> int:
-    history, job = _find(arguments)
+    record, job = _find(arguments)
     if not job.starts and not (arguments.follow and job.state == "waiting"):
         raise GpuError(f"Job {job.jobid}, {job.label}, has no log: it is {job.state}. {job.cause}".strip())
-    for path, text in _text(history, job, arguments.follow):
+    for path, text in _text(record, job, arguments.follow):
         if arguments.json:
             print(json.dumps({"jobid": job.jobid, "rule": job.rule, "log": path, "text": text}))
         else:
@@ -26,21 +26,21 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
-def _find(arguments: Namespace) -> tuple[History, JobRecord]:
+def _find(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
     """The latest attempt, in the latest run that has such a job."""
     name, *pairs = arguments.job
     for run in reversed(common.runs(arguments)):
-        history = History(run)
+        record = RunRecord(run)
         matches = {
             job.jobid: job
-            for job in history.jobs.values()
+            for job in record.jobs.values()
             if name in (job.jobid, job.rule) and all(_has_wildcard(job, pair) for pair in pairs)
         }
         if len(matches) > 1:
             some = "; ".join(f"{job.jobid}: {job.label}" for job in list(matches.values())[:10])
             raise GpuError(f"{len(matches)} jobs match. Add wildcards as name=value, or give a job id. {some}")
         if matches:
-            return history, matches.popitem()[1]
+            return record, matches.popitem()[1]
     raise GpuError(f"No job matches {' '.join(arguments.job)}. `snakemake-gpu status --all` lists them.")
 
 
@@ -48,14 +48,14 @@ def _has_wildcard(job: JobRecord, word: str) -> bool:
     return any(word in (value, f"{name}={value}") for name, value in job.wildcards.items())
 
 
-def _text(history: History, job: JobRecord, follow: bool) -> Iterator[tuple[str, str]]:
+def _text(record: RunRecord, job: JobRecord, follow: bool) -> Iterator[tuple[str, str]]:
     """With `follow`, goes on into the new log if the job is run again."""
     offsets: dict[str, int] = {}
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     while True:
-        goes_on = follow and job.state in UNDER_WAY and history.is_alive()
+        goes_on = follow and job.state in UNDER_WAY and record.is_alive()
         if job.starts:
-            path = (history.folder.path / job.starts[-1].log).resolve()
+            path = (record.folder.path / job.starts[-1].log).resolve()
             if not path.exists():
                 raise GpuError(f"{path} was cleaned up. --gpu-keep-successful-logs keeps such logs.")
             with path.open("rb") as file:
@@ -67,5 +67,5 @@ def _text(history: History, job: JobRecord, follow: bool) -> Iterator[tuple[str,
         if not goes_on:
             return
         time.sleep(POLL)
-        history = History(history.folder)
-        job = history.jobs[job.key]
+        record = RunRecord(record.folder)
+        job = record.jobs[job.key]

@@ -1,9 +1,9 @@
 import shlex
 from argparse import Namespace
 
-from snakemake_gpu_executor.bridge.preview import preview
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.units import plural
+from snakemake_gpu_executor.model.units import plural
+from snakemake_gpu_executor.plugin.preview import preview
 
 
 def main(arguments: Namespace) -> int:

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from argparse import Namespace
 
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
 

@@ -7,10 +7,10 @@ from rich.live import Live
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
-from snakemake_gpu_executor.folders import RunFolder
-from snakemake_gpu_executor.history import History, JobRecord, describe_devices
-from snakemake_gpu_executor.run import housekeeping
-from snakemake_gpu_executor.units import format_duration
+from snakemake_gpu_executor.journal.reader import JobRecord, RunRecord, describe_devices
+from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.protocol.folders import RunFolder
+from snakemake_gpu_executor.runtime import housekeeping
 
 REFRESH = 2.0
 MOST_ROWS = 40
@@ -35,12 +35,12 @@ def main(arguments: Namespace) -> int:
 
 
 def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Block]]:
-    history = History(run)
-    state, now = common.condition(history)
+    record = RunRecord(run)
+    state, now = common.condition(record)
     # A dead run's journal has stopped, so the scheduler is asked what is left.
-    orphans = [a.number for a in housekeeping.survivors(history)] if state != "live" else []
+    orphans = [a.number for a in housekeeping.survivors(record)] if state != "live" else []
     allocations: list[dict[str, Any]] = []
-    for a in history.allocations.values():
+    for a in record.allocations.values():
         is_gone = state != "live" and a.number not in orphans
         allocations.append(
             {
@@ -53,11 +53,11 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
                 "reason": a.reason,
             }
         )
-    why = _why_jobs_wait(history)
-    jobs = [_job(job, state, now, why) for job in history.jobs.values()]
-    data = {"run": run.name, "state": state, "allocations": allocations, "jobs": jobs, "totals": history.totals(now)}
+    why = _why_jobs_wait(record)
+    jobs = [_job(job, state, now, why) for job in record.jobs.values()]
+    data = {"run": run.name, "state": state, "allocations": allocations, "jobs": jobs, "totals": record.totals(now)}
 
-    blocks: list[Block] = [f"Run {run.name} ({history.header.get('backend')}) is {state}.", *history.summary(now)]
+    blocks: list[Block] = [f"Run {run.name} ({record.header.get('backend')}) is {state}.", *record.summary(now)]
     if orphans:
         blocks.append("It left allocations behind. `snakemake-gpu cancel` removes them.")
     everything = everything or (state != "live" and len(jobs) <= MOST_ROWS)
@@ -118,11 +118,11 @@ def _job(job: JobRecord, run_state: str, now: float, why_waiting: str) -> dict[s
     }
 
 
-def _why_jobs_wait(history: History) -> str:
-    if pending := [allocation for allocation in history.allocations.values() if allocation.state == "pending"]:
+def _why_jobs_wait(record: RunRecord) -> str:
+    if pending := [allocation for allocation in record.allocations.values() if allocation.state == "pending"]:
         first = pending[0]
         return f"allocation {first.number} is pending" + f" ({first.reason})" * bool(first.reason)
-    latest_request = max((a.requested for a in history.allocations.values() if a.job_id), default=0.0)
-    if history.holdups and history.holdups[-1][0] > latest_request - 1:
-        return history.holdups[-1][1]
+    latest_request = max((a.requested for a in record.allocations.values() if a.job_id), default=0.0)
+    if record.holdups and record.holdups[-1][0] > latest_request - 1:
+        return record.holdups[-1][1]
     return "no share is free"

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from snakemake_gpu_executor.policy.model import BEFORE_START, Allocation
-from snakemake_gpu_executor.policy.shapes import Venue
+from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation
+from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.snapshot import Order, Snapshot
-from snakemake_gpu_executor.policy.terms import Terms
 
 
 class Caps:
@@ -29,21 +29,23 @@ class Caps:
             return "max_allocations"
         return None
 
-    def full_queue(self, venue: Venue, pending: Counter[Venue]) -> str | None:
+    def full_queue(self, nodeset: NodeSet, pending: Counter[NodeSet]) -> str | None:
         if not (most := self._terms.max_pending):
             return None
-        alike = [count for other, count in pending.items() if count and bool(other.node.gpus) == bool(venue.node.gpus)]
+        alike = [
+            count for other, count in pending.items() if count and bool(other.node.gpus) == bool(nodeset.node.gpus)
+        ]
         # A full queue in one partition must not shut out another.
-        return "max_pending" if (sum(alike) if pending[venue] else len(alike)) >= most else None
+        return "max_pending" if (sum(alike) if pending[nodeset] else len(alike)) >= most else None
 
 
 def within_caps(snapshot: Snapshot, orders: Iterable[Order]) -> Iterator[Order]:
     """What is given back counts until it has gone, and what is asked for ahead counts from now."""
-    caps, pending = Caps(snapshot.terms, snapshot.allocations), Counter[Venue]()
-    pending.update(a.venue for a in snapshot.allocations if a.stage in BEFORE_START)
+    caps, pending = Caps(snapshot.terms, snapshot.allocations), Counter[NodeSet]()
+    pending.update(a.nodeset for a in snapshot.allocations if a.stage in BEFORE_START)
     for order in orders:
-        gpus = order.spec.gpus and order.venue.most_gpus(order.spec)
-        if not (caps.passed_by(gpus) or caps.full_queue(order.venue, pending)):
+        gpus = order.spec.gpus and order.nodeset.most_gpus(order.spec)
+        if not (caps.passed_by(gpus) or caps.full_queue(order.nodeset, pending)):
             caps.count(object(), gpus)
-            pending[order.venue] += 1
+            pending[order.nodeset] += 1
             yield order

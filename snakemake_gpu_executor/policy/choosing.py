@@ -5,15 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.policy import cost, solver
 from snakemake_gpu_executor.policy.claims import Story
 from snakemake_gpu_executor.policy.drafts import Offer
 from snakemake_gpu_executor.policy.future import Future
-from snakemake_gpu_executor.policy.shapes import Venue
 from snakemake_gpu_executor.policy.snapshot import Concession
 from snakemake_gpu_executor.policy.solver import Column
 from snakemake_gpu_executor.policy.trial import Trial
-from snakemake_gpu_executor.units import format_duration
 
 # A few cores start sooner than a whole node, and nothing is gained by holding more together.
 MOST_CPUS = 32
@@ -23,7 +23,7 @@ SLIGHT = 0.02
 def choose(future: Future) -> "Choice":
     """Requests that were made before we knew better are withdrawn only if the plan without them costs less."""
     snapshot = future.snapshot
-    offers = {venue: Offer(stretch=1) for venue, queue in snapshot.queues.items() if queue.crowded}
+    offers = {nodeset: Offer(stretch=1) for nodeset, queue in snapshot.queues.items() if queue.crowded}
     trials = [Trial(future, offers)]
     if doubtful := [a for a in snapshot.allocations if a.outdated and a.takes_work]:
         trials.append(Trial(future, offers, doubtful))
@@ -35,100 +35,100 @@ class Choice:
     def __init__(self, narrow: Trial, plain: cost.Totals) -> None:
         self._snapshot = snapshot = narrow.future.snapshot
         self.best, self.plain = narrow, plain
-        self._tried: defaultdict[Venue, dict[int, Trial]] = defaultdict(dict)
-        venues = [stories[0].room.venue for stories in self.best.due]
-        venues += (kind.venue for kind in snapshot.waiting if cost.is_counted(snapshot, kind.venue))
-        for venue in dict.fromkeys(sorted(venues, key=lambda venue: not venue.node.gpus)):
-            if not venue.solo:
-                self._improve(venue)
-        self.widths = {venue: self._offer(venue).width for venue in self._tried}
+        self._tried: defaultdict[NodeSet, dict[int, Trial]] = defaultdict(dict)
+        nodesets = [stories[0].room.nodeset for stories in self.best.due]
+        nodesets += (kind.nodeset for kind in snapshot.waiting if cost.is_counted(snapshot, kind.nodeset))
+        for nodeset in dict.fromkeys(sorted(nodesets, key=lambda nodeset: not nodeset.node.gpus)):
+            if not nodeset.solo:
+                self._improve(nodeset)
+        self.widths = {nodeset: self._offer(nodeset).width for nodeset in self._tried}
 
     def cost(self, trial: Trial) -> float:
         return cost.total(self._snapshot, trial.totals, self.plain)
 
-    def _try(self, venue: Venue, offer: Offer) -> tuple[Trial, bool]:
-        trial = self.best.but(venue, offer)
+    def _try(self, nodeset: NodeSet, offer: Offer) -> tuple[Trial, bool]:
+        trial = self.best.but(nodeset, offer)
         if is_better := self.cost(trial) < self.cost(self.best):
             self.best = trial
         return trial, is_better
 
-    def _offer(self, venue: Venue) -> Offer:
-        return self.best.offers.get(venue, Offer())
+    def _offer(self, nodeset: NodeSet) -> Offer:
+        return self.best.offers.get(nodeset, Offer())
 
-    def _improve(self, venue: Venue) -> None:
+    def _improve(self, nodeset: NodeSet) -> None:
         narrow = self.best
-        while (offer := self._offer(venue)).stretch < math.inf:
-            if not self._try(venue, offer._replace(stretch=2 * offer.stretch))[1]:
+        while (offer := self._offer(nodeset)).stretch < math.inf:
+            if not self._try(nodeset, offer._replace(stretch=2 * offer.stretch))[1]:
                 break
-        if venue in narrow.future.deep and not cost.is_counted(self._snapshot, venue):
+        if nodeset in narrow.future.deep and not cost.is_counted(self._snapshot, nodeset):
             # Behind a deep backlog no share stays free, so the widest class that pays will do.
-            self._tried[venue][1] = self.best
-            for width in sorted(self._widths(venue), reverse=True)[:2]:
-                self._tried[venue][width], is_better = self._try(venue, self._offer(venue)._replace(width=width))
+            self._tried[nodeset][1] = self.best
+            for width in sorted(self._widths(nodeset), reverse=True)[:2]:
+                self._tried[nodeset][width], is_better = self._try(nodeset, self._offer(nodeset)._replace(width=width))
                 if is_better:
                     break
             return
-        self._mix(venue, self._widen(venue))
+        self._mix(nodeset, self._widen(nodeset))
         # Fewer allocations can save no more than their price and their idle time.
         totals, prices = narrow.totals, self._snapshot.terms.prices
         if totals.billed - totals.worked + totals.allocations * prices.allocation > SLIGHT * totals.worked:
-            self._ration(venue)
+            self._ration(nodeset)
 
-    def _due(self, venue: Venue) -> list[Sequence[Story]]:
-        return [stories for stories in self.best.due if stories[0].room.venue is venue]
+    def _due(self, nodeset: NodeSet) -> list[Sequence[Story]]:
+        return [stories for stories in self.best.due if stories[0].room.nodeset is nodeset]
 
-    def _widen(self, venue: Venue) -> dict[Column, float]:
+    def _widen(self, nodeset: NodeSet) -> dict[Column, float]:
         """Returns every way to fill an allocation that came up, with its cost."""
-        tried, costs = self._tried[venue], self._columns(venue, self.best)
+        tried, costs = self._tried[nodeset], self._columns(nodeset, self.best)
         tried[1] = self.best
-        for width in self._widths(venue):
-            tried[width], is_better = self._try(venue, self._offer(venue)._replace(width=width))
-            columns = self._columns(venue, tried[width])
+        for width in self._widths(nodeset):
+            tried[width], is_better = self._try(nodeset, self._offer(nodeset)._replace(width=width))
+            columns = self._columns(nodeset, tried[width])
             is_promising = any(self._beats_narrower(column, price, costs) for column, price in columns.items())
             costs = columns | costs
-            if not (is_better or is_promising or cost.is_counted(self._snapshot, venue)):
+            if not (is_better or is_promising or cost.is_counted(self._snapshot, nodeset)):
                 break
         return costs
 
-    def _mix(self, venue: Venue, costs: dict[Column, float]) -> None:
-        due = [stories[0].draft for stories in self._due(venue) if len(stories) > 1]
+    def _mix(self, nodeset: NodeSet, costs: dict[Column, float]) -> None:
+        due = [stories[0].draft for stories in self._due(nodeset) if len(stories) > 1]
         jobs = Counter(kind for draft in due if draft for kind in draft.kinds)
-        has_choice = len(jobs) > 1 and len(self._tried[venue]) > 1 and any(len(column.kinds) > 1 for column in costs)
-        most = len(due) if cost.is_counted(self._snapshot, venue) else math.inf
+        has_choice = len(jobs) > 1 and len(self._tried[nodeset]) > 1 and any(len(column.kinds) > 1 for column in costs)
+        most = len(due) if cost.is_counted(self._snapshot, nodeset) else math.inf
         if self._snapshot.terms.use_solver and has_choice and (groups := solver.mix(costs, jobs, most)):
-            self._try(venue, self._offer(venue)._replace(width=1, first=groups))
+            self._try(nodeset, self._offer(nodeset)._replace(width=1, first=groups))
 
-    def _ration(self, venue: Venue) -> None:
+    def _ration(self, nodeset: NodeSet) -> None:
         """Lets jobs wait that have time to spare. A guess is too little for that, unless they would idle whole GPUs."""
-        snapshot, new = self._snapshot, len(self._due(venue))
-        is_guess = any(snapshot.runtimes[kind].is_guess for kind in snapshot.waiting if kind.venue is venue)
-        if not is_guess or (venue.whole_node_gpus and not venue.node.gpus):
-            held = sum(room.venue is venue for room in self.best.future.rooms)
+        snapshot, new = self._snapshot, len(self._due(nodeset))
+        is_guess = any(snapshot.runtimes[kind].is_guess for kind in snapshot.waiting if kind.nodeset is nodeset)
+        if not is_guess or (nodeset.whole_node_gpus and not nodeset.node.gpus):
+            held = sum(room.nodeset is nodeset for room in self.best.future.rooms)
             for fewer in sorted({new * quarters // 4 for quarters in range(4)}, reverse=True):
-                if not self._try(venue, self._offer(venue)._replace(most=held + fewer))[1]:
+                if not self._try(nodeset, self._offer(nodeset)._replace(most=held + fewer))[1]:
                     break
 
-    def _widths(self, venue: Venue) -> Iterator[int]:
+    def _widths(self, nodeset: NodeSet) -> Iterator[int]:
         """Twice the narrowest job, and so on while there are jobs to fill that."""
         snapshot = self._snapshot
-        if venue.fixed_gpus or venue.whole_nodes or Concession.WIDTH in snapshot.queues[venue].concessions:
+        if nodeset.fixed_gpus or nodeset.whole_nodes or Concession.WIDTH in snapshot.queues[nodeset].concessions:
             return
-        widths = [stories[0].room.width for stories in self._due(venue)]
+        widths = [stories[0].room.width for stories in self._due(nodeset)]
         future = self.best.future
-        wanted = sum(job.shape.weight for job in future.waiting if job.venue == venue)
-        if cost.is_counted(snapshot, venue):
-            wanted += sum(v.kind.shape.weight for v in (*future.withheld, *future.coming) if v.kind.venue == venue)
-        width = min(widths, default=1) // venue.min_nodes or 1
-        most = min(venue.node.gpus or min(venue.node.cpus, MOST_CPUS), math.ceil(wanted))
+        wanted = sum(job.shape.weight for job in future.waiting if job.nodeset == nodeset)
+        if cost.is_counted(snapshot, nodeset):
+            wanted += sum(v.kind.shape.weight for v in (*future.withheld, *future.coming) if v.kind.nodeset == nodeset)
+        width = min(widths, default=1) // nodeset.min_nodes or 1
+        most = min(nodeset.node.gpus or min(nodeset.node.cpus, MOST_CPUS), math.ceil(wanted))
         while width < most:
             yield (width := min(2 * width, most))
 
-    def _columns(self, venue: Venue, trial: Trial) -> dict[Column, float]:
+    def _columns(self, nodeset: NodeSet, trial: Trial) -> dict[Column, float]:
         """What each way to fill an allocation costs beyond its jobs' own time."""
-        prices, queue, found = self._snapshot.terms.prices, self._snapshot.queues[venue], defaultdict(list)
+        prices, queue, found = self._snapshot.terms.prices, self._snapshot.queues[nodeset], defaultdict(list)
         for stories in trial.due:
             room, draft, used = stories[0].room, stories[0].draft, [story for story in stories if story.worked]
-            if draft and used and room.venue == venue and len(stories) > 1:
+            if draft and used and room.nodeset == nodeset and len(stories) > 1:
                 delay = queue.crowded * queue.wait.mean * (draft.bulk(draft.size, 0, 0) - 1)
                 idle = fmean(story.billed - story.worked for story in used)
                 found[Column(draft.kinds, room.width)].append(idle + prices.haste * room.worth * delay)
@@ -138,26 +138,26 @@ class Choice:
         each = [other_price / other.width for other, other_price in narrower.items() if column.kinds[0] in other.kinds]
         return len(column.kinds) > 1 and price / column.width < min(each, default=0)
 
-    def why(self, venue: Venue, jobs: int) -> str:
+    def why(self, nodeset: NodeSet, jobs: int) -> str:
         """The reason for an allocation's shape, in the figures that decided it."""
-        tried, best = self._tried[venue], self.best.totals
-        if venue.solo:
+        tried, best = self._tried[nodeset], self.best.totals
+        if nodeset.solo:
             return "Its job may not share an allocation."
-        if venue.whole_nodes:
+        if nodeset.whole_nodes:
             return "Nodes are billed whole here, so each is filled."
-        if venue.fixed_gpus:
+        if nodeset.fixed_gpus:
             return "--gpu-gpus-per-node sets its width."
         if len(tried) < 2:
             return "No other job could share it."
         name, other = ("One job wide", tried[1]) if jobs > 1 else ("Wider", tried[max(tried)])
-        unit = "GPU time" if venue.node.gpus else "time, counted in GPUs"
+        unit = "GPU time" if nodeset.node.gpus else "time, counted in GPUs"
 
         def figures(totals: cost.Totals) -> str:
             idle, finish = format_duration(totals.billed - totals.worked), format_duration(totals.finish)
             return f"{totals.allocations:.0f} allocations, {idle} of idle {unit} and {finish} to the end"
 
         reason = "Its jobs may end far apart."
-        if jobs > 1 and cost.is_counted(self._snapshot, venue):
+        if jobs > 1 and cost.is_counted(self._snapshot, nodeset):
             reason = "Allocations are counted, so only width buys more GPUs."
         elif jobs > 1:
             reason = "Its jobs are short, many or known to end together."

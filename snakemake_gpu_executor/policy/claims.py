@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from snakemake_gpu_executor.cluster import Size
+from snakemake_gpu_executor.model.job import Kind
+from snakemake_gpu_executor.model.shapes import NodeSet, worth
+from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.policy.caps import Caps
 from snakemake_gpu_executor.policy.dispatch import DEPTH, Dispatcher
 from snakemake_gpu_executor.policy.drafts import Draft, Offer
-from snakemake_gpu_executor.policy.model import Kind
 from snakemake_gpu_executor.policy.room import NOTHING, Amounts, Room, would_suit
-from snakemake_gpu_executor.policy.shapes import Venue, worth
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
 PLAIN = Offer()
@@ -40,7 +40,7 @@ class Story:
 
 
 class Claims(Dispatcher):
-    def __init__(self, snapshot: Snapshot, offers: Mapping[Venue, Offer]) -> None:
+    def __init__(self, snapshot: Snapshot, offers: Mapping[NodeSet, Offer]) -> None:
         super().__init__(snapshot)
         self.offers, self.caps = offers, Caps(snapshot.terms)
         self.stories: dict[Room, Story] = {}
@@ -48,28 +48,28 @@ class Claims(Dispatcher):
         self.live: dict[Room, None] = {}  # started, and not given back
         self.uncovered: dict[Kind, None] = {}
         self._queued: dict[Room, None] = {}
-        self._queued_count, self._queued_width = Counter[Venue](), Counter[Venue]()
+        self._queued_count, self._queued_width = Counter[NodeSet](), Counter[NodeSet]()
         self._spare: dict[Room, None] = {}  # queued, with room that no job has claimed
         self._claims: defaultdict[Kind, list[Room]] = defaultdict(list)
 
     def drafted(self, story: Story, kind: Kind) -> None:
         raise NotImplementedError
 
-    def widest(self, venue: Venue) -> float:
-        return self.offers.get(venue, PLAIN).width
+    def widest(self, nodeset: NodeSet) -> float:
+        return self.offers.get(nodeset, PLAIN).width
 
     def join_queue(self, room: Room) -> None:
         self._queued[room] = self._spare[room] = None
-        self._queued_count[room.venue] += 1
-        self._queued_width[room.venue] += room.width
+        self._queued_count[room.nodeset] += 1
+        self._queued_width[room.nodeset] += room.width
 
     def leave_queue(self, room: Room) -> None:
         for kind in room.promised.copy():
             self._unclaim(kind, room)
         del self._queued[room]
         self._spare.pop(room, None)
-        self._queued_count[room.venue] -= 1
-        self._queued_width[room.venue] -= room.width
+        self._queued_count[room.nodeset] -= 1
+        self._queued_width[room.nodeset] -= room.width
 
     def lacks_claim(self, kind: Kind) -> bool:
         return len(self.line.queues.get(kind, ())) > len(self._claims[kind])
@@ -80,7 +80,7 @@ class Claims(Dispatcher):
         room.take(kind.shape.need)
         room.promised.append(kind)
         self._claims[kind].append(room)
-        if room.venue.solo or room.is_full:
+        if room.nodeset.solo or room.is_full:
             self._spare.pop(room, None)
 
     def drop_needless_claim(self, kind: Kind) -> None:
@@ -102,14 +102,14 @@ class Claims(Dispatcher):
             if room.fits(kind.shape.need) and room.suits(kind) and self._would_take(kind, room):
                 self.claim(kind, room)
                 return True
-        venue, offer = kind.venue, self.offers.get(kind.venue, PLAIN)
-        for room in islice(reversed(self._queued), DEPTH if offer.width > 1 or venue.least_worth else 0):
+        nodeset, offer = kind.nodeset, self.offers.get(kind.nodeset, PLAIN)
+        for room in islice(reversed(self._queued), DEPTH if offer.width > 1 or nodeset.least_worth else 0):
             story = self.stories[room]
             if not story.draft or story.claimed_at < self.now:
                 break
-            if room.venue is venue and self._grow(story, kind, offer.width):
+            if room.nodeset is nodeset and self._grow(story, kind, offer.width):
                 return True
-        has_enough = self.loads[venue].allocations + self._queued_count[venue] >= offer.most
+        has_enough = self.loads[nodeset].allocations + self._queued_count[nodeset] >= offer.most
         can_wait = has_enough and any(self.is_home(kind, room) for room in (*self.live, *self._queued))
         if can_wait or not self._draft(kind, is_withheld):
             self.uncovered[kind] = None
@@ -135,17 +135,17 @@ class Claims(Dispatcher):
         if kind.limit > story.walltime or (not kind.shape.gpus and not self.leaves_gpus_usable(kind, room)):
             return False
         if story.draft and story.claimed_at == self.now:
-            return kind.venue is room.venue or kind.venue.whole_nodes
+            return kind.nodeset is room.nodeset or kind.nodeset.whole_nodes
         return bool(room.promised) or self.cost_of(kind, room) <= 0
 
     def _draft(self, kind: Kind, is_withheld: bool) -> Story | None:
-        draft, venue = Draft.for_one(kind), kind.venue
-        cap = self.caps.passed_by(draft.held_gpus) or self.caps.full_queue(venue, self._queued_count)
+        draft, nodeset = Draft.for_one(kind), kind.nodeset
+        cap = self.caps.passed_by(draft.held_gpus) or self.caps.full_queue(nodeset, self._queued_count)
         if cap and self.now == self.snapshot.now:
             self.binding.add(cap)
-        if cap or self.snapshot.queues[venue].broken:
+        if cap or self.snapshot.queues[nodeset].broken:
             return None
-        room = Room(venue, bool, NOTHING, NOTHING, 0, 0)
+        room = Room(nodeset, bool, NOTHING, NOTHING, 0, 0)
         story = self.stories[room] = Story(room, draft, self.now, is_withheld)
         self.join_queue(room)
         self.reshape(story, draft)
@@ -168,15 +168,15 @@ class Claims(Dispatcher):
 
     def width_left(self, room: Room) -> float:
         """What the site's limit leaves to a draft beside all others, or if nothing, once those have ended."""
-        most = self.snapshot.queues[room.venue].most_width
-        ahead = self.loads[room.venue].width + self._queued_width[room.venue] - room.width
+        most = self.snapshot.queues[room.nodeset].most_width
+        ahead = self.loads[room.nodeset].width + self._queued_width[room.nodeset] - room.width
         return most - ahead if ahead < most else most
 
     def reshape(self, story: Story, draft: Draft) -> None:
-        room, size, width = story.room, draft.size, draft.nodes * draft.venue.width(draft.size)
+        room, size, width = story.room, draft.size, draft.nodes * draft.nodeset.width(draft.size)
         amounts = draft.nodes * size.gpus, draft.nodes * size.cpus, draft.nodes * size.mem_mb
         room.take((room.size[0] - amounts[0], room.size[1] - amounts[1], room.size[2] - amounts[2]))
-        self._queued_width[room.venue] += width - room.width
-        room.size, room.width, room.worth = amounts, width, max(worth(*amounts), draft.venue.least_worth)
-        room.suits, story.draft = partial(would_suit, draft.venue, draft.nodes, size), draft
+        self._queued_width[room.nodeset] += width - room.width
+        room.size, room.width, room.worth = amounts, width, max(worth(*amounts), draft.nodeset.least_worth)
+        room.suits, story.draft = partial(would_suit, draft.nodeset, draft.nodes, size), draft
         self.caps.count(room, draft.held_gpus)

@@ -7,12 +7,12 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from snakemake_gpu_executor.policy.model import Kind
+from snakemake_gpu_executor.model.job import Kind
+from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.shapes import worth as worth_of
+from snakemake_gpu_executor.model.terms import Prices
 from snakemake_gpu_executor.policy.room import CRUMB, NOTHING, Amounts, Room
-from snakemake_gpu_executor.policy.shapes import Venue
-from snakemake_gpu_executor.policy.shapes import worth as worth_of
 from snakemake_gpu_executor.policy.snapshot import Snapshot
-from snakemake_gpu_executor.policy.terms import Prices
 
 START_UP = 10.0
 # However long the run, doing without nearly all of its allocations is worth this part of the bill.
@@ -39,7 +39,7 @@ class Totals(NamedTuple):
 
 @dataclass(slots=True)
 class Load:
-    """A venue's jobs that are ready and have not started, and its running allocations."""
+    """A nodeset's jobs that are ready and have not started, and its running allocations."""
 
     work: float = 0.0
     worth: float = 0.0
@@ -64,27 +64,27 @@ def total(snapshot: Snapshot, plan: Totals, plain: Totals) -> float:
     tolerated = NOISE * plain.finish + min(2 * START_UP, 5 * NOISE * plain.finish)
     lateness = plan.finish + BREACH * max(plan.finish - plain.finish - tolerated, 0)
     haste = prices.haste * (pace * lateness + DOUBT * plan.waited)
-    counted = any(is_counted(snapshot, venue) for venue in snapshot.queues if venue.node.gpus)
+    counted = any(is_counted(snapshot, nodeset) for nodeset in snapshot.queues if nodeset.node.gpus)
     fees = (plan.allocations - plain.allocations) * allocation_price(plain, prices)
     breach = max(plan.billed + min(fees, 0) - (1 + prices.excess) * plain.billed, 0)
     return plan.billed + fees + haste + (not counted) * BREACH * breach
 
 
-def of_queueing(snapshot: Snapshot, venue: Venue, worth: float) -> float:
+def of_queueing(snapshot: Snapshot, nodeset: NodeSet, worth: float) -> float:
     """What it costs to get a new allocation for jobs that are ready."""
     prices = snapshot.terms.prices
-    return prices.allocation + prices.haste * worth * snapshot.queues[venue].wait.mean
+    return prices.allocation + prices.haste * worth * snapshot.queues[nodeset].wait.mean
 
 
 def lead(snapshot: Snapshot, kind: Kind) -> float:
     """How long before a job is ready to ask for its allocation. Half of those come too early, and are lost."""
-    prices, wait = snapshot.terms.prices, snapshot.queues[kind.venue].wait.median
+    prices, wait = snapshot.terms.prices, snapshot.queues[kind.nodeset].wait.median
     return wait if prices.haste * kind.shape.worth * wait > 2 * prices.allocation else 0.0
 
 
-def longest_hold(snapshot: Snapshot, venue: Venue) -> float:
+def longest_hold(snapshot: Snapshot, nodeset: NodeSet) -> float:
     terms = snapshot.terms
-    usual = min(max(2 * snapshot.queues[venue].wait.mean, 30), terms.prices.longest_hold)
+    usual = min(max(2 * snapshot.queues[nodeset].wait.mean, 30), terms.prices.longest_hold)
     # Even with a timeout of zero, Snakemake gets a moment to hand over the next job.
     return max(usual if terms.idle_timeout is None else terms.idle_timeout, 1)
 
@@ -93,12 +93,12 @@ def worthwhile_hold(snapshot: Snapshot, room: Room) -> float:
     """For how long an empty allocation can wait for a job before a new one would have been cheaper."""
     if snapshot.terms.idle_timeout is not None:
         return math.inf
-    return max(of_queueing(snapshot, room.venue, room.worth) / room.worth, 1)
+    return max(of_queueing(snapshot, room.nodeset, room.worth) / room.worth, 1)
 
 
-def is_counted(snapshot: Snapshot, venue: Venue) -> bool:
+def is_counted(snapshot: Snapshot, nodeset: NodeSet) -> bool:
     """Whether the number of allocations is limited, so that only width buys more GPUs."""
-    return snapshot.queues[venue].most_jobs < math.inf or bool(venue.node.gpus and snapshot.terms.max_allocations)
+    return snapshot.queues[nodeset].most_jobs < math.inf or bool(nodeset.node.gpus and snapshot.terms.max_allocations)
 
 
 def of_starting(snapshot: Snapshot, now: float, kind: Kind, room: Room, load: Load, wider: float | None) -> float:
@@ -110,7 +110,7 @@ def of_starting(snapshot: Snapshot, now: float, kind: Kind, room: Room, load: Lo
     risk = 0.0 if left >= kind.limit else 1.0 if kind.needs_full_time else runtime.exceeds(left)
     if risk >= PROBABLY:
         return math.inf
-    prices, queue = snapshot.terms.prices, snapshot.queues[kind.venue]
+    prices, queue = snapshot.terms.prices, snapshot.queues[kind.nodeset]
     haste, worth, seconds = prices.haste, kind.shape.worth, runtime.mean
     busy = max(max(room.running.values(), default=now) - now, 0)
     # By how much it outlasts its neighbours: between what certain lengths would give, and what exponential ones.
@@ -129,13 +129,13 @@ def of_starting(snapshot: Snapshot, now: float, kind: Kind, room: Room, load: Lo
         return load.filling((size[0] - need[0], size[1] - need[1], size[2] - need[2]))
 
     spare = beside_it(room.size) if room.worth > worth + CRUMB else 0.0
-    alone = max(kind.venue.least_worth, worth)
+    alone = max(kind.nodeset.least_worth, worth)
     if room.is_neglected and wider is None and alone < room.size[0] > min(spare, other_worth) + worth:
         return math.inf
     apart = alone * seconds + prices.allocation
     if alone > worth:
         apart -= filled(
-            min(alone - worth, kind.venue.min_nodes * (beside_it(kind.venue.node) + worth) - worth), seconds
+            min(alone - worth, kind.nodeset.min_nodes * (beside_it(kind.nodeset.node) + worth) - worth), seconds
         )
     extra, wait = room.worth * prolonged - filled(spare, prolonged) - apart, queue.wait.mean
     # A job that is cut off is a long one, and starts again from nothing.

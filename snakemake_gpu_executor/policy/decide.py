@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.policy import cost, plain, starting
 from snakemake_gpu_executor.policy.caps import within_caps
 from snakemake_gpu_executor.policy.choosing import choose
 from snakemake_gpu_executor.policy.claims import Story
 from snakemake_gpu_executor.policy.future import Future
-from snakemake_gpu_executor.policy.model import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.policy.snapshot import Order, Plan, Snapshot
 from snakemake_gpu_executor.policy.trial import REVIEWS, Trial
 
@@ -82,7 +82,7 @@ def _hold(trial: Trial, allocation: Allocation, stories: Sequence[Story]) -> flo
     """For how much longer an empty allocation should wait: as long as pays best over the samples."""
     snapshot, room = trial.future.snapshot, stories[0].room
     idle = snapshot.now - allocation.empty_since
-    gain, most = cost.worthwhile_hold(snapshot, room), cost.longest_hold(snapshot, room.venue) - idle
+    gain, most = cost.worthwhile_hold(snapshot, room), cost.longest_hold(snapshot, room.nodeset) - idle
     uses = [
         snapshot.now if snapshot.dag_is_changing else min(story.first_start, play.checkpoint_at)
         for story, play in zip(stories, trial.plays, strict=True)

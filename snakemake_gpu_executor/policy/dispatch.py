@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
+from snakemake_gpu_executor.model.job import Kind, Rank, Task
+from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.policy import cost
-from snakemake_gpu_executor.policy.model import Kind, Rank, Task
 from snakemake_gpu_executor.policy.room import CRUMB, Room
-from snakemake_gpu_executor.policy.shapes import Venue
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
 # Behind so many kinds of job that a free share does not take, no more are tried.
@@ -51,8 +51,8 @@ class Dispatcher:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.now = snapshot, snapshot.now
         self.line = Line()
-        self.loads: defaultdict[Venue, cost.Load] = defaultdict(cost.Load)
-        self._reserved: dict[Venue, Room] = {}
+        self.loads: defaultdict[NodeSet, cost.Load] = defaultdict(cost.Load)
+        self._reserved: dict[NodeSet, Room] = {}
 
     def start(self, kind: Kind, room: Room) -> None:
         """Take the kind's first job out of the line, and run it."""
@@ -66,15 +66,15 @@ class Dispatcher:
         return room.fits(kind.shape.need)
 
     def count_in(self, kind: Kind, jobs: float) -> None:
-        load, worth = self.loads[kind.venue], jobs * kind.shape.worth
+        load, worth = self.loads[kind.nodeset], jobs * kind.shape.worth
         load.worth += worth
         load.work += worth * self.snapshot.runtimes[kind].mean
         if jobs > 0:
             (gpus, cpus, mem_mb), need = load.needs, kind.shape.need
             load.needs = gpus + jobs * need[0], cpus + jobs * need[1], mem_mb + jobs * need[2]
 
-    def hold(self, venue: Venue, worth: float, width: int, sign: int = 1) -> None:
-        load = self.loads[venue]
+    def hold(self, nodeset: NodeSet, worth: float, width: int, sign: int = 1) -> None:
+        load = self.loads[nodeset]
         load.held += sign * worth
         load.width += sign * width
         load.allocations += sign
@@ -82,14 +82,14 @@ class Dispatcher:
     def occupy(self, room: Room, task: Task) -> None:
         room.take(task.kind.shape.need)
         room.running[task] = self.now + self.snapshot.runtimes[task.kind].mean + task.chain
-        if room.venue.solo:
+        if room.nodeset.solo:
             room.closes_at = -math.inf
 
     def keep_promise(self, room: Room) -> None:
         """A new allocation first takes the jobs that it was sized for, unless the plan behind it has lapsed."""
         queues = self.line.queues
         is_whole = all(len(queues.get(kind, ())) >= room.promised.count(kind) for kind in set(room.promised))
-        if is_whole or room.venue.least_worth or cost.is_counted(self.snapshot, room.venue):
+        if is_whole or room.nodeset.least_worth or cost.is_counted(self.snapshot, room.nodeset):
             for kind in sorted(room.promised, key=lambda kind: -kind.shape.gpus):
                 rivals = (task.kind for _, task in self.line.heads[:DEPTH] if task.kind.priority > kind.priority)
                 yields = any(room.suits(other) and self.cost_of(other, room) <= 0 for other in rivals)
@@ -111,8 +111,8 @@ class Dispatcher:
                 return
             index, tried = index + 1, tried + bool(suited)
             if kind.shape.gpus and suited:
-                if (kind.venue, kind.shape.gpus) not in refused:
-                    refused.add((kind.venue, kind.shape.gpus))
+                if (kind.nodeset, kind.shape.gpus) not in refused:
+                    refused.add((kind.nodeset, kind.shape.gpus))
                     self._reserve(kind, suited)
             elif kind.shape.gpus and any(room.size[0] for room in rooms) and self.is_shut_out(kind):
                 rooms = [room for room in rooms if not room.size[0] or room.promised]  # the others drain, to make way
@@ -140,22 +140,22 @@ class Dispatcher:
             return 0.0
         if self.now > room.closes_at:
             return math.inf
-        return cost.of_starting(snapshot, self.now, kind, room, self.loads[kind.venue], self._wider(kind, room))
+        return cost.of_starting(snapshot, self.now, kind, room, self.loads[kind.nodeset], self._wider(kind, room))
 
-    def widest(self, venue: Venue) -> float:
+    def widest(self, nodeset: NodeSet) -> float:
         """The widest allocation that would be asked for."""
-        return self.snapshot.queues[venue].width
+        return self.snapshot.queues[nodeset].width
 
     def _wider(self, kind: Kind, room: Room) -> float | None:
-        terms, queue, load = self.snapshot.terms, self.snapshot.queues[room.venue], self.loads[room.venue]
+        terms, queue, load = self.snapshot.terms, self.snapshot.queues[room.nodeset], self.loads[room.nodeset]
         most_jobs, most_width = queue.most_jobs, queue.most_width
         if kind.shape.gpus:
             most_jobs = min(most_jobs, terms.max_allocations or math.inf)
             most_width = min(most_width, terms.max_gpus or math.inf)
-        if load.allocations < most_jobs or kind.venue.solo:
+        if load.allocations < most_jobs or kind.nodeset.solo:
             return None
-        width = min(self.widest(kind.venue), most_width - load.width + room.width)
-        fitting = (have // need for have, need in zip(kind.venue.node, kind.shape.need, strict=True) if need)
+        width = min(self.widest(kind.nodeset), most_width - load.width + room.width)
+        fitting = (have // need for have, need in zip(kind.nodeset.node, kind.shape.need, strict=True) if need)
         return kind.shape.worth * max(min(width / kind.shape.weight, *fitting), 1)
 
     def _is_spoken_for(self, kind: Kind, rank: Rank, room: Room) -> bool:
@@ -164,8 +164,8 @@ class Dispatcher:
         return bool(room.running) and self.now + self.snapshot.runtimes[kind].mean > room.reserved[1]
 
     def _reserve(self, kind: Kind, rooms: list[Room]) -> None:
-        """Set the emptiest allocation aside for the venue's first job that lacks room, so that it does not starve."""
-        held = self._reserved.get(kind.venue)
+        """Set the emptiest allocation aside for the nodeset's first job that lacks room, so that it does not starve."""
+        held = self._reserved.get(kind.nodeset)
         if held and held.reserved and held.running and (queue := self.line.queues.get(held.reserved[0])):
             if queue[0][0] <= self.line.queues[kind][0][0]:
                 return
@@ -179,13 +179,13 @@ class Dispatcher:
                 at = room.running[task] - task.chain
                 if room.fits(kind.shape.need):
                     break
-            room.free, room.reserved, self._reserved[kind.venue] = free, (kind, at), room
+            room.free, room.reserved, self._reserved[kind.nodeset] = free, (kind, at), room
 
     @cached_property
     def _gpu_kinds(self) -> list[Kind]:
         """One for each way in which the jobs that are yet to start use GPUs."""
         kinds = (*self.snapshot.waiting, *self.snapshot.coming)
-        return list({(id(kind.venue), id(kind.shape)): kind for kind in kinds if kind.shape.gpus}.values())
+        return list({(id(kind.nodeset), id(kind.shape)): kind for kind in kinds if kind.shape.gpus}.values())
 
     def leaves_gpus_usable(self, kind: Kind, room: Room) -> bool:
         """Whether a job without GPUs leaves each free GPU the CPUs and memory that it will need."""

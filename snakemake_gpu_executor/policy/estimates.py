@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from snakemake_gpu_executor.policy.model import Kind
+from snakemake_gpu_executor.model.job import Kind
 
 SAMPLES = 8
 # Before any run has ended, a job is as likely to take any order of magnitude between this and its limit.

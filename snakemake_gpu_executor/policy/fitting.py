@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, reduce
 
-from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition, Size
-from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.policy.shapes import Shape, Venue, round_up
-from snakemake_gpu_executor.policy.terms import Terms
-from snakemake_gpu_executor.resources.request import Request
-from snakemake_gpu_executor.units import format_duration, plural
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import Request
+from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
+from snakemake_gpu_executor.model.site import UNLIMITED, NodeKind, Partition, Size
+from snakemake_gpu_executor.model.terms import Terms
+from snakemake_gpu_executor.model.units import format_duration, plural
 
 WORKER_MB = 200  # the Snakemake process that wraps each job
 MEMORY_STEPS = 8
 RARE = 0.2  # of a partition's GPUs
 
-_shared_venue = cache(Venue)
+_shared_nodeset = cache(NodeSet)
 
 
 @dataclass(frozen=True)
-class _Option:
+class _Choice:
     partition: Partition
     shape: Shape
     kinds: tuple[NodeKind, ...]
@@ -30,24 +30,24 @@ class _Option:
 
 def fit(
     request: Request, partitions: Sequence[Partition], terms: Terms, exact_memory: bool = False
-) -> tuple[Venue, Shape]:
+) -> tuple[NodeSet, Shape]:
     if not request.gpus:
         terms = replace(terms, nodes=None, gpus_per_node=None, walltime=None)
-    named = request.route.partition
-    options, problems = [], []
+    named = request.options.partition
+    choices, problems = [], []
     for partition in _candidates(named, partitions, terms):
         try:
-            options.append(_option(request, partition, terms, exact_memory))
+            choices.append(_choice(request, partition, terms, exact_memory))
         except GpuError as error:
             where = f"In partition {partition.name}: " if partition.name else ""
             problems.append((not _gpus_in(partition), f"{where}{error}"))
-    if not options:
+    if not choices:
         # For a GPU job, partitions without GPUs are beside the point.
         relevant = [text for no_gpus, text in problems if not (no_gpus and request.gpus)]
         raise GpuError(" ".join(relevant or [text for _, text in problems]))
     if not named:
-        options = [options[0] if terms.partitions else max(options, key=lambda o: _merit(o, request))]
-    return _venue(request, options, terms)
+        choices = [choices[0] if terms.partitions else max(choices, key=lambda o: _merit(o, request))]
+    return _nodeset(request, choices, terms)
 
 
 @lru_cache(maxsize=1024)
@@ -74,9 +74,9 @@ def _gpus_in(partition: Partition) -> int:
     return sum(kind.gpu_count() * len(kind.names) for kind in partition.nodes)
 
 
-def _merit(option: _Option, request: Request) -> tuple[int, ...]:
-    partition = option.partition
-    nodes = sum(len(kind.names) for kind in option.kinds)
+def _merit(choice: _Choice, request: Request) -> tuple[int, ...]:
+    partition = choice.partition
+    nodes = sum(len(kind.names) for kind in choice.kinds)
     if request.gpus:
         return partition.default, not partition.restricted, not partition.preemptible, not partition.whole_nodes, nodes
     has_gpus = _gpus_in(partition) > 0
@@ -84,7 +84,7 @@ def _merit(option: _Option, request: Request) -> tuple[int, ...]:
     return not wastes_gpus, partition.default, not has_gpus, not partition.restricted, not partition.preemptible, nodes
 
 
-def _option(request: Request, partition: Partition, terms: Terms, exact_memory: bool) -> _Option:
+def _choice(request: Request, partition: Partition, terms: Terms, exact_memory: bool) -> _Choice:
     _check_time(request, partition, terms)
     kinds = _eligible(request, partition)
     most_memory = max(kind.mem_mb for kind in kinds)
@@ -96,8 +96,8 @@ def _option(request: Request, partition: Partition, terms: Terms, exact_memory: 
     if (terms.nodes or 1) > most_nodes:
         raise GpuError(f"--gpu-nodes {terms.nodes} is more than the {most_nodes} to be had. Lower it.")
     if terms.gpus_per_node:
-        most_gpus = max(kind.gpu_count(request.route.gpu_model) for kind in kinds)
-        kinds = [kind for kind in kinds if kind.gpu_count(request.route.gpu_model) >= terms.gpus_per_node]
+        most_gpus = max(kind.gpu_count(request.options.gpu_model) for kind in kinds)
+        kinds = [kind for kind in kinds if kind.gpu_count(request.options.gpu_model) >= terms.gpus_per_node]
         if not kinds:
             raise GpuError(f"--gpu-gpus-per-node is more than the {most_gpus} that a node has. Lower it.")
     most_nodes = terms.nodes or most_nodes
@@ -117,7 +117,7 @@ def _option(request: Request, partition: Partition, terms: Terms, exact_memory: 
             shape = _shape(request, nodes, kind, offer(kind), partition, terms, exact_memory)
             holders = tuple(other for other in kinds if offer(other).holds(shape.largest))
             if sum(len(holder.names) for holder in holders) >= max(nodes, terms.nodes or 1):
-                return _Option(partition, shape, holders)
+                return _Choice(partition, shape, holders)
     raise _too_large(request, shape, [offer(kind) for kind in kinds], terms)
 
 
@@ -134,19 +134,19 @@ def _check_time(request: Request, partition: Partition, terms: Terms) -> None:
 
 
 def _eligible(request: Request, partition: Partition) -> list[NodeKind]:
-    route = request.route
-    kinds = [replace(kind, names=kind.names - route.exclude) if route.exclude else kind for kind in partition.nodes]
-    kinds = [kind for kind in kinds if kind.names and _has_features(kind, route.constraint)]
+    options = request.options
+    kinds = [replace(kind, names=kind.names - options.exclude) if options.exclude else kind for kind in partition.nodes]
+    kinds = [kind for kind in kinds if kind.names and _has_features(kind, options.constraint)]
     if not kinds:
-        why = f"has constraint={route.constraint!r}" if route.constraint else "is left after the exclusions"
+        why = f"has constraint={options.constraint!r}" if options.constraint else "is left after the exclusions"
         raise GpuError(f"No node {why}. Change that, or use another partition.")
     if not request.gpus:
         return kinds
-    if with_gpus := [kind for kind in kinds if kind.gpu_count(route.gpu_model)]:
+    if with_gpus := [kind for kind in kinds if kind.gpu_count(options.gpu_model)]:
         return with_gpus
     if any(kind.gpus for kind in kinds):
         models = ", ".join(sorted({model or "(unnamed)" for kind in kinds for model, _ in kind.gpus}))
-        raise GpuError(f"No node has gpu_model={route.gpu_model!r}. Use one of {models}, or name none.")
+        raise GpuError(f"No node has gpu_model={options.gpu_model!r}. Use one of {models}, or name none.")
     raise GpuError(f"gpus={request.gpus}, but no node has a GPU. Use a partition that has some.")
 
 
@@ -159,7 +159,7 @@ def _has_features(kind: NodeKind, constraint: str | None) -> bool:
 
 def _offer(kind: NodeKind, request: Request, partition: Partition, terms: Terms) -> Size:
     """The most that an allocation may take of such a node."""
-    gpus = kind.gpu_count(request.route.gpu_model) if request.gpus else 0
+    gpus = kind.gpu_count(request.options.gpu_model) if request.gpus else 0
     gpus = min(gpus, terms.gpus_per_node or gpus, terms.max_gpus or gpus)
     size = Size(gpus, kind.cpus, kind.mem_mb if partition.tracks_memory else 0)
     return within_site_limits(size, terms)
@@ -280,25 +280,25 @@ def _common(offers: dict[NodeKind, Size]) -> list[Size]:
     return [offers[kind] for kind, total in zip(kinds, totals, strict=True) if total >= RARE * sum(gpus)]
 
 
-def _venue(request: Request, options: list[_Option], terms: Terms) -> tuple[Venue, Shape]:
+def _nodeset(request: Request, choices: list[_Choice], terms: Terms) -> tuple[NodeSet, Shape]:
     """For a list of partitions, the limits under which each that holds the job stays eligible."""
-    shape = min((option.shape for option in options), key=lambda shape: (len(shape.parts), shape.largest))
-    options = [option for option in options if len(option.shape.parts) == len(shape.parts)]
-    shape = max((option.shape for option in options), key=lambda o: (o.largest.cpus, -o.largest.mem_mb))
+    shape = min((choice.shape for choice in choices), key=lambda shape: (len(shape.parts), shape.largest))
+    choices = [choice for choice in choices if len(choice.shape.parts) == len(shape.parts)]
+    shape = max((choice.shape for choice in choices), key=lambda o: (o.largest.cpus, -o.largest.mem_mb))
     offers = {
         kind: offer
-        for option in options
-        for kind in option.kinds
-        if (offer := _offer(kind, request, option.partition, terms)).holds(shape.largest)
+        for choice in choices
+        for kind in choice.kinds
+        if (offer := _offer(kind, request, choice.partition, terms)).holds(shape.largest)
     }
-    partitions = [option.partition for option in options]
-    route = request.route
+    partitions = [choice.partition for choice in choices]
+    options = request.options
     max_time = terms.walltime or min(partition.max_time for partition in partitions)
-    node_names, capacity = _totals(tuple(offers), route.gpu_model, request.gpus > 0)
-    whole_nodes = all(partition.whole_nodes for partition in partitions) or "--exclusive" in route.extra
-    venue = _shared_venue(
-        route=route,
-        partition=route.partition or partitions[0].name,
+    node_names, capacity = _totals(tuple(offers), options.gpu_model, request.gpus > 0)
+    whole_nodes = all(partition.whole_nodes for partition in partitions) or "--exclusive" in options.extra
+    nodeset = _shared_nodeset(
+        options=options,
+        partition=options.partition or partitions[0].name,
         node=reduce(Size.at_most, offers.values() if whole_nodes or len(partitions) > 1 else _common(offers)),
         node_names=node_names,
         capacity=capacity,
@@ -311,11 +311,11 @@ def _venue(request: Request, options: list[_Option], terms: Terms) -> tuple[Venu
         fixed_gpus=bool(request.gpus and (whole_nodes or terms.gpus_per_node)),
         models=frozenset(model for kind in offers for model, _ in kind.gpus if request.gpus),
     )
-    width = venue.whole_node_gpus or (venue.node.gpus if terms.gpus_per_node else shape.largest.gpus)
-    smallest = max(venue.min_nodes, len(shape.parts)) * width
+    width = nodeset.whole_node_gpus or (nodeset.node.gpus if terms.gpus_per_node else shape.largest.gpus)
+    smallest = max(nodeset.min_nodes, len(shape.parts)) * width
     if request.gpus and terms.max_gpus is not None and smallest > terms.max_gpus and not terms.embedded:
         raise GpuError(
             f"The smallest allocation for gpus={request.gpus} may have {smallest} GPUs here, more than "
             f"--gpu-max-gpus {terms.max_gpus}. Raise the cap, or exclude the largest nodes."
         )
-    return venue, _shared(shape)
+    return nodeset, _shared(shape)

@@ -7,11 +7,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 from typing import Any
 
+from snakemake_gpu_executor.model.allocation import BEFORE_START, Stage
+from snakemake_gpu_executor.model.job import Job, Kind, Task, Vertex
+from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.policy.cost import is_counted
 from snakemake_gpu_executor.policy.estimates import SAMPLES, Duration
-from snakemake_gpu_executor.policy.model import BEFORE_START, Job, Kind, Stage, Task, Vertex
 from snakemake_gpu_executor.policy.room import NOTHING, room_of
-from snakemake_gpu_executor.policy.shapes import Venue
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
 FEWEST_TASKS, MOST_TASKS = 64, 1000  # in sight: of those waiting, and again of those coming
@@ -33,8 +34,8 @@ class Future:
         running = [job for allocation in snapshot.allocations for job in allocation.jobs.values()]
         in_hand = len(running) + sum(map(len, snapshot.waiting.values()))
         self.slots = snapshot.terms.max_jobs - in_hand
-        self.out_of_sight: dict[Venue, Counter[Kind]] = {}  # further ready jobs
-        self.deep: set[Venue] = set()  # with jobs for several rounds waiting
+        self.out_of_sight: dict[NodeSet, Counter[Kind]] = {}  # further ready jobs
+        self.deep: set[NodeSet] = set()  # with jobs for several rounds waiting
         self.waiting: list[Job] = sorted(self._some(dict(snapshot.waiting)), key=lambda job: job.rank)
         self.withheld: list[Vertex] = self._some({k: v for k, v in snapshot.withheld.items() if not k.is_local})
         local = (vertex for kind, vertices in snapshot.withheld.items() if kind.is_local for vertex in vertices)
@@ -45,17 +46,17 @@ class Future:
         seen = [*ready, *self.coming]
 
         self.ready = sum(self.out_of_sight.values(), Counter(task.kind for task in ready))
-        widths = defaultdict[Venue, float](float)
+        widths = defaultdict[NodeSet, float](float)
         for job in self.waiting:
-            widths[job.venue] += job.shape.weight
+            widths[job.nodeset] += job.shape.weight
         self._one_round = {
             v for v in widths if widths[v] <= snapshot.queues[v].most_width and not is_counted(snapshot, v)
         }
-        self._one_round -= {vertex.kind.venue for vertex in (*self.withheld, *self.coming)}
-        self.hungriest: defaultdict[Venue, tuple[float, ...]] = defaultdict(lambda: NOTHING)  # for each unit of width
-        for venue, shape in {(task.kind.venue, task.kind.shape) for task in seen if not task.kind.is_local}:
+        self._one_round -= {vertex.kind.nodeset for vertex in (*self.withheld, *self.coming)}
+        self.hungriest: defaultdict[NodeSet, tuple[float, ...]] = defaultdict(lambda: NOTHING)  # for each unit of width
+        for nodeset, shape in {(task.kind.nodeset, task.kind.shape) for task in seen if not task.kind.is_local}:
             needs = (need / shape.weight for need in shape.need)
-            self.hungriest[venue] = tuple(map(max, self.hungriest[venue], needs))
+            self.hungriest[nodeset] = tuple(map(max, self.hungriest[nodeset], needs))
 
         elapsed: dict[Task, float] = dict.fromkeys(seen, 0.0)
         elapsed |= {job: now - job.placed_at for job in running} | {v: now - v.ready_at for v in self.local}
@@ -76,34 +77,36 @@ class Future:
         if not duration.is_guess:
             return [values[index] for index in order]
         common = self._orders.setdefault(kind.rule, self._draw.sample(range(count), count))
-        spread = SPREAD if kind.venue in self._one_round else MENDABLE_SPREAD
+        spread = SPREAD if kind.nodeset in self._one_round else MENDABLE_SPREAD
         return [values[c] * (1 + spread * ((2 * i + 1) / count - 1)) for c, i in zip(common, order, strict=True)]
 
-    def work_out_of_sight(self, venue: Venue, sample: int) -> float:
+    def work_out_of_sight(self, nodeset: NodeSet, sample: int) -> float:
         def usual(kind: Kind) -> float:
             duration = self.snapshot.runtimes[kind]
             return self.quantiles(duration)[self._orders[kind.rule][sample]] if duration.is_guess else duration.mean
 
-        return sum(count * kind.shape.weight * usual(kind) for kind, count in self.out_of_sight[venue].items())
+        return sum(count * kind.shape.weight * usual(kind) for kind, count in self.out_of_sight[nodeset].items())
 
     def _some(self, ready: dict[Kind, Collection[Any]]) -> list[Any]:
-        """Of each venue's jobs as many as could run at once and some to follow, and of each kind its part of those."""
+        """Of each node set's jobs as many as could run at once and some to follow, and of each kind its part."""
         snapshot = self.snapshot
-        jobs, widths = Counter[Venue](), dict[Venue, float]()
+        jobs, widths = Counter[NodeSet](), dict[NodeSet, float]()
         for kind, tasks in ready.items():
-            jobs[kind.venue] += len(tasks)
-            widths[kind.venue] = widths.get(kind.venue, 0) + len(tasks) * kind.shape.weight
+            jobs[kind.nodeset] += len(tasks)
+            widths[kind.nodeset] = widths.get(kind.nodeset, 0) + len(tasks) * kind.shape.weight
         queued = sum(len(a.sized_for) for a in snapshot.allocations if a.stage in BEFORE_START)
         chosen = []
         for kind, tasks in itertools.islice(ready.items(), MOST_TASKS):
-            count = jobs[kind.venue]
-            at_once = min(snapshot.queues[kind.venue].most_width * count / widths[kind.venue], snapshot.terms.max_jobs)
+            count = jobs[kind.nodeset]
+            at_once = min(
+                snapshot.queues[kind.nodeset].most_width * count / widths[kind.nodeset], snapshot.terms.max_jobs
+            )
             if count >= ROUNDS * at_once:
-                self.deep.add(kind.venue)
+                self.deep.add(kind.nodeset)
             part = min(max(at_once + min(at_once, 2 * FEWEST_TASKS), queued, FEWEST_TASKS), MOST_TASKS) / count
             first = list(itertools.islice(tasks, math.ceil(part * len(tasks))))
             if len(first) < len(tasks):
-                self.out_of_sight.setdefault(kind.venue, Counter())[kind] += len(tasks) - len(first)
+                self.out_of_sight.setdefault(kind.nodeset, Counter())[kind] += len(tasks) - len(first)
             chosen += first
         return chosen
 

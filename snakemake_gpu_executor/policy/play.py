@@ -7,20 +7,21 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.job import Job, Kind, Rank, Task, Vertex
+from snakemake_gpu_executor.model.shapes import NodeSet, worth
 from snakemake_gpu_executor.policy import cost
 from snakemake_gpu_executor.policy.claims import PLAIN, Claims, Story
 from snakemake_gpu_executor.policy.drafts import Draft, Offer
 from snakemake_gpu_executor.policy.future import Future
-from snakemake_gpu_executor.policy.model import Allocation, Job, Kind, Rank, Task, Vertex
 from snakemake_gpu_executor.policy.room import Room
-from snakemake_gpu_executor.policy.shapes import Venue, worth
 
 MOST_EVENTS = 1_000_000  # far beyond what any future needs
 
 
 class Play(Claims):
     def __init__(
-        self, future: Future, sample: int, offers: Mapping[Venue, Offer], without: Collection[Allocation] = ()
+        self, future: Future, sample: int, offers: Mapping[NodeSet, Offer], without: Collection[Allocation] = ()
     ) -> None:
         super().__init__(future.snapshot, offers)
         self._future, self._sample = future, sample
@@ -28,12 +29,12 @@ class Play(Claims):
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._numbers = itertools.count()
         self._slots, self._unmet = future.slots, dict(future.coming)
-        self._unseen = {venue: future.work_out_of_sight(venue, sample) for venue in future.out_of_sight}
-        self._shifts: dict[Venue, float] = {}
+        self._unseen = {nodeset: future.work_out_of_sight(nodeset, sample) for nodeset in future.out_of_sight}
+        self._shifts: dict[NodeSet, float] = {}
         self._withheld: deque[Vertex] = deque()
         self._ready_at: dict[Task, float] = {}
         self._open: dict[Room, None] = {}  # live, with a free share
-        self._held_up: defaultdict[Venue, list[Room]] = defaultdict(list)
+        self._held_up: defaultdict[NodeSet, list[Room]] = defaultdict(list)
         for kind, count in future.ready.items():
             self.count_in(kind, count)
         for job in future.waiting:
@@ -73,7 +74,7 @@ class Play(Claims):
             for task in room.running:
                 self._run(task, task.rank if isinstance(task, Job) else None, room, self._length(task))
             return
-        queue = self.snapshot.queues[room.venue]
+        queue = self.snapshot.queues[room.nodeset]
         bulk = allocation.bulk if queue.crowded else 1.0
         age = 0 if allocation.was_held_up else round((self.now - allocation.stage_since) / bulk)
         wait = bulk * self._future.quantiles(queue.wait, age)[self._sample]
@@ -112,17 +113,17 @@ class Play(Claims):
 
     def _fill(self, kind: Kind, room: Room) -> float:
         """The jobs out of sight run first, in shifts that end together. Returns how long this share's part takes."""
-        venue, weight, mean = kind.venue, kind.shape.weight, self.snapshot.runtimes[kind].mean
-        if (work := self._unseen.get(venue, 0)) < 1:
+        nodeset, weight, mean = kind.nodeset, kind.shape.weight, self.snapshot.runtimes[kind].mean
+        if (work := self._unseen.get(nodeset, 0)) < 1:
             return 0.0
-        if self._shifts.get(venue, 0) <= self.now:
-            possible = min(self.snapshot.queues[venue].most_width, self.snapshot.terms.max_jobs * weight)
-            self._shifts[venue] = self.now + work / (
-                max(self.loads[venue].width, weight) if venue in self._shifts else possible
+        if self._shifts.get(nodeset, 0) <= self.now:
+            possible = min(self.snapshot.queues[nodeset].most_width, self.snapshot.terms.max_jobs * weight)
+            self._shifts[nodeset] = self.now + work / (
+                max(self.loads[nodeset].width, weight) if nodeset in self._shifts else possible
             )
-        until = min(self._shifts[venue], room.ends_at - kind.limit, room.closes_at)
+        until = min(self._shifts[nodeset], room.ends_at - kind.limit, room.closes_at)
         seconds = min(max(until - self.now, mean), work / weight)
-        self._unseen[venue] -= seconds * weight
+        self._unseen[nodeset] -= seconds * weight
         self.count_in(kind, -seconds / mean)
         return seconds
 
@@ -184,7 +185,7 @@ class Play(Claims):
                 pass
 
     def is_shut_out(self, kind: Kind) -> bool:
-        is_limited = kind in self.uncovered or self._held_up[kind.venue]
+        is_limited = kind in self.uncovered or self._held_up[kind.nodeset]
         return bool(is_limited) and not any(self.is_home(kind, room) for room in self.live)
 
     # Allocations
@@ -196,35 +197,35 @@ class Play(Claims):
         """Its first jobs are known now. It gets what later ones may need, and is billed for what they do."""
         room, draft, snapshot = story.room, story.draft, self.snapshot
         assert draft
-        venue, offer, queue = room.venue, self.offers.get(room.venue, PLAIN), snapshot.queues[room.venue]
-        draft = Draft(venue, draft.nodes, draft.asked, tuple(room.promised) or draft.kinds)
-        width = min(offer.width, self.width_left(room)) if cost.is_counted(snapshot, venue) else 0
-        hungriest = self._future.hungriest[venue]
+        nodeset, offer, queue = room.nodeset, self.offers.get(room.nodeset, PLAIN), snapshot.queues[room.nodeset]
+        draft = Draft(nodeset, draft.nodes, draft.asked, tuple(room.promised) or draft.kinds)
+        width = min(offer.width, self.width_left(room)) if cost.is_counted(snapshot, nodeset) else 0
+        hungriest = self._future.hungriest[nodeset]
         roomy = draft.with_leeway(snapshot, int(width), hungriest)
         if self.caps.passed_by(roomy.held_gpus, room):
             roomy = draft.with_leeway(snapshot, 0, hungriest)
         if roomy is not draft:
-            billed = room.worth * roomy.nodes * venue.width(roomy.size) / room.width
+            billed = room.worth * roomy.nodes * nodeset.width(roomy.size) / room.width
             unused = roomy.nodes * worth(*roomy.size) - billed
             seconds = max(snapshot.runtimes[kind].mean for kind in draft.kinds)
-            if width or unused * seconds < cost.of_queueing(snapshot, venue, billed):
+            if width or unused * seconds < cost.of_queueing(snapshot, nodeset, billed):
                 self.reshape(story, roomy)
-                room.worth = max(billed, venue.least_worth)
+                room.worth = max(billed, nodeset.least_worth)
         story.draft, (least, story.walltime) = draft, draft.walltimes(snapshot, offer.stretch)
         bulk = draft.bulk(roomy.size if width else draft.size, least, story.walltime) if queue.crowded else 1.0
         self._at(max(asked_at + bulk * self._future.quantiles(queue.wait)[self._sample], self.now), self._arrive, room)
 
     def _arrive(self, room: Room) -> None:
         if room.promised or room.allocation:
-            self._held_up[room.venue].append(room)
-            self._admit(room.venue)
+            self._held_up[room.nodeset].append(room)
+            self._admit(room.nodeset)
         else:
             self.leave_queue(room)
             self.caps.count(room, 0)
 
-    def _admit(self, venue: Venue) -> None:
+    def _admit(self, nodeset: NodeSet) -> None:
         """Starts the allocations that have waited their time, as far as the site's limits allow."""
-        queue, load, held_up = self.snapshot.queues[venue], self.loads[venue], self._held_up[venue]
+        queue, load, held_up = self.snapshot.queues[nodeset], self.loads[nodeset], self._held_up[nodeset]
         while held_up and load.allocations < queue.most_jobs and load.width < queue.most_width:
             room = next((r for r in held_up if not load.width or load.width + r.width <= queue.most_width), None)
             if room is None:
@@ -251,7 +252,7 @@ class Play(Claims):
         room = story.room
         story.began = story.emptied = self.now
         self.live[room] = self._open[room] = None
-        self.hold(room.venue, room.worth, room.width)
+        self.hold(room.nodeset, room.worth, room.width)
 
     def _wait_for_work(self, room: Room) -> None:
         """An empty allocation is billed for its wait only if a job comes, as if we knew beforehand."""
@@ -261,14 +262,14 @@ class Play(Claims):
         story.emptied = self.now
         if story.worked:
             story.billed = max(room.worth, worth(*story.peak)) * (self.now - story.began)
-        is_in_the_way = self.uncovered or any(other.promised for other in self._held_up[room.venue])
-        patience = min(cost.longest_hold(snapshot, room.venue), cost.worthwhile_hold(snapshot, room))
+        is_in_the_way = self.uncovered or any(other.promised for other in self._held_up[room.nodeset])
+        patience = min(cost.longest_hold(snapshot, room.nodeset), cost.worthwhile_hold(snapshot, room))
         self._at(self.now + (0 if is_in_the_way else patience), self._give_back, room, self.now)
 
     def _give_back(self, room: Room, emptied: float) -> None:
         if room in self.live and not room.running and self.stories[room].emptied == emptied:
             del self.live[room], self._open[room]
-            self.hold(room.venue, room.worth, room.width, -1)
+            self.hold(room.nodeset, room.worth, room.width, -1)
             self.caps.count(room, 0)
             self._cover_anew([])
-            self._admit(room.venue)
+            self._admit(room.nodeset)

@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from snakemake_gpu_executor.cluster import GrantedNode, Size
-from snakemake_gpu_executor.policy.ledger import Ledger
-from snakemake_gpu_executor.policy.model import Allocation, Kind, Task
-from snakemake_gpu_executor.policy.shapes import Venue, worth
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.job import Kind, Task
+from snakemake_gpu_executor.model.ledger import Ledger
+from snakemake_gpu_executor.model.scheduling import GrantedNode
+from snakemake_gpu_executor.model.shapes import NodeSet, worth
+from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
 Amounts = tuple[float, float, float]  # GPUs, CPUs and memory, over all nodes
@@ -19,7 +21,7 @@ CRUMB = 1e-6  # parts of a GPU do not add up exactly
 
 @dataclass(eq=False, slots=True)
 class Room:
-    venue: Venue
+    nodeset: NodeSet
     suits: Callable[[Kind], bool]  # whether the job could run there if it were empty
     size: Amounts
     free: Amounts
@@ -55,16 +57,16 @@ def room_of(allocation: Allocation, snapshot: Snapshot) -> Room:
 
     @functools.cache
     def suits(kind: Kind) -> bool:
-        is_served = terms.embedded or serves(allocation.venue, kind.venue, started_at is not None)
-        return is_served and ledger.could_hold(kind.shape, kind.venue.route)
+        is_served = terms.embedded or serves(allocation.nodeset, kind.nodeset, started_at is not None)
+        return is_served and ledger.could_hold(kind.shape, kind.nodeset.options)
 
-    billed = max(worth(*size), allocation.venue.least_worth)
-    room = Room(allocation.venue, suits, size, size, billed, allocation.width, allocation=allocation)
+    billed = max(worth(*size), allocation.nodeset.least_worth)
+    room = Room(allocation.nodeset, suits, size, size, billed, allocation.width, allocation=allocation)
     if started_at is not None:
         room.ends_at, room.closes_at = allocation.ends_at, started_at + terms.max_lifetime
         idle_since = allocation.gpu_idle_since
         room.is_neglected = idle_since is not None and now - idle_since > terms.drain_after
-    if not allocation.takes_work or (allocation.venue.solo and allocation.placements):
+    if not allocation.takes_work or (allocation.nodeset.solo and allocation.placements):
         room.closes_at = -math.inf
     elif allocation.is_fresh(now):
         unstarted = Counter(allocation.sized_for) - Counter(job.kind for job in allocation.jobs.values())
@@ -76,22 +78,22 @@ def room_of(allocation: Allocation, snapshot: Snapshot) -> Room:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def would_suit(venue: Venue, nodes: int, size: Size, kind: Kind) -> bool:
-    ledger = Ledger(GrantedNode("", size, venue.route.gpu_model) for _ in range(nodes))
-    return serves(venue, kind.venue, False) and ledger.could_hold(kind.shape, kind.venue.route)
+def would_suit(nodeset: NodeSet, nodes: int, size: Size, kind: Kind) -> bool:
+    ledger = Ledger(GrantedNode("", size, nodeset.options.gpu_model) for _ in range(nodes))
+    return serves(nodeset, kind.nodeset, False) and ledger.could_hold(kind.shape, kind.nodeset.options)
 
 
-def serves(held: Venue, wanted: Venue, nodes_are_known: bool) -> bool:
+def serves(held: NodeSet, wanted: NodeSet, nodes_are_known: bool) -> bool:
     if held == wanted:
         return True
     if held.solo or wanted.solo or (wanted.node.gpus and not held.node.gpus):
         return False
-    if wanted.partition != held.partition and wanted.route.partition != held.route.partition:
+    if wanted.partition != held.partition and wanted.options.partition != held.options.partition:
         return False
     # Model and exclusions are checked node by node, once there are nodes to check.
-    if not nodes_are_known and not wanted.route.exclude <= held.route.exclude:
+    if not nodes_are_known and not wanted.options.exclude <= held.options.exclude:
         return False
-    options = wanted.route.gpu_options if wanted.node.gpus else held.route.gpu_options
-    ours = held.route
-    theirs = replace(wanted.route, partition=ours.partition, gpu_model=ours.gpu_model, exclude=ours.exclude)
-    return replace(theirs, gpu_options=options) == ours
+    gpu_options = wanted.options.gpu_options if wanted.node.gpus else held.options.gpu_options
+    ours = held.options
+    theirs = replace(wanted.options, partition=ours.partition, gpu_model=ours.gpu_model, exclude=ours.exclude)
+    return replace(theirs, gpu_options=gpu_options) == ours

@@ -5,11 +5,12 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from snakemake_gpu_executor.cluster import AllocationSpec
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.job import Job, Kind, Vertex
+from snakemake_gpu_executor.model.scheduling import AllocationSpec
+from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.estimates import Duration, Runtimes
-from snakemake_gpu_executor.policy.model import Allocation, Job, Kind, Vertex
-from snakemake_gpu_executor.policy.shapes import Venue
-from snakemake_gpu_executor.policy.terms import Terms
 
 
 class Concession(enum.Enum):
@@ -21,8 +22,8 @@ class Concession(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Queue:
-    """What is known of the scheduler's queue for one venue."""
+class QueueEstimate:
+    """What is known of the scheduler's queue for one nodeset."""
 
     wait: Duration  # of a request for one job
     crowded: bool  # other users are in the way, so larger requests wait longer
@@ -38,7 +39,7 @@ class Snapshot:
     now: float
     terms: Terms
     runtimes: Runtimes
-    queues: Mapping[Venue, Queue]
+    queues: Mapping[NodeSet, QueueEstimate]
     allocations: Collection[Allocation]
     waiting: Mapping[Kind, Sequence[Job]]  # each by rank
     vertices: Mapping[int, Vertex]  # the unfinished part of the DAG
@@ -53,7 +54,7 @@ class Snapshot:
 class Order:
     """An allocation to request."""
 
-    venue: Venue
+    nodeset: NodeSet
     spec: AllocationSpec
     sized_for: tuple[Kind, ...]
     why: str
@@ -68,6 +69,6 @@ class Plan:
     orders: Sequence[Order] = ()
     releases: Sequence[tuple[Allocation, str]] = ()
     binding: Collection[str] = ()  # the settings whose caps keep jobs waiting
-    widths: Mapping[Venue, int] = field(default_factory=dict)
+    widths: Mapping[NodeSet, int] = field(default_factory=dict)
     review_in: float = math.inf  # unless something happens first
     rest: float = 0.0  # for which ordinary news can wait

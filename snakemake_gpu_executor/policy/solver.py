@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from snakemake_gpu_executor.policy.model import Kind
+from snakemake_gpu_executor.model.job import Kind
 
 TIME_LIMIT = 0.3
 MOST_COLUMNS = 400

@@ -1,9 +1,10 @@
 """The jobs to start now. Unlike a future that is only played through, this counts node by node."""
 
+from snakemake_gpu_executor.model.allocation import Allocation, Stage
+from snakemake_gpu_executor.model.job import Job, Kind
+from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.policy.caps import Caps
 from snakemake_gpu_executor.policy.dispatch import Dispatcher
-from snakemake_gpu_executor.policy.ledger import Ledger
-from snakemake_gpu_executor.policy.model import Allocation, Job, Kind, Stage
 from snakemake_gpu_executor.policy.room import Room, room_of, serves
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
@@ -34,7 +35,7 @@ class _Starter(Dispatcher):
             self._line_up(kind, 1 + sum(room.promised.count(kind) for room in self._ledgers if room.promised))
         for allocation in snapshot.allocations:
             if allocation.stage is Stage.RUNNING:
-                self.hold(allocation.venue, allocation.ledger.worth, allocation.width)
+                self.hold(allocation.nodeset, allocation.ledger.worth, allocation.width)
 
     def run(self) -> list[tuple[Job, Allocation]]:
         for room in self._ledgers:
@@ -47,11 +48,11 @@ class _Starter(Dispatcher):
             self.line.add(job.rank, job)
 
     def fits(self, kind: Kind, room: Room) -> bool:
-        return self._ledgers[room].find(kind.shape, kind.venue.route) is not None
+        return self._ledgers[room].find(kind.shape, kind.nodeset.options) is not None
 
     def start(self, kind: Kind, room: Room) -> None:
         (_, job), ledger = self.line.pop(kind), self._ledgers[room]
-        share = ledger.find(kind.shape, kind.venue.route)
+        share = ledger.find(kind.shape, kind.nodeset.options)
         assert share and room.allocation and isinstance(job, Job)
         ledger.take(share, kind.shape)
         self.occupy(room, job)
@@ -64,9 +65,11 @@ class _Starter(Dispatcher):
         hosts = [
             a
             for a in held
-            if a.takes_work and a.ledger.could_hold(kind.shape, kind.venue.route) and serves(a.venue, kind.venue, True)
+            if a.takes_work
+            and a.ledger.could_hold(kind.shape, kind.nodeset.options)
+            and serves(a.nodeset, kind.nodeset, True)
         ]
         if hosts or terms.embedded:
             return not terms.embedded and all(a.held_up for a in hosts)
-        is_full = self.loads[kind.venue].width + kind.shape.gpus > self.snapshot.queues[kind.venue].most_width
+        is_full = self.loads[kind.nodeset].width + kind.shape.gpus > self.snapshot.queues[kind.nodeset].most_width
         return is_full or bool(Caps(terms, held).passed_by(kind.shape.gpus))

@@ -6,15 +6,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean, median_high, median_low
 
-from snakemake_gpu_executor.cluster import Size
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.policy import cost
 from snakemake_gpu_executor.policy.claims import Story
 from snakemake_gpu_executor.policy.drafts import SHORT_REQUEST, Offer
 from snakemake_gpu_executor.policy.fitting import within_site_limits
 from snakemake_gpu_executor.policy.future import Future
-from snakemake_gpu_executor.policy.model import Allocation
 from snakemake_gpu_executor.policy.play import Play
-from snakemake_gpu_executor.policy.shapes import Venue
 from snakemake_gpu_executor.policy.snapshot import Order
 
 # A plan is looked at again this many times while it lasts, since jobs that do not end are news too.
@@ -22,7 +22,7 @@ REVIEWS = 8
 
 
 class Trial:
-    def __init__(self, future: Future, offers: Mapping[Venue, Offer], without: Collection[Allocation] = ()) -> None:
+    def __init__(self, future: Future, offers: Mapping[NodeSet, Offer], without: Collection[Allocation] = ()) -> None:
         self.future, self.offers, self.without = future, offers, without
         self._snapshot, self._now = future.snapshot, future.snapshot.now
         self.plays = [Play(future, sample, offers, without) for sample in range(future.samples)]
@@ -30,27 +30,27 @@ class Trial:
         self._at_once = list(zip(*(list(play.stories.values()) for play in self.plays), strict=True))
         self.totals = cost.Totals(*map(fmean, zip(*(play.run() for play in self.plays), strict=True)))
 
-    def but(self, venue: Venue, offer: Offer) -> "Trial":
-        return Trial(self.future, {**self.offers, venue: offer}, self.without)
+    def but(self, nodeset: NodeSet, offer: Offer) -> "Trial":
+        return Trial(self.future, {**self.offers, nodeset: offer}, self.without)
 
     @cached_property
     def due(self) -> list[Sequence[Story]]:
         """The allocations to request now, each with its story in the samples."""
         due: list[Sequence[Story]] = []
-        later: defaultdict[Venue, set[str]] = defaultdict(set)
+        later: defaultdict[NodeSet, set[str]] = defaultdict(set)
         for stories in reversed(self._at_once):
             if draft := stories[0].draft:
                 # No rule's request may get ahead, in the site's queue, of that for an earlier job of another.
                 rules = {kind.rule for kind in draft.kinds}
-                if self._is_needed(stories, draft.venue in self.future.deep) or later[draft.venue] - rules:
+                if self._is_needed(stories, draft.nodeset in self.future.deep) or later[draft.nodeset] - rules:
                     due.insert(0, stories)
-                    later[draft.venue] |= rules
+                    later[draft.nodeset] |= rules
         ahead = [[story for story, at in self._later(play) if at <= self._now] for play in self.plays]
         return due + [[story] for story in sorted(ahead, key=len)[(len(ahead) - 1) // 2]]
 
     def _is_needed(self, stories: Sequence[Story], is_deep: bool) -> bool:
         """Asking costs next to nothing, unless our own allocations will probably get to its jobs first."""
-        queue, starts = self._snapshot.queues[stories[0].room.venue], [story.first_start for story in stories]
+        queue, starts = self._snapshot.queues[stories[0].room.nodeset], [story.first_start for story in stories]
         soon = self._now + 2 * self.future.quantiles(queue.wait)[-1] + cost.START_UP
         # Behind a deep backlog, what starts only after the next review can be asked for then.
         sure = soon + self.totals.finish / REVIEWS if is_deep else math.inf
@@ -63,22 +63,22 @@ class Trial:
             if story.draft and is_wanted and (lead := cost.lead(self._snapshot, story.draft.kinds[0])):
                 yield story, story.claimed_at - lead
 
-    def order(self, stories: Sequence[Story], why: Callable[[Venue, int], str]) -> Order:
+    def order(self, stories: Sequence[Story], why: Callable[[NodeSet, int], str]) -> Order:
         """With the CPUs, memory and time that its jobs turn out to need."""
         draft, used = stories[0].draft, [story for story in stories if story.worked]
         assert draft
         used = used or list(stories)
         peak = [median_low(story.peak[index] for story in used) / draft.nodes for index in range(3)]
         whole = math.ceil(peak[0] - 1e-6) / peak[0] if peak[0] else 1  # steps take whole GPUs
-        size = Size(*(math.ceil(amount * whole - 1e-6) for amount in peak)).at_most(draft.venue.node)
+        size = Size(*(math.ceil(amount * whole - 1e-6) for amount in peak)).at_most(draft.nodeset.node)
         size = size.at_least(draft.size).at_least(median_low(story.largest for story in used))
         # Jobs do not spread evenly over nodes, and those out of sight will fill it too.
         uneven = [kind.shape.need for kind in draft.kinds if draft.nodes > 1]
-        unseen = [self.plays[0].loads[draft.venue].needs] * (draft.venue in self.future.out_of_sight)
+        unseen = [self.plays[0].loads[draft.nodeset].needs] * (draft.nodeset in self.future.out_of_sight)
         for needs in (*uneven, *unseen) if len(draft.kinds) > 1 else ():
             full = Size(*(math.ceil(size.gpus * need / (needs[0] or math.inf) - 1e-6) for need in needs))
-            size = within_site_limits(size.at_least(full).at_most(draft.venue.node), self._snapshot.terms)
-        least, most = draft.walltimes(self._snapshot, self.offers.get(draft.venue, Offer()).stretch)
+            size = within_site_limits(size.at_least(full).at_most(draft.nodeset.node), self._snapshot.terms)
+        least, most = draft.walltimes(self._snapshot, self.offers.get(draft.nodeset, Offer()).stretch)
         last_starts = [max(story.last_start - story.began, 0) for story in used]
         longest = median_low(story.longest_limit for story in used)
         reuse = max(fmean(last_starts), min(max(last_starts), SHORT_REQUEST))
@@ -86,7 +86,7 @@ class Trial:
         walltime = most if math.isnan(walltime) else walltime
         spec = draft.spec(self._snapshot, size, walltime)
         return Order(
-            draft.venue, spec, draft.kinds, why(draft.venue, len(draft.kinds)), draft.bulk(size, least, walltime)
+            draft.nodeset, spec, draft.kinds, why(draft.nodeset, len(draft.kinds)), draft.bulk(size, least, walltime)
         )
 
     def fates(self) -> Iterator[tuple[Allocation, Sequence[Story]]]:

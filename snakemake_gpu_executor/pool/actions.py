@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from snakemake_gpu_executor.policy.ledger import Share
-from snakemake_gpu_executor.policy.model import Allocation, Job, Result
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.job import Job, Result
+from snakemake_gpu_executor.model.ledger import Share
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
+from snakemake_gpu_executor.model.allocation import BEFORE_START, Stage
+from snakemake_gpu_executor.model.job import Job, kind_of
+from snakemake_gpu_executor.model.shapes import NodeSet, round_up
 from snakemake_gpu_executor.policy import decide, plain
 from snakemake_gpu_executor.policy.estimates import Runtimes
-from snakemake_gpu_executor.policy.model import BEFORE_START, Job, Stage, kind_of
-from snakemake_gpu_executor.policy.shapes import Venue, round_up
-from snakemake_gpu_executor.policy.snapshot import Plan, Queue, Snapshot
+from snakemake_gpu_executor.policy.snapshot import Plan, QueueEstimate, Snapshot
 from snakemake_gpu_executor.pool.state import BY_RANK, State
 
 GATHER = 0.1  # jobs that arrive this close together are planned together
@@ -25,7 +26,7 @@ class Consultant:
         self._has_failed = False
         self._runtimes: Runtimes | None = None
         self._ranked_by = Runtimes({})  # kept until all are ranked anew, so that like jobs keep their order
-        self._queues: dict[Venue, Queue] = {}
+        self._queues: dict[NodeSet, QueueEstimate] = {}
         self._finished_since_ranking = 0
         self._balance: object = None
         self._check_at, self._rest_until = math.inf, 0.0
@@ -42,21 +43,21 @@ class Consultant:
         state = self._state
         self._finished_since_ranking += 1
         runs = state.experience.record(job.kind, seconds)
-        if runs == round_up(runs, steps_per_doubling=2) and (state.waiting or state.outlook.coming):
+        if runs == round_up(runs, steps_per_doubling=2) and (state.waiting or state.dag.coming):
             state.review_within(max(GATHER, self._rest_until - state.now))
         if runs == round_up(runs, steps_per_doubling=8):
             self._runtimes = None
-            if self._finished_since_ranking * 20 >= len(state.outlook.vertices):  # it costs a pass over the DAG
+            if self._finished_since_ranking * 20 >= len(state.dag.vertices):  # it costs a pass over the DAG
                 self.rank_anew()
 
     def classify(self, job: Job) -> None:
         job.kind = kind_of(
-            job.rule, (job.venue, job.shape), job.request.runtime, job.remembered, job.priority, job.needs_full_time
+            job.rule, (job.nodeset, job.shape), job.request.runtime, job.remembered, job.priority, job.needs_full_time
         )
         self._rank(job)
 
     def _rank(self, job: Job) -> None:
-        vertices = self._state.outlook.of(job)
+        vertices = self._state.dag.of(job)
         seconds = self._guarded(lambda: self._ranked_by[job.kind].mean) or 0.0
         job.chain = max((vertex.chain for vertex in vertices), default=0.0)
         job.rank = job.kind.rank(job.ready_at, seconds + max((v.tail for v in vertices), default=0.0), job.arrival)
@@ -64,7 +65,7 @@ class Consultant:
     def rank_anew(self) -> None:
         state, self._finished_since_ranking, self._runtimes = self._state, 0, None
         self._ranked_by = self._estimates()
-        self._guarded(lambda: state.outlook.measure(self._ranked_by))
+        self._guarded(lambda: state.dag.measure(self._ranked_by))
         for job in (*state.running_jobs(), *state.waiting_jobs()):
             self._rank(job)
         for jobs in state.waiting.values():
@@ -80,12 +81,12 @@ class Consultant:
 
     def ask(self, review: bool) -> Plan:
         state = self._state
-        if review or len(self._queues) < len(state.lanes):
+        if review or len(self._queues) < len(state.queues):
             self._runtimes, self._queues = None, self._read_queues()
-        outlook, avoided = state.outlook, frozenset(n for n, until in state.avoided_nodes.items() if until > state.now)
+        dag, avoided = state.dag, frozenset(n for n, until in state.avoided_nodes.items() if until > state.now)
         snapshot = Snapshot(
             *(state.now, state.terms, self._estimates(), self._queues, state.allocations.values(), state.waiting),
-            *(outlook.vertices, outlook.withheld, outlook.coming, outlook.dag_is_changing, avoided, review),
+            *(dag.vertices, dag.withheld, dag.coming, dag.dag_is_changing, avoided, review),
         )
         return self._guarded(lambda: decide.decide(snapshot)) or plain.one_for_each_job(snapshot)
 
@@ -93,8 +94,8 @@ class Consultant:
         state = self._state
         self._balance, state.review_at, self.is_capped = self._weigh(), state.now + plan.review_in, bool(plan.binding)
         self._rest_until = state.now + plan.rest
-        for venue, width in plan.widths.items():
-            state.lane(venue).width = width
+        for nodeset, width in plan.widths.items():
+            state.queue(nodeset).width = width
         for setting in sorted(plan.binding):
             cap = f"--gpu-{setting.replace('_', '-')} {getattr(state.terms, setting)}"
             state.say_once(f"{cap} is reached; further jobs wait for room.", holds_jobs=True)
@@ -120,22 +121,24 @@ class Consultant:
             self._runtimes = Runtimes({}) if found is None else found
         return self._runtimes
 
-    def _read_queues(self) -> dict[Venue, Queue]:
+    def _read_queues(self) -> dict[NodeSet, QueueEstimate]:
         state, pending = self._state, defaultdict(list)
         for allocation in state.allocations.values():
             if allocation.stage is Stage.PENDING:
-                pending[allocation.venue].append(allocation)
-        lanes = state.lanes.items()
-        return {v: lane.queue(pending[v], state.now, lane.failed_starts >= MAX_FAILED_STARTS) for v, lane in lanes}
+                pending[allocation.nodeset].append(allocation)
+        queues = state.queues.items()
+        return {
+            v: queue.estimate(pending[v], state.now, queue.failed_starts >= MAX_FAILED_STARTS) for v, queue in queues
+        }
 
     def _weigh(self) -> object:
         """Roughly, the jobs that lack a request and the allocations that lack jobs."""
         state, lacking, empty = self._state, Counter[tuple[int, int]](), []
         for kind, jobs in state.waiting.items():
-            lacking[id(kind.venue), id(kind.shape)] += len(jobs)
+            lacking[id(kind.nodeset), id(kind.shape)] += len(jobs)
         for allocation in state.allocations.values():
             if allocation.stage is Stage.RUNNING and not allocation.jobs:
                 empty.append((allocation.number, allocation.placements))
             elif allocation.stage in BEFORE_START and not allocation.draining:
-                lacking.subtract((id(kind.venue), id(kind.shape)) for kind in allocation.sized_for)
+                lacking.subtract((id(kind.nodeset), id(kind.shape)) for kind in allocation.sized_for)
         return empty, round_up(lacking.total(), 2), {key: min(count, FEW) for key, count in lacking.items() if count}

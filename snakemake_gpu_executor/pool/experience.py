@@ -6,10 +6,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.job import Job, Kind
+from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.policy.estimates import Duration, Evidence, Runtimes
-from snakemake_gpu_executor.policy.model import Allocation, Job, Kind
-from snakemake_gpu_executor.policy.shapes import Venue
-from snakemake_gpu_executor.policy.snapshot import Concession, Queue
+from snakemake_gpu_executor.policy.snapshot import Concession, QueueEstimate
 
 MOST_RUNS, MOST_WAITS = 512, 64
 # A job is taken to repeat its earlier runtime to within this part, with the weight of so many runs.
@@ -60,10 +61,10 @@ class Experience:
 
 
 @dataclass(eq=False)
-class Lane:
-    """A venue's queue."""
+class QueueState:
+    """What the run has seen of the scheduler's queue for one node set."""
 
-    venue: Venue
+    nodeset: NodeSet
     earlier_waits: Sequence[float] = ()
     waits: deque[float] = field(default_factory=lambda: deque(maxlen=MOST_WAITS))
     crowded: bool = False
@@ -80,7 +81,7 @@ class Lane:
         """As a request for one job would have."""
         return (now - allocation.stage_since) / (allocation.bulk if self.crowded else 1)
 
-    def queue(self, pending: Sequence[Allocation], now: float, is_broken: bool) -> Queue:
+    def estimate(self, pending: Sequence[Allocation], now: float, is_broken: bool) -> QueueEstimate:
         if any(allocation.held_up for allocation in pending):
             self.limited_at = now
         elif now - self.limited_at > LIMITS_LAST:
@@ -90,11 +91,11 @@ class Lane:
         guess = max(4 * evidence.longest, CROWDED_WAIT if self.crowded else FIRST_WAIT)
         wait = Duration(evidence, 1, 1, LONGEST_WAIT if evidence.ends else guess)
         most_jobs, most_width = max(self.most_jobs, self.peak[0]), max(self.most_width, self.peak[1])
-        return Queue(
+        return QueueEstimate(
             wait,
             self.crowded,
             most_jobs,
-            min(most_width, self.venue.capacity),
+            min(most_width, self.nodeset.capacity),
             frozenset(self.concessions),
             is_broken,
             self.width,

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from snakemake_gpu_executor.policy.ledger import Share
-from snakemake_gpu_executor.policy.model import Job, Outcome, Result
+from snakemake_gpu_executor.model.job import Job, Outcome, Result
+from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.pool.state import State
 
 STRIKES = 3
@@ -20,7 +20,7 @@ class Health:
     def suspects(self, job: Job, share: Share) -> tuple[str, ...]:
         """The devices on which one more failure settles it."""
         failures = self._failures.get(share.nodes[0].name)
-        if not failures or job.shape.gpus != 1 or job.shape.launched or job.venue.capacity < 2:
+        if not failures or job.shape.gpus != 1 or job.shape.launched or job.nodeset.capacity < 2:
             return ()
         return tuple(
             device
@@ -52,7 +52,7 @@ class Health:
         # One bad GPU among good ones is not the node's fault.
         is_general = len(jobs) >= STRIKES + len(failures) - 1 and ("" in failures or len(failures) > 1)
         survivors = {other.share.nodes[0].name for other in self._survivors(job, seconds) if other.share}
-        healthy = job.venue.node_names - {node} - self._state.avoided_nodes.keys()
+        healthy = job.nodeset.node_names - {node} - self._state.avoided_nodes.keys()
         return is_general and bool(healthy) and bool(survivors) and node not in survivors
 
     def _works(self, job: Job, failed_after: float) -> bool:

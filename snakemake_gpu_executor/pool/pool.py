@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from snakemake_gpu_executor.cluster import Grant, Status, Trouble
-from snakemake_gpu_executor.policy.ledger import Ledger
-from snakemake_gpu_executor.policy.model import BEFORE_START, Allocation, Job, Outcome, Result, Stage, Vertex
-from snakemake_gpu_executor.policy.shapes import Shape, Venue
+from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
+from snakemake_gpu_executor.model.job import Job, Outcome, Result, Vertex
+from snakemake_gpu_executor.model.ledger import Ledger
+from snakemake_gpu_executor.model.scheduling import Grant, Status, Trouble
+from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.snapshot import Concession, Plan
-from snakemake_gpu_executor.policy.terms import Terms
 from snakemake_gpu_executor.pool.actions import Action, Finish, Query, Requeue, Start
 from snakemake_gpu_executor.pool.consulting import GATHER, MAX_FAILED_STARTS, Consultant
 from snakemake_gpu_executor.pool.experience import Run
@@ -28,7 +29,7 @@ class Pool:
         terms: Terms,
         clock: Callable[[], float],
         exact_shape: Callable[[Job], Shape] = lambda j: j.shape,
-        earlier_waits: Callable[[Venue], Sequence[float]] = lambda _: (),
+        earlier_waits: Callable[[NodeSet], Sequence[float]] = lambda _: (),
     ) -> None:
         self.state = State(terms, earlier_waits)
         self._clock = clock
@@ -49,22 +50,22 @@ class Pool:
         state = self._tick()
         for rule, runs in earlier_runs.items():
             state.experience.recall(rule, runs)
-        state.outlook.replace(vertices, [*state.running_jobs(), *state.waiting_jobs()], state.now)
-        for kind in state.outlook.coming:
-            state.lane(kind.venue)
+        state.dag.replace(vertices, [*state.running_jobs(), *state.waiting_jobs()], state.now)
+        for kind in state.dag.coming:
+            state.queue(kind.nodeset)
         self._consultant.rank_anew()
         state.review_at = state.now + GATHER
 
     def add(self, job: Job) -> None:
         state = self._tick()
         job.arrival, job.ready_at = next(self._arrivals), state.now
-        state.outlook.hand_over(job, state.now)
+        state.dag.hand_over(job, state.now)
         self._enqueue(job)
 
     def unfit(self, members: tuple[int, ...]) -> None:
         """A job was refused before it reached the pool, so nothing that needs it will come."""
         state = self._tick()
-        state.outlook.failed(members, False, state.now)
+        state.dag.failed(members, False, state.now)
         state.review_within(GATHER)
 
     def stop(self) -> None:
@@ -96,13 +97,13 @@ class Pool:
         state = self._tick()
         if allocation.stage not in BEFORE_START:
             return
-        lane = state.lane(allocation.venue)
+        queue = state.queue(allocation.nodeset)
         if not allocation.was_held_up:
-            lane.waits.append(lane.waited(allocation, state.now))
+            queue.waits.append(queue.waited(allocation, state.now))
         allocation.held_up = False
         state.move(allocation, Stage.RUNNING)
-        others_pend = any(a.venue is lane.venue and a.stage is Stage.PENDING for a in state.allocations.values())
-        if others_pend and not any(lane.peak):
+        others_pend = any(a.nodeset is queue.nodeset and a.stage is Stage.PENDING for a in state.allocations.values())
+        if others_pend and not any(queue.peak):
             self._watcher.hurry()  # if a limit on jobs keeps them out, this one may be too narrow to be worth using
         allocation.job_id = allocation.job_id or grant.job_id
         allocation.ledger = Ledger(grant.nodes)
@@ -111,12 +112,12 @@ class Pool:
         if state.terms.embedded:
             allocation.spec = replace(allocation.spec, size=grant.nodes[0].size)
         elif allocation.sized_for and not any(
-            allocation.ledger.could_hold(kind.shape, kind.venue.route) for kind in allocation.sized_for
+            allocation.ledger.could_hold(kind.shape, kind.nodeset.options) for kind in allocation.sized_for
         ):
             self._watcher.abandon(allocation, f"it holds less than was asked for: {grant.nodes}")
         self._should_place = True
         # The first waits say whether asking ahead pays.
-        if self._consultant.is_capped or len(lane.waits) in (1, 4):
+        if self._consultant.is_capped or len(queue.waits) in (1, 4):
             state.review_within(GATHER)
 
     def agent_is_alive(self, allocation: Allocation) -> None:
@@ -134,8 +135,8 @@ class Pool:
             job.started_at = job.placed_at = state.now
             if not allocation.has_run_a_job:
                 allocation.has_run_a_job = True
-                for lane in state.lanes.values() if state.terms.embedded else [state.lane(allocation.venue)]:
-                    lane.failed_starts = 0
+                for queue in state.queues.values() if state.terms.embedded else [state.queue(allocation.nodeset)]:
+                    queue.failed_starts = 0
 
     def job_ended(self, allocation: Allocation, key: str, result: Result) -> None:
         state = self._tick()
@@ -194,7 +195,7 @@ class Pool:
             consultant.notice_change()
         review = consultant.is_review_due()
         if review:
-            self._give_up_on_broken_lanes()
+            self._give_up_on_broken_queues()
         while review or self._should_place:
             plan = consultant.ask(review)
             for job, allocation in plan.starts:
@@ -214,26 +215,26 @@ class Pool:
             allocation.outdated = False
         for order in plan.orders:
             allocation = Allocation(
-                next(self._numbers), order.venue, order.spec, order.sized_for, order.why, order.bulk
+                next(self._numbers), order.nodeset, order.spec, order.sized_for, order.why, order.bulk
             )
             state.move(allocation, Stage.PLANNED)
             state.allocations[allocation.number] = allocation
-            ours = sum(a.width for a in state.allocations.values() if a.venue is order.venue)
-            allocation.was_held_up = ours > order.venue.capacity
+            ours = sum(a.width for a in state.allocations.values() if a.nodeset is order.nodeset)
+            allocation.was_held_up = ours > order.nodeset.capacity
 
-    def _give_up_on_broken_lanes(self) -> None:
+    def _give_up_on_broken_queues(self) -> None:
         state = self.state
-        for lane in state.lanes.values():
-            if lane.failed_starts >= MAX_FAILED_STARTS and (last := lane.last_failure):
+        for queue in state.queues.values():
+            if queue.failed_starts >= MAX_FAILED_STARTS and (last := queue.last_failure):
                 reason = (
                     f"{MAX_FAILED_STARTS} allocations in a row ended before they ran a job. The last: {last.fault}."
                 )
-                for job in state.waiting_jobs(lane.venue):
+                for job in state.waiting_jobs(queue.nodeset):
                     if not state.has_host(job, list(Stage)):
                         state.drop(job, reason, last)
 
     def _enqueue(self, job: Job) -> None:
-        if Concession.MEMORY in self.state.lane(job.venue).concessions:
+        if Concession.MEMORY in self.state.queue(job.nodeset).concessions:
             job.shape = self._exact_shape(job)
         job.needs_full_time |= job.interruptions >= self._reruns(job)  # no bet on its length without a second try
         self._consultant.classify(job)
@@ -245,7 +246,7 @@ class Pool:
         self._enqueue(job)
 
     def _start(self, job: Job, allocation: Allocation) -> None:
-        share = allocation.ledger.find(job.shape, job.venue.route)
+        share = allocation.ledger.find(job.shape, job.nodeset.options)
         assert share
         self.state.take_out(job)
         allocation.ledger.take(share, job.shape)
@@ -262,10 +263,10 @@ class Pool:
     def _finish(self, job: Job, result: Result) -> None:
         state = self.state
         if result.outcome is Outcome.SUCCEEDED:
-            state.outlook.succeeded(job, state.now)
+            state.dag.succeeded(job, state.now)
             self._consultant.learn(job, result.seconds)
         else:
-            state.outlook.failed(job.members, job.will_retry, state.now)
+            state.dag.failed(job.members, job.will_retry, state.now)
             state.review_within(GATHER)
             # Snakemake takes a moment to notice, and the freed share must not start another job meanwhile.
             state.halted = state.halted or job.stops_run

@@ -5,36 +5,37 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from snakemake_gpu_executor.policy.model import Allocation, Job, Kind, Outcome, Result, Stage
+from snakemake_gpu_executor.model.allocation import Allocation, Stage
+from snakemake_gpu_executor.model.job import Job, Kind, Outcome, Result
+from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.room import serves
-from snakemake_gpu_executor.policy.shapes import Venue
-from snakemake_gpu_executor.policy.terms import Terms
 from snakemake_gpu_executor.pool.actions import Action, Cancel, Finish, Gone, Notice, Reject, Release, Withdraw
-from snakemake_gpu_executor.pool.experience import Experience, Lane
-from snakemake_gpu_executor.pool.outlook import Outlook
+from snakemake_gpu_executor.pool.dag import Dag
+from snakemake_gpu_executor.pool.experience import Experience, QueueState
 
 BY_RANK = attrgetter("rank")
 
 
 class State:
-    def __init__(self, terms: Terms, earlier_waits: Callable[[Venue], Sequence[float]]) -> None:
+    def __init__(self, terms: Terms, earlier_waits: Callable[[NodeSet], Sequence[float]]) -> None:
         self.terms, self._earlier_waits = terms, earlier_waits
         self.now = 0.0
-        self.lanes: dict[Venue, Lane] = {}
+        self.queues: dict[NodeSet, QueueState] = {}
         self.waiting: dict[Kind, list[Job]] = {}  # each by rank
         self.allocations: dict[int, Allocation] = {}
         self.experience = Experience()
-        self.outlook = Outlook()
+        self.dag = Dag()
         self.actions: list[Action] = []
         self.halted = False  # nothing more starts
         self.avoided_nodes: dict[str, float] = {}  # until when
         self.review_at = self.awaits_answer_until = 0.0
         self._said: set[str] = set()
 
-    def lane(self, venue: Venue) -> Lane:
-        if (lane := self.lanes.get(venue)) is None:
-            lane = self.lanes[venue] = Lane(venue, self._earlier_waits(venue))
-        return lane
+    def queue(self, nodeset: NodeSet) -> QueueState:
+        if (queue := self.queues.get(nodeset)) is None:
+            queue = self.queues[nodeset] = QueueState(nodeset, self._earlier_waits(nodeset))
+        return queue
 
     def say_once(self, text: str, warning: bool = False, holds_jobs: bool = False) -> None:
         if text not in self._said:
@@ -44,8 +45,8 @@ class State:
     def review_within(self, seconds: float) -> None:
         self.review_at = min(self.review_at, self.now + seconds)
 
-    def waiting_jobs(self, venue: Venue | None = None) -> list[Job]:
-        return [job for kind, jobs in self.waiting.items() if venue in (None, kind.venue) for job in jobs]
+    def waiting_jobs(self, nodeset: NodeSet | None = None) -> list[Job]:
+        return [job for kind, jobs in self.waiting.items() if nodeset in (None, kind.nodeset) for job in jobs]
 
     def running_jobs(self) -> Iterator[Job]:
         return (job for allocation in self.allocations.values() for job in allocation.jobs.values())
@@ -63,18 +64,18 @@ class State:
         return any(
             a.stage in stages
             and a.takes_work
-            and serves(a.venue, job.venue, a.stage is Stage.RUNNING)
-            and a.ledger.could_hold(job.shape, job.venue.route)
+            and serves(a.nodeset, job.nodeset, a.stage is Stage.RUNNING)
+            and a.ledger.could_hold(job.shape, job.nodeset.options)
             for a in self.allocations.values()
         )
 
-    def limit(self, venue: Venue, jobs: float = math.inf, width: float = math.inf) -> None:
+    def limit(self, nodeset: NodeSet, jobs: float = math.inf, width: float = math.inf) -> None:
         """Note a limit of the site's. What was requested without knowing it may do better in another shape."""
-        lane = self.lane(venue)
-        lane.limited_at = self.now
-        if jobs < lane.most_jobs or width < lane.most_width:
-            self.doubt(a for a in self.allocations.values() if a.venue is venue and (jobs < math.inf or a.bulk > 1))
-            lane.most_jobs, lane.most_width = min(jobs, lane.most_jobs), min(width, lane.most_width)
+        queue = self.queue(nodeset)
+        queue.limited_at = self.now
+        if jobs < queue.most_jobs or width < queue.most_width:
+            self.doubt(a for a in self.allocations.values() if a.nodeset is nodeset and (jobs < math.inf or a.bulk > 1))
+            queue.most_jobs, queue.most_width = min(jobs, queue.most_jobs), min(width, queue.most_width)
 
     def doubt(self, allocations: Iterable[Allocation]) -> None:
         for allocation in allocations:
@@ -105,7 +106,7 @@ class State:
     def drop(self, job: Job, reason: str | None = None, allocation: Allocation | None = None) -> None:
         """Take a waiting job out for good: with a reason as a failure, without as not started."""
         self.take_out(job)
-        self.outlook.failed(job.members, False, self.now)
+        self.dag.failed(job.members, False, self.now)
         self.review_within(0)
         if job.interruptions:  # what it left behind must be cleaned up
             cause = reason or "it was interrupted, and the run stopped before it could run again"

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable
 
-from snakemake_gpu_executor.cluster import Trouble
-from snakemake_gpu_executor.policy.model import Allocation, Job, Stage
+from snakemake_gpu_executor.model.allocation import Allocation, Stage
+from snakemake_gpu_executor.model.job import Job
+from snakemake_gpu_executor.model.scheduling import Trouble
 from snakemake_gpu_executor.policy.snapshot import Concession
 from snakemake_gpu_executor.pool.actions import Release, Submit
-from snakemake_gpu_executor.pool.experience import Lane
+from snakemake_gpu_executor.pool.experience import QueueState
 from snakemake_gpu_executor.pool.state import State
 
 FIRST_BACKOFF = 5.0
@@ -51,13 +52,13 @@ class Submitter:
         state.forget(allocation)
         if trouble is Trouble.QUEUE_FULL:
             state.say_once(f"Your submit limit is reached; holding back until there is room: {words}", False, True)
-            ours = [a for a in state.allocations.values() if a.venue is allocation.venue]
+            ours = [a for a in state.allocations.values() if a.nodeset is allocation.nodeset]
             if submitted := sum(a.stage is not Stage.PLANNED for a in ours):
-                state.limit(allocation.venue, jobs=submitted)
+                state.limit(allocation.nodeset, jobs=submitted)
             self.back_off()
-        elif trouble is Trouble.WRONG_ROUTE:
-            lane = state.lane(allocation.venue)
-            self._reject(lane, state.waiting_jobs(lane.venue), f"The scheduler refused its allocation: {words}")
+        elif trouble is Trouble.WRONG_OPTIONS:
+            queue = state.queue(allocation.nodeset)
+            self._reject(queue, state.waiting_jobs(queue.nodeset), f"The scheduler refused its allocation: {words}")
         else:
             self.too_large(allocation, words)
 
@@ -75,45 +76,45 @@ class Submitter:
     def too_large(self, allocation: Allocation, words: str) -> None:
         """Ask for less next time. If there is no less, its jobs cannot run here."""
         state = self._state
-        lane = state.lane(allocation.venue)
-        concession = self._next_concession(lane, allocation, words)
+        queue = state.queue(allocation.nodeset)
+        concession = self._next_concession(queue, allocation, words)
         if concession is None:
             shapes = {kind.shape for kind in allocation.sized_for}
             longest = max((kind.limit for kind in allocation.sized_for), default=0)
-            alike = [j for j in state.waiting_jobs(lane.venue) if j.shape in shapes and j.kind.limit >= longest]
-            self._reject(lane, alike, f"The scheduler will not run {allocation.spec.describe()}: {words}")
+            alike = [j for j in state.waiting_jobs(queue.nodeset) if j.shape in shapes and j.kind.limit >= longest]
+            self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {words}")
             return
-        lane.concessions.add(concession)
+        queue.concessions.add(concession)
         state.say_once(
             f"The scheduler will not run {allocation.spec.describe()} ({words}). Asking for {concession.value}.",
             warning=True,
         )
-        self._drop_planned(lane)
+        self._drop_planned(queue)
         if concession is Concession.MEMORY:
-            for job in state.waiting_jobs(lane.venue):
+            for job in state.waiting_jobs(queue.nodeset):
                 self._reshape(job)
 
-    def _next_concession(self, lane: Lane, allocation: Allocation, words: str) -> Concession | None:
+    def _next_concession(self, queue: QueueState, allocation: Allocation, words: str) -> Concession | None:
         choices = list(Concession)
         if re.search(r"time limit is|wall|TimeLimit|RUNLIMIT", words, re.IGNORECASE):
             choices.reverse()
         elif re.search(r"GRES|gpus? per (job|user)", words) and not re.search("mem|cpu", words, re.IGNORECASE):
             choices.insert(0, Concession.WIDTH)
-        if allocation.venue.least_worth:
+        if allocation.nodeset.least_worth:
             choices = [choice for choice in choices if choice is not Concession.WIDTH]
-        return next((choice for choice in choices if choice not in lane.concessions), None)
+        return next((choice for choice in choices if choice not in queue.concessions), None)
 
-    def _reject(self, lane: Lane, jobs: list[Job], reason: str) -> None:
+    def _reject(self, queue: QueueState, jobs: list[Job], reason: str) -> None:
         state = self._state
-        self._drop_planned(lane)
+        self._drop_planned(queue)
         for job in jobs:
             if not state.has_host(job, [Stage.RUNNING]):
                 state.drop(job, reason)
-        if state.waiting_jobs(lane.venue) or not jobs:
+        if state.waiting_jobs(queue.nodeset) or not jobs:
             self.back_off()
 
-    def _drop_planned(self, lane: Lane) -> None:
+    def _drop_planned(self, queue: QueueState) -> None:
         for other in list(self._state.allocations.values()):
-            if other.venue is lane.venue and other.stage is Stage.PLANNED:
+            if other.nodeset is queue.nodeset and other.stage is Stage.PLANNED:
                 self._state.release(other, "replanned")
         self._state.review_within(0)

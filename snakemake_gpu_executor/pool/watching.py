@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 
-from snakemake_gpu_executor.cluster import Obstacle, Phase, Status
-from snakemake_gpu_executor.policy.model import Allocation, Stage
+from snakemake_gpu_executor.model.allocation import Allocation, Stage
+from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Status
+from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.pool import obstacles
 from snakemake_gpu_executor.pool.actions import Cancel, Fence, Query
 from snakemake_gpu_executor.pool.state import State
 from snakemake_gpu_executor.pool.submitting import Submitter
-from snakemake_gpu_executor.units import format_duration
 
 AT_REST = 30.0
 SOON = 1.0
@@ -111,10 +111,10 @@ class Watcher:
         if allocation.stage is not Stage.RELEASED or allocation.fault:
             allocation.fault = "; ".join(filter(None, [allocation.fault, status.reason])) or "it ended"
             if not allocation.has_run_a_job:
-                for lane in state.lanes.values() if state.terms.embedded else [state.lane(allocation.venue)]:
+                for queue in state.queues.values() if state.terms.embedded else [state.queue(allocation.nodeset)]:
                     # Cancelling is usually an accident, but a site that always does it must not cause a loop.
-                    lane.failed_starts += 0.25 if status.taken_away else 1
-                    lane.last_failure = allocation
+                    queue.failed_starts += 0.25 if status.taken_away else 1
+                    queue.last_failure = allocation
         self._submitter.not_before = min(self._submitter.not_before, state.now + SOON)
         if allocation.jobs:
             state.actions.append(Fence(allocation))
@@ -126,7 +126,7 @@ class Watcher:
         state = self._state
         if status.obstacle is Obstacle.NEVER:
             for other in list(state.allocations.values()):
-                is_alike = other.venue is allocation.venue and (other.spec == allocation.spec or other.bulk > 1)
+                is_alike = other.nodeset is allocation.nodeset and (other.spec == allocation.spec or other.bulk > 1)
                 if is_alike and other.stage in (Stage.PLANNED, Stage.PENDING):
                     state.release(other, status.reason)
             self._submitter.too_large(allocation, status.reason)

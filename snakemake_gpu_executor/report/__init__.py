@@ -1,1 +1,1 @@
-"""A run's history, read from its journal, and the HTML report made of it."""
+"""A run's record, read from its journal, and the HTML report made of it."""

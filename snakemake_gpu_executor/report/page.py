@@ -4,26 +4,26 @@ from typing import Any
 
 import jinja2
 
-from snakemake_gpu_executor import yardstick
-from snakemake_gpu_executor.history import History
+from snakemake_gpu_executor.journal import yardstick
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.report import timeline
 from snakemake_gpu_executor.report.rules import advice_on_idleness
-from snakemake_gpu_executor.units import format_duration
 
 
-def render(history: History, state: str, now: float, rules: list[dict[str, Any]]) -> str:
+def render(record: RunRecord, state: str, now: float, rules: list[dict[str, Any]]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.filters["duration"] = lambda seconds: "-" if seconds is None else format_duration(seconds)
     templates.filters["amount"] = lambda number, unit: "-" if number is None else f"{number:,.0f} {unit}"
     return templates.get_template("report.html").render(
-        run=history.folder.name,
-        backend=history.header.get("backend"),
+        run=record.folder.name,
+        backend=record.header.get("backend"),
         state=state,
-        totals=history.totals(now),
+        totals=record.totals(now),
         rules=rules,
-        comparison=yardstick.in_words(history, now),
-        idleness=advice_on_idleness(history, now),
-        timeline=timeline.build(history, now),
+        comparison=yardstick.in_words(record, now),
+        idleness=advice_on_idleness(record, now),
+        timeline=timeline.build(record, now),
     )

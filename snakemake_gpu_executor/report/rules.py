@@ -5,9 +5,9 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from snakemake_gpu_executor.history import History, JobRecord
-from snakemake_gpu_executor.policy.shapes import round_up
-from snakemake_gpu_executor.units import format_duration
+from snakemake_gpu_executor.journal.reader import JobRecord, RunRecord
+from snakemake_gpu_executor.model.shapes import round_up
+from snakemake_gpu_executor.model.units import format_duration
 
 HEADROOM = 1.5
 MOST_SHARERS = 8
@@ -16,9 +16,9 @@ WELL_SAMPLED = 10  # seconds; a shorter job may do all its work between two samp
 MUCH_IDLE = 0.1
 
 
-def summarise(history: History, now: float) -> list[dict[str, Any]]:
+def summarise(record: RunRecord, now: float) -> list[dict[str, Any]]:
     by_rule = defaultdict(list)
-    for job in history.jobs.values():
+    for job in record.jobs.values():
         by_rule[job.rule].append(job)
     summaries = [_summary(rule, jobs, now) for rule, jobs in by_rule.items()]
     return [summary | {"advice": advice(summary)} for summary in summaries]
@@ -49,18 +49,18 @@ def _summary(rule: str, jobs: list[JobRecord], now: float) -> dict[str, Any]:
     }
 
 
-def advice_on_idleness(history: History, now: float) -> list[str]:
+def advice_on_idleness(record: RunRecord, now: float) -> list[str]:
     """Names the largest part of the GPU time that was held and not used, if that is much."""
-    totals, starts = history.totals(now), defaultdict(list)
+    totals, starts = record.totals(now), defaultdict(list)
     held, used = 3600 * totals["gpu_hours_held"], 3600 * totals["gpu_hours_used"]
     if held - used <= MUCH_IDLE * held:
         return []
-    for job in history.jobs.values():
+    for job in record.jobs.values():
         for start in job.starts:
             starts[start.allocation].append((start, job.gpus))
     starting = sum(gpus * ((s.began or s.ended or now) - s.placed) for alike in starts.values() for s, gpus in alike)
     empty = 0.0
-    for allocation in (a for a in history.allocations.values() if a.started is not None):
+    for allocation in (a for a in record.allocations.values() if a.started is not None):
         gpus, at = sum(allocation.nodes.values()), allocation.started or 0.0
         for placed, ended in sorted((start.placed, start.ended or now) for start, _ in starts[allocation.number]):
             empty, at = empty + gpus * max(placed - at, 0), max(at, ended)

@@ -3,16 +3,16 @@
 from collections import defaultdict
 from typing import Any
 
-from snakemake_gpu_executor.history import AllocationRecord, History, JobRecord, Start, describe_devices
-from snakemake_gpu_executor.units import format_duration
+from snakemake_gpu_executor.journal.reader import AllocationRecord, JobRecord, RunRecord, Start, describe_devices
+from snakemake_gpu_executor.model.units import format_duration
 
 
-def build(history: History, now: float) -> dict[str, Any]:
+def build(record: RunRecord, now: float) -> dict[str, Any]:
     """Times are seconds since the run began. A bar is [lane, from, to, top, height, rule, ok, details]."""
-    zero = history.header.get("began", now)
-    rules = {rule: index for index, rule in enumerate(dict.fromkeys(job.rule for job in history.jobs.values()))}
+    zero = record.header.get("began", now)
+    rules = {rule: index for index, rule in enumerate(dict.fromkeys(job.rule for job in record.jobs.values()))}
     runs = defaultdict(list)
-    for job in history.jobs.values():
+    for job in record.jobs.values():
         for start in job.starts:
             if start.began is not None:
                 runs[start.allocation].append((start.began, job, start))
@@ -22,7 +22,7 @@ def build(history: History, now: float) -> dict[str, Any]:
     def since(at: float | None) -> float | None:
         return None if at is None else round(at - zero, 2)
 
-    for allocation in history.allocations.values():
+    for allocation in record.allocations.values():
         if allocation.job_id is None:
             continue
         names = _gpu_lanes(allocation, [start for _, _, start in runs[allocation.number]])

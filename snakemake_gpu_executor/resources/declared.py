@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeVar
 
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model.errors import GpuError
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from snakemake_gpu_executor import hostlist, units
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources import raw_options
 from snakemake_gpu_executor.resources.declared import (
     MAX_COUNT,
@@ -23,7 +24,6 @@ from snakemake_gpu_executor.resources.declared import (
     gpu_count,
     text,
 )
-from snakemake_gpu_executor.resources.request import Request, Route
 
 GPU_COUNTS = ("gpus", "gpus_per_task", "gpus_per_node")
 MEMORY = ("mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "lsf_mem")
@@ -53,7 +53,7 @@ class Dialect:
     """What reading resources depends on, beyond the rule."""
 
     backend: str
-    route: Route = field(default_factory=Route)  # from the settings, for what a rule leaves open
+    options: SubmitOptions = field(default_factory=SubmitOptions)  # from the settings, for what a rule leaves open
     lsf_unit_mb: float = 1.0
     lsf_mem_per_slot: bool = False  # what a bare rusage[mem=] means at this site
 
@@ -76,9 +76,9 @@ def parse_request(
         request = _layout(declared)
     cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off)
     minutes = declared.get("runtime", _minutes)
-    route = _route(declared, dialect.route, extra, request.gpus > 0)
-    options = dict(route.gpu_options)
-    if request.fraction and options.get("mode") == "exclusive_process" and options.get("mps", "no") == "no":
+    options = _options(declared, dialect.options, extra, request.gpus > 0)
+    gpu_options = dict(options.gpu_options)
+    if request.fraction and gpu_options.get("mode") == "exclusive_process" and gpu_options.get("mps", "no") == "no":
         raise GpuError(
             f"{declared.sources('gpus')} shares a GPU, but {declared.sources('lsf_gpu_mode')} admits one "
             'process on it. Use mode "shared", or add lsf_gpu_mps="yes".'
@@ -91,10 +91,10 @@ def parse_request(
         mem_mb_per_cpu=declared.get("mem_mb_per_cpu", amount) or None,
         mem_mb_per_gpu=(declared.get("mem_mb_per_gpu", amount) or None) if request.gpus else None,
         runtime=minutes * 60.0 if minutes else None,
-        pack=declared.get("gpu_pack", flag) is not False and not route.gres and not declared.all("per_job"),
+        pack=declared.get("gpu_pack", flag) is not False and not options.gres and not declared.all("per_job"),
         reruns=declared.get("gpu_reruns", count),
         warning=declared.get("gpu_signal", _warning),
-        route=route,
+        options=options,
     )
 
 
@@ -226,12 +226,12 @@ def _read_lsf_memory(declared: Declared, dialect: Dialect) -> None:
         declared.add("mem_mb_per_cpu" if per_slot else "mem_mb", replace(spelling, value=str(megabytes)))
 
 
-def _route(declared: Declared, base: Route, extra: list[str], has_gpus: bool) -> Route:
-    options = {key: declared.get(f"lsf_gpu_{key}", _gpu_option) for key in raw_options.LSF_GPU_KEYS}
-    options["gvendor"] = options["gvendor"] or declared.get("vendor", lambda given: _gpu_option(given).lower())
+def _options(declared: Declared, base: SubmitOptions, extra: list[str], has_gpus: bool) -> SubmitOptions:
+    gpu_options = {key: declared.get(f"lsf_gpu_{key}", _gpu_option) for key in raw_options.LSF_GPU_KEYS}
+    gpu_options["gvendor"] = gpu_options["gvendor"] or declared.get("vendor", lambda given: _gpu_option(given).lower())
     if gpu_memory := declared.get("gpu_mem_mb", amount):
-        options["gmem"] = f"{gpu_memory}M"
-    return Route(
+        gpu_options["gmem"] = f"{gpu_memory}M"
+    return SubmitOptions(
         partition=declared.get("partition", lambda given: text(given).replace(" ", "")) or base.partition,
         account=declared.get("account", text) or base.account,
         qos=declared.get("qos", text) or base.qos,
@@ -241,7 +241,7 @@ def _route(declared: Declared, base: Route, extra: list[str], has_gpus: bool) ->
         gpu_model=declared.get("gpu_model", _gpu_option) if has_gpus else None,
         exclude=base.exclude.union(*(hostlist.expand(text(given)) for given in declared.all("exclude"))),
         gres=tuple(dict.fromkeys(map(text, declared.all("other_gres")))),
-        gpu_options=tuple((key, value) for key, value in options.items() if value and has_gpus),
+        gpu_options=tuple((key, value) for key, value in gpu_options.items() if value and has_gpus),
         extra=tuple(extra),
     )
 

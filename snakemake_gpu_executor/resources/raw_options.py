@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from snakemake_gpu_executor import units
+from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean
 
 SLURM_RESOURCES = {

@@ -20,7 +20,7 @@ from typing import Self
 import psutil
 
 from snakemake_gpu_executor.agent import processes
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.sandbox import config
 from snakemake_gpu_executor.schedulers.slurm.text import without_slurm
 

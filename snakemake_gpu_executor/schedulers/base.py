@@ -9,19 +9,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from snakemake_gpu_executor import devices
-from snakemake_gpu_executor.cluster import (
-    AllocationSpec,
-    Grant,
-    GrantedNode,
-    Partition,
-    Size,
-    Status,
-    Trouble,
-)
-from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.folders import AllocationFolder
-from snakemake_gpu_executor.resources.request import Route
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant, GrantedNode, Status, Trouble
+from snakemake_gpu_executor.model.site import Partition, Size
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands
 
 RANK = "SNAKEMAKE_GPU_RANK"
@@ -63,7 +56,7 @@ class Scheduler(abc.ABC):
         self.commands = Commands()
 
     @abc.abstractmethod
-    def partitions(self, route: Route) -> Sequence[Partition]: ...
+    def partitions(self, options: SubmitOptions) -> Sequence[Partition]: ...
 
     @abc.abstractmethod
     def command(self, submission: Submission) -> list[str]:
@@ -157,7 +150,7 @@ class Host:
         """What to put before a command to run it in that part; with `overlap`, without holding it."""
         return []
 
-    def wrapper_command(self, part: Part, name: str) -> list[str]:
+    def launcher_command(self, part: Part, name: str) -> list[str]:
         """What to put before the worker of a job that starts its own tasks."""
         return self.step_command(part, name, overlap=True)
 
@@ -176,7 +169,7 @@ class Host:
         """The ids under which the node knows the GPUs that this process knows by these tokens."""
         return list(tokens)
 
-    def wrapper_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
+    def launcher_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
         """The environment of a command that starts tasks itself."""
         return dict(os.environ)
 

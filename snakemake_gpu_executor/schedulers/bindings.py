@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from snakemake_gpu_executor.cluster import Status, Trouble
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.scheduling import Status, Trouble
 from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 

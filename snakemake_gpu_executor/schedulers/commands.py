@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model.errors import GpuError
 
 TIMEOUT = 60.0
 

@@ -5,19 +5,20 @@ from dataclasses import replace
 
 import pytest
 
-from snakemake_gpu_executor.cluster import AllocationSpec, Obstacle, Phase, Size, Trouble
-from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.folders import AllocationFolder
-from snakemake_gpu_executor.resources.request import Route
-from snakemake_gpu_executor.run import backend
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Obstacle, Phase, Trouble
+from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.runtime import site
 from snakemake_gpu_executor.schedulers.base import JobRef, Submission, SubmitError
 from snakemake_gpu_executor.schedulers.commands import Unavailable
-from snakemake_gpu_executor.settings import ExecutorSettings
 from tests.harness import wait_for
 
 HAS_PYSLURM = importlib.util.find_spec("pyslurm") is not None
 needs_pyslurm = pytest.mark.skipif(not HAS_PYSLURM, reason="pyslurm cannot be imported")
-SPEC = AllocationSpec(Route(), nodes=2, size=Size(4, 3, 5000), walltime=1800)
+SPEC = AllocationSpec(SubmitOptions(), nodes=2, size=Size(4, 3, 5000), walltime=1800)
 CLIENTS = [
     pytest.param(("slurm", "cli"), marks=pytest.mark.slurm, id="sbatch"),
     pytest.param(("slurm", "api"), marks=[pytest.mark.slurm, needs_pyslurm], id="pyslurm"),
@@ -32,7 +33,7 @@ class Client:
             monkeypatch.setenv(name, value)
         monkeypatch.chdir(project.path)
         self.project, self.site = project, project.site
-        self.scheduler = backend.create(project.site.name, ExecutorSettings(client=client)).scheduler
+        self.scheduler = site.create(project.site.name, ExecutorSettings(client=client)).scheduler
 
     def submit(self, name, spec=SPEC, script="probe $0 until=go"):
         folder = AllocationFolder(self.project.path / name)
@@ -87,10 +88,10 @@ def test_status_and_cancel_work_by_id_and_by_name(client):
 
 def test_refusals_are_told_apart(client):
     with pytest.raises(SubmitError) as wrong:
-        client.submit("lost", replace(SPEC, route=Route(partition="nope")))
+        client.submit("lost", replace(SPEC, options=SubmitOptions(partition="nope")))
     with pytest.raises(SubmitError) as large:
         client.submit("large", replace(SPEC, size=Size(9, 3, 5000)))
-    assert (wrong.value.trouble, large.value.trouble) == (Trouble.WRONG_ROUTE, Trouble.REFUSED)
+    assert (wrong.value.trouble, large.value.trouble) == (Trouble.WRONG_OPTIONS, Trouble.REFUSED)
 
 
 def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):

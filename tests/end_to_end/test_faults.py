@@ -155,9 +155,9 @@ def test_a_job_that_overruns_is_stopped_alone_and_retried_with_more_time(slurm):
     assert len(project.seen("neighbour")) == 1
 
 
-@pytest.mark.parametrize("victim", ["command", "keeper", "worker", "all"])
+@pytest.mark.parametrize("victim", ["command", "supervisor", "worker", "all"])
 def test_a_killed_job_fails_alone_and_leaves_its_gpu_clean(anywhere, victim):
-    if victim in ("command", "keeper") and anywhere.site.name != "slurm":
+    if victim in ("command", "supervisor") and anywhere.site.name != "slurm":
         pytest.skip("the same on every backend")
     anywhere.rules(
         doomed=(1, "gpus=1", "(setsid probe until=never &) && probe until=never"),
@@ -168,13 +168,13 @@ def test_a_killed_job_fails_alone_and_leaves_its_gpu_clean(anywhere, victim):
     doomed = anywhere.seen("doomed")
     mark = doomed[0].env["SNAKEMAKE_GPU_STEP"]
     (worker,) = (p for p in anywhere.processes("agent.worker") if p.environ()["SNAKEMAKE_GPU_STEP"] == mark)
-    (keeper,) = worker.children()
+    (supervisor,) = worker.children()
     commands = [psutil.Process(job.pid) for job in doomed if os.getsid(job.pid) != job.pid]
-    victims = {"command": commands, "keeper": [keeper], "worker": [worker], "all": [worker, keeper]}[victim]
+    victims = {"command": commands, "supervisor": [supervisor], "worker": [worker], "all": [worker, supervisor]}[victim]
     for action in ("suspend", "kill"):
         for process in victims:
             getattr(process, action)()
-    run.wait_for_text({"command": "lack of memory", "keeper": "its supervisor died"}.get(victim, "its worker died"))
+    run.wait_for_text({"command": "lack of memory", "supervisor": "its supervisor died"}.get(victim, "its worker died"))
     assert not any(is_running(job.pid) for job in doomed)
     assert not os.path.exists(doomed[0].env["TMPDIR"])
     anywhere.open_gate()
@@ -219,7 +219,7 @@ def test_an_agent_that_cannot_start_stops_the_run_with_its_log(on_cluster):
     output = on_cluster.run("--gpu-setup", "echo no-such-python; false", ok=False)
     assert "3 allocations in a row ended before they ran a job" in output
     assert "| no-such-python" in output
-    assert len(on_cluster.history().allocations) == 3
+    assert len(on_cluster.journal().allocations) == 3
 
 
 @pytest.mark.long_wait
@@ -308,13 +308,13 @@ def test_stopping_finishes_running_jobs_and_leaves_waiting_ones_untouched(on_clu
         run.process.send_signal(signal.SIGTERM)
         run.wait_for_text("Will exit after finishing")
     on_cluster.open_gate("fail")
-    run.wait_until(lambda: any(job.state == "withdrawn" for job in on_cluster.history().jobs.values()))
+    run.wait_until(lambda: any(job.state == "withdrawn" for job in on_cluster.journal().jobs.values()))
     on_cluster.open_gate()
     run.finish(ok=False)
     assert not on_cluster.seen("waiting")
     assert "running-0" in on_cluster.outputs()
     assert (on_cluster.path / "out/waiting-0").read_text() == "precious"
-    assert len(on_cluster.history().allocations) == len(allocations(on_cluster.seen()))
+    assert len(on_cluster.journal().allocations) == len(allocations(on_cluster.seen()))
     assert not on_cluster.site.live()
 
 
@@ -392,7 +392,7 @@ def test_a_failing_file_system_ends_the_run_clearly_and_leaks_nothing(slurm, fau
     project = slurm().rules(work=(1, "gpus=1", "probe until=never"))
     run = project.start("--gpu-orphan-timeout", "8")
     project.wait_for_probes(1)
-    folder = project.history().folder
+    folder = project.journal().folder
     if fault == "full disk":
         (project.path / "full").symlink_to("/dev/full")
         (project.path / "full").replace(folder.pulse)
@@ -407,7 +407,7 @@ def test_a_failing_file_system_ends_the_run_clearly_and_leaks_nothing(slurm, fau
 def test_a_file_system_that_fails_for_a_while_kills_nothing(local):
     run = local.rules(work=(1, "gpus=1", "probe until=go")).start()
     local.wait_for_probes(1)
-    pulse = local.history().folder.pulse
+    pulse = local.journal().folder.pulse
     (local.path / "full").symlink_to("/dev/full")
     (local.path / "full").replace(pulse)
     run.wait_for_text("cannot be written")
@@ -430,4 +430,4 @@ def test_clocks_that_jump_kill_nothing(local):
     local.environment["PYTHONPATH"] = str(local.path / "skew")
     local.rules(first=(1, "gpus=1, runtime=1", "probe hold=1"), then=(1, "gpus=1", "true", "first"))
     local.run("--gpu-orphan-timeout", "10")
-    assert len(local.history().allocations) == 1
+    assert len(local.journal().allocations) == 1

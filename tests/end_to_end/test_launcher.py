@@ -95,7 +95,7 @@ def test_confined_devices_are_journalled_under_their_real_ids(slurm):
     assert [job.env["CUDA_VISIBLE_DEVICES"] for job in project.seen("single")] == ["0", "0"]
     assert sorted(task.env["CUDA_VISIBLE_DEVICES"] for task in project.seen("pair")) == ["0", "1"]
     assert_no_gpu_held_twice(project.seen())
-    for job in project.history().jobs.values():
+    for job in project.journal().jobs.values():
         opened = project.seen(f"{job.rule}-{job.wildcards['i']}")[0].gpus
         assert [device for _, device in job.starts[0].devices] == opened
 

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from snakemake_gpu_executor.folders import MEMORY
+from snakemake_gpu_executor.model.units import megabytes
+from snakemake_gpu_executor.protocol.folders import MEMORY
 from snakemake_gpu_executor.sandbox.config import Node
-from snakemake_gpu_executor.units import megabytes
 from tests.harness import wait_for
 
 SNAKEFILE = """
@@ -66,7 +66,7 @@ def test_an_earlier_run_is_used_until_its_code_or_parameters_change(slurm):
     project = slurm().write(SNAKEFILE).write("pass", "train.py")
     assert "may end far apart" in project.tool("plan")
     project.run()
-    os.utime((first := project.history().folder).journal, (0, 0))
+    os.utime((first := project.journal().folder).journal, (0, 0))
     project.run("--forceall")
     assert not first.path.exists()
     assert [job["TresPerNode"][-1] for job in project.site.jobs()] == ["1", "1", "1", "1", "4"]

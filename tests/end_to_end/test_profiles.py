@@ -11,7 +11,7 @@ def run_with(project, profile):
     seen = project.seen()
     assert [len(job.gpus) for job in seen] == [1] * 4
     assert most_at_once(seen) == 4
-    assert {job.mem_mb for job in project.history().jobs.values()} == {None}
+    assert {job.mem_mb for job in project.journal().jobs.values()} == {None}
     assert_no_gpu_held_twice(seen)
 
 

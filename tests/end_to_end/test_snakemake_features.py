@@ -6,7 +6,7 @@ import stat
 import pytest
 from snakemake.common import tests as stock
 
-from snakemake_gpu_executor.settings import ExecutorSettings
+from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from tests.harness import most_at_once
 
 ONE_GPU = ("--gpu-devices", "7")

@@ -58,7 +58,7 @@ def test_on_a_killed_run(slurm):
     run = project.start("--gpu-max-gpus", "2", "--gpu-gpus-per-node", "2")
     project.wait_for_probes(2)
     run.kill()
-    with project.history().folder.journal.open("a") as journal:
+    with project.journal().folder.journal.open("a") as journal:
         journal.write('{"event":"done","ti')
     status = use_every_command(project, "dead")
     assert [allocation["state"] for allocation in status["allocations"]] == ["orphaned"]
@@ -92,9 +92,9 @@ def test_doctor_checks_the_cluster(on_cluster):
 
 def test_logs_of_successful_jobs_and_old_runs_are_cleaned_up(local):
     local.rules(good=(1, "", "probe"), bad=(1, "", "probe exit=1")).run("--keep-going", ok=False)
-    first = local.history().folder
+    first = local.journal().folder
     local.run("out/good-0", "--force", "--gpu-keep-successful-logs")
-    kept = local.history().folder
+    kept = local.journal().folder
     assert [log.name[:3] for log in first.logs.iterdir()] == ["bad"]
     os.utime(first.journal, (0, 0))
     local.run("out/good-0")

@@ -5,10 +5,10 @@ from dataclasses import fields
 
 import pytest
 
-from snakemake_gpu_executor.bridge import official_flags
+from snakemake_gpu_executor.plugin import official_flags
+from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from snakemake_gpu_executor.resources import parse, raw_options
-from snakemake_gpu_executor.run.backend import flag
-from snakemake_gpu_executor.settings import ExecutorSettings
+from snakemake_gpu_executor.runtime.site import flag
 from tests.harness import ROOT
 
 PAGES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

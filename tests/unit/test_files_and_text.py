@@ -9,13 +9,16 @@ import sys
 import pytest
 from snakemake_interface_executor_plugins.utils import format_cli_arg
 
-from snakemake_gpu_executor import devices, hostlist, mailbox, units
 from snakemake_gpu_executor.agent import usage
-from snakemake_gpu_executor.bridge import command
-from snakemake_gpu_executor.cluster import GrantedNode, Obstacle, Phase, Size
-from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.folders import RunFolder
-from snakemake_gpu_executor.history import History
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.scheduling import GrantedNode, Obstacle, Phase
+from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.plugin import command
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import RunFolder
+from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.lsf import states as lsf_states
 from snakemake_gpu_executor.schedulers.slurm import states as slurm_states
@@ -52,23 +55,23 @@ def test_a_write_that_does_not_fit_leaves_no_half_record(tmp_path):
 
 def test_a_journal_of_format_1_opens_whole(tmp_path):
     shutil.copy(ROOT / "tests/journals/format-1.jsonl", tmp_path / "journal.jsonl")
-    history = History(RunFolder(tmp_path))
-    assert {job.rule: job.state for job in history.jobs.values()} == {
+    record = RunRecord(RunFolder(tmp_path))
+    assert {job.rule: job.state for job in record.jobs.values()} == {
         "train": "succeeded",
         "pair": "succeeded",
         "broken": "failed",
     }
-    (train,) = (job for job in history.jobs.values() if job.rule == "train")
+    (train,) = (job for job in record.jobs.values() if job.rule == "train")
     assert [start.outcome for start in train.starts] == ["interrupted", "succeeded"]
     assert (train.wildcards, train.starts[-1].devices) == ({"i": "0"}, [("n2", "0")])
-    assert all(allocation.state == "ended" for allocation in history.allocations.values())
-    assert history.finished
+    assert all(allocation.state == "ended" for allocation in record.allocations.values())
+    assert record.finished
 
 
 def test_a_journal_of_a_later_format_asks_for_an_upgrade(tmp_path):
     mailbox.append(tmp_path / "journal.jsonl", {"event": "run", "time": 0, "format": 99})
     with pytest.raises(GpuError, match="Upgrade"):
-        History(RunFolder(tmp_path))
+        RunRecord(RunFolder(tmp_path))
 
 
 def test_no_scheduler_command_blocks_for_ever():

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from snakemake_gpu_executor.run import memory as stored
-from snakemake_gpu_executor.run.memory import Keys, Memory
+from snakemake_gpu_executor.runtime import earlier_runs as stored
+from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns, Keys
 from tests.harness import ROOT
 from tests.unit.virtual import DAY, HOUR, Task, plain, run
 
@@ -11,7 +11,7 @@ KEYS = Keys("rule", "job")
 
 
 def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp_path):
-    memory, sample = Memory(), ROOT / "tests/memories/format-1.json"
+    memory, sample = EarlierRuns(), ROOT / "tests/memories/format-1.json"
     assert memory.load(sample) is None
     assert (memory.of_job(KEYS), memory.of_rule(KEYS)) == (812.5, [(812.5, 14400), (60, None)])
     memory.save(tmp_path / "copy")
@@ -31,16 +31,16 @@ def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp
     ],
 )
 def test_a_damaged_file_is_named_not_used_and_replaced(tmp_path, content):
-    memory, path = Memory(), tmp_path / "memory.json"
+    memory, path = EarlierRuns(), tmp_path / "memory.json"
     path.write_bytes(content)
     assert "cannot be read" in memory.load(path)
     assert memory.of_job(KEYS) is None
     memory.save(path)
-    assert Memory().load(path) is None
+    assert EarlierRuns().load(path) is None
 
 
 def test_a_later_releases_file_is_left_alone(tmp_path):
-    memory, path = Memory(), tmp_path / "memory.json"
+    memory, path = EarlierRuns(), tmp_path / "memory.json"
     path.write_text('{"format": 2}')
     assert "later release" in memory.load(path)
     memory.save(path)
@@ -48,7 +48,7 @@ def test_a_later_releases_file_is_left_alone(tmp_path):
 
 
 def test_it_stays_small_and_keeps_the_latest(tmp_path):
-    memory, path = Memory(), tmp_path / "memory.json"
+    memory, path = EarlierRuns(), tmp_path / "memory.json"
     for number in range(3 * stored.MOST_JOBS):
         memory.note_run(Keys(f"{number % 1000:016}", f"{number:016}"), 12345.678, DAY)
     memory.save(path)
@@ -58,7 +58,7 @@ def test_it_stays_small_and_keeps_the_latest(tmp_path):
 
 
 def test_runtimes_that_are_wrong_for_unseen_reasons_cut_nothing_off():
-    memory, site = Memory(), {"queue_wait": 30}
+    memory, site = EarlierRuns(), {"queue_wait": 30}
     run([Task("work", 60, 6 * HOUR)] * 24, site, memory=memory)
     tasks = [Task("work", 2 * HOUR + 600 * index, 6 * HOUR) for index in range(24)]
     trace = run(tasks, site, memory=memory)

@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snakemake_gpu_executor.cluster import GrantedNode, NodeKind, Partition, Size
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.ledger import Ledger
+from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.model.scheduling import GrantedNode
+from snakemake_gpu_executor.model.shapes import round_up
+from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
+from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.fitting import WORKER_MB, fit
-from snakemake_gpu_executor.policy.ledger import Ledger
-from snakemake_gpu_executor.policy.shapes import round_up
-from snakemake_gpu_executor.policy.terms import Terms
-from snakemake_gpu_executor.resources.request import Request, Route
 
 NODE = Size(8, 32, 128000)
 KIND = NodeKind(frozenset({"a", "b", "c"}), NODE.cpus, NODE.mem_mb, (("a100", NODE.gpus),))
@@ -47,7 +48,7 @@ def test_a_ledger_never_overbooks_and_refuses_only_what_does_not_fit(events):
                 free[node.name] = free[node.name].minus(part)
         assert all(min(room) >= 0 for room in free.values())
         fits = any(all(free[n].holds(p) for n, p in zip(order, shape.parts, strict=False)) for order in ("ab", "ba"))
-        if share := ledger.find(shape, Route()):
+        if share := ledger.find(shape, SubmitOptions()):
             assert fits or share.occupants
             ledger.take(share, shape)
             running.append((share, shape))
@@ -59,7 +60,7 @@ def test_unlike_fractions_fill_one_gpu_before_the_next():
     ledger = Ledger([GrantedNode("a", NODE)])
     for part in (4, 2, 4, 4):
         shape = shape_of(gpus=1, fraction=Fraction(1, part))
-        ledger.take(ledger.find(shape, Route()), shape)
+        ledger.take(ledger.find(shape, SubmitOptions()), shape)
     assert [len(share.occupants) for share in ledger.shared] == [3, 1]
 
 
@@ -100,7 +101,7 @@ def test_a_job_gets_the_fewest_nodes_that_hold_it():
         ({"gpus": 1}, {"gpus_per_node": 9}, "more than the 8 that a node has"),
         ({"gpus": 1}, {"nodes": 2, "gpus_per_node": 4, "max_gpus": 6}, "smallest allocation"),
         ({"gpus": 1, "runtime": 7200}, {"walltime": 60}, "above --gpu-walltime"),
-        ({"route": Route(constraint="fast")}, {}, "No node has constraint='fast'"),
+        ({"options": SubmitOptions(constraint="fast")}, {}, "No node has constraint='fast'"),
     ],
 )
 def test_a_job_that_would_pend_for_ever_is_refused(request_, terms, message):

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from benchmarks import scenes
 from benchmarks.simulate import after_one_run
 from benchmarks.simulator import EXIT, Packed
+from snakemake_gpu_executor.model.job import kind_of
 from snakemake_gpu_executor.policy import decide, solver
 from snakemake_gpu_executor.policy.estimates import Duration, Evidence
-from snakemake_gpu_executor.policy.model import kind_of
 from snakemake_gpu_executor.policy.solver import Column
-from snakemake_gpu_executor.run.memory import Memory
+from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from tests.harness import ROOT
 from tests.unit.virtual import DAY, HOUR, Task, plain, run, small_site, starts, widths
 
@@ -89,7 +89,7 @@ def test_time_holds_gpus_across_a_pause_that_balanced_does_not():
 def test_in_a_slow_queue_it_asks_ahead_of_need():
     tasks = [Task("prepare", 2 * HOUR, 3 * HOUR, 0), Task("train", HOUR, 2 * HOUR, 1, (0,))]
     site = {"queue_wait": 1800}
-    run(tasks, site, memory=(memory := Memory()))
+    run(tasks, site, memory=(memory := EarlierRuns()))
     trace = run(tasks, site, memory=memory)
     assert trace.wall < plain(tasks, site).wall - 900
     assert trace.billed < 1.1 * trace.used

@@ -7,13 +7,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from snakemake_gpu_executor.cluster import Grant, GrantedNode, NodeKind, Partition, Phase, Status, Trouble
+from snakemake_gpu_executor.model.job import Job, Outcome, Result
+from snakemake_gpu_executor.model.request import Request
+from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Phase, Status, Trouble
+from snakemake_gpu_executor.model.site import NodeKind, Partition
+from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.fitting import fit
-from snakemake_gpu_executor.policy.model import Job, Outcome, Result
-from snakemake_gpu_executor.policy.terms import Terms
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.pool.pool import Pool
-from snakemake_gpu_executor.resources.request import Request
 
 PARTITION = Partition("p", (NodeKind(frozenset("abc"), 16, 64000, (("a100", 4),)),), max_time=86400)
 picks = st.integers(0, 20)

@@ -3,9 +3,10 @@ import re
 
 import pytest
 
-from snakemake_gpu_executor import mailbox, yardstick
-from snakemake_gpu_executor.folders import RunFolder
-from snakemake_gpu_executor.history import History
+from snakemake_gpu_executor.journal import yardstick
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.report import page, rules
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
@@ -39,19 +40,19 @@ def history_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60):
             {"event": "done", "time": at + 10, **key, **held, **ending},
         ]
     mailbox.append(folder / "journal.jsonl", *records)
-    return History(RunFolder(folder))
+    return RunRecord(RunFolder(folder))
 
 
 def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
-    history = history_of(tmp_path, 6, rule=HOSTILE)
-    html = page.render(history, "live", 25, rules.summarise(history, 25))
+    record = history_of(tmp_path, 6, rule=HOSTILE)
+    html = page.render(record, "live", 25, rules.summarise(record, 25))
     assert "<img" not in html
     assert not re.search("https?:|<link|<script src", html)
     timeline = json.loads(re.search(r'id="data">(.*?)</script>', html)[1])
     assert timeline["rules"] == [HOSTILE]
     assert [lane["name"] for lane in timeline["lanes"]] == [f"n1 GPU {index}" for index in range(4)]
     assert [bar[:3] for bar in timeline["bars"]][3:5] == [[3, 5, 15], [0, 15, 25]]
-    assert history.summary(25)[1] == "GPU-hours: 0.022 held, 0.017 used (75%)."
+    assert record.summary(25)[1] == "GPU-hours: 0.022 held, 0.017 used (75%)."
 
 
 @pytest.mark.parametrize(
@@ -85,14 +86,14 @@ def test_a_short_declared_runtime_that_is_far_too_long_gets_advice(tmp_path):
 
 @pytest.mark.parametrize(("jobs", "now", "cause"), [(5, 25, "other jobs"), (4, 25, "were empty"), (4, 15, None)])
 def test_the_page_finds_nothing_to_change_only_in_a_run_that_was_not_idle(tmp_path, jobs, now, cause):
-    history = history_of(tmp_path, jobs)
-    html = page.render(history, "live", now, rules.summarise(history, now))
+    record = history_of(tmp_path, jobs)
+    html = page.render(record, "live", now, rules.summarise(record, now))
     assert ("calls for a change" in html) == (cause is None)
     assert (cause or "One allocation for each job, an estimate") in html
 
 
 def test_the_comparison_with_one_allocation_for_each_job_also_says_when_we_lost(tmp_path):
-    history = history_of(tmp_path, 5)
+    record = history_of(tmp_path, 5)
     # Five jobs of 10 s and 2 s of start-up, in two rounds on four GPUs after a wait of 5 s.
-    assert yardstick.estimate(history, 25) == (29, 60 / 3600)
-    assert yardstick.in_words(history, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")
+    assert yardstick.estimate(record, 25) == (29, 60 / 3600)
+    assert yardstick.in_words(record, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")

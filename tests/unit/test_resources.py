@@ -2,9 +2,9 @@ from fractions import Fraction
 
 import pytest
 
-from snakemake_gpu_executor.errors import GpuError
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources.parse import Dialect, near_misses, parse_request
-from snakemake_gpu_executor.resources.request import Request, Route
 
 
 def parse(backend="slurm", threads=1, defaults=(), **resources):
@@ -30,7 +30,7 @@ def parse(backend="slurm", threads=1, defaults=(), **resources):
 )
 def test_spellings_of_two_gpus(resources):
     request = parse(**resources)
-    assert (request.gpus, request.tasks, request.cpus_per_task, request.route) == (2, 1, 1, Route())
+    assert (request.gpus, request.tasks, request.cpus_per_task, request.options) == (2, 1, 1, SubmitOptions())
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_lsf_spellings_of_two_gpus(extra):
 )
 def test_models_are_opaque_text(resources, model, gpus):
     request = parse(**resources)
-    assert (request.route.gpu_model, request.gpus) == (model, gpus)
+    assert (request.options.gpu_model, request.gpus) == (model, gpus)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_the_rule_beats_a_default_of_another_spelling():
 
 def test_what_the_scheduler_decides_per_allocation():
     request = parse(slurm_partition="a, b", slurm_account=123, clusters="c", slurm_extra="-q high -x n[1-2] --nice=5")
-    assert request.route == Route(
+    assert request.options == SubmitOptions(
         "a,b", "123", "high", cluster="c", exclude=frozenset({"n1", "n2"}), extra=("--nice=5",)
     )
     assert request.pack
@@ -121,12 +121,12 @@ def test_what_the_scheduler_decides_per_allocation():
 )
 def test_what_is_per_job_by_nature_keeps_the_job_unpacked(resources, gres):
     request = parse(**resources)
-    assert (request.pack, request.route.gres) == (False, gres)
+    assert (request.pack, request.options.gres) == (False, gres)
 
 
 def test_the_official_lsf_plugins_resources():
     request = parse("lsf", lsf_queue="q", lsf_project="p", walltime="1:30", mpi="mpirun", tasks=4, ptile=2)
-    assert (request.route, request.runtime, request.nodes) == (Route("q", "p"), 5400, 2)
+    assert (request.options, request.runtime, request.nodes) == (SubmitOptions("q", "p"), 5400, 2)
     assert parse("lsf", time_min=5).runtime == parse("lsf", time="00:05:00").runtime == 300
     assert parse("lsf", tasks=4, span="hosts=1").nodes == 1
 

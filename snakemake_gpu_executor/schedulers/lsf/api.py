@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from snakemake_gpu_executor.cluster import Trouble
+from snakemake_gpu_executor.model.scheduling import Trouble
 from snakemake_gpu_executor.schedulers.base import Submission, SubmitError
 from snakemake_gpu_executor.schedulers.bindings import ThroughBinding
 from snakemake_gpu_executor.schedulers.lsf import cli, request, states
@@ -26,6 +26,6 @@ class LsfApi(ThroughBinding, cli.LsfCli):
         )
         if doubtful:
             words = f"pythonlsf cannot express {doubtful[0]} with certainty. Use --gpu-client cli."
-            raise SubmitError(Trouble.WRONG_ROUTE, words)
+            raise SubmitError(Trouble.WRONG_OPTIONS, words)
         gpus = submission.spec.size.gpus if job.gpu else 0
         return asdict(job) | {"gpus": gpus, "command": self.job_command(submission)}

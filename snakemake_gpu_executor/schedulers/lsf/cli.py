@@ -6,10 +6,11 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from snakemake_gpu_executor import devices
-from snakemake_gpu_executor.cluster import Partition, Status, Trouble
-from snakemake_gpu_executor.errors import GpuError
-from snakemake_gpu_executor.resources.request import Route
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.scheduling import Status, Trouble
+from snakemake_gpu_executor.model.site import Partition
+from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.commands import Commands, Output, Unavailable
 from snakemake_gpu_executor.schedulers.lsf import request, site, states
@@ -69,10 +70,10 @@ class LsfCli(Scheduler):
     def version(self) -> str:
         return self._ask("lsid").partition("\n")[0]
 
-    def partitions(self, route: Route) -> Sequence[Partition]:
-        kinds = site.hosts(self._ask("lshosts", "-w"), self._ask("lshosts", "-gpu"), self._shape, route.gpu_model)
+    def partitions(self, options: SubmitOptions) -> Sequence[Partition]:
+        kinds = site.hosts(self._ask("lshosts", "-w"), self._ask("lshosts", "-gpu"), self._shape, options.gpu_model)
         partitions = []
-        for name in route.partition.split(",") if route.partition else [None]:
+        for name in options.partition.split(",") if options.partition else [None]:
             queue = self._ask("bqueues", "-l", name) if name else site.default_queue(self._ask("bqueues", "-l"))
             groups = site.queue_hosts(queue)
             members = set(self._ask("bhosts", "-w", *groups).split()) if groups else set()

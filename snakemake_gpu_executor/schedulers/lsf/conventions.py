@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from snakemake_gpu_executor import units
+from snakemake_gpu_executor.model import units
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from snakemake_gpu_executor import devices
-from snakemake_gpu_executor.cluster import Grant, GrantedNode, Size
+from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
+from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.base import Host, Part
 from snakemake_gpu_executor.schedulers.commands import Commands
 from snakemake_gpu_executor.schedulers.lsf import cli, states

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from snakemake_gpu_executor.cluster import UNLIMITED, Trouble
+from snakemake_gpu_executor.model.scheduling import Trouble
+from snakemake_gpu_executor.model.site import UNLIMITED
 from snakemake_gpu_executor.schedulers.base import Submission, SubmitError
 from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
 
@@ -24,10 +25,10 @@ class LsfRequest:
 
 
 def describe(submission: Submission, site: Conventions) -> LsfRequest:
-    spec, route, size = submission.spec, submission.spec.route, submission.spec.size
-    if route.gres:
-        raise SubmitError(Trouble.WRONG_ROUTE, f"LSF has no gres {route.gres[0]!r}. Use lsf_extra with rusage[].")
-    options = dict(route.gpu_options) | ({"gmodel": route.gpu_model} if route.gpu_model else {})
+    spec, options, size = submission.spec, submission.spec.options, submission.spec.size
+    if options.gres:
+        raise SubmitError(Trouble.WRONG_OPTIONS, f"LSF has no gres {options.gres[0]!r}. Use lsf_extra with rusage[].")
+    gpu_options = dict(options.gpu_options) | ({"gmodel": options.gpu_model} if options.gpu_model else {})
     memory = size.mem_mb if size.mem_mb < UNLIMITED else 0
     per_scope = {"host": memory, "slot": memory / size.cpus, "job": memory * spec.nodes}
     usage = [f"mem={_number(per_scope[site.mem_scope] / site.reserve_unit_mb)}"] if memory else []
@@ -37,22 +38,24 @@ def describe(submission: Submission, site: Conventions) -> LsfRequest:
         count = _number(size.gpus / size.cpus) if site.reserves_per_task else size.gpus
         usage += [
             f"ngpus_physical={count}",
-            *(f"{k}={options.pop(k)}" for k in ("gmodel", "gmem") if k in options),
+            *(f"{k}={gpu_options.pop(k)}" for k in ("gmodel", "gmem") if k in gpu_options),
         ]
-        span += [f"gtile={options.pop('gtile')}"] if "gtile" in options else []
-        usage += [f"nvlink={options.pop('glink')}"] if "glink" in options else []
-        if options:
+        span += [f"gtile={gpu_options.pop('gtile')}"] if "gtile" in gpu_options else []
+        usage += [f"nvlink={gpu_options.pop('glink')}"] if "glink" in gpu_options else []
+        if gpu_options:
             fix = "Remove it, or use --gpu-lsf-syntax gpu."
-            raise SubmitError(Trouble.WRONG_ROUTE, f"rusage[] cannot express the GPU option {min(options)}. {fix}")
+            raise SubmitError(
+                Trouble.WRONG_OPTIONS, f"rusage[] cannot express the GPU option {min(gpu_options)}. {fix}"
+            )
     elif size.gpus:
-        gpu = {"num": f"{size.gpus}{'/host' * (site.syntax == 'gpu')}", "j_exclusive": "yes"} | options
+        gpu = {"num": f"{size.gpus}{'/host' * (site.syntax == 'gpu')}", "j_exclusive": "yes"} | gpu_options
 
     sections = {
-        "select": " && ".join(f"hname!='{name}'" for name in sorted(route.exclude)),
+        "select": " && ".join(f"hname!='{name}'" for name in sorted(options.exclude)),
         "span": ":".join(span),
         "rusage": ":".join(usage),
     }
-    extra = _merge_requirements(list(route.extra), sections)
+    extra = _merge_requirements(list(options.extra), sections)
     requirement = " ".join(f"{name}[{body}]" for name, body in sections.items() if body)
     has_limit = memory and site.mem_limit != "none" and "-M" not in extra
     log = str(submission.folder.log.with_name("lsf.log"))
@@ -64,9 +67,9 @@ def describe(submission: Submission, site: Conventions) -> LsfRequest:
         minutes=None if math.isinf(spec.walltime) else math.ceil(spec.walltime / 60),
         mem_limit=math.ceil(per_scope[site.mem_limit] / site.limit_unit_mb) if has_limit else None,
         log="/dev/null" if "%" in log else log,  # LSF would expand it; the agent keeps a log of its own
-        queue=route.partition and route.partition.replace(",", " "),
-        project=route.account,
-        reservation=route.reservation,
+        queue=options.partition and options.partition.replace(",", " "),
+        project=options.account,
+        reservation=options.reservation,
         extra=tuple(extra),
     )
 

@@ -6,8 +6,8 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from snakemake_gpu_executor import units
-from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition
+from snakemake_gpu_executor.model import units
+from snakemake_gpu_executor.model.site import UNLIMITED, NodeKind, Partition
 
 ASSUMED_HOSTS = 64
 # LSF reserves memory that is free at the time, which is never all of a host's.

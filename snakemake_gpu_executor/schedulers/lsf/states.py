@@ -2,7 +2,7 @@
 
 import re
 
-from snakemake_gpu_executor.cluster import Obstacle, Phase, Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Status, Trouble
 
 _PHASES = {
     Phase.PENDING: "PEND PSUSP WAIT PROV",
@@ -38,4 +38,4 @@ def trouble(words: str) -> Trouble:
     if "not submitted" not in words and "rejected" not in words:
         return Trouble.UNSURE if UNREACHABLE.search(words) else Trouble.REFUSED
     wrong = r"No such queue|cannot use the queue|project|Invalid model|illegal option|non-LSF host"
-    return Trouble.WRONG_ROUTE if re.search(wrong, words, re.IGNORECASE) else Trouble.REFUSED
+    return Trouble.WRONG_OPTIONS if re.search(wrong, words, re.IGNORECASE) else Trouble.REFUSED

@@ -2,7 +2,7 @@
 
 import os
 
-from snakemake_gpu_executor.cluster import Trouble
+from snakemake_gpu_executor.model.scheduling import Trouble
 from snakemake_gpu_executor.schedulers.base import Submission, SubmitError
 from snakemake_gpu_executor.schedulers.bindings import ThroughBinding
 from snakemake_gpu_executor.schedulers.slurm import cli, states
@@ -26,10 +26,10 @@ def description(submission: Submission) -> dict[str, object]:
         for name in cli.USER_DEFAULTS
         if name in submission.environment
     }
-    options = defaults | cli.options(submission)
+    options = defaults | cli.long_options(submission)
     if options.get("mem") == "0":  # pyslurm takes that for "not set"
         options["mem"] = f"{submission.spec.size.mem_mb}M"
-    for word in submission.spec.route.extra:
+    for word in submission.spec.options.extra:
         name, _, value = word.partition("=")
         options[name.removeprefix("--")] = value
     attributes: dict[str, object] = {
@@ -41,7 +41,7 @@ def description(submission: Submission) -> dict[str, object]:
     for name, value in options.items():
         if name not in ATTRIBUTES or not value or (name in NUMBERS and not value.lstrip("-").isdigit()):
             raise SubmitError(
-                Trouble.WRONG_ROUTE,
+                Trouble.WRONG_OPTIONS,
                 f"pyslurm cannot express the option {name!r}. Write it as --name=value if it is one of "
                 f"{', '.join(ATTRIBUTES)}; else use --gpu-client cli.",
             )

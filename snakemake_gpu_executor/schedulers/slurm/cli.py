@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from snakemake_gpu_executor.cluster import Partition, Status, Trouble
-from snakemake_gpu_executor.resources.request import Route
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.scheduling import Status, Trouble
+from snakemake_gpu_executor.model.site import Partition
 from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.commands import Output, Unavailable
 from snakemake_gpu_executor.schedulers.slurm import site, states, text
@@ -16,10 +17,10 @@ from snakemake_gpu_executor.schedulers.slurm import site, states, text
 USER_DEFAULTS = ("SBATCH_ACCOUNT", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_WCKEY", "SBATCH_CONSTRAINT")
 
 
-def options(submission: Submission) -> dict[str, str]:
+def long_options(submission: Submission) -> dict[str, str]:
     """The allocation as sbatch's long options. Both clients start from this."""
-    spec, route = submission.spec, submission.spec.route
-    gpus = ":".join(filter(None, ["gpu", route.gpu_model, str(spec.size.gpus)]))
+    spec, options = submission.spec, submission.spec.options
+    gpus = ":".join(filter(None, ["gpu", options.gpu_model, str(spec.size.gpus)]))
     chosen = {
         "job-name": submission.name,
         "output": str(submission.folder.log).replace("%", "%%"),
@@ -29,16 +30,16 @@ def options(submission: Submission) -> dict[str, str]:
         "cpus-per-task": spec.size.cpus,
         # A whole-node partition grants only the memory asked for, and 0 asks for all.
         "mem": ("0" if spec.whole_nodes else f"{spec.size.mem_mb}M") if spec.size.mem_mb else None,
-        "gres": ",".join([gpus] * (spec.size.gpus > 0) + list(route.gres)),
+        "gres": ",".join([gpus] * (spec.size.gpus > 0) + list(options.gres)),
         # Not --time-min: 22.05's backfill then grants only the minimum, even on an idle cluster.
         "time": None if math.isinf(spec.walltime) else math.ceil(spec.walltime / 60),
-        "partition": route.partition,
-        "account": route.account,
-        "qos": route.qos,
-        "reservation": route.reservation,
-        "constraint": route.constraint,
-        "clusters": route.cluster,
-        "exclude": ",".join(sorted(route.exclude)),
+        "partition": options.partition,
+        "account": options.account,
+        "qos": options.qos,
+        "reservation": options.reservation,
+        "constraint": options.constraint,
+        "clusters": options.cluster,
+        "exclude": ",".join(sorted(options.exclude)),
     }
     return {name: str(value) for name, value in chosen.items() if value}
 
@@ -55,22 +56,22 @@ class SlurmCli(Scheduler):
     def version(self) -> str:
         return self._run(["sbatch", "--version"]).checked().strip()
 
-    def partitions(self, route: Route) -> Sequence[Partition]:
-        if route.cluster not in self._sites:
-            cluster = route.cluster and route.cluster.split(",")[0]
+    def partitions(self, options: SubmitOptions) -> Sequence[Partition]:
+        if options.cluster not in self._sites:
+            cluster = options.cluster and options.cluster.split(",")[0]
             questions = (
                 ["show", "config"],
                 ["--all", "-o", "show", "partition"],
                 ["--all", "-o", "show", "node"],
             )
             answers = (self._run(["scontrol", *question], cluster).checked() for question in questions)
-            self._sites[route.cluster] = site.Site(*answers)
-        return self._sites[route.cluster].partitions(route)
+            self._sites[options.cluster] = site.Site(*answers)
+        return self._sites[options.cluster].partitions(options)
 
     def command(self, submission: Submission) -> list[str]:
-        long_options = [f"--{name}={value}" for name, value in options(submission).items()]
-        extra, script = submission.spec.route.extra, str(submission.folder.script)
-        return ["sbatch", "--parsable", "--no-requeue", "--export=ALL", *long_options, *extra, script]
+        given = [f"--{name}={value}" for name, value in long_options(submission).items()]
+        extra, script = submission.spec.options.extra, str(submission.folder.script)
+        return ["sbatch", "--parsable", "--no-requeue", "--export=ALL", *given, *extra, script]
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         return text.without_slurm(environ, keep=USER_DEFAULTS)

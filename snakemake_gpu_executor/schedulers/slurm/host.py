@@ -5,8 +5,10 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from snakemake_gpu_executor import devices, hostlist, units
-from snakemake_gpu_executor.cluster import Grant, GrantedNode, Size
+from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
+from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.base import Host, Layout, Part
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.slurm import text
@@ -44,9 +46,9 @@ class SlurmHost(Host):
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return text.without_slurm(environ, keep=("SLURM_JOB_ID",))
 
-    def wrapper_command(self, part: Part, name: str) -> list[str]:
+    def launcher_command(self, part: Part, name: str) -> list[str]:
         """Outside any step if possible: preemption sends TERM to all in one, and srun then kills its tasks."""
-        return [] if part.node == os.environ.get("SLURMD_NODENAME") else super().wrapper_command(part, name)
+        return [] if part.node == os.environ.get("SLURMD_NODENAME") else super().launcher_command(part, name)
 
     def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
         placed = self._placed([part._replace(tasks=1)], part.cpus, overlap)
@@ -79,7 +81,7 @@ class SlurmHost(Host):
         seen, real = devices.visible(os.environ) or [], devices.split(os.environ.get("SLURM_STEP_GPUS", ""))
         return devices.translate(tokens, seen, real)
 
-    def wrapper_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
+    def launcher_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
         """Variables under which a plain `srun -n N program` keeps to the job's share."""
         last = layout.parts[-1]  # the smallest: srun takes the same on every node
         hostfile = scratch / ".hosts"

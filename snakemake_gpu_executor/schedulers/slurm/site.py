@@ -7,9 +7,9 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from snakemake_gpu_executor import units
-from snakemake_gpu_executor.cluster import UNLIMITED, NodeKind, Partition
-from snakemake_gpu_executor.resources.request import Route
+from snakemake_gpu_executor.model import units
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.site import UNLIMITED, NodeKind, Partition
 from snakemake_gpu_executor.schedulers.slurm import text
 
 
@@ -19,10 +19,10 @@ class Site:
         self._partitions = [text.fields(line) for line in partitions.splitlines() if "PartitionName=" in line]
         self._nodes = [text.fields(line) for line in nodes.splitlines() if "NodeName=" in line]
 
-    def partitions(self, route: Route) -> list[Partition]:
-        return [self._partition(fields, route) for fields in self._partitions]
+    def partitions(self, options: SubmitOptions) -> list[Partition]:
+        return [self._partition(fields, options) for fields in self._partitions]
 
-    def _partition(self, fields: dict[str, str], route: Route) -> Partition:
+    def _partition(self, fields: dict[str, str], options: SubmitOptions) -> Partition:
         name = fields["PartitionName"]
         own_defaults = any(_number(fields.get(key)) for key in ("DefMemPerCPU", "DefMemPerNode"))
         memory = fields if own_defaults else self._config
@@ -41,12 +41,12 @@ class Site:
             or fields.get("Exclusive") in ("NODE", "TOPO")
             or self._config.get("SelectType") == "select/linear",
             preemptible=fields.get("PreemptMode", "OFF") != "OFF",
-            restricted=not route.qos and fields.get("AllowQos", "ALL") != "ALL",
+            restricted=not options.qos and fields.get("AllowQos", "ALL") != "ALL",
             tracks_memory="MEMORY" in (consumed or self._config.get("SelectTypeParameters", "")).upper(),
             default_mem_per_gpu=int(per_gpu[1]) if per_gpu else None,
             default_mem_per_cpu=_number(memory.get("DefMemPerCPU")),
             default_mem_per_node=_number(memory.get("DefMemPerNode")),
-            closed=_why_closed(fields, route),
+            closed=_why_closed(fields, options),
         )
 
     def _kinds(self, partition: str, max_cpus: int | None, max_memory: int | None) -> tuple[NodeKind, ...]:
@@ -69,23 +69,23 @@ class Site:
         return tuple(replace(kind, names=frozenset(alike)) for kind, alike in names.items())
 
 
-def _why_closed(fields: dict[str, str], route: Route) -> str | None:
+def _why_closed(fields: dict[str, str], options: SubmitOptions) -> str | None:
     if fields.get("State", "UP") != "UP":
         return f"is {fields['State']}"
-    if fields.get("ReqResv") == "YES" and not route.reservation:
+    if fields.get("ReqResv") == "YES" and not options.reservation:
         return "needs a reservation"
     if fields.get("RootOnly") == "YES" and os.geteuid():
         return "is for root"
     groups = fields.get("AllowGroups", "ALL")
     if groups != "ALL" and not any(map(_is_own_group, groups.split(","))):
         return f"is for the groups {groups}"
-    account = route.account or os.environ.get("SBATCH_ACCOUNT")
+    account = options.account or os.environ.get("SBATCH_ACCOUNT")
     allowed = fields.get("AllowAccounts", "ALL")
     if allowed != "ALL" and account not in allowed.split(","):
         return f"is for the accounts {allowed}"
-    if account in fields.get("DenyAccounts", "").split(",") or route.qos in fields.get("DenyQos", "").split(","):
+    if account in fields.get("DenyAccounts", "").split(",") or options.qos in fields.get("DenyQos", "").split(","):
         return "denies your account or QOS"
-    if route.qos and not {"ALL", route.qos} & set(fields.get("AllowQos", "ALL").split(",")):
+    if options.qos and not {"ALL", options.qos} & set(fields.get("AllowQos", "ALL").split(",")):
         return "does not allow your QOS"
     return None
 

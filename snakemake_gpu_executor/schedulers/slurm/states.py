@@ -2,7 +2,7 @@
 
 import re
 
-from snakemake_gpu_executor.cluster import Obstacle, Phase, Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Status, Trouble
 from snakemake_gpu_executor.schedulers.slurm.text import UNREACHABLE
 
 _PHASES = {
@@ -50,4 +50,4 @@ def trouble(words: str) -> Trouble:
     if re.search(r"(Max|Grp)Submit|MaxJobCount|too many (submitted |pending )?jobs", words, re.IGNORECASE):
         return Trouble.QUEUE_FULL
     wrong = r"invalid (account|partition|qos|feature|node name|license)|reservation|permitted|unrecognized option"
-    return Trouble.WRONG_ROUTE if re.search(wrong, words, re.IGNORECASE) else Trouble.REFUSED
+    return Trouble.WRONG_OPTIONS if re.search(wrong, words, re.IGNORECASE) else Trouble.REFUSED

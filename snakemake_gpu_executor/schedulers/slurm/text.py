@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from snakemake_gpu_executor import devices
+from snakemake_gpu_executor.schedulers import devices
 
 # These say how to reach Slurm. Any other SLURM_ variable would change what a step or a job gets.
 _CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_MPI_TYPE")

@@ -1,0 +1,156 @@
+"""`snakemake-gpu launch`: starts a job's tasks on exactly its share."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.mailbox import Record
+from snakemake_gpu_executor.schedulers import devices, host_for
+from snakemake_gpu_executor.schedulers.base import AgentConfig, Layout, Part
+
+SHARE = "SNAKEMAKE_GPU_SHARE"
+LAUNCH = "SNAKEMAKE_GPU_LAUNCH"  # set for all that one launch starts
+PORTS = range(20000, 29500)  # below the ephemeral ports, and below PyTorch's default
+LATE_REPORTS = 10.0
+
+
+def layout_of(record: Record) -> Layout:
+    return Layout([Part(*part) for part in record["parts"]], record["cpus_per_task"], record["gpus_per_task"])
+
+
+@dataclass(frozen=True)
+class TaskFolder:
+    """Orders to a job's tasks, and a report from each. Only such a report means success."""
+
+    path: Path
+
+    @property
+    def orders(self) -> Path:
+        return self.path / "orders.jsonl"
+
+    def report(self, launch: str, rank: int) -> Path:
+        return self.path / f"rank-{rank}-{launch}.jsonl"
+
+    def create(self) -> None:
+        self.path.mkdir()
+        mailbox.append(self.orders)
+
+    def reports(self) -> list[list[Record]]:
+        return [mailbox.Reader(path).poll() for path in sorted(self.path.glob("rank-*"))]
+
+    def is_winding_up(self) -> bool:
+        """Whether the tasks have been told that their time is ending."""
+        return any(order["type"] in ("warn", "terminate") for order in mailbox.Reader(self.orders).poll())
+
+    def devices(self) -> list[tuple[str, str]]:
+        starts = [records[0] for records in self.reports() if records]
+        return sorted({(start["node"], device) for start in starts for device in start["devices"]})
+
+    def end_tasks(self) -> None:
+        """Tasks on other nodes may have outlived their launcher. One that is killed outright never reports."""
+        give_up_at = time.monotonic() + LATE_REPORTS
+        with contextlib.suppress(OSError):
+            mailbox.append(self.orders, {"type": "kill"})
+        while any(len(records) == 1 for records in self.reports()) and time.monotonic() < give_up_at:
+            time.sleep(0.2)
+
+
+def task_variables(layout: Layout, rank: int, port: int, master: str) -> dict[str, str]:
+    part, local_rank = layout.ranks()[rank]
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": len(layout.ranks()),
+        "LOCAL_WORLD_SIZE": part.tasks,
+        "MASTER_ADDR": master,
+        "MASTER_PORT": port,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def launch(command: list[str]) -> int:
+    if SHARE not in os.environ:
+        raise GpuError("`snakemake-gpu launch` works in a rule's command, under `snakemake --executor gpu`.")
+    if LAUNCH in os.environ:
+        raise GpuError("This is already a launched task. Call `snakemake-gpu launch` from the rule's command.")
+    share = json.loads(os.environ[SHARE])
+    layout = layout_of(share)
+    port, claim = _claim_port()
+    master = socket.gethostname() if len(layout.parts) > 1 else "127.0.0.1"
+    if share["tasks"] is None:  # one task, and this process already holds its share
+        devices.export(os.environ, task_variables(layout, 0, port, master))
+        claim.set_inheritable(True)
+        try:
+            os.execvp(command[0], command)
+        except OSError as error:
+            raise GpuError(f"{command[0]} cannot be run: {error.strerror}.") from None
+
+    host = host_for(AgentConfig.read(AllocationFolder(Path(share["allocation"])).config))
+    tasks, name = TaskFolder(Path(share["tasks"])), f"{os.getpid()}-{time.monotonic_ns()}"
+    reports = [tasks.report(name, rank) for rank in range(len(layout.ranks()))]
+    for report in reports:
+        mailbox.append(report)
+    # The command travels in the environment, where neither srun nor blaunch can take it for their own syntax.
+    described = {"name": name, "command": command, "port": port, "master": master, "directory": os.getcwd()}
+    environ = host.step_environment(os.environ) | {LAUNCH: json.dumps(described)}
+    starters = [
+        subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL)
+        for argv in host.task_commands(layout, [sys.executable, "-m", "snakemake_gpu_executor.agent.task"])
+    ]
+    # Each task hears of the job's end from its own supervisor, and should get its grace time.
+    signal.signal(signal.SIGTERM, lambda *_: mailbox.append(tasks.orders, {"type": "terminate", "launch": name}))
+    code = _wait(starters, reports, tasks)
+    if code:
+        mailbox.append(tasks.orders, {"type": "kill", "launch": name})
+    for starter in starters:
+        starter.wait()
+    return code
+
+
+def _wait(starters: list[subprocess.Popen[bytes]], reports: list[Path], tasks: TaskFolder) -> int:
+    """0 once every task has reported success; else the exit code of the first that fails."""
+    waiting = {rank: mailbox.Reader(report) for rank, report in enumerate(reports)}
+    began, silent_since, failure = time.monotonic(), None, 0
+    while True:
+        for rank, reader in list(waiting.items()):
+            for code, ending in ((r["code"], r["ending"]) for r in reader.poll() if "code" in r):
+                del waiting[rank]
+                failure = failure or (code if code >= 0 else 128 - code)
+                if code and not (ending or tasks.is_winding_up()):  # else another may be saving a checkpoint
+                    print(f"snakemake-gpu launch: task {rank} failed; ending the others.", file=sys.stderr)
+                    return failure
+        if not waiting:
+            return failure
+        codes = [starter.poll() for starter in starters]
+        if any(codes) or None not in codes:
+            silent_since = silent_since or time.monotonic()
+            if time.monotonic() - silent_since > (1 if any(codes) else LATE_REPORTS):
+                print(f"snakemake-gpu launch: a task was lost; {sorted(waiting)} never ended.", file=sys.stderr)
+                return 1
+        time.sleep(mailbox.poll_interval(time.monotonic() - began) + len(waiting) / 200)
+
+
+def _claim_port() -> tuple[int, socket.socket]:
+    """A free port, and a lock on it that every job on this node respects until the launcher exits."""
+    for port in random.sample(PORTS, 500):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0snakemake-gpu-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            return port, claim
+    raise GpuError(f"No port from {PORTS.start} to {PORTS.stop - 1} is free on this node for MASTER_PORT.")

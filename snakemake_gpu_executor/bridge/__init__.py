@@ -1,1 +1,0 @@
-"""The only code that touches Snakemake's jobs, DAG and scheduler."""

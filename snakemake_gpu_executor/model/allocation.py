@@ -1,0 +1,78 @@
+"""An allocation, as the pool keeps it and the policy reads it."""
+
+import enum
+import math
+from dataclasses import dataclass, field
+
+from snakemake_gpu_executor.model.job import Job, Kind
+from snakemake_gpu_executor.model.ledger import Ledger
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Status
+from snakemake_gpu_executor.model.shapes import NodeSet
+
+FRESH_FOR = 60.0
+
+
+class Stage(enum.Enum):
+    PLANNED = enum.auto()
+    SUBMITTING = enum.auto()
+    UNSURE = enum.auto()  # the submission timed out, and may have gone through
+    PENDING = enum.auto()
+    RUNNING = enum.auto()  # its agent has answered
+    RELEASED = enum.auto()  # told to end; it counts until the scheduler says that it has
+    ENDED = enum.auto()  # gone, and its jobs wait for the fence to take effect
+
+
+BEFORE_START = (Stage.PLANNED, Stage.SUBMITTING, Stage.UNSURE, Stage.PENDING)
+
+
+@dataclass(eq=False)
+class Allocation:
+    number: int
+    nodeset: NodeSet
+    spec: AllocationSpec
+    sized_for: tuple[Kind, ...]  # one for each job that should start in it first
+    why: str = ""  # it has this shape
+    bulk: float = 1.0  # how many times longer than a plain request it may wait among other users
+    stage: Stage = Stage.PLANNED
+    stage_since: float = 0.0
+    job_id: str | None = None
+    status: Status | None = None
+    held_up: bool = False  # our own allocations, or a limit on them, keep it pending
+    was_held_up: bool = False  # so its wait says nothing of the queue
+    outdated: bool = False  # we have learned more of the site since it was requested
+
+    ledger: Ledger = field(init=False)  # before it starts, of the nodes asked for
+    jobs: dict[str, Job] = field(default_factory=dict)
+    started_at: float | None = None
+    ends_at: float = math.inf
+    heard_at: float | None = None  # or when the scheduler first called it running
+    empty_since: float = 0.0
+    gpu_idle_since: float | None = None
+    placements: int = 0
+    has_run_a_job: bool = False
+    draining: bool = False
+    fault: str | None = None  # why it is ending against our will
+
+    def __post_init__(self) -> None:
+        spec = self.spec
+        self.ledger = Ledger(GrantedNode("", spec.size, spec.options.gpu_model) for _ in range(spec.nodes))
+
+    @property
+    def for_gpus(self) -> bool:
+        return self.spec.size.gpus > 0
+
+    @property
+    def held_gpus(self) -> int:
+        """What counts against a cap. Before its start, the most that it may turn out to have."""
+        return self.nodeset.most_gpus(self.spec) if self.started_at is None else max(self.spec.gpus, self.ledger.gpus)
+
+    @property
+    def width(self) -> int:
+        return self.ledger.gpus if self.for_gpus else self.ledger.cpus
+
+    @property
+    def takes_work(self) -> bool:
+        return not self.draining and (self.stage is Stage.RUNNING or self.stage in BEFORE_START)
+
+    def is_fresh(self, now: float) -> bool:
+        return self.started_at is None or (now - self.started_at < FRESH_FOR and self.placements == len(self.jobs))

@@ -1,0 +1,47 @@
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+
+@dataclass(frozen=True)
+class SubmitOptions:
+    """What the scheduler decides per allocation. Jobs must agree on it to share one."""
+
+    partition: str | None = None  # or LSF queue; may be a comma list
+    account: str | None = None  # or LSF project
+    qos: str | None = None
+    reservation: str | None = None
+    constraint: str | None = None
+    cluster: str | None = None
+    gpu_model: str | None = None
+    exclude: frozenset[str] = frozenset()
+    gres: tuple[str, ...] = ()  # other than GPUs
+    gpu_options: tuple[tuple[str, str], ...] = ()  # keys of LSF's -gpu
+    extra: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What one job needs, whichever way its rule spelled it. None means not declared."""
+
+    gpus: int = 0  # in total; 1 for a job that wants part of a GPU
+    fraction: Fraction | None = None
+    gpus_per_task: int | None = None
+    tasks: int = 1
+    nodes: int | None = None
+    tasks_per_node: int | None = None
+    cpus_per_task: int = 1
+    cpus_per_gpu: int | None = None  # wins over cpus_per_task
+    mem_mb: int | None = None  # on each node
+    mem_mb_per_cpu: int | None = None
+    mem_mb_per_gpu: int | None = None
+    runtime: float | None = None  # seconds
+    mpi: bool = False
+    pack: bool = True
+    reruns: int | None = None
+    warning: tuple[str, float] | None = None  # a signal, and how many seconds before the end
+    options: SubmitOptions = field(default_factory=SubmitOptions)
+
+    @property
+    def launched(self) -> bool:
+        """Whether the rule's command starts the job's tasks itself."""
+        return self.tasks > 1 or self.mpi

@@ -1,0 +1,103 @@
+"""A job's needs in a site's terms: where it runs, and what it takes of each node."""
+
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property, reduce
+
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.scheduling import AllocationSpec
+from snakemake_gpu_executor.model.site import Size
+
+# What a CPU and a megabyte count for beside a GPU, roughly as sites and clouds bill them.
+CPU_WORTH, MB_WORTH = 1 / 50, 1e-6
+
+
+def worth(gpus: float, cpus: float, mem_mb: float) -> float:
+    return gpus + cpus * CPU_WORTH + mem_mb * MB_WORTH
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a job takes. Jobs of one shape can follow each other in the same step."""
+
+    parts: tuple[Size, ...]  # one for each node, largest first
+    tasks: tuple[int, ...] = (1,)
+    cpus_per_task: int = 1
+    gpus_per_task: int | None = None
+    launched: bool = False
+    # For part of a GPU, `parts` is the whole step, which has `seats` for jobs like this one.
+    fraction: Fraction | None = None
+    seats: int = 1
+
+    @cached_property
+    def gpus(self) -> int:
+        return sum(part.gpus for part in self.parts)
+
+    @cached_property
+    def width(self) -> int:
+        """What the job's step is billed for: GPUs, or without any, CPUs."""
+        return self.gpus or sum(part.cpus for part in self.parts)
+
+    @cached_property
+    def weight(self) -> float:
+        """The job's own part of `width`."""
+        return self.width / self.seats
+
+    @cached_property
+    def need(self) -> tuple[float, float, float]:
+        """The job's own GPUs, CPUs and memory, over all its nodes."""
+        gpus, cpus, mem_mb = reduce(Size.plus, self.parts)
+        return gpus / self.seats, cpus / self.seats, mem_mb / self.seats
+
+    @cached_property
+    def worth(self) -> float:
+        return worth(*self.need)
+
+    @cached_property
+    def seat(self) -> Size:
+        """The CPUs and memory of one of the jobs that share a GPU."""
+        return Size(0, self.parts[0].cpus // self.seats, self.parts[0].mem_mb // self.seats)
+
+    @cached_property
+    def largest(self) -> Size:
+        return reduce(Size.at_least, self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class NodeSet:
+    """Where a job's allocations are requested, and the limits that hold there. Equal ones are one object."""
+
+    options: SubmitOptions  # as declared
+    partition: str | None  # as declared, or as chosen
+    node: Size  # the most that eligible nodes commonly offer; no GPUs for jobs that use none
+    node_names: frozenset[str] = field(repr=False)
+    capacity: int  # the GPUs, or CPUs, of all eligible nodes
+    max_time: float = math.inf
+    default_time: float = math.inf
+    min_nodes: int = 1
+    whole_nodes: bool = False
+    whole_node_gpus: int = 0  # the most that a whole node may bring, whatever is asked for
+    solo: bool = False  # each job gets an allocation of its own
+    fixed_gpus: bool = False  # every allocation has all the GPUs of `node`
+    models: frozenset[str] = frozenset()  # of the GPUs that a job may get
+
+    @cached_property
+    def least_worth(self) -> float:
+        """What even the smallest allocation is billed for."""
+        if self.whole_nodes:
+            return self.min_nodes * worth(*self.node._replace(gpus=self.whole_node_gpus))
+        return self.min_nodes * (self.node.gpus if self.fixed_gpus else self.min_nodes > 1 and self.node.gpus > 0)
+
+    def width(self, size: Size) -> int:
+        return size.gpus if self.node.gpus else size.cpus
+
+    def most_gpus(self, spec: AllocationSpec) -> int:
+        return spec.nodes * max(spec.size.gpus, self.whole_node_gpus)
+
+
+def round_up(amount: float, steps_per_doubling: int) -> int:
+    """Round up to one of a few values for each power of two, wasting under 1/steps."""
+    whole = max(math.ceil(amount), 1)
+    step = max((1 << (whole.bit_length() - 1)) // steps_per_doubling, 1)
+    return -(-whole // step) * step

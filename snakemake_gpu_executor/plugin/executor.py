@@ -1,0 +1,83 @@
+"""Snakemake's plugin interface. Every Snakemake start imports this, so the rest is imported on use."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from snakemake_interface_common.exceptions import WorkflowError
+from snakemake_interface_executor_plugins.executors.real import RealExecutor
+from snakemake_interface_executor_plugins.settings import ExecMode
+
+from snakemake_gpu_executor.model.errors import GpuError
+
+if TYPE_CHECKING:
+    from snakemake_gpu_executor.plugin.session import Session
+
+_STARTED_IN = os.getcwd()  # plugins are imported before --directory takes effect
+
+
+class Executor(RealExecutor):
+    # `snakemake-gpu plan` sets this, to look at the built DAG and leave before anything runs.
+    _preview: ClassVar["Callable[[Session, Any], None] | None"] = None
+
+    def __post_init__(self) -> None:
+        from snakemake_gpu_executor.plugin.session import Session
+
+        with _as_workflow_errors():
+            self._session = Session(self, _STARTED_IN)
+            if Executor._preview:
+                Executor._preview(self._session, self.workflow)
+            self._session.tidy_up()
+
+    def run_jobs(self, jobs: list[Any]) -> None:
+        for job in jobs:
+            self.run_job_pre(job)
+        with _as_workflow_errors():
+            self._session.run(jobs)
+
+    def run_job(self, job: Any) -> None:
+        with _as_workflow_errors():
+            self._session.run([job])
+
+    def shutdown(self) -> None:
+        self._session.close(hurry=False)
+
+    def cancel(self) -> None:
+        with _ignoring_interrupts():
+            self._session.close(hurry=True)
+
+    @property
+    def cores(self) -> str:
+        return "all"
+
+    def get_exec_mode(self) -> Any:
+        return ExecMode.REMOTE
+
+    def get_python_executable(self) -> str:
+        return sys.executable
+
+
+@contextlib.contextmanager
+def _as_workflow_errors() -> Iterator[None]:
+    """Snakemake prints its own kind of error without a traceback."""
+    try:
+        yield
+    except (GpuError, OSError) as error:
+        raise WorkflowError(str(error)) from None
+
+
+@contextlib.contextmanager
+def _ignoring_interrupts() -> Iterator[None]:
+    """A second Ctrl-C must not cut the few seconds of cancelling short."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

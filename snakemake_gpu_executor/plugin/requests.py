@@ -1,0 +1,99 @@
+"""From Snakemake's jobs and groups to requests."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from snakemake_gpu_executor.compat import internals
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import Request
+from snakemake_gpu_executor.resources.parse import KNOWN, near_misses, parse_request
+from snakemake_gpu_executor.runtime.site import Backend
+
+
+def members(job: Any) -> list[Any]:
+    return [member for level in job.toposorted for member in level] if job.is_group() else [job]
+
+
+class Requests:
+    def __init__(self, backend: Backend, caps: dict[str, int], warn_once: Callable[[str], None]) -> None:
+        self._backend, self._caps, self._warn = backend, caps, warn_once
+        self._parsed: dict[tuple[object, ...], Request] = {}
+
+    def of(self, job: Any) -> Request:
+        return self._of_group(job) if job.is_group() else self._of_job(job)
+
+    def _of_job(self, job: Any) -> Request:
+        rule, resources = job.rule, dict(job.resources.items())
+        for name, given in internals.unrounded_gpus(job).items():
+            resources[name] = given
+            self._warn(
+                f"Rule {rule.name}: Snakemake rounds {name}={given} to {job.resources[name]}. The plugin goes by "
+                f'{given}, but {{resources.{name}}} does not. To keep it, make it a string: {name}="{given}".'
+            )
+        key = (rule.name, job.threads, *(item for item in resources.items() if item[0] in KNOWN))
+        if key not in self._parsed:
+            for name, meant in near_misses(name for name in resources if name not in self._caps):
+                self._warn(f"Rule {rule.name}: the resource {name} requests nothing. Did you mean {meant}?")
+            request = parse_request(resources, job.threads, self._backend.dialect, internals.default_resources(rule))
+            if request.tasks > 1 and job.container_img_url:
+                self._warn(
+                    f"Rule {rule.name} has several tasks, but `container:` wraps its whole command in an image that "
+                    "has no launcher. Drop it, and use `snakemake-gpu launch apptainer exec --nv IMAGE …`."
+                )
+            if len(self._parsed) > 10_000:
+                self._parsed.clear()
+            self._parsed[key] = self._backend.localise(request)
+        return self._parsed[key]
+
+    def _of_group(self, group: Any) -> Request:
+        """Snakemake adds up every number over parallel members, which is wrong for counts per task or GPU."""
+        levels = [[self._of_job(member) for member in level] for level in group.toposorted]
+        requests = [request for level in levels for request in level]
+        if any(sum(request.gpus > 0 for request in level) > 1 for level in levels):
+            self._warn(
+                f"Group {group.groupid} runs GPU jobs side by side, and they will all see the same GPUs. "
+                "Without the group, each would get GPUs of its own."
+            )
+        first = max(requests, key=lambda request: (request.launched, request.gpus))
+        runtime = group.resources.get("runtime") if all(request.runtime for request in requests) else None
+        serial = sum(max(request.runtime or 0 for request in level) for level in levels)
+        shared = replace(
+            first,
+            runtime=max(60.0 * runtime, serial) if isinstance(runtime, int) else None,
+            pack=all(request.pack for request in requests),
+        )
+        if first.launched:
+            if any(request.gpus and replace(request, runtime=first.runtime) != first for request in requests) or any(
+                sum(request.launched for request in level) > 1 for level in levels
+            ):
+                raise GpuError("A group has one share, which cannot suit members with different tasks. Ungroup them.")
+            return replace(shared, mem_mb=max(request.mem_mb or 0 for request in requests) or None)
+
+        def peak(amount: Callable[[Request], float]) -> float:
+            return max(sum(map(amount, level)) for level in levels)
+
+        gpus = math.ceil(peak(lambda request: float(request.fraction or request.gpus)))
+        caps = (self._caps.get(name, gpus) for name in internals.GPU_RESOURCES)
+        beyond_threads = any(_cpus(self._of_job(member)) > member.threads for member in members(group))
+        return replace(
+            shared,
+            gpus=min(gpus, *caps),
+            fraction=None,
+            gpus_per_task=None,
+            cpus_per_task=int(peak(_cpus)) if beyond_threads else max(group.threads, 1),
+            cpus_per_gpu=None,
+            mem_mb=int(min(peak(_memory), self._caps.get("mem_mb", math.inf))) or None,
+            mem_mb_per_cpu=None,
+            mem_mb_per_gpu=None,
+        )
+
+
+def _cpus(request: Request) -> int:
+    return (request.cpus_per_gpu or 0) * request.gpus or request.cpus_per_task
+
+
+def _memory(request: Request) -> int:
+    per_unit = (request.mem_mb_per_cpu or 0) * _cpus(request) or (request.mem_mb_per_gpu or 0) * request.gpus
+    return per_unit or request.mem_mb or 0

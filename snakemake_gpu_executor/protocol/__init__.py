@@ -1,0 +1,1 @@
+"""What passes between processes and hosts: messages, mailboxes, and the folders that hold them."""

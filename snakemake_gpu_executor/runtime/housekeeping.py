@@ -1,0 +1,121 @@
+"""Run folders: making a new one, and dealing with what earlier runs left."""
+
+import contextlib
+import secrets
+import shutil
+import socket
+import time
+from pathlib import Path
+
+from snakemake_gpu_executor.journal.reader import AllocationRecord, RunRecord
+from snakemake_gpu_executor.journal.writer import Journal
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.scheduling import Phase
+from snakemake_gpu_executor.model.site import Partition
+from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import RUNS, RunFolder, runs_in
+from snakemake_gpu_executor.runtime.site import scheduler_for
+from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler
+from snakemake_gpu_executor.schedulers.local.embedded import Embedded
+
+SETTLED = "settled"  # marks a run that has no allocation left, so that its journal need not be read again
+CANCEL_PATIENCE = 90.0
+
+
+def new_folder() -> RunFolder:
+    return RunFolder(Path.cwd() / RUNS / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}")
+
+
+def create(run: RunFolder) -> None:
+    run.path.parent.mkdir(parents=True, exist_ok=True)
+    run.path.mkdir(mode=0o700)
+    run.logs.mkdir(mode=0o700)
+    mailbox.append(run.pulse)
+
+
+def tidy_up(settings: ExecutorSettings) -> None:
+    """Refuse to race a dead run's allocations, and delete what has expired."""
+    for run in runs_in(Path.cwd()):
+        with contextlib.suppress(PermissionError, FileNotFoundError):  # a colleague's, or being deleted
+            if not (run.path / SETTLED).exists() and not _settle(RunRecord(run)):
+                continue
+            if settings.keep_days and time.time() - run.journal.stat().st_mtime > settings.keep_days * 86400:
+                shutil.rmtree(run.path, ignore_errors=True)
+
+
+def _settle(record: RunRecord) -> bool:
+    if record.is_alive():
+        return False
+    if orphans := survivors(record):
+        names = ", ".join(f"{allocation.job_id or 'unconfirmed'} ({allocation.name})" for allocation in orphans)
+        raise GpuError(
+            f"Run {record.folder.name} died here and left allocations whose jobs may still write outputs: {names}. "
+            "Wait for them to end, or remove them with `snakemake-gpu cancel`."
+        )
+    if not record.header.get("keep_logs"):
+        for start in (start for job in record.jobs.values() for start in job.starts):
+            if start.outcome == "succeeded":
+                (record.folder.path / start.log).unlink(missing_ok=True)
+    (record.folder.path / SETTLED).touch()
+    return True
+
+
+def _scheduler(record: RunRecord) -> Scheduler:
+    if record.header["embedded"]:
+        return Embedded(Partition(None, ()))
+    return scheduler_for(record.header["backend"], ExecutorSettings())
+
+
+def _ref(allocation: AllocationRecord) -> JobRef:
+    return JobRef(allocation.name, allocation.job_id, allocation.cluster)
+
+
+def survivors(record: RunRecord) -> list[AllocationRecord]:
+    """The run's allocations that still exist, as the scheduler sees it."""
+    unended = record.unended()
+    if not unended:
+        return []
+    if record.header["embedded"] and record.header["host"] != socket.gethostname():
+        return [allocation for allocation in unended if _agent_beats(record.folder, allocation)]
+    try:
+        statuses = _scheduler(record).status([_ref(allocation) for allocation in unended])
+    except GpuError as error:
+        raise GpuError(
+            f"Run {record.folder.name} may have left allocations, and the scheduler does not say: {error} "
+            f"Try again later or, if you know that they are gone, delete {record.folder.path}."
+        ) from None
+    return [a for a in unended if a.name in statuses and statuses[a.name].phase is not Phase.ENDED]
+
+
+def _agent_beats(run: RunFolder, allocation: AllocationRecord) -> bool:
+    reader = mailbox.Reader(run.allocation(allocation.number).to_pool)
+    reader.poll()
+    for _ in range(35):  # longer than an agent's beat
+        time.sleep(0.2)
+        if reader.poll():
+            return True
+    return False
+
+
+def cancel(record: RunRecord) -> list[AllocationRecord]:
+    """End what a dead run left. Returns those allocations once they are gone."""
+    doomed = survivors(record)
+    for allocation in record.unended():
+        folder = record.folder.allocation(allocation.number)
+        with contextlib.suppress(OSError):
+            mailbox.append(folder.fence, {"type": "fence"})
+            mailbox.append(folder.to_agent, {"type": "release"})
+    if doomed and not record.header["embedded"]:
+        _scheduler(record).cancel([_ref(allocation) for allocation in doomed])
+    give_up_at = time.monotonic() + CANCEL_PATIENCE
+    while doomed and (left := survivors(record)):
+        if time.monotonic() > give_up_at:
+            raise GpuError(f"{', '.join(a.job_id or a.name for a in left)} did not end yet. Run this again.")
+        time.sleep(1)
+    journal = Journal(record.folder.journal)
+    mailbox.drop_torn_tail(record.folder.journal)
+    for allocation in record.unended():
+        journal.add("cancelled", allocation=allocation.number, reason="its run died")
+    journal.flush()
+    return doomed

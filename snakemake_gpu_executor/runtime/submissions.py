@@ -1,0 +1,61 @@
+"""An allocation's folder, name and script."""
+
+import math
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import RunFolder, safe_name
+from snakemake_gpu_executor.runtime.site import Backend
+from snakemake_gpu_executor.schedulers.base import AgentConfig, Submission
+
+
+def describe(allocation: Allocation, run: RunFolder, backend: Backend, environ: Mapping[str, str]) -> Submission:
+    name = f"{safe_name(backend.settings.job_name_prefix)}-{run.name}-{allocation.number}"
+    return Submission(name, allocation.spec, run.allocation(allocation.number), environ)
+
+
+def in_words(allocation: Allocation, backend: Backend) -> str:
+    if backend.terms.embedded:
+        return "this machine" if backend.name == "local" else "the job that Snakemake runs in"
+    return allocation.spec.describe()
+
+
+def script(submission: Submission, setup: str | None) -> str:
+    """The one place where shell text is made. Only --gpu-setup is shell; the rest is quoted."""
+    folder = submission.folder
+    agent = [sys.executable, "-m", "snakemake_gpu_executor.agent", str(folder.path), submission.name]
+    lines = [
+        "#!/bin/bash",
+        f"exec >>{shlex.quote(str(folder.log))} 2>&1 || exit",
+        *(["set -e", setup] if setup else []),
+        f"cd {shlex.quote(str(Path.cwd()))} || exit",
+        f"exec {shlex.join(agent)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def prepare(submission: Submission, run: RunFolder, backend: Backend) -> None:
+    """Every file exists before anything can look for it, since NFS remembers a miss."""
+    folder, spec, settings = submission.folder, submission.spec, backend.settings
+    folder.path.mkdir(mode=0o700, exist_ok=True)
+    for path in (folder.to_agent, folder.to_pool, folder.fence, folder.log):
+        mailbox.append(path)
+    folder.script.write_text(script(submission, settings.setup))
+    config = AgentConfig(
+        backend=backend.name,
+        run=run.name,
+        size=backend.size if backend.terms.embedded else spec.size,
+        gpu_model=spec.options.gpu_model,
+        other_gres=spec.options.gres,
+        walltime=None if math.isinf(spec.walltime) else spec.walltime,
+        fresh_steps=settings.fresh_steps,
+        orphan_timeout=settings.orphan_timeout,
+        overrun_grace=settings.overrun_grace,
+        step_timeout=max(settings.agent_timeout, 60),
+        lsf_remote_devices=settings.lsf_remote_devices,
+    )
+    config.write(folder.config)

@@ -1,0 +1,1 @@
+"""No scheduler: this machine, or an allocation that is already there."""

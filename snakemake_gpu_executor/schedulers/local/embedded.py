@@ -1,0 +1,92 @@
+"""An allocation that is already there: this machine, or the job that Snakemake runs in."""
+
+import os
+import signal
+import socket
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+
+import psutil
+
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.scheduling import GrantedNode, Phase, Status
+from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
+from snakemake_gpu_executor.schedulers import devices
+from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission
+
+
+class Embedded(Scheduler):
+    """Runs the agent as a process here. Its process id serves as the job id."""
+
+    def __init__(self, partition: Partition, tokens: Sequence[str] | None = None) -> None:
+        super().__init__()
+        self._partition = partition
+        self._tokens = tokens
+        self._agents: dict[str, subprocess.Popen[bytes]] = {}
+
+    def partitions(self, options: SubmitOptions) -> Sequence[Partition]:
+        return [self._partition]
+
+    def command(self, submission: Submission) -> list[str]:
+        return ["bash", str(submission.folder.script)]
+
+    def submit(self, submission: Submission) -> str:
+        environ = dict(submission.environment)
+        if self._tokens is not None:
+            if devices.visible(environ) is None:  # so that CUDA counts as nvidia-smi does
+                environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+            devices.narrow(environ, self._tokens)
+        agent = subprocess.Popen(
+            self.command(submission), stdin=subprocess.DEVNULL, env=environ, start_new_session=True
+        )
+        self._agents[submission.name] = agent
+        return str(agent.pid)
+
+    def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
+        statuses = {}
+        for job in jobs:
+            agent = self._agents.get(job.name)
+            if agent and agent.poll() is not None:
+                statuses[job.name] = Status(str(agent.pid), Phase.ENDED, f"exit code {agent.returncode}")
+            elif agent or _orphan(job):
+                statuses[job.name] = Status(job.job_id or "", Phase.RUNNING)
+        return statuses
+
+    def cancel(self, jobs: Sequence[JobRef]) -> None:
+        for job in jobs:
+            if agent := self._agents.get(job.name) or _orphan(job):
+                agent.send_signal(signal.SIGKILL)  # its workers then end their jobs and clean up
+
+
+def _orphan(job: JobRef) -> psutil.Process | None:
+    """The agent of an earlier run, unless its process id now belongs to something else."""
+    try:
+        process = psutil.Process(int(job.job_id or -1))
+        return process if job.name in process.cmdline() else None
+    except (psutil.Error, ValueError):
+        return None
+
+
+def this_machine(tokens: Sequence[str], cores: int, granted_mb: int = 0) -> tuple[Partition, Size]:
+    memory = granted_mb or psutil.virtual_memory().total >> 20
+    size = Size(len(tokens), max(len(os.sched_getaffinity(0)), cores), memory)
+    # Nothing enforces memory here, so a job that declares none is counted for next to none.
+    return as_partition([GrantedNode(socket.gethostname(), size)], default_mem_per_node=1), size
+
+
+def as_partition(
+    nodes: Sequence[GrantedNode], threads_per_core: int = 1, default_mem_per_node: int | None = None
+) -> Partition:
+    kinds = tuple(
+        NodeKind(
+            frozenset(node.name for node in nodes if (node.size, node.gpu_model) == (size, model)),
+            size.cpus,
+            size.mem_mb,
+            ((model or "", size.gpus),) if size.gpus else (),
+            threads_per_core,
+        )
+        for size, model in Counter((node.size, node.gpu_model) for node in nodes)
+    )
+    tracks_memory = all(node.size.mem_mb for node in nodes)
+    return Partition(None, kinds, tracks_memory=tracks_memory, default_mem_per_node=default_mem_per_node)
