@@ -28,6 +28,7 @@ lint: $(VENV)/.dev
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports --no-cache
 
 benchmark: $(VENV)/.dev .venv-official/.installed
 	tools/apt-install $(SLURM) slurmdbd mariadb-server

@@ -8,16 +8,16 @@ from typing import Any
 
 from benchmarks.site import Booking, Site
 from benchmarks.workflow import COLD_START, Run, Snakemake, Task, Trace
-from snakemake_gpu_executor.model.allocation import Allocation
-from snakemake_gpu_executor.model.job import Job, Outcome, Result, Vertex, kind_of
+from snakemake_gpu_executor.model.job import Fingerprint, JobSpec, Outcome, Result, kind_of
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Status
 from snakemake_gpu_executor.model.terms import PRICES, Terms
 from snakemake_gpu_executor.policy.fitting import fit
-from snakemake_gpu_executor.pool import actions
+from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.pool.watching import AT_REST
-from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns, Keys
+from snakemake_gpu_executor.protocol.messages import Ended, Hello, Started
+from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.schedulers.slurm.states import status
 
 WARM_START = 0.3
@@ -40,39 +40,44 @@ class Packed(Snakemake):
         super().__init__(tasks, site, jobs)
         terms = Terms(PRICES[prefer], max_jobs=jobs, **settings)
         self.memory = memory or EarlierRuns()
-        self.pool = Pool(terms, lambda: self.clock.now, earlier_waits=self.memory.of_queue)
+        self.pool = Pool(terms, self.memory.waits)
         self.bookkeeping = self.longest_step = 0.0  # real seconds in the plugin
         self.queries = 0
         self.notices: list[str] = []
         self._fit = lru_cache(4096)(lambda request: fit(request, site.partitions, terms))
-        self._bookings: dict[Allocation, Booking] = {}
+        self._bookings: dict[int, Booking] = {}
+        self._with_agent: set[int] = set()
+        self._told: dict[int, Status] = {}
+        self._news: list[events.Event] = []
         self._runs: dict[str, Run] = {}
         self._step_at = math.inf
         self._unanswered: tuple[actions.Query, float] | None = None
-        earlier = {task.rule: runs for task in tasks if (runs := self.memory.of_rule(Keys(task.rule, "")))}
-        self._tell(self.pool.foresee, map(self._vertex, range(len(tasks))), earlier)
+        earlier = {
+            task.rule: tuple(runs) for task in tasks if (runs := self.memory.of_rule(Fingerprint(task.rule, "")))
+        }
+        self._tell(events.DagChanged(self._timed(tuple, map(self._vertex, range(len(tasks)))), earlier))
 
     def run(self) -> Trace:
         trace = super().run()
         self.memory.note_waits(self.pool.state.queues.values())
         return trace
 
-    def _keys(self, index: int) -> Keys:
-        return Keys(self.tasks[index].rule, str(index))
+    def _keys(self, index: int) -> Fingerprint:
+        return Fingerprint(self.tasks[index].rule, str(index))
 
-    def _job(self, index: int) -> Job:
+    def _job(self, index: int) -> JobSpec:
         task, remembered = self.tasks[index], self.memory.of_job(self._keys(index))
         request = Request(gpus=task.gpus, cpus_per_task=task.cpus, mem_mb=task.mem_mb, runtime=task.runtime)
-        return Job(str(index), task.rule, request, *self._fit(request), (index,), task.priority, remembered=remembered)
+        kind = kind_of(task.rule, self._fit(request), task.runtime, remembered, task.priority)
+        return JobSpec(str(index), kind, request, (index,))
 
-    def _vertex(self, index: int) -> Vertex:
-        if (task := self.tasks[index]).local:
-            return Vertex(index, kind_of(task.rule, runtime=task.runtime), task.needs)
-        job = self._job(index)
-        return Vertex(index, kind_of(job.rule, (job.nodeset, job.shape), task.runtime, job.remembered), task.needs)
+    def _vertex(self, index: int) -> events.Foreseen:
+        task = self.tasks[index]
+        kind = kind_of(task.rule, runtime=task.runtime) if task.local else self._job(index).kind
+        return events.Foreseen(index, kind, task.needs)
 
     def execute(self, index: int) -> None:
-        self._tell(lambda: self.pool.add(self._job(index)))
+        self._tell(events.JobArrived(self._timed(self._job, index)))
 
     def _timed(self, call: Callable[..., Any], *arguments: object) -> Any:
         began = time.process_time()
@@ -80,8 +85,8 @@ class Packed(Snakemake):
         self.bookkeeping += time.process_time() - began
         return answer
 
-    def _tell(self, event: Callable[..., None], *arguments: object) -> None:
-        self._timed(event, *arguments)
+    def _tell(self, event: events.Event) -> None:
+        self._news.append(event)
         self._step_in(0)
 
     def _step_in(self, seconds: float) -> None:
@@ -93,16 +98,18 @@ class Packed(Snakemake):
         if at != self._step_at:
             return
         self._step_at, began = math.inf, time.perf_counter()
-        decided = self._timed(self.pool.step)
+        news, self._news = self._news, []
+        decided = self._timed(self.pool.handle, self.clock.now, news)
         self.longest_step = max(self.longest_step, time.perf_counter() - began)
+        if self.pool.state.awaits_answer_until > self.clock.now:
+            self._answer(self._unanswered)
         for action in decided:
             self._perform(action)
         self._step_in(max(self.pool.wake_at - self.clock.now, 0.01))
 
     def _perform(self, action: actions.Action) -> None:
         match action:
-            case actions.Submit(allocation):
-                spec = allocation.spec
+            case actions.Submit(allocation, spec):
                 assert spec.nodes == 1, "the model has no allocations of several nodes"
                 booking = Booking(spec.size, spec.walltime, partial(self._boot, allocation), self._has_news)
                 self._bookings[allocation] = self.site.submit(booking)
@@ -117,47 +124,48 @@ class Packed(Snakemake):
                 if not self.skips_idle_polls or any(map(self._is_news, allocations)):
                     self._answer(self._unanswered)
             case actions.Start(job, allocation):
-                run = self._runs[job.key] = Run(int(job.key), self._bookings[allocation], self.clock.now + WARM_START)
+                run = self._runs[job] = Run(int(job), self._bookings[allocation], self.clock.now + WARM_START)
                 self.trace.runs.append(run)
-                self._tell(self.pool.job_started, allocation, job.key)
+                self._tell(events.Reported(allocation, Started(job)))
                 self.clock.after(WARM_START + self.tasks[run.task].seconds, partial(self._ended, allocation, run))
             case actions.Finish(job, result):
                 assert result.outcome is Outcome.SUCCEEDED, result
-                self.memory.note_run(self._keys(int(job.key)), result.seconds, job.request.runtime)
-                self.finished(self._runs.pop(job.key).task)
+                self.memory.note_run(self._keys(int(job)), result.seconds, self.tasks[int(job)].runtime)
+                self.finished(self._runs.pop(job).task)
             case actions.Requeue(job):
-                run = self._runs.pop(job.key)
+                run = self._runs.pop(job)
                 run.cut_off, run.end = True, max(run.booking.ended, run.start)
             case actions.Notice(text):
                 self.notices.append(text)
             case actions.Reject():
                 raise AssertionError(action.reason)
 
-    def _submitted(self, allocation: Allocation) -> None:
-        self._tell(self.pool.submitted, allocation, str(allocation.number))
+    def _submitted(self, allocation: int) -> None:
+        self._tell(events.Submitted(allocation, str(allocation)))
         self._answer(self._unanswered)
 
-    def _boot(self, allocation: Allocation, booking: Booking) -> None:
+    def _boot(self, allocation: int, booking: Booking) -> None:
         self.clock.after(COLD_START, partial(self._hello, allocation, booking))
 
-    def _hello(self, allocation: Allocation, booking: Booking) -> None:
+    def _hello(self, allocation: int, booking: Booking) -> None:
         if booking.ended is None:
             grant = Grant("", (GrantedNode(booking.node, booking.size, "a100"),), booking.walltime - COLD_START)
-            self._tell(self.pool.agent_started, allocation, grant)
-            if self.pool.state.awaits_answer_until > self.clock.now:
-                self._answer(self._unanswered)
+            self._with_agent.add(allocation)
+            self._tell(events.Reported(allocation, Hello(grant)))
 
-    def _ended(self, allocation: Allocation, run: Run) -> None:
+    def _ended(self, allocation: int, run: Run) -> None:
         if run.booking.ended is None:
             run.end = self.clock.now
             result = Result(Outcome.SUCCEEDED, run.end - run.start + WARM_START)
-            self._tell(self.pool.job_ended, allocation, str(run.task), result)
+            self._tell(events.Reported(allocation, Ended(str(run.task), result)))
 
     # Days of polls that bring no news would take most of the time, so such a poll is left open until one would.
 
-    def _is_news(self, allocation: Allocation) -> bool:
-        is_young = self.clock.now - self._bookings[allocation].submitted < AT_REST and allocation.started_at is None
-        return is_young or self._status(allocation) != allocation.status
+    def _is_news(self, allocation: int) -> bool:
+        is_young = (
+            self.clock.now - self._bookings[allocation].submitted < AT_REST and allocation not in self._with_agent
+        )
+        return is_young or self._status(allocation) != self._told.get(allocation)
 
     def _has_news(self) -> None:
         if self._unanswered:
@@ -167,13 +175,12 @@ class Packed(Snakemake):
     def _answer(self, poll: tuple[actions.Query, float] | None) -> None:
         if poll and poll is self._unanswered:
             self._unanswered = None
-            for allocation in poll[0].allocations:
-                if allocation.started_at is not None:
-                    self.pool.agent_is_alive(allocation)
-            statuses = {a.number: self._status(a) for a in poll[0].allocations}
-            self._tell(self.pool.answered, poll[0], statuses)
+            statuses = {allocation: self._status(allocation) for allocation in poll[0].allocations}
+            self._told |= statuses
+            self._tell(events.Heard(tuple(self._with_agent & statuses.keys())))
+            self._tell(events.Answered(statuses))
 
-    def _status(self, allocation: Allocation) -> Status:
+    def _status(self, allocation: int) -> Status:
         booking = self._bookings[allocation]
         state = "TIMEOUT" if booking.ended is not None else "PENDING" if booking.started is None else "RUNNING"
         return status("", state, booking.reason)

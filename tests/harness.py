@@ -19,6 +19,7 @@ import psutil
 
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.protocol.folders import runs_in
+from snakemake_gpu_executor.runtime import recording
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
@@ -243,6 +244,14 @@ class Project:
         for agent in self.processes("agent"):
             with contextlib.suppress(psutil.Error):
                 agent.kill()
+        for run in runs_in(self.path):
+            if run.recording.exists() and run.recording.stat().st_size:
+                assert_replays(run.recording)
+
+
+def assert_replays(path):
+    for turn, actions in recording.replay(path):
+        assert tuple(actions) == turn.actions, f"the replay differs at {turn.now}, on {turn.events}"
 
 
 def overlap(one, other):

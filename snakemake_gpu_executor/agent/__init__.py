@@ -1,1 +1,1 @@
-"""What runs inside an allocation: the agent, its workers, and the tasks of a job."""
+"""What runs inside an allocation: the agent, a worker in each step, a supervisor for each job, and its tasks."""

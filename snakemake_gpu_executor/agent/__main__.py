@@ -6,31 +6,37 @@ import time
 from pathlib import Path
 
 from snakemake_gpu_executor.agent.agent import Agent
-from snakemake_gpu_executor.agent.link import Link
+from snakemake_gpu_executor.agent.clock import Clock
+from snakemake_gpu_executor.agent.connection import RunConnection
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.messages import Release
 from snakemake_gpu_executor.schedulers import host_for
-from snakemake_gpu_executor.schedulers.base import AgentConfig
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 
 
-def main(folder: AllocationFolder) -> None:
+def main(folder: AllocationFolder, clock: Clock) -> None:
     config = AgentConfig.read(folder.config)
-    host, link = host_for(config), Link(folder, config.orphan_timeout)
+    host, run = host_for(config), RunConnection(folder, config.orphan_timeout, clock)
     print(f"Agent of run {config.run} on {socket.gethostname()}.", flush=True)
     if folder.to_pool.read_bytes():
         sys.exit("This allocation has run before, and its jobs must not run twice.")
-    while not any(record["type"] == "release" for record in link.receive()):
+    while Release() not in run.receive():
         try:
             grant, tokens = host.granted()
         except Unavailable as error:
             print(f"The scheduler does not answer: {error}", flush=True)
-            if link.is_orphaned:
+            if run.is_orphaned:
                 return
             time.sleep(1)
         else:
-            Agent(host, folder, link, grant, tokens).serve()
+            Agent(host, folder, run, grant, tokens, clock).serve()
             return
 
 
 if __name__ == "__main__":
-    main(AllocationFolder(Path(sys.argv[1])))
+    try:
+        main(AllocationFolder(Path(sys.argv[1])), Clock())
+    except GpuError as error:
+        sys.exit(str(error))

@@ -1,19 +1,21 @@
 """The agent's loop: takes jobs from the mailbox, runs them in steps, and reports."""
 
 import math
-import subprocess
-import time
-from dataclasses import astuple
+from dataclasses import replace
+from typing import assert_never
 
-from snakemake_gpu_executor.agent.link import Link
+from msgspec import structs
+
+from snakemake_gpu_executor.agent.assignment import Assignment
+from snakemake_gpu_executor.agent.clock import Clock
+from snakemake_gpu_executor.agent.connection import RunConnection
 from snakemake_gpu_executor.agent.processes import Wakeup, describe_exit
-from snakemake_gpu_executor.agent.steps import Step, Steps
-from snakemake_gpu_executor.agent.verdict import Assignment
+from snakemake_gpu_executor.agent.steps import Step, Steps, Sweep
+from snakemake_gpu_executor.model.job import Outcome, Result
 from snakemake_gpu_executor.model.scheduling import Grant
-from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol import mailbox, messages
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.mailbox import Record
-from snakemake_gpu_executor.schedulers.base import Host
+from snakemake_gpu_executor.schedulers.host import Host
 
 # When an allocation is ended, a job may die a moment before the agent hears of it.
 BLAME_DELAY = 1.0
@@ -26,111 +28,120 @@ class Agent:
         self,
         host: Host,
         folder: AllocationFolder,
-        link: Link,
+        run: RunConnection,
         grant: Grant,
         tokens: dict[str, list[str]] | None,
+        clock: Clock,
     ) -> None:
-        self._host, self._link, self._grant = host, link, grant
+        self._host, self._run, self._grant, self._clock = host, run, grant, clock
         self._steps = Steps(host, folder, grant, tokens)
         self._wakeup = Wakeup()
-        self._ends_at = time.monotonic() + grant.seconds_left
+        self._ends_at = clock.elapsed() + grant.seconds_left
         self._jobs: dict[str, Assignment] = {}
         self._ordered: set[str] = set()
-        self._sweepers: dict[Step, subprocess.Popen[bytes]] = {}
+        self._sweeps: dict[Step, Sweep] = {}
         self._leaving = False
         self._is_being_ended = False
         self._step_failures = 0
         self._no_steps_before = 0.0
 
     def serve(self) -> None:
-        link, grant = self._link, self._grant
-        seconds_left = None if math.isinf(grant.seconds_left) else grant.seconds_left
-        link.greet(job_id=grant.job_id, nodes=[astuple(node) for node in grant.nodes], seconds_left=seconds_left)
+        run = self._run
+        run.greet(messages.Hello(self._grant))
         while not self._leaving or self._jobs or self._steps.live:
-            channels = {step.channel.read_end: step for step in self._steps.live if not step.channel.closed}
-            ready = self._wakeup.wait(channels, mailbox.poll_interval(link.clock() - link.active_at))
+            heard = [step for step in self._steps.live if not step.channel.closed]
+            pause = mailbox.poll_interval(self._clock.awake() - run.active_at)
+            ready = self._wakeup.wait([step.channel for step in heard], pause)
             if self._wakeup.ending:
                 self._be_ended()
-            for step in (channels[descriptor] for descriptor in ready & channels.keys()):
-                for record in step.channel.receive():
-                    self._hear_worker(step, record)
-            for record in link.receive():
-                self._hear_pool(record)
+            for step in (step for step in heard if step.channel in ready):
+                for report in step.channel.receive():
+                    self._hear_worker(step, report)
+            for message in run.receive():
+                self._hear_run(message)
             for step in [s for s in self._steps.live if s.channel.closed and s.process.poll() is not None]:
                 self._step_ended(step)
             self._mind_steps()
             self._mind_jobs()
-            if link.is_orphaned and not self._jobs:
+            if run.is_orphaned and not self._jobs:
                 self._leave("Snakemake has fallen silent")
             if self._leaving:
                 self._retire_unused()
             else:
                 self._dispatch()
-            link.flush()
+            run.flush()
 
     def _leave(self, why: str) -> None:
         if not self._leaving:
             self._leaving = True
             print(f"Leaving: {why}.", flush=True)
-            self._link.send(type="leaving", why=why)
+            self._run.send(messages.Leaving(why))
 
     def _be_ended(self) -> None:
         if not self._is_being_ended:
             self._is_being_ended = True
             self._leave("the scheduler is ending it")
-            for assignment in self._jobs.values():
-                self._order(assignment, type="terminate")
+            for job in self._jobs:
+                self._order(messages.Terminate(job))
 
-    def _order(self, assignment: Assignment, **order: object) -> None:
+    def _order(self, order: messages.Order) -> None:
+        assignment = self._jobs[order.job]
         if assignment.sent and assignment.step and not assignment.step.retired:
-            assignment.step.channel.send(**order, job=assignment.job["key"])
+            assignment.step.channel.send(order)
 
-    def _hear_pool(self, record: Record) -> None:
-        if record["type"] == "run" and record["id"] not in self._ordered:  # a retried write may arrive twice
-            self._ordered.add(record["id"])
-            self._jobs[record["key"]] = Assignment(record)
-        elif record["type"] == "ping":
-            self._link.send(type="pong")
-        elif record["type"] == "release":
-            self._leave("it was released")
-            self._is_being_ended = True
-            for assignment in self._jobs.values():
-                self._order(assignment, type="kill")
+    def _hear_run(self, message: messages.ToAgent) -> None:
+        match message:
+            case messages.RunJob():
+                if message.id not in self._ordered:  # a retried write may arrive twice
+                    self._ordered.add(message.id)
+                    self._jobs[message.job] = Assignment(message)
+            case messages.Ping():
+                self._run.send(messages.Pong())
+            case messages.Release():
+                self._leave("it was released")
+                self._is_being_ended = True
+                for job in self._jobs:
+                    self._order(messages.Kill(job))
+            case messages.Beat():
+                pass
+            case _:
+                assert_never(message)
 
-    def _hear_worker(self, step: Step, record: Record) -> None:
-        now = self._link.clock()
-        if record["type"] == "ready":
-            step.ready = True
-            return
-        if record["type"] == "ending" or record.get("allocation_ending"):  # the batch script may hear nothing
-            self._leave("the scheduler is ending it")
-        if "job" not in record:
-            return
-        assignment = self._jobs[record["job"]]
-        if record["type"] == "started":
-            assignment.set_alarms(now, self._ends_at - time.monotonic(), self._host.config.overrun_grace)
-            self._step_failures = 0
-            self._link.send(**record)
-        elif record["type"] == "ended":
-            assignment.report, assignment.report_at = record, now + (BLAME_DELAY if record["code"] else 0)
-        else:
-            crash = f"its supervisor died. {step.last_words()}".strip()
-            assignment.report, assignment.report_at = {"crash": crash}, now + BLAME_DELAY
+    def _hear_worker(self, step: Step, report: messages.FromWorker) -> None:
+        now = self._clock.awake()
+        match report:
+            case messages.Ready():
+                step.ready = True
+            case messages.Signalled():  # the batch script may hear nothing
+                self._leave("the scheduler is ending it")
+            case messages.Started(job):
+                self._jobs[job].set_alarms(now, self._ends_at - self._clock.elapsed(), self._host.config.overrun_grace)
+                self._step_failures = 0
+                self._run.send(report)
+            case messages.Exited(job):
+                if report.allocation_is_ending:
+                    self._leave("the scheduler is ending it")
+                self._jobs[job].end, self._jobs[job].report_at = report, now + (BLAME_DELAY if report.code else 0)
+            case messages.Crashed(job):
+                crash = f"its supervisor died. {step.last_words()}".strip()
+                self._jobs[job].end, self._jobs[job].report_at = crash, now + BLAME_DELAY
+            case _:
+                assert_never(report)
 
     def _step_ended(self, step: Step) -> None:
         ours = [a for a in self._jobs.values() if a.step is step]
-        cut_off = [a for a in ours if a.sent and a.report is None]
+        cut_off = [a for a in ours if a.sent and a.end is None]
         if cut_off and not self._is_being_ended and not self._has_swept(step):
             return
-        now, words = self._link.clock(), step.last_words()
+        now, words = self._clock.awake(), step.last_words()
         for assignment in cut_off:
             if self._is_being_ended:
-                del self._jobs[assignment.job["key"]]  # only the allocation's end proves it dead
+                del self._jobs[assignment.order.job]  # only the allocation's end proves it dead
             elif assignment.started_at is None:
                 assignment.sent = step.ready = False
             else:
                 crash = f"its worker died with {describe_exit(step.process.returncode)}. {words}".strip()
-                assignment.report, assignment.report_at = {"crash": crash}, now + BLAME_DELAY
+                assignment.end, assignment.report_at = crash, now + BLAME_DELAY
         for assignment in ours:
             assignment.step = assignment.step if assignment.sent else None
         if not step.ready and ours:
@@ -139,32 +150,32 @@ class Agent:
 
     def _has_swept(self, step: Step) -> bool:
         """Whether nothing that the dead worker started is left on its node."""
-        sweeper = self._sweepers.get(step)
-        if sweeper is None:
-            if self._link.clock() >= self._no_steps_before:
+        sweep = self._sweeps.get(step)
+        if sweep is None:
+            if self._clock.awake() >= self._no_steps_before:
                 self._steps.retire(step)
-                self._sweepers[step] = self._steps.start_sweeper(step)
+                self._sweeps[step] = self._steps.sweep(step)
             return False
-        if sweeper.poll() is None:
+        if sweep.process.poll() is None:
             return False
-        del self._sweepers[step]
-        if b"swept" in sweeper.communicate()[0]:
+        if self._sweeps.pop(step).succeeded():
             return True
         self._failed_to_start(step.last_words())
         self._is_being_ended = self._is_being_ended or self._leaving
         return False
 
     def _failed_to_start(self, words: str) -> None:
+        now = self._clock.awake()
         # A batch of steps that fail together is one failure.
-        if not self._host.is_passing(words) and self._link.clock() >= self._no_steps_before:
+        if not self._host.is_passing(words) and now >= self._no_steps_before:
             self._step_failures += 1
-        self._no_steps_before = self._link.clock() + STEP_RETRY
+        self._no_steps_before = now + STEP_RETRY
         if self._step_failures >= MAX_STEP_FAILURES:
             self._leave(f"its steps do not start ({words})")
 
     def _mind_steps(self) -> None:
         """A step that waits for resources which something else holds would wait for ever."""
-        now = self._link.clock()
+        now = self._clock.awake()
         for step in (step for step in self._steps.live if not step.ready):
             step.give_up_at = step.give_up_at or now + self._host.config.step_timeout
             if now > step.give_up_at:
@@ -172,38 +183,37 @@ class Agent:
                 step.process.terminate()
 
     def _mind_jobs(self) -> None:
-        now = self._link.clock()
-        for assignment in list(self._jobs.values()):
-            job = assignment.job
-            if assignment.report is not None:
+        now = self._clock.awake()
+        for job, assignment in list(self._jobs.items()):
+            if assignment.end is not None:
                 if now >= assignment.report_at:
                     self._report(assignment)
-            elif not assignment.sent and (self._leaving or self._link.is_orphaned):
+            elif not assignment.sent and (self._leaving or self._run.is_orphaned):
                 self._close(assignment)
-                self._link.send(type="ended", job=job["key"], outcome="unstarted", cause="its allocation is ending")
+                self._run.send(messages.Ended(job, Result(Outcome.UNSTARTED, cause="its allocation is ending")))
             elif now >= assignment.stop_at:
                 assignment.overran, assignment.stop_at = True, math.inf
-                self._order(assignment, type="kill")
-            elif now >= assignment.warn_at:
+                self._order(messages.Kill(job))
+            elif now >= assignment.warn_at and assignment.order.warning:
                 assignment.warn_at = math.inf
                 own_time_left = assignment.stop_at - self._host.config.overrun_grace - now
-                assignment.warned_of_allocation_end = self._ends_at - time.monotonic() < own_time_left
-                self._order(assignment, type="warn", signal=job["warning"][0])
+                assignment.warned_of_allocation_end = self._ends_at - self._clock.elapsed() < own_time_left
+                self._order(messages.Warn(job, assignment.order.warning[0]))
 
     def _report(self, assignment: Assignment) -> None:
-        job, step = assignment.job, assignment.step
-        report = {**(assignment.report or {}), **assignment.verdict(self._link.clock(), self._leaving)}
-        is_suspect = any(device in job["suspects"] for _, device in report.get("devices", ()))
+        order, step = assignment.order, assignment.step
+        result = assignment.result(self._clock.awake(), self._leaving)
+        is_suspect = any(device in order.suspects for _, device in result.devices)
         is_alone = sum(other.step is step for other in self._jobs.values()) == 1
-        if step and not step.retired and report["outcome"] == "failed" and is_suspect and is_alone:
-            step.parked = report["parked"] = True
+        if step and not step.retired and result.outcome is Outcome.FAILED and is_suspect and is_alone:
+            step.parked, result = True, structs.replace(result, parked=True)
         self._close(assignment)
         # Tasks on a lost node may still be running, so such a job waits for the allocation's end.
-        if report["outcome"] != "interrupted" or len(job["parts"]) == 1 or not self._leaving:
-            self._link.send(**report | {"type": "ended", "job": job["key"]})
+        if result.outcome is not Outcome.INTERRUPTED or len(order.layout.parts) == 1 or not self._leaving:
+            self._run.send(messages.Ended(order.job, result))
 
     def _close(self, assignment: Assignment) -> None:
-        del self._jobs[assignment.job["key"]]
+        del self._jobs[assignment.order.job]
         step = assignment.step
         if step and not any(other.step is step for other in self._jobs.values()):
             step.share = None
@@ -219,17 +229,16 @@ class Agent:
 
     def _dispatch(self) -> None:
         for assignment in self._jobs.values():
-            assignment.step = assignment.step or self._steps.reuse(assignment.job)
+            assignment.step = assignment.step or self._steps.reuse(assignment.order)
         homeless = [assignment for assignment in self._jobs.values() if assignment.step is None]
-        if homeless and self._link.clock() >= self._no_steps_before:
-            self._steps.make_room(assignment.job for assignment in homeless)
+        if homeless and self._clock.awake() >= self._no_steps_before:
+            self._steps.make_room(assignment.order for assignment in homeless)
             for assignment in homeless:
-                assignment.step = self._steps.reuse(assignment.job) or self._steps.start(assignment.job)
+                assignment.step = self._steps.reuse(assignment.order) or self._steps.start(assignment.order)
         for assignment in self._jobs.values():
-            step = assignment.step
+            order, step = assignment.order, assignment.step
             if step and step.ready and not step.channel.closed and not assignment.sent:
                 assignment.sent = True
-                parts = [
-                    [*asked[:5], held.devices] for asked, held in zip(assignment.job["parts"], step.parts, strict=True)
-                ]
-                step.channel.send(**assignment.job | {"parts": parts})
+                pairs = zip(order.layout.parts, step.parts, strict=True)
+                parts = tuple(replace(asked, devices=held.devices) for asked, held in pairs)
+                step.channel.send(structs.replace(order, layout=replace(order.layout, parts=parts)))

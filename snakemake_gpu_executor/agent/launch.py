@@ -1,7 +1,6 @@
 """`snakemake-gpu launch`: starts a job's tasks on exactly its share."""
 
 import contextlib
-import json
 import os
 import random
 import signal
@@ -13,20 +12,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.model.job import Device
+from snakemake_gpu_executor.model.layout import Layout
+from snakemake_gpu_executor.protocol import codec, mailbox
+from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.mailbox import Record
+from snakemake_gpu_executor.protocol.messages import (
+    FromTask,
+    JobShare,
+    Kill,
+    Launch,
+    Order,
+    TaskExited,
+    TaskStarted,
+    Terminate,
+)
 from snakemake_gpu_executor.schedulers import devices, host_for
-from snakemake_gpu_executor.schedulers.base import AgentConfig, Layout, Part
 
 SHARE = "SNAKEMAKE_GPU_SHARE"
 LAUNCH = "SNAKEMAKE_GPU_LAUNCH"  # set for all that one launch starts
 PORTS = range(20000, 29500)  # below the ephemeral ports, and below PyTorch's default
 LATE_REPORTS = 10.0
-
-
-def layout_of(record: Record) -> Layout:
-    return Layout([Part(*part) for part in record["parts"]], record["cpus_per_task"], record["gpus_per_task"])
 
 
 @dataclass(frozen=True)
@@ -46,23 +52,23 @@ class TaskFolder:
         self.path.mkdir()
         mailbox.append(self.orders)
 
-    def reports(self) -> list[list[Record]]:
-        return [mailbox.Reader(path).poll() for path in sorted(self.path.glob("rank-*"))]
+    def reports(self) -> list[list[FromTask]]:
+        return [mailbox.Reader[FromTask](path, FromTask).poll() for path in sorted(self.path.glob("rank-*"))]
 
     def is_winding_up(self) -> bool:
         """Whether the tasks have been told that their time is ending."""
-        return any(order["type"] in ("warn", "terminate") for order in mailbox.Reader(self.orders).poll())
+        return any(not isinstance(order, Kill) for order in mailbox.Reader[Order](self.orders, Order).poll())
 
-    def devices(self) -> list[tuple[str, str]]:
-        starts = [records[0] for records in self.reports() if records]
-        return sorted({(start["node"], device) for start in starts for device in start["devices"]})
+    def devices(self) -> tuple[Device, ...]:
+        starts = (report for reports in self.reports() for report in reports if isinstance(report, TaskStarted))
+        return tuple(sorted({device for start in starts for device in start.devices}))
 
-    def end_tasks(self) -> None:
+    def end_tasks(self, job: str) -> None:
         """Tasks on other nodes may have outlived their launcher. One that is killed outright never reports."""
         give_up_at = time.monotonic() + LATE_REPORTS
         with contextlib.suppress(OSError):
-            mailbox.append(self.orders, {"type": "kill"})
-        while any(len(records) == 1 for records in self.reports()) and time.monotonic() < give_up_at:
+            mailbox.append(self.orders, Kill(job))
+        while any(len(reports) == 1 for reports in self.reports()) and time.monotonic() < give_up_at:
             time.sleep(0.2)
 
 
@@ -84,11 +90,11 @@ def launch(command: list[str]) -> int:
         raise GpuError("`snakemake-gpu launch` works in a rule's command, under `snakemake --executor gpu`.")
     if LAUNCH in os.environ:
         raise GpuError("This is already a launched task. Call `snakemake-gpu launch` from the rule's command.")
-    share = json.loads(os.environ[SHARE])
-    layout = layout_of(share)
+    share: JobShare = codec.decode(os.environ[SHARE], JobShare, SHARE)
+    layout = share.layout
     port, claim = _claim_port()
     master = socket.gethostname() if len(layout.parts) > 1 else "127.0.0.1"
-    if share["tasks"] is None:  # one task, and this process already holds its share
+    if share.tasks is None:  # one task, and this process already holds its share
         devices.export(os.environ, task_variables(layout, 0, port, master))
         claim.set_inheritable(True)
         try:
@@ -96,23 +102,23 @@ def launch(command: list[str]) -> int:
         except OSError as error:
             raise GpuError(f"{command[0]} cannot be run: {error.strerror}.") from None
 
-    host = host_for(AgentConfig.read(AllocationFolder(Path(share["allocation"])).config))
-    tasks, name = TaskFolder(Path(share["tasks"])), f"{os.getpid()}-{time.monotonic_ns()}"
+    host = host_for(AgentConfig.read(AllocationFolder(Path(share.allocation)).config))
+    tasks, name = TaskFolder(Path(share.tasks)), f"{os.getpid()}-{time.monotonic_ns()}"
     reports = [tasks.report(name, rank) for rank in range(len(layout.ranks()))]
     for report in reports:
         mailbox.append(report)
-    # The command travels in the environment, where neither srun nor blaunch can take it for their own syntax.
-    described = {"name": name, "command": command, "port": port, "master": master, "directory": os.getcwd()}
-    environ = host.step_environment(os.environ) | {LAUNCH: json.dumps(described)}
+    # The command travels in the environment, where no scheduler's launcher can take it for its own syntax.
+    described = Launch(name, tuple(command), port, master, os.getcwd())
+    environ = host.step_environment(os.environ) | {LAUNCH: codec.encode(described).decode().strip()}
     starters = [
         subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL)
         for argv in host.task_commands(layout, [sys.executable, "-m", "snakemake_gpu_executor.agent.task"])
     ]
     # Each task hears of the job's end from its own supervisor, and should get its grace time.
-    signal.signal(signal.SIGTERM, lambda *_: mailbox.append(tasks.orders, {"type": "terminate", "launch": name}))
+    signal.signal(signal.SIGTERM, lambda *_: mailbox.append(tasks.orders, Terminate(share.job, name)))
     code = _wait(starters, reports, tasks)
     if code:
-        mailbox.append(tasks.orders, {"type": "kill", "launch": name})
+        mailbox.append(tasks.orders, Kill(share.job, name))
     for starter in starters:
         starter.wait()
     return code
@@ -120,11 +126,11 @@ def launch(command: list[str]) -> int:
 
 def _wait(starters: list[subprocess.Popen[bytes]], reports: list[Path], tasks: TaskFolder) -> int:
     """0 once every task has reported success; else the exit code of the first that fails."""
-    waiting = {rank: mailbox.Reader(report) for rank, report in enumerate(reports)}
+    waiting = {rank: mailbox.Reader[FromTask](report, FromTask) for rank, report in enumerate(reports)}
     began, silent_since, failure = time.monotonic(), None, 0
     while True:
         for rank, reader in list(waiting.items()):
-            for code, ending in ((r["code"], r["ending"]) for r in reader.poll() if "code" in r):
+            for code, ending in ((r.code, r.was_ended) for r in reader.poll() if isinstance(r, TaskExited)):
                 del waiting[rank]
                 failure = failure or (code if code >= 0 else 128 - code)
                 if code and not (ending or tasks.is_winding_up()):  # else another may be saving a checkpoint

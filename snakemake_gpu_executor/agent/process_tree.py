@@ -5,25 +5,26 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import assert_never
 
 import psutil
 
 from snakemake_gpu_executor.agent import processes
 from snakemake_gpu_executor.agent.launch import LAUNCH
 from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.mailbox import Record
+from snakemake_gpu_executor.protocol.messages import Fence, Kill, Order, Terminate, Warn
 
 FENCE_POLL = 1.0
 
 
 class ProcessTree:
-    """Create it before the child. It obeys the orders `warn`, `terminate` and `kill`."""
+    """Create it before the child."""
 
     def __init__(self, fence: Path) -> None:
         processes.adopt_orphans()
         self.wakeup = processes.Wakeup()
         self.fenced = False
-        self._fence = mailbox.Reader(fence)
+        self._fence = mailbox.Reader[Fence](fence, Fence)
         self._must_kill = False
         self._pass_on_term_at: float | None = None
         self._was_told_to_end = False
@@ -35,7 +36,7 @@ class ProcessTree:
         """Whether the allocation began to end while the command ran."""
         return self.wakeup.ending or self._was_told_to_end or self.fenced
 
-    def wait(self, pid: int, orders: Callable[[], Iterable[Record]]) -> int:
+    def wait(self, pid: int, orders: Callable[[], Iterable[Order]]) -> int:
         """The child's exit code. `orders` should block, by way of `wakeup`, for up to a second."""
         code, fence_due = None, time.monotonic() + FENCE_POLL
         while not self._must_kill:
@@ -57,13 +58,17 @@ class ProcessTree:
             processes.reap()
         return -signal.SIGKILL if code is None else code
 
-    def _obey(self, order: Record) -> None:
-        if order["type"] == "kill":
-            self._must_kill = True
-        elif order["type"] == "terminate" and not self._was_told_to_end:
-            self._was_told_to_end, self._pass_on_term_at = True, time.monotonic() + 0.5
-        elif order["type"] == "warn":
-            self._warning = signal.Signals[order["signal"]]
+    def _obey(self, order: Order) -> None:
+        match order:
+            case Kill():
+                self._must_kill = True
+            case Terminate():
+                if not self._was_told_to_end:
+                    self._was_told_to_end, self._pass_on_term_at = True, time.monotonic() + 0.5
+            case Warn():
+                self._warning = signal.Signals[order.signal]
+            case _:
+                assert_never(order)
 
     def _pass_on_warning(self) -> None:
         """A process without a handler would die of the warning, so each gets it once it has one."""

@@ -1,20 +1,20 @@
-"""Signals, pipes and process trees, as every process inside an allocation needs them."""
+"""Signals and process trees, as every process inside an allocation needs them."""
 
 import contextlib
 import ctypes
-import json
 import os
 import re
 import select
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.mailbox import Record
+from snakemake_gpu_executor.agent.channel import Channel
 
 # Slurm ends a job with TERM; LSF begins with INT, or with USR2 at the run limit.
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)
@@ -23,7 +23,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Wakeup:
-    """Waits for file descriptors, the end of a child, or a signal that says the allocation is ending."""
+    """Waits for channels, the end of a child, or a signal that says the allocation is ending."""
 
     def __init__(self) -> None:
         self.ending = False
@@ -35,14 +35,23 @@ class Wakeup:
     def _note(self, number: int, frame: object) -> None:
         self.ending = self.ending or number != signal.SIGCHLD
 
-    def wait(self, descriptors: Iterable[int], timeout: float | None) -> set[int]:
+    def wait(self, channels: Collection[Channel[Any, Any]], timeout: float | None) -> list[Channel[Any, Any]]:
+        """The channels that can be read. Meanwhile each sends what it could not before."""
+        events = Counter({self._read_end: select.POLLIN})
+        for channel in channels:
+            events[channel.read_end] |= select.POLLIN
+            if channel.unsent:
+                events[channel.write_end] |= select.POLLOUT
         poller = select.poll()
-        for descriptor in (self._read_end, *descriptors):
-            poller.register(descriptor, select.POLLIN)
-        ready = {descriptor for descriptor, _ in poller.poll(None if timeout is None else 1000 * timeout)}
+        for descriptor, wanted in events.items():
+            poller.register(descriptor, wanted)
+        polled = poller.poll(None if timeout is None else 1000 * timeout)
+        ready = {descriptor for descriptor, happened in polled if happened != select.POLLOUT}
         if self._read_end in ready:
             os.read(self._read_end, 4096)
-        return ready
+        for channel in channels:
+            channel.flush()
+        return [channel for channel in channels if channel.read_end in ready]
 
     def close(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -50,31 +59,6 @@ class Wakeup:
             signal.signal(number, signal.SIG_DFL)
         os.close(self._read_end)
         os.close(self._write_end)
-
-
-class Channel:
-    """Records over a pipe or a socket."""
-
-    def __init__(self, read_end: int, write_end: int) -> None:
-        self.read_end, self.write_end = read_end, write_end
-        self.closed = False
-        self._unfinished = b""
-
-    def send(self, **record: object) -> None:
-        data = b"\n" + mailbox.encode(record)  # the newline ends whatever a site's prolog printed
-        with contextlib.suppress(ConnectionError):  # the reader's death is noticed where it matters
-            while data:
-                data = data[os.write(self.write_end, data) :]
-
-    def receive(self) -> list[Record]:
-        """Call this when `read_end` is ready."""
-        try:
-            data = os.read(self.read_end, 1 << 16)
-        except ConnectionError:
-            data = b""
-        self.closed = not data
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        return [json.loads(line) for line in lines if line.startswith(b'{"type":')]
 
 
 def adopt_orphans() -> None:

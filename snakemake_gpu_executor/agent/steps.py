@@ -4,17 +4,20 @@ import itertools
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO
 
-from snakemake_gpu_executor.agent.processes import Channel
-from snakemake_gpu_executor.agent.sweeper import STEP
+from snakemake_gpu_executor.agent.channel import Channel
+from snakemake_gpu_executor.agent.sweeper import STEP, SWEPT
+from snakemake_gpu_executor.model.layout import Part
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.protocol.folders import AllocationFolder, safe_name
-from snakemake_gpu_executor.protocol.mailbox import Record
-from snakemake_gpu_executor.schedulers.base import Host, Part
+from snakemake_gpu_executor.protocol.messages import FromWorker, RunJob, ToWorker
+from snakemake_gpu_executor.schedulers.host import Host
 
 
 @dataclass(eq=False)
@@ -22,10 +25,10 @@ class Step:
     """A worker, and the parts that it holds. For a job that launches tasks, it only stands for them."""
 
     mark: str
-    parts: list[Part]
+    parts: Sequence[Part]
     launched: bool
     process: "subprocess.Popen[bytes]"
-    channel: Channel
+    channel: Channel[ToWorker, FromWorker]
     log: Path
     share: int | None = None  # the pool's number for what it serves; None while idle
     ready: bool = False
@@ -41,6 +44,17 @@ class Step:
         return " ".join(self.log.read_text(errors="replace").split())[-500:] if self.log.exists() else ""
 
 
+@dataclass(frozen=True)
+class Sweep:
+    process: "subprocess.Popen[bytes]"
+    output: IO[bytes]  # a file, since it is read only at the end and a site's prolog may print more than a pipe holds
+
+    def succeeded(self) -> bool:
+        with self.process, self.output:
+            self.output.seek(0)
+            return SWEPT.encode() in self.output.read()
+
+
 @dataclass
 class Steps:
     host: Host
@@ -50,54 +64,57 @@ class Steps:
     live: list[Step] = field(default_factory=list)
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
-    def reuse(self, job: Record) -> Step | None:
+    def reuse(self, job: RunJob) -> Step | None:
         """The step that already serves the job's share, or an idle one of the same size."""
-        wanted = [(part.node, part.size) for part in _parts(job)], job["launched"]
-        serving = (step for step in self.live if step.share == job["share"] and not step.retired)
+        wanted = [(part.node, part.size) for part in job.layout.parts], job.layout.launched
+        serving = (step for step in self.live if step.share == job.share and not step.retired)
         alike = (s for s in self.live if s.idle and ([(p.node, p.size) for p in s.parts], s.launched) == wanted)
         if step := next(itertools.chain(serving, alike), None):
-            step.share = job["share"]
+            step.share = job.share
         return step
 
-    def make_room(self, jobs: Iterable[Record]) -> None:
+    def make_room(self, jobs: Iterable[RunJob]) -> None:
         """An idle step still holds its share, so retire as many as are in the way."""
-        wanted = [part for job in {job["share"]: job for job in jobs}.values() for part in _parts(job)]
+        wanted = [part for job in {job.share: job for job in jobs}.values() for part in job.layout.parts]
         for step in sorted((step for step in self.live if step.idle), key=lambda s: s.parts[0].size, reverse=True):
             free = self._free([*wanted, *(part for s in self.live if not s.retired for part in s.parts)])
             if any(left < 0 < held for p in step.parts for left, held in zip(free[p.node], p.size, strict=True)):
                 self.retire(step)
 
-    def start(self, job: Record) -> Step | None:
+    def start(self, job: RunJob) -> Step | None:
         """A new step for the job, unless retired ones have yet to exit: Slurm would make it wait."""
-        parts = _parts(job)
+        parts = job.layout.parts
         free = self._free([*parts, *(part for step in self.live for part in step.parts)])
         if any(min(free[part.node]) < 0 for part in parts):
             return None
         if self.tokens is not None:
-            parts = [part._replace(devices=self._free_tokens(part.node)[: part.gpus]) for part in parts]
+            parts = tuple(replace(part, devices=self._free_tokens(part.node)[: part.gpus]) for part in parts)
         number = next(self._numbers)
         mark, log = (
             f"{self.host.config.run}/{self.folder.path.name}/{number}",
             self.folder.path / f"step-{number}.log",
         )
         command = ["env", f"{STEP}={mark}", *_python("worker"), str(self.folder.path)]
-        host, where = self.host, (parts[0], safe_name(job["rule"]))
-        prefix = host.launcher_command(*where) if job["launched"] else host.step_command(*where, overlap=False)
-        process = self._spawn([*prefix, *command], log)
+        host, where = self.host, (parts[0], safe_name(job.rule))
+        prefix = host.launcher_command(*where) if job.layout.launched else host.step_command(*where, overlap=False)
+        process = self._spawn([*prefix, *command], subprocess.PIPE, log)
         assert process.stdin and process.stdout
-        channel = Channel(process.stdout.fileno(), process.stdin.fileno())
-        step = Step(mark, parts, job["launched"], process, channel, log, job["share"])
+        channel = Channel[ToWorker, FromWorker](
+            process.stdout.fileno(), process.stdin.fileno(), FromWorker, is_parent=True
+        )
+        step = Step(mark, parts, job.layout.launched, process, channel, log, job.share)
         self.live.append(step)
         return step
 
-    def start_sweeper(self, step: Step) -> "subprocess.Popen[bytes]":
+    def sweep(self, step: Step) -> Sweep:
         """Always through the scheduler, so that it fails if the node is lost and the job is not blamed."""
         prefix = self.host.step_command(step.parts[0], "sweep", overlap=True)
-        return self._spawn([*prefix, *_python("sweeper"), step.mark], step.log)
+        output = tempfile.TemporaryFile()  # noqa: SIM115
+        return Sweep(self._spawn([*prefix, *_python("sweeper"), step.mark], output, step.log), output)
 
     def retire(self, step: Step) -> None:
         assert step.process.stdin
-        step.retired = True
+        step.retired, step.channel.unsent = True, b""
         step.process.stdin.close()
 
     def remove(self, step: Step) -> None:
@@ -109,10 +126,10 @@ class Steps:
             print(f"Step {step.mark}: {words}", flush=True)
         step.log.unlink(missing_ok=True)
 
-    def _spawn(self, argv: list[str], log: Path) -> "subprocess.Popen[bytes]":
+    def _spawn(self, argv: list[str], output: int | IO[bytes], log: Path) -> "subprocess.Popen[bytes]":
         with log.open("ab") as errors:
             environ = self.host.step_environment(os.environ)
-            return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environ)
+            return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=errors, env=environ)
 
     def _free(self, taken: Sequence[Part]) -> dict[str, Size]:
         free = {node.name: node.size for node in self.grant.nodes}
@@ -120,14 +137,10 @@ class Steps:
             free[part.node] = free[part.node].minus(part.size)
         return free
 
-    def _free_tokens(self, node: str) -> list[str]:
+    def _free_tokens(self, node: str) -> tuple[str, ...]:
         assert self.tokens
         taken = {t for step in self.live for part in step.parts if part.node == node for t in part.devices or ()}
-        return [token for token in self.tokens[node] if token not in taken]
-
-
-def _parts(job: Record) -> list[Part]:
-    return [Part(*part) for part in job["parts"]]
+        return tuple(token for token in self.tokens[node] if token not in taken)
 
 
 def _python(module: str) -> list[str]:

@@ -1,6 +1,5 @@
 """One process for each job: sets up its environment, supervises it and reports how it went."""
 
-import json
 import os
 import re
 import shutil
@@ -12,49 +11,52 @@ from pathlib import Path
 from typing import NoReturn
 
 from snakemake_gpu_executor.agent import interpreter
-from snakemake_gpu_executor.agent.launch import SHARE, TaskFolder, layout_of
+from snakemake_gpu_executor.agent.channel import Channel
+from snakemake_gpu_executor.agent.launch import SHARE, TaskFolder
 from snakemake_gpu_executor.agent.process_tree import FENCE_POLL, ProcessTree
-from snakemake_gpu_executor.agent.processes import Channel
 from snakemake_gpu_executor.agent.scratch import Scratch
 from snakemake_gpu_executor.agent.usage import Usage
-from snakemake_gpu_executor.protocol import mailbox, visibility
+from snakemake_gpu_executor.model.job import Device
+from snakemake_gpu_executor.protocol import codec, mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.mailbox import Record
+from snakemake_gpu_executor.protocol.messages import Exited, FromSupervisor, JobShare, Kill, Order, RunJob, Started
 from snakemake_gpu_executor.schedulers import devices
-from snakemake_gpu_executor.schedulers.base import Host
+from snakemake_gpu_executor.schedulers.host import Host
 
 LOG_TAIL = 1 << 16
 
 
 class Supervisor:
-    def __init__(self, job: Record, worker: Channel, host: Host, folder: AllocationFolder) -> None:
+    def __init__(
+        self, job: RunJob, worker: Channel[FromSupervisor, Order], host: Host, folder: AllocationFolder
+    ) -> None:
         self._job, self._worker, self._host, self._folder = job, worker, host, folder
-        self._layout = layout_of(job)
+        self._layout = job.layout
         part = self._layout.parts[0]
         self._tokens = list((devices.visible(os.environ) or []) if part.devices is None else part.devices)
-        if job["launched"] and part.devices is None:
+        if job.layout.launched and part.devices is None:
             self._tokens = []  # the tasks' step will hold them
         self._tree = ProcessTree(folder.fence)
         self._scratch = Scratch()
-        self._tasks = TaskFolder(folder.path / f"tasks-{job['id']}") if job["launched"] else None
-        self._usage = Usage(self._tokens, shares_gpu=bool(job["fraction"]))
+        self._tasks = TaskFolder(folder.path / f"tasks-{job.id}") if job.layout.launched else None
+        self._usage = Usage(self._tokens, shares_gpu=bool(job.layout.fraction))
 
     def run(self) -> NoReturn:
         job, node = self._job, self._layout.parts[0].node
         if self._tasks:
             self._tasks.create()
         environ = self._environment()
-        held = [(node, device) for device in self._host.node_wide(self._tokens)]
+        held = tuple((node, device) for device in self._host.node_wide(self._tokens))
         began = time.monotonic()
-        self._worker.send(type="started", job=job["key"], devices=held, step=self._host.step_id())
+        self._worker.send(Started(job.job, held, self._host.step_id()))
         if (pid := os.fork()) == 0:
             self._tree.wakeup.close()
             os.close(self._worker.read_end)
             os.close(self._scratch.lock)
-            interpreter.run(job, environ)
+            interpreter.run(job.command, job.log, environ)
         try:
             code = self._tree.wait(pid, self._orders)
-            self._worker.send(type="ended", job=job["key"], **self._report(code, time.monotonic() - began, held))
+            self._worker.send(self._report(code, time.monotonic() - began, held))
         except Exception:
             traceback.print_exc()
         os._exit(0)  # an orderly exit would tear down all of Snakemake's modules, for nothing
@@ -65,45 +67,46 @@ class Supervisor:
         # A gres such as `shard` brings its own device, and some sites set no variable at all.
         if self._tokens or self._tasks or not (part.gpus or self._host.config.other_gres):
             devices.narrow(environ, self._tokens)
-        if job["fraction"]:
-            devices.share_memory(environ, job["fraction"])
-        devices.export(environ, {"SNAKEMAKE_GPU_JOB_ID": job["id"], "SNAKEMAKE_GPU_NODE": part.node})
-        share = {name: job[name] for name in ("parts", "cpus_per_task", "gpus_per_task")}
-        tasks = self._tasks and str(self._tasks.path)
-        environ[SHARE] = json.dumps(share | {"allocation": str(self._folder.path), "tasks": tasks})
+        if job.layout.fraction:
+            devices.share_memory(environ, job.layout.fraction)
+        devices.export(environ, {"SNAKEMAKE_GPU_JOB_ID": job.id, "SNAKEMAKE_GPU_NODE": part.node})
+        tasks = str(self._tasks.path) if self._tasks else None
+        environ[SHARE] = codec.encode(JobShare(job.job, job.layout, str(self._folder.path), tasks)).decode().strip()
         environ["TMPDIR"] = str(self._scratch.path)
         if not shutil.which("snakemake-gpu"):
             environ["PATH"] = os.pathsep.join([environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
         return environ
 
-    def _orders(self) -> list[Record]:
-        orders: list[Record] = []
-        if self._worker.read_end in self._tree.wakeup.wait([self._worker.read_end], FENCE_POLL / 2):
+    def _orders(self) -> list[Order]:
+        orders: list[Order] = []
+        if self._tree.wakeup.wait([self._worker], FENCE_POLL / 2):
             orders = self._worker.receive()
             if self._worker.closed:
-                orders.append({"type": "kill"})
+                orders.append(Kill(self._job.job))
         if self._tasks and orders:
             mailbox.append(self._tasks.orders, *orders)
         self._usage.sample()
         return orders
 
-    def _report(self, code: int, seconds: float, held: list[tuple[str, str]]) -> Record:
+    def _report(self, code: int, seconds: float, held: tuple[Device, ...]) -> Exited:
+        job, tasks, was_ended = self._job, self._tasks, self._tree.ending
         self._scratch.remove()
-        report = {
-            "code": code and _command_exit_code(Path(self._job["log"]), code),
-            "seconds": round(seconds, 3),
-            "devices": held,
-            "ending": self._tree.ending,
-            "out_of_memory": bool(code) and self._usage.ran_out_of_memory(),
-            "usage": self._usage.summary(),
-            "outputs": visibility.stamps(self._job["outputs"]),
-        }
-        if self._tasks:
-            self._tasks.end_tasks()
-            report |= {"devices": self._tasks.devices() or held, "launches": len(self._tasks.reports())}
-            report["allocation_ending"] = bool(code) and not self._tree.ending and self._host.is_ending()
-            del report["usage"]  # the tasks ran out of our sight
-            shutil.rmtree(self._tasks.path, ignore_errors=True)
+        if tasks:
+            tasks.end_tasks(job.job)
+        report = Exited(
+            job=job.job,
+            code=code and _command_exit_code(Path(job.log), code),
+            seconds=round(seconds, 3),
+            devices=(tasks and tasks.devices()) or held,
+            was_ended=was_ended,
+            allocation_is_ending=bool(tasks and code) and not was_ended and self._host.is_ending(),
+            out_of_memory=bool(code) and self._usage.ran_out_of_memory(),
+            usage={} if tasks else self._usage.summary(),  # tasks run out of our sight
+            outputs=visibility.stamps(job.command.outputs),
+            launched_tasks=len(tasks.reports()) if tasks else None,
+        )
+        if tasks:
+            shutil.rmtree(tasks.path, ignore_errors=True)
         return report
 
 

@@ -8,6 +8,7 @@ import psutil
 from snakemake_gpu_executor.agent import processes, scratch
 
 STEP = "SNAKEMAKE_GPU_STEP"  # marks a worker, and everything that it starts
+SWEPT = "swept"
 
 
 def _left_by(step: str) -> list[psutil.Process]:
@@ -21,4 +22,4 @@ def _left_by(step: str) -> list[psutil.Process]:
 if __name__ == "__main__":
     processes.end_all(lambda: _left_by(sys.argv[1]))
     scratch.sweep()
-    print("swept")
+    print(SWEPT)

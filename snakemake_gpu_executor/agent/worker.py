@@ -3,63 +3,67 @@
 import os
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from snakemake_gpu_executor.agent import interpreter, processes, scratch
-from snakemake_gpu_executor.agent.processes import Channel, Wakeup
+from snakemake_gpu_executor.agent.channel import Channel
+from snakemake_gpu_executor.agent.processes import Wakeup
 from snakemake_gpu_executor.agent.supervisor import Supervisor
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.protocol import messages
+from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.mailbox import Record
+from snakemake_gpu_executor.protocol.messages import FromSupervisor, FromWorker, Order, RunJob, ToWorker
 from snakemake_gpu_executor.schedulers import host_for
-from snakemake_gpu_executor.schedulers.base import AgentConfig
 
 
 class Worker:
     def __init__(self, folder: AllocationFolder) -> None:
         self._folder = folder
-        self._config = AgentConfig.read(folder.config)
-        self._agent = Channel(os.dup(0), os.dup(1))
+        self._host = host_for(AgentConfig.read(folder.config))
+        self._agent = Channel[FromWorker, ToWorker](os.dup(0), os.dup(1), ToWorker, is_parent=False)
         os.dup2(2, 1)  # whatever an import prints must not reach the agent
         self._wakeup = Wakeup()
-        self._supervisors: dict[str, tuple[int, Channel]] = {}
+        self._supervisors: dict[str, tuple[int, Channel[Order, FromSupervisor]]] = {}
 
     def serve(self) -> None:
         processes.adopt_orphans()
         scratch.sweep()
-        if not self._config.fresh_steps:
+        if not self._host.config.fresh_steps:
             interpreter.preload()
-        self._agent.send(type="ready")
+        self._agent.send(messages.Ready())
         has_said_so = False
         while self._supervisors or not (self._agent.closed or self._wakeup.ending):
-            channels = [channel for _, channel in self._supervisors.values()] + [self._agent] * (not self._agent.closed)
-            ready = self._wakeup.wait((channel.read_end for channel in channels), None)
+            channels = [channel for _, channel in self._supervisors.values()]
+            ready = self._wakeup.wait([*channels, *[self._agent] * (not self._agent.closed)], None)
             if self._wakeup.ending and not has_said_so:
                 has_said_so = True
-                self._agent.send(type="ending")
-                self._tell_all("terminate")
-            for key, (_, channel) in list(self._supervisors.items()):
-                if channel.read_end in ready:
-                    self._hear_supervisor(key, channel)
-            if self._agent.read_end in ready:
+                self._agent.send(messages.Signalled())
+                self._tell_all(messages.Terminate)
+            for job, (_, channel) in list(self._supervisors.items()):
+                if channel in ready:
+                    self._hear_supervisor(job, channel)
+            if self._agent in ready:
                 self._hear_agent()
             processes.reap()
 
-    def _tell_all(self, order: str) -> None:
-        for _, channel in self._supervisors.values():
-            channel.send(type=order)
+    def _tell_all(self, order: Callable[[str], Order]) -> None:
+        for job, (_, channel) in self._supervisors.items():
+            channel.send(order(job))
 
     def _hear_agent(self) -> None:
         for order in self._agent.receive():
-            if order["type"] == "run":
+            if isinstance(order, RunJob):
                 self._start(order)
-            elif order["job"] in self._supervisors:
-                self._supervisors[order["job"]][1].send(**order)
+            elif order.job in self._supervisors:
+                self._supervisors[order.job][1].send(order)
         if self._agent.closed:
-            self._tell_all("kill")
+            self._tell_all(messages.Kill)
 
-    def _start(self, job: Record) -> None:
+    def _start(self, order: RunJob) -> None:
         ours, theirs = (end.detach() for end in socket.socketpair())
         if (pid := os.fork()) == 0:
             os.setsid()
@@ -67,22 +71,22 @@ class Worker:
             others = [channel.read_end for _, channel in self._supervisors.values()]
             for descriptor in (ours, self._agent.read_end, self._agent.write_end, *others):
                 os.close(descriptor)
-            Supervisor(job, Channel(theirs, theirs), host_for(self._config), self._folder).run()
+            Supervisor(order, Channel(theirs, theirs, Order, is_parent=False), self._host, self._folder).run()
         os.close(theirs)
-        self._supervisors[job["key"]] = pid, Channel(ours, ours)
+        self._supervisors[order.job] = pid, Channel(ours, ours, FromSupervisor, is_parent=True)
 
-    def _hear_supervisor(self, key: str, channel: Channel) -> None:
-        records = channel.receive()
-        has_ended = any(record["type"] == "ended" for record in records)
-        if has_ended or channel.closed:
-            del self._supervisors[key]
+    def _hear_supervisor(self, job: str, channel: Channel[Order, FromSupervisor]) -> None:
+        reports: list[FromWorker] = [*channel.receive()]
+        has_exited = any(isinstance(report, messages.Exited) for report in reports)
+        if has_exited or channel.closed:
+            del self._supervisors[job]
             os.close(channel.read_end)
-        if channel.closed and not has_ended:
+        if channel.closed and not has_exited:
             processes.end_all(self._strays)
             scratch.sweep()
-            records.append({"type": "crashed", "job": key})
-        for record in records:
-            self._agent.send(**record)
+            reports.append(messages.Crashed(job))
+        for report in reports:
+            self._agent.send(report)
 
     def _strays(self) -> list[psutil.Process]:
         """What a dead supervisor left to us."""
@@ -98,5 +102,8 @@ def _is_below(process: psutil.Process, ancestors: set[int]) -> bool:
 
 
 if __name__ == "__main__":
-    Worker(AllocationFolder(Path(sys.argv[1]))).serve()
+    try:
+        Worker(AllocationFolder(Path(sys.argv[1]))).serve()
+    except GpuError as error:
+        sys.exit(str(error))
     os._exit(0)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.schedulers.settings import CHOICES
 
 # Everything after these belongs to another program.
 PASS_THROUGH = ("launch", "plan")
@@ -38,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         "Show the allocations that would be requested now. Takes Snakemake's arguments; submits nothing.",
     )
     doctor = add("doctor", "Show the scheduler, partitions and GPUs found, and suggest a profile.")
-    doctor.add_argument("--backend", choices=["auto", "slurm", "lsf", "local"], default="auto")
+    doctor.add_argument("--backend", choices=CHOICES, default="auto")
     doctor.add_argument("--submit", action="store_true", help="check on a real allocation that packing works")
     doctor.add_argument("rest", nargs="*", metavar="-- ARGUMENT", help="Snakemake's arguments for that check")
     add("launch", "In a rule's command: run CMD once for each of the job's tasks.", json=False).add_argument("CMD")

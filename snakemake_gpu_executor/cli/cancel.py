@@ -1,17 +1,18 @@
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.runtime import housekeeping
 
 
 def main(arguments: Namespace) -> int:
     cancelled, live, lines = [], [], []
-    for record in (RunRecord(run) for run in common.runs(arguments) if not (run.path / housekeeping.SETTLED).exists()):
+    for record in (
+        common.read(run) for run in common.runs(arguments) if not (run.path / housekeeping.SETTLED).exists()
+    ):
         name = record.folder.name
         if record.is_alive():
             live.append(name)
-            where = f"process {record.header['pid']} on {record.header['host']}"
+            where = f"process {record.header.pid} on {record.header.host}"
             lines.append(f"Run {name} is live, so it was left alone. To cancel it, interrupt Snakemake ({where}).")
         elif record.unended():
             for allocation in housekeeping.cancel(record):

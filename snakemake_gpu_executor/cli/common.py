@@ -1,5 +1,6 @@
 """Finding a run, and printing: with Rich on a terminal, as plain text in a pipe."""
 
+import functools
 import json
 import sys
 import time
@@ -11,8 +12,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from snakemake_gpu_executor.journal.reader import RunRecord, printable
+from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.units import printable
 from snakemake_gpu_executor.protocol.folders import RunFolder, runs_in
 
 STYLES = {"running": "green", "succeeded": "green", "pending": "yellow", "waiting": "yellow", "failed": "red"}
@@ -29,6 +31,18 @@ def runs(arguments: Namespace) -> list[RunFolder]:
     if matching := [run for run in found if run.name.startswith(arguments.run or "")]:
         return matching
     raise GpuError(f"There is no run {arguments.run}. The latest are {', '.join(run.name for run in found[-5:])}.")
+
+
+def read(run: RunFolder) -> RunRecord:
+    record = RunRecord(run)
+    if record.left_out:
+        _warn_once(record.left_out)
+    return record
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    print(f"snakemake-gpu: {text}", file=sys.stderr)
 
 
 def condition(record: RunRecord) -> tuple[str, float]:

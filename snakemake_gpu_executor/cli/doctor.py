@@ -15,26 +15,26 @@ from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.site import UNLIMITED, Partition
 from snakemake_gpu_executor.model.units import format_duration
-from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.protocol.folders import runs_in
-from snakemake_gpu_executor.runtime import site
-from snakemake_gpu_executor.schedulers import devices
+from snakemake_gpu_executor.runtime.site import Site
+from snakemake_gpu_executor.schedulers.backend import Backend
+from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 
 
 def main(arguments: Namespace) -> int:
-    settings = ExecutorSettings(backend=arguments.backend)
-    name, why = site.choose(settings)
-    scheduler = site.create(name, settings).scheduler
+    site = Site(SchedulerSettings(backend=arguments.backend), warn=lambda text: print(text, file=sys.stderr))
+    backend, name, why, scheduler = site.backend, site.backend.name, site.why, site.scheduler
     partitions = scheduler.partitions(SubmitOptions())
     nodes = [_nodes(partition, index) for partition in partitions for index in range(len(partition.nodes))]
-    profile = _profile(name, partitions)
+    profile = _profile(backend, partitions)
     data: dict[str, Any] = {"backend": name, "version": scheduler.version(), "nodes": nodes, "profile": profile}
     blocks: list[Block] = [f"Backend: {name} ({why}). {data['version']}".strip()]
-    if name == "local":
-        data["gpus"] = devices.detect()
-        blocks += [f"GPU {index}: {model}" for index, model in data["gpus"].items()]
+    if (gpus := backend.gpus_here()) is not None:
+        data["gpus"] = gpus
+        blocks += [f"GPU {index}: {model}" for index, model in gpus.items()]
     if not any(row["gpus"] for row in nodes):
-        blocks.append(f"A GPU rule cannot run yet: {site.NO_GPUS.get(name, 'no partition has GPUs.')}")
+        blocks.append(f"A GPU rule cannot run yet: {backend.without_gpus or 'no partition has GPUs.'}")
     rows = [[*list(row.values())[:-2], format_duration(row["max_seconds"] or math.inf), row["notes"]] for row in nodes]
     blocks.append(Table(("partition", "nodes", "GPUs", "CPUs", "MB", "time limit", "notes"), rows))
     blocks += ["", "A profile to start from, as profiles/default/config.yaml:", "", profile]
@@ -62,17 +62,11 @@ def _nodes(partition: Partition, index: int) -> dict[str, Any]:
     }
 
 
-def _profile(name: str, partitions: Sequence[Partition]) -> str:
+def _profile(backend: Backend, partitions: Sequence[Partition]) -> str:
     gpus = {node: kind.gpu_count() for p in partitions if not p.closed for kind in p.nodes for node in kind.names}
     # More jobs than GPUs, so that the next is always at hand.
-    lines = ["executor: gpu", f"gpu-backend: {name}", f"jobs: {min(max(100, 4 * sum(gpus.values())), 2000)}"]
-    if name == "lsf" and not any(gpus.values()):
-        lines.append("gpu-gpus-per-node: 4  # set this to what a host has")
-    if name != "local":
-        account = "slurm_account" if name == "slurm" else "lsf_project"
-        lines += ["# If your site needs one:", "# default-resources:", f"#   {account}: NAME"]
-        lines.append("#   mem_mb: 0  # or Snakemake would now give most jobs 1000 MB")
-    return "\n".join(lines) + "\n"
+    lines = ["executor: gpu", f"gpu-backend: {backend.name}", f"jobs: {min(max(100, 4 * sum(gpus.values())), 2000)}"]
+    return "\n".join([*lines, *backend.profile_lines(any(gpus.values()))]) + "\n"
 
 
 def _check(name: str, extra: list[str]) -> dict[str, Any]:
@@ -96,5 +90,11 @@ def _check(name: str, extra: list[str]) -> dict[str, Any]:
     findings = [f"{'OK' if ok else 'PROBLEM'}: two concurrent steps held {where}."]
     if ok and seen[0] == seen[1]:
         findings.append("Both saw their GPU under the same number, as they do where devices are confined.")
-    findings.append(f"OK: the mailbox works; a round trip took {1000 * record.round_trips[0]:.0f} ms.")
-    return {"ok": ok, "devices": held, "round_trip_seconds": record.round_trips[0], "findings": findings}
+    seconds = record.round_trips[0]
+    if is_slow := seconds > messages.SLOW_ROUND_TRIP:
+        findings.append(
+            f"PROBLEM: a round trip through the mailbox took {format_duration(seconds)}. {messages.WHY_SLOW}"
+        )
+    else:
+        findings.append(f"OK: the mailbox works; a round trip took {1000 * seconds:.0f} ms.")
+    return {"ok": ok and not is_slow, "devices": held, "round_trip_seconds": seconds, "findings": findings}

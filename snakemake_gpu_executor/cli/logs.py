@@ -30,7 +30,7 @@ def _find(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
     """The latest attempt, in the latest run that has such a job."""
     name, *pairs = arguments.job
     for run in reversed(common.runs(arguments)):
-        record = RunRecord(run)
+        record = common.read(run)
         matches = {
             job.jobid: job
             for job in record.jobs.values()

@@ -2,12 +2,11 @@ from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.journal import yardstick
-from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.report import page, rules
 
 
 def main(arguments: Namespace) -> int:
-    record = RunRecord(common.runs(arguments)[-1])
+    record = common.read(common.runs(arguments)[-1])
     state, now = common.condition(record)
     by_rule = rules.summarise(record, now)
     arguments.output.write_text(page.render(record, state, now, by_rule), encoding="utf-8")

@@ -7,7 +7,8 @@ from rich.live import Live
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
-from snakemake_gpu_executor.journal.reader import JobRecord, RunRecord, describe_devices
+from snakemake_gpu_executor.journal.reader import JobRecord, RunRecord
+from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.runtime import housekeeping
@@ -35,7 +36,7 @@ def main(arguments: Namespace) -> int:
 
 
 def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Block]]:
-    record = RunRecord(run)
+    record = common.read(run)
     state, now = common.condition(record)
     # A dead run's journal has stopped, so the scheduler is asked what is left.
     orphans = [a.number for a in housekeeping.survivors(record)] if state != "live" else []
@@ -57,7 +58,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
     jobs = [_job(job, state, now, why) for job in record.jobs.values()]
     data = {"run": run.name, "state": state, "allocations": allocations, "jobs": jobs, "totals": record.totals(now)}
 
-    blocks: list[Block] = [f"Run {run.name} ({record.header.get('backend')}) is {state}.", *record.summary(now)]
+    blocks: list[Block] = [f"Run {run.name} ({record.header.backend}) is {state}.", *record.summary(now)]
     if orphans:
         blocks.append("It left allocations behind. `snakemake-gpu cancel` removes them.")
     everything = everything or (state != "live" and len(jobs) <= MOST_ROWS)
@@ -123,6 +124,6 @@ def _why_jobs_wait(record: RunRecord) -> str:
         first = pending[0]
         return f"allocation {first.number} is pending" + f" ({first.reason})" * bool(first.reason)
     latest_request = max((a.requested for a in record.allocations.values() if a.job_id), default=0.0)
-    if record.holdups and record.holdups[-1][0] > latest_request - 1:
-        return record.holdups[-1][1]
+    if record.holdups and record.holdups[-1].time > latest_request - 1:
+        return record.holdups[-1].text
     return "no share is free"

@@ -1,4 +1,4 @@
-"""Everything that we read or change of Snakemake's private state. Tests pin each use."""
+"""What we read or change of a running Snakemake beyond the plugin interface. Tests pin each use."""
 
 import os
 import re
@@ -6,8 +6,31 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from snakemake import cli
+from snakemake.common.configfile import load_configfile
+from snakemake.io import is_flagged
+
 GPU_RESOURCES = ("gpus", "gpu", "nvidia_gpu")
 PACE_RESOURCES = (*GPU_RESOURCES, "gpus_per_task", "gpus_per_node", "tasks", "_cores")
+
+
+def parse_arguments(words: list[str]) -> tuple[Any, Any]:
+    """Snakemake's parser, and what it makes of a command line and its profile."""
+    parser, arguments = cli.parse_args(words)
+    return parser, arguments
+
+
+def run_command_line(parser: Any, arguments: Any) -> None:
+    cli.args_to_api(arguments, parser)
+
+
+def read_config(path: Path) -> Any:
+    return load_configfile(path)
+
+
+def is_plain_file(path: Any) -> bool:
+    """Snakemake fetches and checks what is in storage, and pipes exist only within their group."""
+    return not (getattr(path, "is_storage", False) or is_flagged(path, "pipe") or is_flagged(path, "service"))
 
 
 def is_stopping(workflow: Any) -> bool:
@@ -26,6 +49,10 @@ def take_back(workflow: Any, job: Any, as_failed: bool) -> None:
             scheduler._errors = True
             scheduler.failed.add(job)
         scheduler._open_jobs.release()
+
+
+def abort(workflow: Any, error: Exception) -> None:
+    workflow.scheduler.executor_error_callback(error)
 
 
 def limit_in_force(workflow: Any) -> str | None:

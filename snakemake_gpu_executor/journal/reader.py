@@ -4,14 +4,15 @@ import math
 import socket
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, assert_never
 
 import psutil
 
-from snakemake_gpu_executor.journal import writer
+from snakemake_gpu_executor.journal import events
+from snakemake_gpu_executor.model.job import Device, label
 from snakemake_gpu_executor.model.units import plural
+from snakemake_gpu_executor.protocol import codec, mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import RunFolder
-from snakemake_gpu_executor.protocol.mailbox import Record
 
 PULSE = 2.0  # how often a live run adds to its pulse file
 
@@ -40,6 +41,22 @@ class AllocationRecord:
     def held_until(self, now: float) -> float:
         return self.released or self.ended or now
 
+    def apply(self, event: events.OfAllocation, at: float) -> None:
+        match event:
+            case events.Submitted():
+                self.job_id = event.job_id
+            case events.Pending():
+                self.reason = event.reason
+            case events.Granted():
+                self.job_id, self.nodes, self.reason = event.job_id, event.nodes, ""
+                self.started, self.expires = at, event.seconds_left and at + event.seconds_left
+            case events.Released():
+                self.released, self.reason = self.released or at, event.reason
+            case events.Ended() | events.Cancelled():
+                self.ended, self.reason = at, event.reason or self.reason
+            case _:
+                assert_never(event)
+
 
 @dataclass
 class Start:
@@ -52,7 +69,7 @@ class Start:
     began: float | None = None
     ended: float | None = None
     step: str = ""
-    devices: list[tuple[str, str]] = field(default_factory=list)
+    devices: tuple[Device, ...] = ()
     outcome: str | None = None
     cause: str = ""
     usage: dict[str, float] = field(default_factory=dict)
@@ -61,70 +78,63 @@ class Start:
         return 0.0 if self.began is None else (self.ended or now) - self.began
 
 
-@dataclass
 class JobRecord:
-    key: str
-    jobid: str
-    rule: str
-    wildcards: dict[str, str]
-    attempt: int
-    gpus: float
-    tasks: int
-    cpus: int
-    mem_mb: int | None
-    runtime: float | None
-    queued: float
-    gpus_alone: int  # what an allocation of its own would be billed for
-    state: str = "waiting"  # or starting, running, succeeded, failed, rejected, withdrawn
-    cause: str = ""
-    starts: list[Start] = field(default_factory=list)
+    def __init__(self, event: events.Job) -> None:
+        self.key, self.jobid, self.attempt, self.queued = event.job, event.jobid, event.attempt, event.time
+        self.rule, self.wildcards, self.label = event.rule, event.wildcards, label(event.rule, event.wildcards)
+        self.gpus, self.mem_mb, self.runtime = event.gpus, event.mem_mb, event.runtime
+        self.gpus_alone = math.ceil(event.gpus) if event.gpus_alone is None else event.gpus_alone
+        self.state = "waiting"  # or starting, running, succeeded, failed, rejected, withdrawn
+        self.cause = ""
+        self.starts: list[Start] = []
 
-    @property
-    def label(self) -> str:
-        return label(self.rule, self.wildcards)
-
-
-def label(rule: str, wildcards: dict[str, str]) -> str:
-    text = ", ".join(f"{name}={value}" for name, value in wildcards.items())
-    return printable(f"{rule} ({text})" if text else rule)
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, so that a wildcard cannot forge a line or steer a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def describe_devices(devices: list[tuple[str, str]], nodes: list[str]) -> str:
-    by_node = {node: [device for where, device in devices if where == node] for node in nodes}
-    return ", ".join(f"{node} GPU {','.join(ids)}" if ids else node for node, ids in by_node.items())
+    def apply(self, event: events.OfJob) -> None:
+        match event:
+            case events.Placed():
+                self.state = "starting"
+                self.starts.append(Start(event.allocation, event.nodes, event.log, event.time))
+            case events.Running():
+                self.state, start = "running", self.starts[-1]
+                start.began, start.step, start.devices = event.time, event.step, event.devices
+            case events.Done():
+                self.state, self.cause = event.state, event.cause
+                if self.starts and (start := self.starts[-1]).ended is None:
+                    start.outcome, start.cause, start.usage = event.outcome, event.cause, event.usage
+                    start.devices = event.devices or start.devices
+                    # The node's own measure is better than two polls here.
+                    start.ended = start.began + event.seconds if start.began and event.seconds else event.time
+            case _:
+                assert_never(event)
 
 
 class RunRecord:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.header: Record = {}
+        self.header = events.Run("", False, "", 0, 0, False)  # until the journal's first line is written
         self.allocations: dict[int, AllocationRecord] = {}
         self.jobs: dict[str, JobRecord] = {}
-        self.holdups: list[tuple[float, str]] = []
+        self.holdups: list[events.Holdup] = []
         self.round_trips: list[float] = []
-        self.queues: list[Record] = []
+        self.queues: list[events.Queue] = []
         self.finished: float | None = None
         self.last_seen = 0.0
-        for record in writer.read(folder.journal):
-            event, at = record.pop("event"), record.pop("time")
-            if event != "cancelled":
-                self.last_seen = at
-            if apply := getattr(self, f"_on_{event}", None):
-                apply(at, record)
+        self.left_out: str | None = None  # a notice, if a newer release wrote events that this one does not know
+        for line in mailbox.whole_lines(folder.journal):
+            if not self.header.backend:
+                codec.check_format(line, events.FORMAT, folder.journal)
+            try:
+                self._apply(codec.decode(line, events.Event, folder.journal))
+            except codec.NewerRecord as error:
+                self.left_out = f"{error} Until then, such records are left out."
 
     def is_alive(self) -> bool:
         """On another host this takes a few seconds: only a pulse that advances is proof."""
-        if self.finished or not self.header:
+        if self.finished or not self.header.backend:
             return False
-        if self.header["host"] == socket.gethostname():
+        if self.header.host == socket.gethostname():
             try:
-                process = psutil.Process(self.header["pid"])
-                is_same = abs(process.create_time() - self.header["process_started"]) < 2
+                process = psutil.Process(self.header.pid)
+                is_same = abs(process.create_time() - self.header.process_started) < 2
                 return is_same and process.status() != psutil.STATUS_ZOMBIE
             except psutil.Error:
                 return False
@@ -137,6 +147,7 @@ class RunRecord:
         return max(self.last_seen, self.folder.pulse.stat().st_mtime if self.folder.pulse.exists() else 0)
 
     def _pulse(self) -> int:
+        visibility.forget_attributes(self.folder.pulse)
         with self.folder.pulse.open("rb") as file:
             return file.seek(0, 2)
 
@@ -151,7 +162,7 @@ class RunRecord:
         return {
             "jobs": {state: states.count(state) for state in dict.fromkeys(states)},
             "allocations": len(started),
-            "seconds": now - self.header.get("began", now),
+            "seconds": now - min(self.header.time, now),
             "gpu_hours_held": held / 3600,
             "gpu_hours_used": used / 3600,
         }
@@ -166,69 +177,26 @@ class RunRecord:
             f"GPU-hours: {held:.3f} held, {used:.3f} used{share}.",
         ]
 
-    def _on_run(self, at: float, record: Record) -> None:
-        self.header = record | {"began": at}
-
-    def _on_finished(self, at: float, record: Record) -> None:
-        self.finished = at
-
-    def _on_holdup(self, at: float, record: Record) -> None:
-        self.holdups.append((at, record["text"]))
-
-    def _on_round_trip(self, at: float, record: Record) -> None:
-        self.round_trips.append(record["seconds"])
-
-    def _on_queue(self, at: float, record: Record) -> None:
-        self.queues.append(record)
-
-    def _on_requested(self, at: float, record: Record) -> None:
-        number, name, description = record["allocation"], record["name"], record["description"]
-        self.allocations[number] = AllocationRecord(number, name, description, record["gpus"], record["cluster"], at)
-
-    def _on_submitted(self, at: float, record: Record) -> None:
-        self.allocations[record["allocation"]].job_id = record["job_id"]
-
-    def _on_pending(self, at: float, record: Record) -> None:
-        self.allocations[record["allocation"]].reason = record["reason"]
-
-    def _on_granted(self, at: float, record: Record) -> None:
-        allocation, left = self.allocations[record["allocation"]], record["seconds_left"]
-        allocation.job_id, allocation.nodes, allocation.reason = record["job_id"], record["nodes"], ""
-        allocation.started, allocation.expires = at, left and at + left
-
-    def _on_released(self, at: float, record: Record) -> None:
-        allocation = self.allocations[record["allocation"]]
-        allocation.released, allocation.reason = allocation.released or at, record["reason"]
-
-    def _on_ended(self, at: float, record: Record) -> None:
-        allocation = self.allocations[record["allocation"]]
-        allocation.ended, allocation.reason = at, record["reason"] or allocation.reason
-
-    def _on_cancelled(self, at: float, record: Record) -> None:
-        """Written by `snakemake-gpu cancel`, perhaps days after the allocation really ended."""
-        self._on_ended(self.died_at(), record)
-
-    def _on_job(self, at: float, record: Record) -> None:
-        names = ("jobid", "rule", "wildcards", "attempt", "gpus", "tasks", "cpus", "mem_mb", "runtime")
-        given = {name: record[name] for name in names}
-        alone = record.get("gpus_alone", math.ceil(record["gpus"]))
-        self.jobs[record["job"]] = JobRecord(record["job"], queued=at, gpus_alone=alone, **given)
-
-    def _on_placed(self, at: float, record: Record) -> None:
-        job = self.jobs[record["job"]]
-        job.state = "starting"
-        job.starts.append(Start(record["allocation"], record["nodes"], record["log"], at))
-
-    def _on_running(self, at: float, record: Record) -> None:
-        job = self.jobs[record["job"]]
-        job.state, start = "running", job.starts[-1]
-        start.began, start.step, start.devices = at, record["step"], list(map(tuple, record["devices"]))
-
-    def _on_done(self, at: float, record: Record) -> None:
-        job = self.jobs[record["job"]]
-        job.state, job.cause = record["state"], record["cause"]
-        if job.starts and (start := job.starts[-1]).ended is None:
-            start.outcome, start.cause, start.usage = record["outcome"], record["cause"], record["usage"]
-            start.devices = list(map(tuple, record["devices"])) or start.devices
-            # The node's own measure is better than two polls here.
-            start.ended = start.began + record["seconds"] if start.began and record["seconds"] else at
+    def _apply(self, event: events.Event) -> None:
+        if not isinstance(event, events.Cancelled):
+            self.last_seen = event.time
+        match event:
+            case events.Run():
+                self.header = event
+            case events.Requested(number, name, description, gpus, cluster):
+                self.allocations[number] = AllocationRecord(number, name, description, gpus, cluster, event.time)
+            case events.Job():
+                self.jobs[event.job] = JobRecord(event)
+            case events.Queue():
+                self.queues.append(event)
+            case events.Holdup():
+                self.holdups.append(event)
+            case events.RoundTrip(seconds):
+                self.round_trips.append(seconds)
+            case events.Finished():
+                self.finished = event.time
+            case events.Placed() | events.Running() | events.Done():
+                self.jobs[event.job].apply(event)
+            case _:
+                at = self.died_at() if isinstance(event, events.Cancelled) else event.time
+                self.allocations[event.allocation].apply(event, at)

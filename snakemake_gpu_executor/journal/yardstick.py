@@ -24,9 +24,9 @@ def estimate(record: RunRecord, now: float) -> Estimate | None:
     The journal has no DAG, so a job is taken to follow whichever ended last before it was handed over.
     """
     jobs = sorted((job for job in record.jobs.values() if job.starts), key=lambda job: job.queued)
-    if record.header.get("embedded") or not any(job.gpus for job in jobs):
+    if record.header.embedded or not any(job.gpus for job in jobs):
         return None
-    began, waits = record.header["began"], {for_gpus: _wait(record, for_gpus) for for_gpus in (False, True)}
+    began, waits = record.header.time, {for_gpus: _wait(record, for_gpus) for for_gpus in (False, True)}
     most_gpus, most_jobs = _limits(record)
     by_end = sorted(jobs, key=lambda job: job.starts[-1].ended or now)
     real_ends = [job.starts[-1].ended or now for job in by_end]
@@ -65,7 +65,7 @@ def _versus(ours: float, plain: float) -> str:
 
 
 def _wait(record: RunRecord, for_gpus: bool) -> float:
-    waits = [queue["wait"] for queue in record.queues if queue["for_gpus"] == for_gpus and queue["wait"] is not None]
+    waits = [queue.wait for queue in record.queues if queue.for_gpus == for_gpus and queue.wait is not None]
     # Failing that, the shortest is the one least likely to have waited for our own allocations.
     started = (a.started - a.requested for a in record.allocations.values() if a.started is not None)
     return fmean(waits) if waits else min(started, default=0.0)
@@ -73,7 +73,7 @@ def _wait(record: RunRecord, for_gpus: bool) -> float:
 
 def _limits(record: RunRecord) -> tuple[float, float]:
     """The most GPUs and GPU jobs at once. A journal that does not say shows at least what was held together."""
-    if queues := [queue for queue in record.queues if queue["for_gpus"]]:
-        return queues[-1]["most_gpus"], queues[-1]["most_jobs"] or math.inf
+    if queues := [queue for queue in record.queues if queue.for_gpus]:
+        return queues[-1].most_gpus or math.inf, queues[-1].most_jobs or math.inf
     spans = [(a.started, a.held_until(math.inf), a.gpus) for a in record.allocations.values() if a.started is not None]
     return max((sum(g for start, end, g in spans if start <= at < end) for at, _, _ in spans), default=0), math.inf

@@ -35,8 +35,10 @@ class Allocation:
     bulk: float = 1.0  # how many times longer than a plain request it may wait among other users
     stage: Stage = Stage.PLANNED
     stage_since: float = 0.0
-    job_id: str | None = None
+    submitted_at: float = 0.0
+    queued_at: float = 0.0  # the latest time at which it was known not to have started
     status: Status | None = None
+    missing_since: float = math.inf  # from the scheduler's answers
     held_up: bool = False  # our own allocations, or a limit on them, keep it pending
     was_held_up: bool = False  # so its wait says nothing of the queue
     outdated: bool = False  # we have learned more of the site since it was requested
@@ -46,6 +48,7 @@ class Allocation:
     started_at: float | None = None
     ends_at: float = math.inf
     heard_at: float | None = None  # or when the scheduler first called it running
+    lag: float = 0.0  # of a message to its agent and back
     empty_since: float = 0.0
     gpu_idle_since: float | None = None
     placements: int = 0

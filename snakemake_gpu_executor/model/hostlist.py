@@ -1,4 +1,4 @@
-"""Slurm's notation for many names, such as `gpu[01-03,7],login`."""
+"""The notation for many names, such as `gpu[01-03,7],login`."""
 
 import itertools
 import math

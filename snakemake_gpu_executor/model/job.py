@@ -1,55 +1,67 @@
-"""A job, as the pool keeps it and the policy reads it."""
+"""A job: as the plugin describes it once (`JobSpec`), and as the pool keeps it (`Job`)."""
 
 import enum
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from typing import Any
+from typing import Final, NamedTuple
+
+import msgspec
 
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
 from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.model.units import printable
 
 # Lowest first: by priority, GPU jobs before others, then by when the job should have started.
 Rank = tuple[int, bool, float, int]
+Device = tuple[str, str]  # a node, and the id under which it knows the GPU
+Run = tuple[float, float | None]  # how long a job took, and the runtime that it declared
 NOWHERE = NodeSet(SubmitOptions(), None, Size(), frozenset(), 0), Shape((Size(),))
 
 
-@dataclass(frozen=True, eq=False)
 class Kind:
-    """All that the policy knows of a job. `kind_of` gives equal jobs the same object."""
+    """All that the policy knows of a job. `kind_of` gives equal jobs the same object, which is recorded only once."""
 
-    rule: str
-    nodeset: NodeSet
-    shape: Shape
-    runtime: float | None  # as declared
-    remembered: float | None  # how long this very job took in an earlier run
-    priority: int
-    needs_full_time: bool  # no bet on its length may be made
+    def __init__(
+        self,
+        rule: str,
+        nodeset: NodeSet,
+        shape: Shape,
+        runtime: float | None,
+        remembered: float | None,
+        priority: int,
+        needs_full_time: bool,
+    ) -> None:
+        self.rule: Final = rule
+        self.nodeset: Final = nodeset
+        self.shape: Final = _shared_shape(shape)
+        self.runtime: Final = runtime  # as declared
+        self.remembered: Final = remembered  # how long this very job took in an earlier run
+        self.priority: Final = priority
+        self.needs_full_time: Final = needs_full_time  # no bet on its length may be made
+        self.is_local: Final = not nodeset.node_names
+        self.limit: Final = runtime or nodeset.default_time  # what a plain submission would get
+        declared = ("declared", runtime) if runtime else ("seconds", 1.0)
+        # What its length can be told from, best first. The rule's runs show by what factor.
+        self.scales: Final = [("remembered", remembered), declared] if remembered else [declared]
 
-    @cached_property
-    def is_local(self) -> bool:
-        return self.nodeset is NOWHERE[0]
-
-    @cached_property
-    def limit(self) -> float:
-        """The time that a plain submission would get."""
-        return self.runtime or self.nodeset.default_time
-
-    @cached_property
-    def scales(self) -> list[tuple[str, float]]:
-        """What its length can be told from, best first. The rule's runs show by what factor."""
-        declared = ("declared", self.runtime) if self.runtime else ("seconds", 1.0)
-        return [("remembered", self.remembered), declared] if self.remembered else [declared]
+    def but(self, shape: Shape, needs_full_time: bool) -> "Kind":
+        return kind_of(self.rule, (self.nodeset, shape), self.runtime, self.remembered, self.priority, needs_full_time)
 
     def rank(self, ready_at: float, path: float, arrival: int) -> Rank:
         """A later job overtakes only if more work hangs on it than the other has waited longer."""
         return -self.priority, not self.shape.gpus, ready_at - path, arrival
 
 
-@lru_cache(maxsize=1 << 16)
-def _shared_kind(*fields: Any) -> Kind:
-    return Kind(*fields)
+# Never evicted: decisions depend on which objects are the same, and a replay must make the same ones.
+_shared_kind = functools.cache(Kind)
+
+
+@functools.cache
+def _shared_shape(shape: Shape) -> Shape:
+    return shape
 
 
 def kind_of(
@@ -64,12 +76,69 @@ def kind_of(
     return _shared_kind(rule, *fitted, runtime, rounded, priority, needs_full_time)
 
 
+class Fingerprint(NamedTuple):
+    """Digests of all that a runtime depends on, so that a stale one is simply not found."""
+
+    rule: str
+    job: str
+
+
+class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One attempt at a Snakemake job or group."""
+
+    key: str  # Snakemake's job id, a dot and the attempt
+    kind: Kind
+    request: Request
+    members: tuple[int, ...] = ()  # its vertices in the DAG
+    tight_shape: Shape | None = None  # with no more memory than it declares
+    will_retry: bool = False
+    stops_run: bool = False  # if it fails
+    attempt: int = 1
+    wildcards: dict[str, str] = msgspec.field(default_factory=dict)
+    fingerprint: Fingerprint | None = None
+
+    @property
+    def jobid(self) -> str:
+        return self.key.partition(".")[0]
+
+    @property
+    def label(self) -> str:
+        return f"job {self.jobid}, {label(self.kind.rule, self.wildcards)}"
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    spec: JobSpec
+    kind: Kind  # the spec's, until a refusal or an interruption changes it
+    arrival: int
+    ready_at: float
+    rank: Rank = field(init=False)
+    chain: float = 0.0
+    placed_at: float = 0.0
+    started_at: float | None = None
+    share: Share | None = None
+    starts: int = 0
+    interruptions: int = 0
+
+    @property
+    def key(self) -> str:
+        return self.spec.key
+
+    @property
+    def nodeset(self) -> NodeSet:
+        return self.kind.nodeset
+
+    @property
+    def shape(self) -> Shape:
+        return self.kind.shape
+
+
 @dataclass(eq=False, slots=True)
 class Vertex:
-    """A job in the DAG, whether or not Snakemake has handed it over."""
+    """A place in the DAG, whether or not Snakemake has handed its job over."""
 
     number: int
-    kind: Kind  # one that runs nowhere for a local job, or if its needs are not known yet
+    kind: Kind
     needs: tuple[int, ...] = ()
     checkpoint: bool = False
 
@@ -79,34 +148,6 @@ class Vertex:
     handed_over: bool = False
     tail: float = 0.0  # the longest chain of work after it
     chain: float = 0.0  # the part of such work that could follow it in its share without a pause
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    """One attempt at a Snakemake job or group."""
-
-    key: str
-    rule: str
-    request: Request
-    nodeset: NodeSet
-    shape: Shape
-    members: tuple[int, ...] = ()  # its vertices in the dag
-    priority: int = 0
-    will_retry: bool = False
-    stops_run: bool = False  # if it fails
-    remembered: float | None = None
-
-    kind: Kind = field(init=False)
-    rank: Rank = field(init=False)
-    chain: float = 0.0
-    arrival: int = 0
-    ready_at: float = 0.0
-    placed_at: float = 0.0
-    started_at: float | None = None
-    share: Share | None = None
-    starts: int = 0
-    interruptions: int = 0
-    needs_full_time: bool = False
 
 
 Task = Job | Vertex
@@ -119,12 +160,19 @@ class Outcome(enum.StrEnum):
     UNSTARTED = "unstarted"
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a job ended. An agent reports one only when all the job's processes are gone."""
 
     outcome: Outcome
     seconds: float = 0.0
     cause: str = ""
-    devices: tuple[tuple[str, str], ...] = ()  # node and node-wide id
+    devices: tuple[Device, ...] = ()
     parked: bool = False  # the agent keeps the job's step, so that nothing else gets its GPU
+    usage: dict[str, int | float] = msgspec.field(default_factory=dict)
+    outputs: dict[str, float] = msgspec.field(default_factory=dict)  # with their times, as its node sees them
+    launched_tasks: int | None = None  # None unless its command was to start them
+
+
+def label(rule: str, wildcards: Mapping[str, str]) -> str:
+    text = ", ".join(f"{name}={value}" for name, value in wildcards.items())
+    return printable(f"{rule} ({text})" if text else rule)

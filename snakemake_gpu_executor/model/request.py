@@ -6,8 +6,8 @@ from fractions import Fraction
 class SubmitOptions:
     """What the scheduler decides per allocation. Jobs must agree on it to share one."""
 
-    partition: str | None = None  # or LSF queue; may be a comma list
-    account: str | None = None  # or LSF project
+    partition: str | None = None  # or queue; may be a comma list
+    account: str | None = None  # or project
     qos: str | None = None
     reservation: str | None = None
     constraint: str | None = None
@@ -15,8 +15,9 @@ class SubmitOptions:
     gpu_model: str | None = None
     exclude: frozenset[str] = frozenset()
     gres: tuple[str, ...] = ()  # other than GPUs
-    gpu_options: tuple[tuple[str, str], ...] = ()  # keys of LSF's -gpu
-    extra: tuple[str, ...] = ()
+    gpu_options: tuple[tuple[str, str], ...] = ()  # in the back end's own terms
+    extra: tuple[str, ...] = ()  # passed on as they are
+    exclusive: bool = False  # those ask for whole nodes
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,7 +47,7 @@ class Grant:
     seconds_left: float = math.inf
 
 
-class Phase(enum.Enum):
+class Phase(enum.StrEnum):
     PENDING = enum.auto()
     RUNNING = enum.auto()
     SUSPENDED = enum.auto()
@@ -55,7 +55,7 @@ class Phase(enum.Enum):
     ENDED = enum.auto()
 
 
-class Obstacle(enum.Enum):
+class Obstacle(enum.StrEnum):
     """Why an allocation is pending."""
 
     OTHER = enum.auto()
@@ -65,6 +65,14 @@ class Obstacle(enum.Enum):
     NEVER = enum.auto()  # it cannot start as requested
 
 
+class Excess(enum.StrEnum):
+    """What the scheduler's words say that a request has too much of."""
+
+    UNCLEAR = enum.auto()
+    TIME = enum.auto()
+    GPUS = enum.auto()
+
+
 @dataclass(frozen=True)
 class Status:
     job_id: str
@@ -72,12 +80,21 @@ class Status:
     reason: str = ""
     obstacle: Obstacle = Obstacle.OTHER
     taken_away: bool = False  # ended by a person, a preemption or a failing node
+    excess: Excess = Excess.UNCLEAR
 
 
-class Trouble(enum.Enum):
+class Trouble(enum.StrEnum):
     """How a submission failed."""
 
     UNSURE = enum.auto()  # it may have gone through
     QUEUE_FULL = enum.auto()
     WRONG_OPTIONS = enum.auto()  # the account, partition or an option is refused, at any size
-    REFUSED = enum.auto()  # a smaller request might be accepted
+    TOO_LARGE = enum.auto()  # a smaller request might be accepted
+    UNKNOWN = enum.auto()  # it may pass, or be a filter's own words
+
+
+@dataclass(frozen=True)
+class Refusal:
+    trouble: Trouble
+    words: str
+    excess: Excess = Excess.UNCLEAR

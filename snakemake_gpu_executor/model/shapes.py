@@ -66,7 +66,7 @@ class Shape:
 
 @dataclass(frozen=True, eq=False)
 class NodeSet:
-    """Where a job's allocations are requested, and the limits that hold there. Equal ones are one object."""
+    """The nodes that a job's allocations may get, and the limits that hold there. Equal ones are one object."""
 
     options: SubmitOptions  # as declared
     partition: str | None  # as declared, or as chosen
@@ -88,6 +88,12 @@ class NodeSet:
         if self.whole_nodes:
             return self.min_nodes * worth(*self.node._replace(gpus=self.whole_node_gpus))
         return self.min_nodes * (self.node.gpus if self.fixed_gpus else self.min_nodes > 1 and self.node.gpus > 0)
+
+    @cached_property
+    def queue_name(self) -> str:
+        """The same from run to run."""
+        options = self.options
+        return "/".join(part or "" for part in (options.cluster, self.partition, options.qos, *sorted(self.models)))
 
     def width(self, size: Size) -> int:
         return size.gpus if self.node.gpus else size.cpus

@@ -44,3 +44,10 @@ class Terms:
     # Nothing confines CPUs on a workstation, and one with few cores should still fill its GPUs.
     gpu_jobs_first_cpu_free: bool = False
     use_solver: bool = True
+    # What the back end calls these resources, for advice.
+    partition_resource: str = "partition"
+    account_resource: str = "account"
+
+    def in_place(self) -> "Terms":
+        """For an allocation that is already there, to which the limits on new ones mean nothing."""
+        return Terms(embedded=True, max_reruns=self.max_reruns, agent_timeout=self.agent_timeout)

@@ -1,10 +1,10 @@
-"""Times and memory sizes, as people and schedulers write them."""
+"""Times, memory sizes and names, as people and schedulers write them."""
 
 import math
 import re
 
 
-def slurm_seconds(text: str) -> float:
+def clock_seconds(text: str) -> float:
     """Read `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M`, `D-H:M:S` or a word for "no limit"."""
     if text.lower() in ("unlimited", "infinite"):
         return math.inf
@@ -16,10 +16,10 @@ def slurm_seconds(text: str) -> float:
 
 
 def duration_seconds(text: str) -> float:
-    """Read minutes (`90`), a time with a unit (`2h`) or Slurm's notation (`1-12:00:00`)."""
+    """Read minutes (`90`), a time with a unit (`2h`) or on a clock (`1-12:00:00`)."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h|d)", text.strip()):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]]
-    return slurm_seconds(text.strip())
+    return clock_seconds(text.strip())
 
 
 def megabytes(text: str) -> int:
@@ -42,3 +42,8 @@ def format_duration(seconds: float) -> str:
 
 def plural(count: float, noun: str) -> str:
     return f"{count:g} {noun}" + ("" if count == 1 else "s")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a wildcard cannot forge a line or steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""The arguments of the Snakemake that runs one job, as a list."""
+"""The command of the Snakemake that runs one job."""
 
 import ast
 import os
@@ -6,12 +6,13 @@ import re
 import shlex
 from typing import Any
 
-from snakemake.io import is_flagged
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
 from snakemake_gpu_executor.compat import internals
 from snakemake_gpu_executor.plugin.requests import members
+from snakemake_gpu_executor.protocol.messages import Command
 
+FILE_PATIENCE = 60.0  # for how long NFS may remember that a file does not exist
 _LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _WORD = re.compile(rf"""(?P<literal>{_LITERAL})(?=\s|$)|(?P<shell>(?:'[^']*'|"[^"]*"|\S)+)""")
 
@@ -24,11 +25,11 @@ def split(general_arguments: str) -> list[str]:
     ]
 
 
-class Command:
+class Commands:
     def __init__(self, workflow: Any, common_settings: Any) -> None:
         self._workflow = workflow
         factory = workflow.spawned_job_args_factory
-        self.precommand: str = factory.precommand(executor_common_settings=common_settings)
+        self._precommand: str = factory.precommand(executor_common_settings=common_settings)
         caps = [f"{name}={cap}" for name, cap in internals.resource_caps(workflow).items()]
         self._general = [
             *("--snakefile", str(workflow.main_snakefile)),
@@ -41,7 +42,18 @@ class Command:
         ]
         self._shares_files = SharedFSUsage.INPUT_OUTPUT in workflow.storage_settings.shared_fs_usage
 
-    def arguments(self, job: Any) -> list[str]:
+    def of(self, job: Any) -> Command:
+        outputs = (path for member in members(job) for path in member.output)
+        return Command(
+            arguments=tuple(self._arguments(job)),
+            directory=self._workflow.workdir_init,
+            precommand=self._precommand,
+            inputs=self._shared_files(job.get_wait_for_files()),
+            outputs=self._shared_files(outputs),
+            patience=max(self._workflow.execution_settings.latency_wait, FILE_PATIENCE),
+        )
+
+    def _arguments(self, job: Any) -> list[str]:
         rules = sorted(job.rules)
         arguments = [*self._general, "--allowed-rules", *rules, "--attempt", str(job.attempt)]
         if unneeded := [str(path) for path in self._workflow.dag.get_unneeded_temp_files(job)]:
@@ -54,11 +66,8 @@ class Command:
             arguments += ["--force-use-threads", "--scheduler", "greedy", "--max-jobs-per-timespan", "100/0s"]
         return arguments + _targets(members(job))
 
-    def inputs(self, job: Any) -> list[str]:
-        return _plain_files(job.get_wait_for_files()) if self._shares_files else []
-
-    def outputs(self, job: Any) -> list[str]:
-        return _plain_files(path for member in members(job) for path in member.output) if self._shares_files else []
+    def _shared_files(self, paths: Any) -> tuple[str, ...]:
+        return tuple(map(os.path.abspath, filter(internals.is_plain_file, paths))) if self._shares_files else ()
 
 
 def _targets(jobs: list[Any]) -> list[str]:
@@ -71,12 +80,3 @@ def _targets(jobs: list[Any]) -> list[str]:
         else:
             specs.append(f"{job.name}:" + ",".join(f"{name}={value}" for name, value in wildcards.items()))
     return [*["--target-jobs"] * bool(specs), *specs, *["--"] * bool(files), *files]
-
-
-def _plain_files(paths: Any) -> list[str]:
-    """Snakemake fetches and checks what is in storage, and pipes exist only within their group."""
-    return [
-        os.path.abspath(path)
-        for path in paths
-        if not getattr(path, "is_storage", False) and not is_flagged(path, "pipe") and not is_flagged(path, "service")
-    ]

@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.real import RealExecutor
@@ -18,19 +19,18 @@ if TYPE_CHECKING:
     from snakemake_gpu_executor.plugin.session import Session
 
 _STARTED_IN = os.getcwd()  # plugins are imported before --directory takes effect
+# `snakemake-gpu plan` sets this, to look at the built DAG and leave before anything runs.
+PREVIEW: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("preview")
 
 
 class Executor(RealExecutor):
-    # `snakemake-gpu plan` sets this, to look at the built DAG and leave before anything runs.
-    _preview: ClassVar["Callable[[Session, Any], None] | None"] = None
-
     def __post_init__(self) -> None:
         from snakemake_gpu_executor.plugin.session import Session
 
         with _as_workflow_errors():
             self._session = Session(self, _STARTED_IN)
-            if Executor._preview:
-                Executor._preview(self._session, self.workflow)
+            if preview := PREVIEW.get(None):
+                preview(self._session, self.workflow)
             self._session.tidy_up()
 
     def run_jobs(self, jobs: list[Any]) -> None:

@@ -7,8 +7,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from snakemake_gpu_executor.compat import internals
+from snakemake_gpu_executor.model.job import Fingerprint
 from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.runtime.earlier_runs import Keys
 
 
 class Fingerprints:
@@ -16,14 +16,16 @@ class Fingerprints:
         self._config = _without_lists(config)
         self._rules: dict[tuple[str, frozenset[str]], str] = {}
 
-    def of(self, job: Any, nodeset: NodeSet) -> Keys | None:
+    def of(self, job: Any, nodeset: NodeSet) -> Fingerprint | None:
         """None for a group, and for a job whose params cannot be worked out yet."""
         if job.is_group():
             return None
         try:
             if (rule := (job.name, nodeset.models)) not in self._rules:
                 self._rules[rule] = _digest(*rule, self._config, internals.written_as(job.rule))
-            return Keys(self._rules[rule], _digest(self._rules[rule], job.wildcards_dict, internals.own_params(job)))
+            return Fingerprint(
+                self._rules[rule], _digest(self._rules[rule], job.wildcards_dict, internals.own_params(job))
+            )
         except Exception:  # it runs the user's functions, and Snakemake reports their errors where they matter
             return None
 

@@ -4,12 +4,12 @@ import sys
 from collections import Counter
 from typing import Any
 
-from snakemake.cli import args_to_api, parse_args
-
+from snakemake_gpu_executor.compat import internals
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.plugin.executor import Executor
+from snakemake_gpu_executor.plugin.executor import PREVIEW
 from snakemake_gpu_executor.plugin.session import Session
 from snakemake_gpu_executor.pool.actions import Notice
+from snakemake_gpu_executor.pool.events import Event, JobArrived
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.runtime import housekeeping, submissions
 
@@ -23,47 +23,46 @@ class _Planned(BaseException):
 
 def preview(words: list[str]) -> dict[str, Any]:
     sys.argv = ["snakemake", *words]
-    parser, arguments = parse_args(words)
+    parser, arguments = internals.parse_arguments(words)
     if action := next((name for name in _ACTIONS if getattr(arguments, name, None)), None):
         raise GpuError(f"plan changes nothing, so it does not take --{action.replace('_', '-')}. Leave that out.")
     # No lock is taken, so this works beside a live run, and no software is deployed.
     vars(arguments).update(executor="gpu", dryrun=False, nolock=True, rerun_incomplete=True)
     vars(arguments).update(software_deployment_method=set(), use_conda=False, use_apptainer=False)
     arguments.jobs = arguments.jobs or sys.maxsize
-    Executor._preview = _plan
+    hooked = PREVIEW.set(_plan)
     try:
-        args_to_api(arguments, parser)
+        internals.run_command_line(parser, arguments)
     except _Planned as planned:
         return dict(planned.args[0])
     finally:
-        Executor._preview = None
+        PREVIEW.reset(hooked)
     raise GpuError("Snakemake stopped before it had jobs to plan; its message is above.")
 
 
 def _plan(session: Session, workflow: Any) -> None:
-    backend, now, errors = session.backend, 0.0, []
-    pool = Pool(backend.terms, lambda: now, earlier_waits=session.memory.of_queue)
-    pool.foresee(*session.dag.snapshot())
+    site, errors = session.site, []
+    news: list[Event] = [session.dag.snapshot()]
     ready = sorted((job for job in workflow.dag.ready_jobs if not job.is_local), key=lambda job: -job.priority)
     for job in ready[: workflow.nodes]:
         try:
-            pool.add(session.describe(job))
+            news.append(JobArrived(session.describe(job)))
         except GpuError as error:
             errors.append(f"Rule {job.name} cannot run. {error}")
-    now = 1.0
-    notes = [action.text for action in pool.step() if isinstance(action, Notice)]
+    pool = Pool(site.terms, session.earlier.waits)
+    notes = [action.text for action in [*pool.handle(0.0, news), *pool.handle(1.0)] if isinstance(action, Notice)]
     run, allocations = housekeeping.new_folder(), []
     for allocation in pool.state.allocations.values():
-        submission = submissions.describe(allocation, run, backend, {})
+        submission = submissions.describe(allocation.number, allocation.spec, run, site, {})
         allocations.append(
             {
                 "allocation": allocation.number,
-                "request": submissions.in_words(allocation, backend),
+                "request": site.scheduler.in_words(allocation.spec),
                 "gpus": allocation.spec.gpus,
                 "jobs": Counter(kind.rule for kind in allocation.sized_for),
                 "why": allocation.why,
-                "command": backend.scheduler.command(submission),
-                "script": submissions.script(submission, backend.settings.setup),
+                "command": site.scheduler.command(submission),
+                "script": submissions.script(submission, site.settings.setup),
             }
         )
     raise _Planned({"ready": len(ready), "allocations": allocations, "notes": notes, "errors": sorted(set(errors))})

@@ -8,17 +8,22 @@ from typing import Any
 from snakemake_gpu_executor.compat import internals
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
-from snakemake_gpu_executor.resources.parse import KNOWN, near_misses, parse_request
-from snakemake_gpu_executor.runtime.site import Backend
+from snakemake_gpu_executor.resources.parse import near_misses, parse_request
+from snakemake_gpu_executor.runtime.site import Site
 
 
 def members(job: Any) -> list[Any]:
     return [member for level in job.toposorted for member in level] if job.is_group() else [job]
 
 
+def name_of(job: Any) -> str:
+    """A pipe group's own name is random, and like groups should share their estimates."""
+    return "+".join(sorted(job.rules))
+
+
 class Requests:
-    def __init__(self, backend: Backend, caps: dict[str, int], warn_once: Callable[[str], None]) -> None:
-        self._backend, self._caps, self._warn = backend, caps, warn_once
+    def __init__(self, site: Site, caps: dict[str, int], warn_once: Callable[[str], None]) -> None:
+        self._site, self._caps, self._warn = site, caps, warn_once
         self._parsed: dict[tuple[object, ...], Request] = {}
 
     def of(self, job: Any) -> Request:
@@ -32,11 +37,11 @@ class Requests:
                 f"Rule {rule.name}: Snakemake rounds {name}={given} to {job.resources[name]}. The plugin goes by "
                 f'{given}, but {{resources.{name}}} does not. To keep it, make it a string: {name}="{given}".'
             )
-        key = (rule.name, job.threads, *(item for item in resources.items() if item[0] in KNOWN))
+        key = (rule.name, job.threads, *(item for item in resources.items() if item[0] in self._site.dialect.known))
         if key not in self._parsed:
-            for name, meant in near_misses(name for name in resources if name not in self._caps):
+            for name, meant in near_misses((name for name in resources if name not in self._caps), self._site.dialect):
                 self._warn(f"Rule {rule.name}: the resource {name} requests nothing. Did you mean {meant}?")
-            request = parse_request(resources, job.threads, self._backend.dialect, internals.default_resources(rule))
+            request = parse_request(resources, job.threads, self._site.dialect, internals.default_resources(rule))
             if request.tasks > 1 and job.container_img_url:
                 self._warn(
                     f"Rule {rule.name} has several tasks, but `container:` wraps its whole command in an image that "
@@ -44,7 +49,7 @@ class Requests:
                 )
             if len(self._parsed) > 10_000:
                 self._parsed.clear()
-            self._parsed[key] = self._backend.localise(request)
+            self._parsed[key] = self._site.localise(request)
         return self._parsed[key]
 
     def _of_group(self, group: Any) -> Request:

@@ -50,24 +50,19 @@ def fit(
     return _nodeset(request, choices, terms)
 
 
-@lru_cache(maxsize=1024)
-def _shared(shape: Shape) -> Shape:
-    """One object for all equal answers, since a large DAG holds one for each job."""
-    return shape
-
-
 def _candidates(named: str | None, partitions: Sequence[Partition], terms: Terms) -> list[Partition]:
     by_name = {partition.name: partition for partition in partitions}
     wanted = named.split(",") if named else () if None in by_name else terms.partitions
     if unknown := [name for name in wanted if name not in by_name]:
-        source = f"slurm_partition={named!r}" if named else "--gpu-partitions"
+        source = f"{terms.partition_resource}={named!r}" if named else "--gpu-partitions"
         raise GpuError(f"{source}: there is no partition {unknown[0]!r}. Use one of {', '.join(map(str, by_name))}.")
     if wanted:
         return [by_name[name] for name in wanted]
     if usable := [partition for partition in partitions if not partition.closed]:
         return usable
     reasons = "; ".join(f"{partition.name} {partition.closed}" for partition in partitions)
-    raise GpuError(f"No partition is open to you ({reasons}). Set slurm_account or slurm_partition.")
+    fix = f"Set {terms.account_resource} or {terms.partition_resource}."
+    raise GpuError(f"No partition is open to you ({reasons}). {fix}")
 
 
 def _gpus_in(partition: Partition) -> int:
@@ -190,7 +185,7 @@ def _shape(
         gpus = [count * request.gpus_per_task for count in tasks]
     else:
         gpus = _spread(request.gpus, nodes)
-        if request.mpi:  # a plain srun can only be told one count for all nodes
+        if request.mpi:  # the site's own launcher can only be told one count for all nodes
             gpus = [gpus[0]] * nodes
     portion = float(request.fraction or 1)
     cpus = request.cpus_per_task
@@ -203,7 +198,7 @@ def _shape(
     for index in range(nodes if partition.tracks_memory else 0):
         ceiling = within_site_limits(offer._replace(gpus=gpus[index]), terms).mem_mb
         needed = _memory(request, gpus[index] * portion, cpus * tasks[index], ceiling, kind, partition, exact_memory)
-        # No part is larger than the one before it, and a plain srun takes the first's memory everywhere.
+        # No part is larger than the one before it, and the site's launcher takes the first's memory everywhere.
         memory[index] = needed if not index else memory[0] if request.mpi else min(needed, memory[index - 1])
     seats = 1
     if request.fraction:
@@ -295,7 +290,7 @@ def _nodeset(request: Request, choices: list[_Choice], terms: Terms) -> tuple[No
     options = request.options
     max_time = terms.walltime or min(partition.max_time for partition in partitions)
     node_names, capacity = _totals(tuple(offers), options.gpu_model, request.gpus > 0)
-    whole_nodes = all(partition.whole_nodes for partition in partitions) or "--exclusive" in options.extra
+    whole_nodes = all(partition.whole_nodes for partition in partitions) or options.exclusive
     nodeset = _shared_nodeset(
         options=options,
         partition=options.partition or partitions[0].name,
@@ -318,4 +313,4 @@ def _nodeset(request: Request, choices: list[_Choice], terms: Terms) -> tuple[No
             f"The smallest allocation for gpus={request.gpus} may have {smallest} GPUs here, more than "
             f"--gpu-max-gpus {terms.max_gpus}. Raise the cap, or exclude the largest nodes."
         )
-    return nodeset, _shared(shape)
+    return nodeset, shape

@@ -116,7 +116,7 @@ class Future:
         coming: dict[Vertex, int] = {}
         while todo and len(coming) < MOST_TASKS:
             task = todo.popleft()
-            members = [task] if isinstance(task, Vertex) else [vertices[n] for n in task.members if n in vertices]
+            members = [task] if isinstance(task, Vertex) else [vertices[n] for n in task.spec.members if n in vertices]
             self.feeds[task] = [v for member in members for v in member.feeds[:MOST_TASKS] if not v.handed_over]
             for later in self.feeds[task]:
                 met[later] += 1

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from snakemake_gpu_executor.model.job import Kind
 
-TIME_LIMIT = 0.3
+# The search is bounded by its steps, so that a replay finds the same answer. The time only guards against a hang.
+MOST_STEPS, TIME_LIMIT = 50, 10
 MOST_COLUMNS = 400
 
 
@@ -52,6 +53,10 @@ def _solve(costs: Mapping[Column, float], jobs: Counter[Kind], most_allocations:
 
 def _solver(pulp: Any) -> Any:
     """PyPI's PuLP bundles CBC; conda's finds it on the PATH."""
-    names = [name for name in ("PULP_CBC_CMD", "COIN_CMD", "HiGHS") if hasattr(pulp, name)]
-    solvers = (getattr(pulp, name)(msg=False, timeLimit=TIME_LIMIT, gapRel=0.002) for name in names)
+    steps = {"PULP_CBC_CMD": "maxNodes", "COIN_CMD": "maxNodes", "HiGHS": "mip_max_nodes"}
+    solvers = (
+        getattr(pulp, name)(msg=False, timeLimit=TIME_LIMIT, gapRel=0.002, **{option: MOST_STEPS})
+        for name, option in steps.items()
+        if hasattr(pulp, name)
+    )
     return next(solver for solver in solvers if solver.available())

@@ -1,92 +1,116 @@
-"""What the pool asks its owner to do, or tells it."""
+"""All that the pool asks for, or tells. Allocations are named by their number, and jobs by their key."""
 
-from dataclasses import dataclass
+import msgspec
 
-from snakemake_gpu_executor.model.allocation import Allocation
-from snakemake_gpu_executor.model.job import Job, Result
-from snakemake_gpu_executor.model.ledger import Share
-
-
-@dataclass(frozen=True)
-class Submit:
-    allocation: Allocation
+from snakemake_gpu_executor.model.job import Device, Result
+from snakemake_gpu_executor.model.layout import Layout
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant
 
 
-@dataclass(frozen=True)
-class Query:
-    """Ask the scheduler about these allocations, in one call."""
-
-    allocations: tuple[Allocation, ...]
+class Base(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
+    pass
 
 
-@dataclass(frozen=True)
-class Release:
-    """Tell the agent to exit, now or whenever it starts."""
+class Submit(Base, frozen=True):
+    allocation: int
+    spec: AllocationSpec
 
-    allocation: Allocation
+
+class Accepted(Base, frozen=True):
+    allocation: int
+    job_id: str
+
+
+class Pending(Base, frozen=True):
+    allocation: int
     reason: str
 
 
-@dataclass(frozen=True)
-class Cancel:
-    allocation: Allocation
+class Granted(Base, frozen=True):
+    allocation: int
+    grant: Grant
+    waited: float
+    was_held_up: bool  # by our own allocations
+    most_gpus: float  # that the site lets us hold, as far as is known
+    most_jobs: float
 
 
-@dataclass(frozen=True)
-class Fence:
+class Query(Base, frozen=True):
+    """Ask the scheduler about these allocations, in one call."""
+
+    allocations: tuple[int, ...]
+
+
+class Release(Base, frozen=True):
+    """Tell the agent to exit, now or whenever it starts."""
+
+    allocation: int
+    reason: str
+    is_faulty: bool = False
+
+
+class Cancel(Base, frozen=True):
+    allocation: int
+
+
+class Fence(Base, frozen=True):
     """Have every job of the allocation killed, without relying on its agent or the scheduler."""
 
-    allocation: Allocation
+    allocation: int
 
 
-@dataclass(frozen=True)
-class Gone:
-    allocation: Allocation
+class Gone(Base, frozen=True):
+    allocation: int
+    fault: str | None = None
 
 
-@dataclass(frozen=True)
-class Start:
-    job: Job
-    allocation: Allocation
-    share: Share
+class Start(Base, frozen=True):
+    job: str
+    allocation: int
+    count: int  # of the job's starts, with this one
+    share: int
+    layout: Layout
     suspects: tuple[str, ...] = ()  # if the job fails on one of these devices, park its step
 
 
-@dataclass(frozen=True)
-class Finish:
+class Running(Base, frozen=True):
+    job: str
+    devices: tuple[Device, ...]
+    step: str
+
+
+class Finish(Base, frozen=True):
     """The job ran, and this is its final result."""
 
-    job: Job
+    job: str
     result: Result
 
 
-@dataclass(frozen=True)
-class Requeue:
-    job: Job
+class Requeue(Base, frozen=True):
+    job: str
     result: Result
 
 
-@dataclass(frozen=True)
-class Reject:
+class Reject(Base, frozen=True):
     """The job never started, and never can."""
 
-    job: Job
+    job: str
     reason: str
-    allocation: Allocation | None = None  # whose log shows why
+    allocation: int | None = None  # whose log shows why
 
 
-@dataclass(frozen=True)
-class Withdraw:
+class Withdraw(Base, frozen=True):
     """The job never started, because the run is stopping."""
 
-    job: Job
+    job: str
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(Base, frozen=True):
     text: str
     warning: bool = False
     holds_jobs: bool = False  # it explains why jobs wait
 
 
-Action = Submit | Query | Release | Cancel | Fence | Gone | Start | Finish | Requeue | Reject | Withdraw | Notice
+OnAllocation = Submit | Accepted | Pending | Granted | Query | Release | Cancel | Fence | Gone
+OnJob = Start | Running | Finish | Requeue | Reject | Withdraw
+Action = OnAllocation | OnJob | Notice

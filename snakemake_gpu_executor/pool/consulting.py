@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Stage
-from snakemake_gpu_executor.model.job import Job, kind_of
+from snakemake_gpu_executor.model.job import Job
 from snakemake_gpu_executor.model.shapes import NodeSet, round_up
 from snakemake_gpu_executor.policy import decide, plain
 from snakemake_gpu_executor.policy.estimates import Runtimes
@@ -14,7 +14,6 @@ from snakemake_gpu_executor.policy.snapshot import Plan, QueueEstimate, Snapshot
 from snakemake_gpu_executor.pool.state import BY_RANK, State
 
 GATHER = 0.1  # jobs that arrive this close together are planned together
-MAX_FAILED_STARTS = 3
 FEW = 8  # with more jobs than this left waiting on purpose, one more changes nothing
 
 Answer = TypeVar("Answer")
@@ -50,13 +49,7 @@ class Consultant:
             if self._finished_since_ranking * 20 >= len(state.dag.vertices):  # it costs a pass over the DAG
                 self.rank_anew()
 
-    def classify(self, job: Job) -> None:
-        job.kind = kind_of(
-            job.rule, (job.nodeset, job.shape), job.request.runtime, job.remembered, job.priority, job.needs_full_time
-        )
-        self._rank(job)
-
-    def _rank(self, job: Job) -> None:
+    def rank(self, job: Job) -> None:
         vertices = self._state.dag.of(job)
         seconds = self._guarded(lambda: self._ranked_by[job.kind].mean) or 0.0
         job.chain = max((vertex.chain for vertex in vertices), default=0.0)
@@ -67,7 +60,7 @@ class Consultant:
         self._ranked_by = self._estimates()
         self._guarded(lambda: state.dag.measure(self._ranked_by))
         for job in (*state.running_jobs(), *state.waiting_jobs()):
-            self._rank(job)
+            self.rank(job)
         for jobs in state.waiting.values():
             jobs.sort(key=BY_RANK)
 
@@ -86,7 +79,7 @@ class Consultant:
         dag, avoided = state.dag, frozenset(n for n, until in state.avoided_nodes.items() if until > state.now)
         snapshot = Snapshot(
             *(state.now, state.terms, self._estimates(), self._queues, state.allocations.values(), state.waiting),
-            *(dag.vertices, dag.withheld, dag.coming, dag.dag_is_changing, avoided, review),
+            *(dag.vertices, dag.withheld, dag.coming, dag.is_changing, avoided, review),
         )
         return self._guarded(lambda: decide.decide(snapshot)) or plain.one_for_each_job(snapshot)
 
@@ -126,10 +119,7 @@ class Consultant:
         for allocation in state.allocations.values():
             if allocation.stage is Stage.PENDING:
                 pending[allocation.nodeset].append(allocation)
-        queues = state.queues.items()
-        return {
-            v: queue.estimate(pending[v], state.now, queue.failed_starts >= MAX_FAILED_STARTS) for v, queue in queues
-        }
+        return {nodeset: queue.estimate(pending[nodeset], state.now) for nodeset, queue in state.queues.items()}
 
     def _weigh(self) -> object:
         """Roughly, the jobs that lack a request and the allocations that lack jobs."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from snakemake_gpu_executor.model.job import Job, Kind, Vertex
 from snakemake_gpu_executor.policy.estimates import Runtimes
+from snakemake_gpu_executor.pool.events import Foreseen
 
 
 class Dag:
@@ -12,13 +13,15 @@ class Dag:
         self.vertices: dict[int, Vertex] = {}  # in topological order
         self.withheld: dict[Kind, dict[Vertex, None]] = {}
         self.coming = Counter[Kind]()
-        self.dag_is_changing = False
+        self.is_changing = False
         self._gone: set[int] = set()  # a snapshot may be older than our own news
 
-    def replace(self, vertices: Iterable[Vertex], in_hand: Iterable[Job], now: float) -> None:
+    def replace(self, vertices: Iterable[Foreseen], in_hand: Iterable[Job], now: float) -> None:
         """Take a new snapshot, whose vertices come after those that they need."""
-        self.vertices = {vertex.number: vertex for vertex in vertices if vertex.number not in self._gone}
-        self.withheld, self.coming, self.dag_is_changing = {}, Counter(), False
+        self.vertices = {
+            v.number: Vertex(v.number, v.kind, v.needs, v.checkpoint) for v in vertices if v.number not in self._gone
+        }
+        self.withheld, self.coming, self.is_changing = {}, Counter(), False
         for vertex in self.vertices.values():
             for needed in self._needed_by(vertex):
                 needed.feeds.append(vertex)
@@ -37,7 +40,7 @@ class Dag:
                     vertex.chain = max(vertex.chain, later.chain + seconds)
 
     def of(self, job: Job) -> list[Vertex]:
-        return [self.vertices[number] for number in job.members if number in self.vertices]
+        return [self.vertices[number] for number in job.spec.members if number in self.vertices]
 
     def hand_over(self, job: Job, now: float) -> None:
         members = self.of(job)
@@ -54,7 +57,7 @@ class Dag:
     def succeeded(self, job: Job, now: float) -> None:
         for vertex in self.of(job):
             self._finish(vertex, now)
-            self.dag_is_changing |= vertex.checkpoint
+            self.is_changing |= vertex.checkpoint
 
     def failed(self, members: tuple[int, ...], will_retry: bool, now: float) -> None:
         doomed = [self.vertices[number] for number in members if number in self.vertices]

@@ -25,7 +25,7 @@ class Health:
         return tuple(
             device
             for device, jobs in failures.items()
-            if device and len(jobs.keys() - {job.members}) >= STRIKES - 1 and self._works(job, max(jobs.values()))
+            if device and len(jobs.keys() - {job.spec.members}) >= STRIKES - 1 and self._works(job, max(jobs.values()))
         )
 
     def record(self, job: Job, share: Share, result: Result) -> None:
@@ -37,7 +37,7 @@ class Health:
         elif result.outcome is Outcome.FAILED and result.seconds < QUICK and len(share.nodes) == 1:
             failures = self._failures[node]
             for device in devices:
-                failures.setdefault(device, {})[job.members or job.key] = result.seconds
+                failures.setdefault(device, {})[job.spec.members or job.key] = result.seconds
             if result.parked:
                 self._avoid(node, f"GPU {devices[0]} of {node}")
             elif self._is_node_broken(job, node, result.seconds):
@@ -57,12 +57,14 @@ class Health:
 
     def _works(self, job: Job, failed_after: float) -> bool:
         """A rule that fails everywhere says nothing about the hardware."""
-        return job.rule in self._state.experience.runs or bool(self._survivors(job, failed_after))
+        return job.kind.rule in self._state.experience.runs or bool(self._survivors(job, failed_after))
 
     def _survivors(self, job: Job, failed_after: float) -> list[Job]:
         latest = self._state.now - 2 * failed_after - 2
         running = self._state.running_jobs()
-        return [j for j in running if j.rule == job.rule and j.started_at is not None and j.started_at < latest]
+        return [
+            j for j in running if j.kind.rule == job.kind.rule and j.started_at is not None and j.started_at < latest
+        ]
 
     def _avoid(self, node: str, what: str) -> None:
         self._state.avoided_nodes[node] = self._state.now + AVOID_FOR

@@ -2,23 +2,24 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
-from snakemake_gpu_executor.model.job import Job, Kind, Outcome, Result
+from snakemake_gpu_executor.model.job import Job, Kind
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.room import serves
-from snakemake_gpu_executor.pool.actions import Action, Cancel, Finish, Gone, Notice, Reject, Release, Withdraw
+from snakemake_gpu_executor.pool.actions import Action, Cancel, Gone, Notice, Release
 from snakemake_gpu_executor.pool.dag import Dag
-from snakemake_gpu_executor.pool.experience import Experience, QueueState
+from snakemake_gpu_executor.pool.experience import Experience
+from snakemake_gpu_executor.pool.queues import QueueState
 
 BY_RANK = attrgetter("rank")
 
 
 class State:
-    def __init__(self, terms: Terms, earlier_waits: Callable[[NodeSet], Sequence[float]]) -> None:
+    def __init__(self, terms: Terms, earlier_waits: Mapping[str, Sequence[float]]) -> None:
         self.terms, self._earlier_waits = terms, earlier_waits
         self.now = 0.0
         self.queues: dict[NodeSet, QueueState] = {}
@@ -28,14 +29,19 @@ class State:
         self.dag = Dag()
         self.actions: list[Action] = []
         self.halted = False  # nothing more starts
+        self.should_place = False  # a waiting job may have found room
+        self.has_named_lag = False
         self.avoided_nodes: dict[str, float] = {}  # until when
         self.review_at = self.awaits_answer_until = 0.0
         self._said: set[str] = set()
 
     def queue(self, nodeset: NodeSet) -> QueueState:
         if (queue := self.queues.get(nodeset)) is None:
-            queue = self.queues[nodeset] = QueueState(nodeset, self._earlier_waits(nodeset))
+            queue = self.queues[nodeset] = QueueState(nodeset, self._earlier_waits.get(nodeset.queue_name, ()))
         return queue
+
+    def queues_served_by(self, allocation: Allocation) -> Iterable[QueueState]:
+        return self.queues.values() if self.terms.embedded else [self.queue(allocation.nodeset)]
 
     def say_once(self, text: str, warning: bool = False, holds_jobs: bool = False) -> None:
         if text not in self._said:
@@ -91,25 +97,20 @@ class State:
         if allocation.stage is Stage.PLANNED:
             del self.allocations[allocation.number]
         elif allocation.stage in (Stage.PENDING, Stage.RUNNING):
-            self.actions.append(Release(allocation, reason))
+            self.actions.append(Release(allocation.number, reason, bool(allocation.fault)))
             if allocation.stage is Stage.PENDING or allocation.fault:
-                self.actions.append(Cancel(allocation))
+                self.actions.append(Cancel(allocation.number))
             self.move(allocation, Stage.RELEASED)
+
+    def disown(self, allocation: Allocation, reason: str = "") -> None:
+        """For one that seems not to exist. Should it turn up after all, it is cancelled or its agent exits."""
+        if allocation.stage is not Stage.RELEASED:
+            self.actions.append(Release(allocation.number, allocation.fault or reason, is_faulty=True))
+        self.actions.append(Cancel(allocation.number))
 
     def forget(self, allocation: Allocation) -> None:
         del self.allocations[allocation.number]
-        self.actions.append(Gone(allocation))
+        self.actions.append(Gone(allocation.number, allocation.fault))
         terms = self.terms
         if allocation.fault or terms.max_gpus or terms.max_allocations or terms.max_pending or terms.embedded:
             self.review_within(0)
-
-    def drop(self, job: Job, reason: str | None = None, allocation: Allocation | None = None) -> None:
-        """Take a waiting job out for good: with a reason as a failure, without as not started."""
-        self.take_out(job)
-        self.dag.failed(job.members, False, self.now)
-        self.review_within(0)
-        if job.interruptions:  # what it left behind must be cleaned up
-            cause = reason or "it was interrupted, and the run stopped before it could run again"
-            self.actions.append(Finish(job, Result(Outcome.FAILED, cause=cause)))
-        else:
-            self.actions.append(Reject(job, reason, allocation) if reason else Withdraw(job))

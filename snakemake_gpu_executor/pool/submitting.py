@@ -1,115 +1,136 @@
 """Submits planned allocations one at a time, and deals with a scheduler that says no."""
 
-import re
-from collections.abc import Callable
+import math
+from typing import assert_never
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job
-from snakemake_gpu_executor.model.scheduling import Trouble
+from snakemake_gpu_executor.model.scheduling import Excess, Refusal, Trouble
 from snakemake_gpu_executor.policy.snapshot import Concession
-from snakemake_gpu_executor.pool.actions import Release, Submit
-from snakemake_gpu_executor.pool.experience import QueueState
+from snakemake_gpu_executor.pool.actions import Accepted, Submit
+from snakemake_gpu_executor.pool.jobs import Jobs
+from snakemake_gpu_executor.pool.queues import INFERENCES_LAST, QueueState, Refusals
 from snakemake_gpu_executor.pool.state import State
 
-FIRST_BACKOFF = 5.0
-MAX_BACKOFF = 120.0
+FIRST_BACKOFF, MAX_BACKOFF = 5.0, 120.0
+# A refusal in unknown words may pass. Once it has lasted the first of these it may be about the request's size, and
+# once it has lasted the second it is final.
+BLIP, REFUSAL_LASTS = 3.0, 60.0
+
+_CONCESSIONS = {
+    Excess.UNCLEAR: (Concession.MEMORY, Concession.WIDTH, Concession.TIME),
+    Excess.TIME: (Concession.TIME, Concession.WIDTH, Concession.MEMORY),
+    Excess.GPUS: (Concession.WIDTH, Concession.MEMORY, Concession.TIME),
+}
 
 
 class Submitter:
-    def __init__(self, state: State, reshape: Callable[[Job], None]) -> None:
-        self._state = state
-        self._reshape = reshape
+    def __init__(self, state: State, jobs: Jobs) -> None:
+        self._state, self._jobs = state, jobs
         self.not_before = 0.0
         self._backoff = FIRST_BACKOFF
 
-    def submit_next(self) -> None:
-        state = self._state
-        planned = None
+    def submit_next(self) -> float:
+        """Returns when to call again, if something is held back."""
+        state, due, first = self._state, math.inf, None
         for allocation in state.allocations.values():
             if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):
-                return
-            if allocation.stage is Stage.PLANNED:
-                planned = planned or allocation
-        if planned and state.now >= self.not_before:
-            state.move(planned, Stage.SUBMITTING)
-            state.actions.append(Submit(planned))
+                return math.inf
+            if allocation.stage is Stage.PLANNED and not first:
+                due = min(due, at := max(self.not_before, state.queue(allocation.nodeset).not_before))
+                first = allocation if at <= state.now else None
+        if first is None:
+            return due
+        state.move(first, Stage.SUBMITTING)
+        first.submitted_at = first.queued_at = state.now
+        state.actions.append(Submit(first.number, first.spec))
+        return math.inf
 
     def succeeded(self, allocation: Allocation, job_id: str) -> None:
-        allocation.job_id = job_id
-        self._backoff = FIRST_BACKOFF
-        if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):  # else its agent answered first
-            self._state.move(allocation, Stage.PENDING)
-
-    def failed(self, allocation: Allocation, trouble: Trouble, words: str) -> None:
         state = self._state
+        state.actions.append(Accepted(allocation.number, job_id))
+        self._backoff, queue = FIRST_BACKOFF, state.queue(allocation.nodeset)
+        if queue.refusals and allocation.spec in queue.refusals.specs:  # so its size was never the cause
+            for concession in queue.refusals.concessions:
+                queue.concessions.pop(concession, None)
+        queue.refusals = None
+        if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):  # else its agent answered first
+            state.move(allocation, Stage.PENDING)
+
+    def failed(self, allocation: Allocation, refusal: Refusal) -> None:
+        state, words = self._state, refusal.words
         if allocation.stage is not Stage.SUBMITTING:
             return
-        if trouble is Trouble.UNSURE:
+        if refusal.trouble is Trouble.UNSURE:
             state.move(allocation, Stage.UNSURE)
             state.say_once(f"The scheduler does not answer; trying again. It said: {words}", True, True)
             return
-        allocation.fault = f"refused: {words}"
+        queue, allocation.fault = state.queue(allocation.nodeset), f"refused: {words}"
+        match refusal.trouble:
+            case Trouble.QUEUE_FULL:
+                state.say_once(f"Your submit limit is reached; holding back until there is room: {words}", False, True)
+                ours = [a for a in state.allocations.values() if a.nodeset is queue.nodeset and a is not allocation]
+                if submitted := sum(a.stage is not Stage.PLANNED for a in ours):
+                    state.limit(queue.nodeset, jobs=submitted)
+                self.back_off()
+            case Trouble.WRONG_OPTIONS:
+                self._reject(queue, state.waiting_jobs(queue.nodeset), f"The scheduler refused its allocation: {words}")
+            case Trouble.TOO_LARGE:
+                self.too_large(allocation, refusal)
+            case Trouble.UNKNOWN:
+                state.disown(allocation)
+                self._try_again(queue, allocation, refusal)
+            case _:
+                assert_never(refusal.trouble)
         state.forget(allocation)
-        if trouble is Trouble.QUEUE_FULL:
-            state.say_once(f"Your submit limit is reached; holding back until there is room: {words}", False, True)
-            ours = [a for a in state.allocations.values() if a.nodeset is allocation.nodeset]
-            if submitted := sum(a.stage is not Stage.PLANNED for a in ours):
-                state.limit(allocation.nodeset, jobs=submitted)
-            self.back_off()
-        elif trouble is Trouble.WRONG_OPTIONS:
-            queue = state.queue(allocation.nodeset)
-            self._reject(queue, state.waiting_jobs(queue.nodeset), f"The scheduler refused its allocation: {words}")
-        else:
-            self.too_large(allocation, words)
-
-    def never_arrived(self, allocation: Allocation) -> None:
-        """Should it turn up after all, its agent finds the release and exits."""
-        allocation.fault = "its submission did not reach the scheduler"
-        self._state.actions.append(Release(allocation, allocation.fault))
-        self._state.forget(allocation)
-        self.back_off()
 
     def back_off(self) -> None:
         self.not_before = self._state.now + self._backoff
         self._backoff = min(2 * self._backoff, MAX_BACKOFF)
 
-    def too_large(self, allocation: Allocation, words: str) -> None:
+    def too_large(self, allocation: Allocation, refusal: Refusal) -> None:
         """Ask for less next time. If there is no less, its jobs cannot run here."""
         state = self._state
-        queue = state.queue(allocation.nodeset)
-        concession = self._next_concession(queue, allocation, words)
-        if concession is None:
+        queue, what = state.queue(allocation.nodeset), f"The scheduler will not run {allocation.spec.describe()}"
+        if not (concession := _next_concession(queue, refusal)):
             shapes = {kind.shape for kind in allocation.sized_for}
             longest = max((kind.limit for kind in allocation.sized_for), default=0)
             alike = [j for j in state.waiting_jobs(queue.nodeset) if j.shape in shapes and j.kind.limit >= longest]
-            self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {words}")
+            self._reject(queue, alike, f"{what}: {refusal.words}")
             return
-        queue.concessions.add(concession)
-        state.say_once(
-            f"The scheduler will not run {allocation.spec.describe()} ({words}). Asking for {concession.value}.",
-            warning=True,
-        )
+        queue.concessions[concession] = state.now + INFERENCES_LAST
+        state.say_once(f"{what} ({refusal.words}). Asking for {concession.value}.", warning=True)
         self._drop_planned(queue)
         if concession is Concession.MEMORY:
             for job in state.waiting_jobs(queue.nodeset):
-                self._reshape(job)
+                self._jobs.reshape(job)
 
-    def _next_concession(self, queue: QueueState, allocation: Allocation, words: str) -> Concession | None:
-        choices = list(Concession)
-        if re.search(r"time limit is|wall|TimeLimit|RUNLIMIT", words, re.IGNORECASE):
-            choices.reverse()
-        elif re.search(r"GRES|gpus? per (job|user)", words) and not re.search("mem|cpu", words, re.IGNORECASE):
-            choices.insert(0, Concession.WIDTH)
-        if allocation.nodeset.least_worth:
-            choices = [choice for choice in choices if choice is not Concession.WIDTH]
-        return next((choice for choice in choices if choice not in queue.concessions), None)
+    def _try_again(self, queue: QueueState, allocation: Allocation, refusal: Refusal) -> None:
+        state, now = self._state, self._state.now
+        if not queue.refusals or allocation.submitted_at > queue.not_before + REFUSAL_LASTS:
+            queue.refusals = Refusals(now)
+        refusals, concession = queue.refusals, _next_concession(queue, refusal)
+        refusals.specs.add(allocation.spec)
+        refusals.unchanged_since = min(refusals.unchanged_since, now)
+        lasted, queue.not_before = now - refusals.unchanged_since, now
+        if concession and lasted >= BLIP:
+            refusals.concessions.add(concession)
+            refusals.unchanged_since = math.inf
+            self.too_large(allocation, refusal)
+        elif not concession and now - refusals.since >= REFUSAL_LASTS:
+            self.too_large(allocation, refusal)
+        else:
+            queue.not_before += min(lasted + 1, REFUSAL_LASTS / 2)
+            state.say_once(
+                f"A submission failed; trying again for about a minute. It said: {refusal.words}", True, True
+            )
 
     def _reject(self, queue: QueueState, jobs: list[Job], reason: str) -> None:
         state = self._state
         self._drop_planned(queue)
         for job in jobs:
             if not state.has_host(job, [Stage.RUNNING]):
-                state.drop(job, reason)
+                self._jobs.drop(job, reason)
         if state.waiting_jobs(queue.nodeset) or not jobs:
             self.back_off()
 
@@ -118,3 +139,8 @@ class Submitter:
             if other.nodeset is queue.nodeset and other.stage is Stage.PLANNED:
                 self._state.release(other, "replanned")
         self._state.review_within(0)
+
+
+def _next_concession(queue: QueueState, refusal: Refusal) -> Concession | None:
+    useless = [Concession.WIDTH] if queue.nodeset.least_worth else []
+    return next((c for c in _CONCESSIONS[refusal.excess] if c not in queue.concessions and c not in useless), None)

@@ -4,17 +4,18 @@ import math
 from collections.abc import Mapping
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
-from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Status
+from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Refusal, Status, Trouble
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.pool import obstacles
-from snakemake_gpu_executor.pool.actions import Cancel, Fence, Query
+from snakemake_gpu_executor.pool.actions import Cancel, Fence, Pending, Query
 from snakemake_gpu_executor.pool.state import State
 from snakemake_gpu_executor.pool.submitting import Submitter
 
 AT_REST = 30.0
 SOON = 1.0
 MISSED_BEATS = 12.0  # agents report every five seconds
-LOST_SUBMISSION = 20.0
+# For how long the scheduler must leave out an allocation, with no word from its agent, before it counts as gone.
+LOST_SUBMISSION, LOST_ALLOCATION = 20.0, 60.0
 SLOW_EXIT = 10.0
 LONG_PENDING = 60.0
 
@@ -26,19 +27,29 @@ class Watcher:
         self._state = state
         self._submitter = submitter
         self._asked_at = -math.inf
-        self._is_asking = False
+        self._asked_about: list[Allocation] = []  # until the answer comes
         self._failures = 0
 
     def hurry(self) -> None:
         """Ask at once. Nothing should be decided before the answer, if that comes soon."""
         if self._state.awaits_answer_until < self._state.now and not self._failures:
-            self._asked_at = self._asked_at if self._is_asking else -math.inf
+            self._asked_at = self._asked_at if self._asked_about else -math.inf
             self._state.awaits_answer_until = self._state.now + SOON
 
-    def due(self) -> float:
-        """When to ask next. Just after a change, answers matter; later they grow rarer."""
+    def ask_if_due(self) -> float:
+        """Returns when to call again."""
+        state = self._state
+        if (due := self._due()) > state.now:
+            return due
+        self._asked_about = [a for a in state.allocations.values() if a.stage in _ASKED_ABOUT]
+        self._asked_at = state.now
+        state.actions.append(Query(tuple(allocation.number for allocation in self._asked_about)))
+        return math.inf
+
+    def _due(self) -> float:
+        """Just after a change, answers matter; later they grow rarer."""
         due = math.inf
-        for allocation in () if self._is_asking else self._state.allocations.values():
+        for allocation in () if self._asked_about else self._state.allocations.values():
             if allocation.stage is Stage.RUNNING and not allocation.fault:
                 assert allocation.heard_at is not None
                 is_silent = self._state.now - allocation.heard_at > MISSED_BEATS
@@ -48,76 +59,85 @@ class Watcher:
                 first = 3.0 if allocation.stage is Stage.PENDING else SOON
                 due = min(due, since + min(max(since - allocation.stage_since, first), AT_REST))
         if self._failures:
-            due = max(due, self._asked_at + min(2.0**self._failures, AT_REST))
+            due = max(due, self._asked_at + min(2.0 ** min(self._failures, 5), AT_REST))
         return due
 
-    def ask(self) -> None:
-        state = self._state
-        asked = tuple(a for a in state.allocations.values() if a.stage in _ASKED_ABOUT)
-        self._is_asking, self._asked_at = True, state.now
-        state.actions.append(Query(asked))
-
     def unanswered(self, words: str) -> None:
-        self._is_asking = False
+        self._asked_about = []
         self._failures += 1
         self._state.say_once(f"The scheduler does not answer; running jobs go on. It said: {words}", warning=True)
 
-    def answered(self, query: Query, statuses: Mapping[int, Status]) -> None:
-        state = self._state
-        self._is_asking, self._failures, self._state.awaits_answer_until = False, 0, -math.inf
-        for allocation in query.allocations:
+    def answered(self, statuses: Mapping[int, Status]) -> None:
+        state, asked_about = self._state, self._asked_about
+        self._asked_about, self._failures, state.awaits_answer_until = [], 0, -math.inf
+        for allocation in asked_about:
             if allocation.number in state.allocations and allocation.stage in _ASKED_ABOUT:
-                self._update(allocation, statuses.get(allocation.number))
+                if status := statuses.get(allocation.number):
+                    self._update(allocation, status)
+                else:
+                    self._left_out(allocation)
         obstacles.read(state)
 
-    def _update(self, allocation: Allocation, status: Status | None) -> None:
+    def abandon(self, allocation: Allocation, why: str) -> None:
+        allocation.fault = why
+        self._state.actions.append(Fence(allocation.number))
+        self._state.release(allocation, why)
+        self._state.review_within(0)
+
+    def _left_out(self, allocation: Allocation) -> None:
+        """A scheduler that restarts or fails over may answer with nothing, so one such answer proves nothing."""
         state = self._state
+        allocation.missing_since = min(allocation.missing_since, self._asked_at)
+        unknown_for = self._asked_at - max(allocation.missing_since, allocation.heard_at or -math.inf)
+        if allocation.stage is Stage.UNSURE:
+            if unknown_for > LOST_SUBMISSION:
+                allocation.fault = "its submission did not reach the scheduler"
+                state.disown(allocation)
+                state.forget(allocation)
+                self._submitter.back_off()
+        elif unknown_for >= (SOON if allocation.stage is Stage.RELEASED and not allocation.jobs else LOST_ALLOCATION):
+            reason = "the scheduler no longer knows it"
+            state.disown(allocation, reason)
+            self._ended(allocation, Status("", Phase.ENDED, reason, taken_away=True))
+
+    def _update(self, allocation: Allocation, status: Status) -> None:
+        state, before = self._state, allocation.status
         waited = self._asked_at - allocation.stage_since
         if allocation.stage is Stage.UNSURE:
-            if status is None:
-                if waited > LOST_SUBMISSION:
-                    self._submitter.never_arrived(allocation)
-                return
             self._submitter.succeeded(allocation, status.job_id)
-        if status is None and waited < 0:
-            return  # the question was put before its submission had an answer
-        allocation.status = status = status or Status("", Phase.ENDED, "the scheduler no longer knows it")
+        allocation.status, allocation.missing_since = status, math.inf
+        silence = self._asked_at - (state.now if allocation.heard_at is None else allocation.heard_at)
         if status.phase is Phase.ENDED:
             self._ended(allocation, status)
         elif allocation.stage is Stage.RELEASED:
             if waited > SLOW_EXIT and status.phase is not Phase.ENDING:
-                state.actions.append(Cancel(allocation))
+                state.actions.append(Cancel(allocation.number))
         elif status.phase is Phase.ENDING:
             allocation.draining = True
             state.review_within(0)
         elif status.phase is Phase.PENDING and allocation.stage is Stage.RUNNING:
-            if waited > 0:  # requeued behind our back; its agent refuses to start twice
+            if silence > MISSED_BEATS:  # requeued behind our back; its agent refuses to start twice
                 self.abandon(allocation, "the scheduler put it back in the queue")
         elif status.phase is Phase.PENDING:
+            allocation.queued_at = self._asked_at
+            if before is None or before.reason != status.reason:
+                state.actions.append(Pending(allocation.number, status.reason))
             self._pending(allocation, status, waited)
         elif status.phase is Phase.SUSPENDED or allocation.heard_at is None:
             allocation.heard_at = state.now
-        elif (silence := self._asked_at - allocation.heard_at) > state.terms.agent_timeout:
+        elif silence > state.terms.agent_timeout:
             self.abandon(allocation, f"its agent was silent for {format_duration(silence)}")
-
-    def abandon(self, allocation: Allocation, why: str) -> None:
-        allocation.fault = why
-        self._state.actions.append(Fence(allocation))
-        self._state.release(allocation, why)
-        self._state.review_within(0)
 
     def _ended(self, allocation: Allocation, status: Status) -> None:
         state = self._state
         if allocation.stage is not Stage.RELEASED or allocation.fault:
             allocation.fault = "; ".join(filter(None, [allocation.fault, status.reason])) or "it ended"
             if not allocation.has_run_a_job:
-                for queue in state.queues.values() if state.terms.embedded else [state.queue(allocation.nodeset)]:
-                    # Cancelling is usually an accident, but a site that always does it must not cause a loop.
-                    queue.failed_starts += 0.25 if status.taken_away else 1
-                    queue.last_failure = allocation
+                for queue in state.queues_served_by(allocation):
+                    queue.note_failed_start(allocation, status.taken_away, state.now)
         self._submitter.not_before = min(self._submitter.not_before, state.now + SOON)
         if allocation.jobs:
-            state.actions.append(Fence(allocation))
+            state.actions.append(Fence(allocation.number))
             state.move(allocation, Stage.ENDED)
         else:
             state.forget(allocation)
@@ -129,6 +149,6 @@ class Watcher:
                 is_alike = other.nodeset is allocation.nodeset and (other.spec == allocation.spec or other.bulk > 1)
                 if is_alike and other.stage in (Stage.PLANNED, Stage.PENDING):
                     state.release(other, status.reason)
-            self._submitter.too_large(allocation, status.reason)
+            self._submitter.too_large(allocation, Refusal(Trouble.TOO_LARGE, status.reason, status.excess))
         elif waited > LONG_PENDING:
             state.say_once(f"Allocations are pending: {status.reason}. `snakemake-gpu status` lists them.")

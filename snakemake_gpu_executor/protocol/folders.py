@@ -51,6 +51,10 @@ class RunFolder:
         return self.path / "journal.jsonl"
 
     @property
+    def recording(self) -> Path:
+        return self.path / "pool.jsonl"
+
+    @property
     def pulse(self) -> Path:
         """Grows for as long as the run is alive."""
         return self.path / "pulse.jsonl"

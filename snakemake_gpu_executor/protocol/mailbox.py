@@ -5,23 +5,24 @@ created before its reader starts, is written from one host, and is reopened at e
 """
 
 import contextlib
-import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
-from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.protocol import codec, visibility
 
-Record = dict[str, Any]
-
-
-def encode(record: Record) -> bytes:
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+Record = TypeVar("Record")
 
 
-def append(path: Path, *records: Record) -> None:
-    """Add the records whole or, if the disk is full, not at all. With none, create the file."""
-    data = b"".join(map(encode, records))
+def append(path: Path, *records: object) -> None:
+    """With no record, create the file."""
+    append_lines(path, map(codec.encode, records))
+
+
+def append_lines(path: Path, lines: Iterable[bytes]) -> None:
+    """Add them all or, if the disk is full, none."""
+    data = b"".join(lines)
     file = open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab", buffering=0)  # noqa: SIM115
     size = file.tell()
     try:
@@ -34,28 +35,30 @@ def append(path: Path, *records: Record) -> None:
         raise
 
 
+def whole_lines(path: Path, offset: int = 0) -> list[bytes]:
+    """A last line that is torn, or still on its way, is left out."""
+    visibility.forget_attributes(path)
+    with open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        # A network file system shows zeros where a write has not arrived yet.
+        return file.read().partition(b"\0")[0].split(b"\n")[:-1]
+
+
 def drop_torn_tail(path: Path) -> None:
     """Make a dead writer's file fit for appending."""
-    os.truncate(path, path.read_bytes().partition(b"\0")[0].rfind(b"\n") + 1)
+    os.truncate(path, sum(len(line) + 1 for line in whole_lines(path)))
 
 
-class Reader:
+class Reader(Generic[Record]):
     """Returns each record of a growing file once."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, types: object) -> None:
+        self._path, self._types = path, types
         self._offset = 0
 
     def read(self) -> list[Record]:
-        with open(self._path, "rb", buffering=0) as file:
-            file.seek(self._offset)
-            data = file.read()
-        # A network file system shows zeros where a write has not arrived yet.
-        *lines, _unfinished = data.partition(b"\0")[0].split(b"\n")
-        try:
-            records = [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise GpuError(f"{self._path} holds a damaged record ({error}). Check the file system.") from None
+        lines = whole_lines(self._path, self._offset)
+        records = [codec.decode(line, self._types, self._path) for line in lines]
         self._offset += sum(len(line) + 1 for line in lines)
         return records
 

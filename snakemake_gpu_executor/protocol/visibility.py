@@ -1,8 +1,19 @@
 """Whether files written on one host can be seen on another yet."""
 
 import contextlib
+import ctypes
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+
+_statx = getattr(ctypes.CDLL(None), "statx", None)  # since glibc 2.28
+_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_MTIME_AND_SIZE, _STATX_BYTES = -100, 0x2000, 0x240, 256
+
+
+def forget_attributes(path: str | os.PathLike[str]) -> None:
+    """Have the kernel ask for the file's size anew. On FUSE it keeps an old one across `open`, and reads stop there."""
+    if _statx:
+        answer = ctypes.create_string_buffer(_STATX_BYTES)
+        _statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_MTIME_AND_SIZE, answer)
 
 
 def stamps(paths: Iterable[str]) -> dict[str, float]:
@@ -21,8 +32,10 @@ def unseen(expected: Mapping[str, float]) -> dict[str, float]:
     return {path: mtime for path, mtime in expected.items() if path not in seen or seen[path] < mtime - 1}
 
 
-def refresh(paths: Iterable[str]) -> None:
+def refresh(paths: Collection[str]) -> None:
     """Open the files' folders, which makes an NFS client drop its cached "no such file"."""
     for folder in {os.path.dirname(path) or "." for path in paths}:
         with contextlib.suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY))
+    for path in paths:
+        forget_attributes(path)

@@ -1,1 +1,1 @@
-"""A run's record, read from its journal, and the HTML report made of it."""
+"""The HTML report of a run, and its advice."""

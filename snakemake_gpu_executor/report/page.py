@@ -19,7 +19,7 @@ def render(record: RunRecord, state: str, now: float, rules: list[dict[str, Any]
     templates.filters["amount"] = lambda number, unit: "-" if number is None else f"{number:,.0f} {unit}"
     return templates.get_template("report.html").render(
         run=record.folder.name,
-        backend=record.header.get("backend"),
+        backend=record.header.backend,
         state=state,
         totals=record.totals(now),
         rules=rules,

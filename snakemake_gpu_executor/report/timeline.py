@@ -3,13 +3,14 @@
 from collections import defaultdict
 from typing import Any
 
-from snakemake_gpu_executor.journal.reader import AllocationRecord, JobRecord, RunRecord, Start, describe_devices
+from snakemake_gpu_executor.journal.reader import AllocationRecord, JobRecord, RunRecord, Start
+from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import format_duration
 
 
 def build(record: RunRecord, now: float) -> dict[str, Any]:
     """Times are seconds since the run began. A bar is [lane, from, to, top, height, rule, ok, details]."""
-    zero = record.header.get("began", now)
+    zero = min(record.header.time, now)
     rules = {rule: index for index, rule in enumerate(dict.fromkeys(job.rule for job in record.jobs.values()))}
     runs = defaultdict(list)
     for job in record.jobs.values():

@@ -5,10 +5,10 @@ import functools
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fractions import Fraction
 
-from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model import hostlist
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources import raw_options
@@ -24,51 +24,22 @@ from snakemake_gpu_executor.resources.declared import (
     gpu_count,
     text,
 )
+from snakemake_gpu_executor.resources.dialect import EXTRA, GPU_COUNTS, Dialect
 
-GPU_COUNTS = ("gpus", "gpus_per_task", "gpus_per_node")
-MEMORY = ("mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "lsf_mem")
-LSF_GPU_OPTIONS = tuple(f"lsf_gpu_{key}" for key in raw_options.LSF_GPU_KEYS)
-_PLAIN = (
-    *GPU_COUNTS, "gpu_model", "gpu_mem_mb", "gpu_pack", "gpu_reruns", "gpu_signal", "gres",
-    "tasks", "nodes", "tasks_per_node", "tasks_per_gpu", "mpi", "cpus_per_task", "cpus_per_gpu",
-    "mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "runtime",
-)  # fmt: skip
-_COMMON = {name: name for name in _PLAIN} | {"gpu": "gpus", "nvidia_gpu": "gpus"}
-_SLURM = {
-    "slurm_partition": "partition", "slurm_account": "account", "qos": "qos", "slurm_qos": "qos",
-    "constraint": "constraint", "reservation": "reservation", "slurm_extra": "slurm_extra",
-    "clusters": "cluster", "cluster": "cluster", "slurm_cluster": "cluster",
-}  # fmt: skip
-_LSF = {
-    "lsf_queue": "partition", "lsf_project": "account", "lsf_extra": "lsf_extra", "gpu_manufacturer": "vendor",
-    "time": "runtime", "walltime": "runtime", "time_min": "runtime", "ptile": "ptile", "span": "span",
-} | {name: name for name in LSF_GPU_OPTIONS}  # fmt: skip
-SPELLINGS = {"slurm": _COMMON | _SLURM, "lsf": _COMMON | _LSF, "local": _COMMON}
-KNOWN = _COMMON | _SLURM | _LSF
+# A dialect declares `site_mem` for a size that only the site's conventions explain.
+MEMORY = ("mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "site_mem")
 WARNING_SIGNALS = ("USR1", "USR2", "URG")
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What reading resources depends on, beyond the rule."""
-
-    backend: str
-    options: SubmitOptions = field(default_factory=SubmitOptions)  # from the settings, for what a rule leaves open
-    lsf_unit_mb: float = 1.0
-    lsf_mem_per_slot: bool = False  # what a bare rusage[mem=] means at this site
 
 
 def parse_request(
     resources: Mapping[str, object], threads: int, dialect: Dialect, defaults: Collection[str] = ()
 ) -> Request:
     """`defaults` names the resources that come from --default-resources and not from the rule."""
-    declared, extra = _collect(resources, dialect.backend, defaults)
+    declared, extra = _collect(resources, dialect, defaults)
     declared.drop_defaults("cpus_per_task", "cpus_per_gpu")
     declared.drop_defaults(*MEMORY)
     cpus_per_task = declared.get("cpus_per_task", count_or_off)
-    if _read_lsf_slots(declared, cpus_per_task or threads):
-        cpus_per_task = 1
-    _read_lsf_memory(declared, dialect)
+    cpus_per_task = dialect.translate(declared, cpus_per_task or threads) or cpus_per_task
     try:
         request = _layout(declared)
     except GpuError:  # a default that contradicts the rule gives way
@@ -76,14 +47,8 @@ def parse_request(
         request = _layout(declared)
     cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off)
     minutes = declared.get("runtime", _minutes)
-    options = _options(declared, dialect.options, extra, request.gpus > 0)
-    gpu_options = dict(options.gpu_options)
-    if request.fraction and gpu_options.get("mode") == "exclusive_process" and gpu_options.get("mps", "no") == "no":
-        raise GpuError(
-            f"{declared.sources('gpus')} shares a GPU, but {declared.sources('lsf_gpu_mode')} admits one "
-            'process on it. Use mode "shared", or add lsf_gpu_mps="yes".'
-        )
-    return replace(
+    options = _options(declared, dialect, extra, request.gpus > 0)
+    request = replace(
         request,
         cpus_per_task=cpus_per_task or max(threads, 1),
         cpus_per_gpu=cpus_per_gpu if cpus_per_gpu and request.gpus and not cpus_per_task else None,
@@ -96,49 +61,48 @@ def parse_request(
         warning=declared.get("gpu_signal", _warning),
         options=options,
     )
+    dialect.check(request, declared)
+    return request
 
 
-def near_misses(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+def near_misses(names: Iterable[str], dialect: Dialect) -> Iterator[tuple[str, str]]:
     """Resource names that look like a slip of the pen, each with the name probably meant."""
-    return ((name, meant) for name in names if (meant := _meant(name)))
+    return ((name, meant) for name in names if (meant := _meant(name, dialect.known)))
 
 
 @functools.cache
-def _meant(name: str) -> str | None:
-    if name in KNOWN or not re.search("gpu|gres|task", name, re.IGNORECASE):
+def _meant(name: str, known: tuple[str, ...]) -> str | None:
+    if name in known or not re.search("gpu|gres|task", name, re.IGNORECASE):
         return None
-    return next(iter(difflib.get_close_matches(name.lower(), KNOWN, n=1, cutoff=0.72)), None)
+    return next(iter(difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.72)), None)
 
 
-def _collect(resources: Mapping[str, object], backend: str, defaults: Collection[str]) -> tuple[Declared, list[str]]:
+def _collect(
+    resources: Mapping[str, object], dialect: Dialect, defaults: Collection[str]
+) -> tuple[Declared, list[str]]:
     declared, extra = Declared(), []
     foreign = []
     for key, raw in resources.items():
-        value = clean(raw) if key in KNOWN else ""
+        value = clean(raw) if key in dialect.known else ""
         if not value:
             continue
         spelling = Spelling(value, f"{key}={raw!r}", key in defaults)
-        name = SPELLINGS[backend].get(key)
+        name = dialect.spellings.get(key)
         if name in GPU_COUNTS:
             raw_options.add_gpus(declared, name, spelling)
         elif name == "gres":
             raw_options.add_gres(declared, spelling)
-        elif name == "slurm_extra":
-            extra = raw_options.add_slurm_extra(declared, spelling)
-        elif name == "lsf_extra":
-            extra = raw_options.add_lsf_extra(declared, spelling)
-        elif name == "span":
-            raw_options.add_lsf_extra(declared, replace(spelling, value=f"-R 'span[{value}]'"))
+        elif name == EXTRA:
+            extra = dialect.add_extra(declared, spelling)
         elif name:
-            declared.add(name, spelling)
-        elif key in ("slurm_extra", "lsf_extra"):
-            foreign.append((key, spelling))
+            dialect.add(declared, name, spelling)
+        else:
+            foreign += [(other, spelling) for other in dialect.foreign if other.spellings.get(key) == EXTRA]
     # A rule that asks for GPUs only in another scheduler's options still needs them here.
-    for key, spelling in foreign:
+    for reader, spelling in foreign:
         if not any(not found.default for name in GPU_COUNTS for found in declared.all(name)):
             other = Declared()
-            read = raw_options.add_lsf_extra if key == "lsf_extra" else raw_options.add_slurm_extra
-            read(other, spelling, submitted=False)
+            reader.add_extra(other, spelling, submitted=False)
             for name in (*GPU_COUNTS, "some_gpu"):
                 for found in other.all(name):
                     declared.add(name, found)
@@ -196,39 +160,15 @@ def _layout(declared: Declared) -> Request:
 
 
 def _implies_a_gpu(declared: Declared) -> bool:
-    """A model, or -gpu without a number, asks for a GPU on each node, unless a count of 0 overrules it."""
+    """A model, or a GPU option without a number, asks for a GPU on each node, unless a count of 0 overrules it."""
     zeros = [spelling for name in GPU_COUNTS for spelling in declared.all(name)]
     if any(not spelling.default for name in ("gpu_model", "some_gpu") for spelling in declared.all(name)):
         return all(spelling.default for spelling in zeros)
     return bool(declared.all("some_gpu")) and not zeros
 
 
-def _read_lsf_slots(declared: Declared, slots: int) -> bool:
-    """ptile spreads slots, which are CPUs unless there are tasks. True if the slots turn out to be the tasks."""
-    has_tasks = (declared.get("tasks", count_or_off) or 1) > 1
-    if not declared.all("ptile") or not (has_tasks or declared.all("mpi")):
-        return False
-    for spelling in declared.all("ptile"):
-        declared.add("tasks_per_node", spelling)
-    if not has_tasks:
-        declared.add("tasks", Spelling(str(slots), f"{slots} slots"))
-    return not has_tasks
-
-
-def _read_lsf_memory(declared: Declared, dialect: Dialect) -> None:
-    for spelling in declared.all("lsf_mem"):
-        size, _, scope = spelling.value.partition("/")
-        try:
-            megabytes = math.ceil(float(size) * dialect.lsf_unit_mb) if size[-1:].isdigit() else units.megabytes(size)
-        except ValueError:
-            raise spelling.error("holds no valid memory size. Use the resource mem_mb.") from None
-        per_slot = scope == "task" if scope else dialect.lsf_mem_per_slot
-        declared.add("mem_mb_per_cpu" if per_slot else "mem_mb", replace(spelling, value=str(megabytes)))
-
-
-def _options(declared: Declared, base: SubmitOptions, extra: list[str], has_gpus: bool) -> SubmitOptions:
-    gpu_options = {key: declared.get(f"lsf_gpu_{key}", _gpu_option) for key in raw_options.LSF_GPU_KEYS}
-    gpu_options["gvendor"] = gpu_options["gvendor"] or declared.get("vendor", lambda given: _gpu_option(given).lower())
+def _options(declared: Declared, dialect: Dialect, extra: list[str], has_gpus: bool) -> SubmitOptions:
+    base, gpu_options = dialect.defaults, dialect.gpu_options(declared)
     if gpu_memory := declared.get("gpu_mem_mb", amount):
         gpu_options["gmem"] = f"{gpu_memory}M"
     return SubmitOptions(
@@ -238,20 +178,13 @@ def _options(declared: Declared, base: SubmitOptions, extra: list[str], has_gpus
         reservation=declared.get("reservation", text) or base.reservation,
         constraint=declared.get("constraint", text),
         cluster=declared.get("cluster", text),
-        gpu_model=declared.get("gpu_model", _gpu_option) if has_gpus else None,
+        gpu_model=declared.get("gpu_model", raw_options.single_name) if has_gpus else None,
         exclude=base.exclude.union(*(hostlist.expand(text(given)) for given in declared.all("exclude"))),
         gres=tuple(dict.fromkeys(map(text, declared.all("other_gres")))),
         gpu_options=tuple((key, value) for key, value in gpu_options.items() if value and has_gpus),
         extra=tuple(extra),
+        exclusive=bool(declared.all("exclusive")),
     )
-
-
-def _gpu_option(spelling: Spelling) -> str:
-    """A value that goes inside --gres or -gpu, where some characters would start another."""
-    value = {"True": "yes", "False": "no"}.get(spelling.value, text(spelling))
-    if re.search(r"[:=\[\]]", value) or ("," in value and "mps" not in spelling.source):
-        raise spelling.error("must be a single name, without any of : , = [ ]. Remove them.")
-    return value
 
 
 def _minutes(spelling: Spelling) -> int:

@@ -1,26 +1,31 @@
 """Run folders: making a new one, and dealing with what earlier runs left."""
 
 import contextlib
+import os
 import secrets
 import shutil
 import socket
 import time
 from pathlib import Path
 
+from snakemake_gpu_executor.journal import events
 from snakemake_gpu_executor.journal.reader import AllocationRecord, RunRecord
 from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.scheduling import Phase
+from snakemake_gpu_executor.model.scheduling import Phase, Status
+from snakemake_gpu_executor.model.settings import Settings
 from snakemake_gpu_executor.model.site import Partition
-from snakemake_gpu_executor.plugin.settings import ExecutorSettings
-from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol import mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import RUNS, RunFolder, runs_in
-from snakemake_gpu_executor.runtime.site import scheduler_for
-from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler
+from snakemake_gpu_executor.protocol.messages import BEAT, Fence, Release
+from snakemake_gpu_executor.schedulers import registry
 from snakemake_gpu_executor.schedulers.local.embedded import Embedded
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler
+from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 
 SETTLED = "settled"  # marks a run that has no allocation left, so that its journal need not be read again
 CANCEL_PATIENCE = 90.0
+LONG_SILENT = 3600.0  # far more than clocks disagree
 
 
 def new_folder() -> RunFolder:
@@ -34,7 +39,7 @@ def create(run: RunFolder) -> None:
     mailbox.append(run.pulse)
 
 
-def tidy_up(settings: ExecutorSettings) -> None:
+def tidy_up(settings: Settings) -> None:
     """Refuse to race a dead run's allocations, and delete what has expired."""
     for run in runs_in(Path.cwd()):
         with contextlib.suppress(PermissionError, FileNotFoundError):  # a colleague's, or being deleted
@@ -53,7 +58,7 @@ def _settle(record: RunRecord) -> bool:
             f"Run {record.folder.name} died here and left allocations whose jobs may still write outputs: {names}. "
             "Wait for them to end, or remove them with `snakemake-gpu cancel`."
         )
-    if not record.header.get("keep_logs"):
+    if not record.header.keep_logs:
         for start in (start for job in record.jobs.values() for start in job.starts):
             if start.outcome == "succeeded":
                 (record.folder.path / start.log).unlink(missing_ok=True)
@@ -62,9 +67,9 @@ def _settle(record: RunRecord) -> bool:
 
 
 def _scheduler(record: RunRecord) -> Scheduler:
-    if record.header["embedded"]:
+    if record.header.embedded:
         return Embedded(Partition(None, ()))
-    return scheduler_for(record.header["backend"], ExecutorSettings())
+    return registry.BACKENDS[record.header.backend](SchedulerSettings()).client()
 
 
 def _ref(allocation: AllocationRecord) -> JobRef:
@@ -72,30 +77,36 @@ def _ref(allocation: AllocationRecord) -> JobRef:
 
 
 def survivors(record: RunRecord) -> list[AllocationRecord]:
-    """The run's allocations that still exist, as the scheduler sees it."""
+    """The run's allocations that still exist. The scheduler may leave one out by mistake, so it is asked again."""
     unended = record.unended()
-    if not unended:
-        return []
-    if record.header["embedded"] and record.header["host"] != socket.gethostname():
-        return [allocation for allocation in unended if _agent_beats(record.folder, allocation)]
+    if record.header.embedded and record.header.host != socket.gethostname():
+        return _still_speaking(record.folder, unended)
+    statuses = _statuses(record, unended)
+    if missing := [allocation for allocation in unended if allocation.name not in statuses]:
+        speaking = _still_speaking(record.folder, missing)
+        statuses |= {a.name: Status(a.job_id or "", Phase.RUNNING) for a in speaking} | _statuses(record, missing)
+    return [a for a in unended if a.name in statuses and statuses[a.name].phase is not Phase.ENDED]
+
+
+def _statuses(record: RunRecord, allocations: list[AllocationRecord]) -> dict[str, Status]:
     try:
-        statuses = _scheduler(record).status([_ref(allocation) for allocation in unended])
+        return _scheduler(record).status([_ref(allocation) for allocation in allocations]) if allocations else {}
     except GpuError as error:
         raise GpuError(
             f"Run {record.folder.name} may have left allocations, and the scheduler does not say: {error} "
             f"Try again later or, if you know that they are gone, delete {record.folder.path}."
         ) from None
-    return [a for a in unended if a.name in statuses and statuses[a.name].phase is not Phase.ENDED]
 
 
-def _agent_beats(run: RunFolder, allocation: AllocationRecord) -> bool:
-    reader = mailbox.Reader(run.allocation(allocation.number).to_pool)
-    reader.poll()
-    for _ in range(35):  # longer than an agent's beat
-        time.sleep(0.2)
-        if reader.poll():
-            return True
-    return False
+def _still_speaking(run: RunFolder, allocations: list[AllocationRecord]) -> list[AllocationRecord]:
+    """By the size of their mailboxes, since the agents may be of another release."""
+    paths = [str(run.allocation(allocation.number).to_pool) for allocation in allocations]
+    visibility.refresh(paths)
+    before = {p: os.stat(p).st_size for p, at in visibility.stamps(paths).items() if at > time.time() - LONG_SILENT}
+    if before:
+        time.sleep(BEAT + 2)
+        visibility.refresh(before)
+    return [a for a, p in zip(allocations, paths, strict=True) if p in before and os.stat(p).st_size > before[p]]
 
 
 def cancel(record: RunRecord) -> list[AllocationRecord]:
@@ -104,9 +115,9 @@ def cancel(record: RunRecord) -> list[AllocationRecord]:
     for allocation in record.unended():
         folder = record.folder.allocation(allocation.number)
         with contextlib.suppress(OSError):
-            mailbox.append(folder.fence, {"type": "fence"})
-            mailbox.append(folder.to_agent, {"type": "release"})
-    if doomed and not record.header["embedded"]:
+            mailbox.append(folder.fence, Fence())
+            mailbox.append(folder.to_agent, Release())
+    if doomed and not record.header.embedded:
         _scheduler(record).cancel([_ref(allocation) for allocation in doomed])
     give_up_at = time.monotonic() + CANCEL_PATIENCE
     while doomed and (left := survivors(record)):
@@ -116,6 +127,6 @@ def cancel(record: RunRecord) -> list[AllocationRecord]:
     journal = Journal(record.folder.journal)
     mailbox.drop_torn_tail(record.folder.journal)
     for allocation in record.unended():
-        journal.add("cancelled", allocation=allocation.number, reason="its run died")
+        journal.add(events.Cancelled(allocation.number, "its run died"))
     journal.flush()
     return doomed

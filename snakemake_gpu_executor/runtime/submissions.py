@@ -6,22 +6,17 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import RunFolder, safe_name
-from snakemake_gpu_executor.runtime.site import Backend
-from snakemake_gpu_executor.schedulers.base import AgentConfig, Submission
+from snakemake_gpu_executor.runtime.site import Site
+from snakemake_gpu_executor.schedulers.scheduler import Submission
 
 
-def describe(allocation: Allocation, run: RunFolder, backend: Backend, environ: Mapping[str, str]) -> Submission:
-    name = f"{safe_name(backend.settings.job_name_prefix)}-{run.name}-{allocation.number}"
-    return Submission(name, allocation.spec, run.allocation(allocation.number), environ)
-
-
-def in_words(allocation: Allocation, backend: Backend) -> str:
-    if backend.terms.embedded:
-        return "this machine" if backend.name == "local" else "the job that Snakemake runs in"
-    return allocation.spec.describe()
+def describe(number: int, spec: AllocationSpec, run: RunFolder, site: Site, environ: Mapping[str, str]) -> Submission:
+    name = f"{safe_name(site.settings.job_name_prefix)}-{run.name}-{number}"
+    return Submission(name, spec, run.allocation(number), environ)
 
 
 def script(submission: Submission, setup: str | None) -> str:
@@ -38,17 +33,17 @@ def script(submission: Submission, setup: str | None) -> str:
     return "\n".join(lines) + "\n"
 
 
-def prepare(submission: Submission, run: RunFolder, backend: Backend) -> None:
+def prepare(submission: Submission, run: RunFolder, site: Site) -> None:
     """Every file exists before anything can look for it, since NFS remembers a miss."""
-    folder, spec, settings = submission.folder, submission.spec, backend.settings
+    folder, spec, settings = submission.folder, submission.spec, site.settings
     folder.path.mkdir(mode=0o700, exist_ok=True)
     for path in (folder.to_agent, folder.to_pool, folder.fence, folder.log):
         mailbox.append(path)
     folder.script.write_text(script(submission, settings.setup))
     config = AgentConfig(
-        backend=backend.name,
+        backend=site.backend.name,
         run=run.name,
-        size=backend.size if backend.terms.embedded else spec.size,
+        size=site.scheduler.size_for_agent(spec),
         gpu_model=spec.options.gpu_model,
         other_gres=spec.options.gres,
         walltime=None if math.isinf(spec.walltime) else spec.walltime,
@@ -56,6 +51,6 @@ def prepare(submission: Submission, run: RunFolder, backend: Backend) -> None:
         orphan_timeout=settings.orphan_timeout,
         overrun_grace=settings.overrun_grace,
         step_timeout=max(settings.agent_timeout, 60),
-        lsf_remote_devices=settings.lsf_remote_devices,
+        backend_settings=site.backend.agent_settings(),
     )
     config.write(folder.config)

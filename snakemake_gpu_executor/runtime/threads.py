@@ -46,14 +46,13 @@ class _Awaited:
 class OutputWatch:
     """Holds back a job's success until its outputs can be seen here, or Snakemake would delete them."""
 
-    def __init__(self, patience: float, on_error: Callable[[Exception], None]) -> None:
-        self._patience = patience
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self._errands = Errands("outputs", on_error)
         self._awaited: list[_Awaited] = []
         self._closed = False
 
-    def add(self, files: Mapping[str, float], then: Call) -> None:
-        self._errands.add(lambda: self._look(_Awaited(files, time.monotonic() + self._patience, then)))
+    def add(self, files: Mapping[str, float], patience: float, then: Call) -> None:
+        self._errands.add(lambda: self._look(_Awaited(files, time.monotonic() + patience, then)))
 
     def close(self) -> None:
         self._closed = True
@@ -71,6 +70,6 @@ class OutputWatch:
     def _look_again(self) -> None:
         time.sleep(0.05)
         waiting, self._awaited = self._awaited, []
-        visibility.refresh(path for awaited in waiting for path in awaited.files)
+        visibility.refresh([path for awaited in waiting for path in awaited.files])
         for awaited in () if self._closed else waiting:
             self._look(awaited)

@@ -1,10 +1,17 @@
-"""One back end for each scheduler: it builds commands and reads their output, and decides nothing."""
+"""One back end for each scheduler: it builds commands and reads their output, and decides nothing.
 
-from snakemake_gpu_executor.schedulers.base import AgentConfig, Host
+Every back end's names, options and error texts are in this package and nowhere else.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from snakemake_gpu_executor.protocol.config import AgentConfig
+    from snakemake_gpu_executor.schedulers.host import Host
 
 
-def host_for(config: AgentConfig) -> Host:
-    """The back end's other half, for use inside an allocation."""
+def host_for(config: "AgentConfig") -> "Host":
+    """A back end's half inside an allocation. Every step and task calls this, so it imports only that."""
     if config.backend == "slurm":
         from snakemake_gpu_executor.schedulers.slurm.host import SlurmHost
 
@@ -13,4 +20,6 @@ def host_for(config: AgentConfig) -> Host:
         from snakemake_gpu_executor.schedulers.lsf.host import LsfHost
 
         return LsfHost(config)
+    from snakemake_gpu_executor.schedulers.host import Host
+
     return Host(config)

@@ -10,30 +10,31 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.scheduling import Status, Trouble
-from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission, SubmitError, statuses
+from snakemake_gpu_executor.model.scheduling import Refusal, Status
 from snakemake_gpu_executor.schedulers.commands import Unavailable
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler, Submission, SubmitError, statuses
 
 
 class ThroughBinding(Scheduler):
     binding: str  # a module that reads a request on its input and writes the answer to the file it is given
     interpret: Callable[[str, str, str], Status]
-    classify: Callable[[str], Trouble]
+    classify: Callable[[str], Refusal]
 
     @abc.abstractmethod
     def describe(self, submission: Submission) -> dict[str, object]:
         """The job for the binding. Raises `SubmitError` for what the API cannot express."""
 
-    def check(self) -> None:
+    def checked(self) -> Self:
         self._call({"verb": "check", "version": self.version()}, os.environ)
+        return self
 
     def submit(self, submission: Submission) -> str:
         reply = self._call({"verb": "submit", "job": self.describe(submission)}, submission.environment)
         if "error" in reply:
-            raise SubmitError(self.classify(reply["error"]), reply["error"])
+            raise SubmitError(self.classify(reply["error"]))
         return str(reply["id"])
 
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:

@@ -54,7 +54,10 @@ class Commands:
             _kill(process)
             if not isinstance(error, subprocess.TimeoutExpired):
                 raise
-            words = Output(1, *process.communicate()).words
+            # Reading on could wait for ever, for a daemon that the command left with its pipes.
+            out, err = ((said or b"").decode(errors="replace") for said in (error.stdout, error.stderr))
+            with process:
+                words = Output(1, out, err).words
             raise Unavailable(f"{argv[0]} gave no answer in {self.timeout:.0f} s ({words})") from None
         finally:
             self._live.discard(process)

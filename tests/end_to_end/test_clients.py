@@ -11,9 +11,9 @@ from snakemake_gpu_executor.model.scheduling import AllocationSpec, Obstacle, Ph
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.runtime import site
-from snakemake_gpu_executor.schedulers.base import JobRef, Submission, SubmitError
+from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers.commands import Unavailable
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission, SubmitError
 from tests.harness import wait_for
 
 HAS_PYSLURM = importlib.util.find_spec("pyslurm") is not None
@@ -33,7 +33,7 @@ class Client:
             monkeypatch.setenv(name, value)
         monkeypatch.chdir(project.path)
         self.project, self.site = project, project.site
-        self.scheduler = site.create(project.site.name, ExecutorSettings(client=client)).scheduler
+        self.scheduler = Site(ExecutorSettings(backend=project.site.name, client=client)).scheduler
 
     def submit(self, name, spec=SPEC, script="probe $0 until=go"):
         folder = AllocationFolder(self.project.path / name)
@@ -91,7 +91,7 @@ def test_refusals_are_told_apart(client):
         client.submit("lost", replace(SPEC, options=SubmitOptions(partition="nope")))
     with pytest.raises(SubmitError) as large:
         client.submit("large", replace(SPEC, size=Size(9, 3, 5000)))
-    assert (wrong.value.trouble, large.value.trouble) == (Trouble.WRONG_OPTIONS, Trouble.REFUSED)
+    assert (wrong.value.refusal.trouble, large.value.refusal.trouble) == (Trouble.WRONG_OPTIONS, Trouble.TOO_LARGE)
 
 
 def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):

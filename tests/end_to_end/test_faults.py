@@ -339,6 +339,7 @@ def test_an_agent_that_starts_after_its_run_died_exits_at_once(slurm):
     run = project.start()
     run.wait_for_text("requested as job")
     run.kill()
+    os.utime(project.journal().folder.allocation(1).to_agent, (0, 0))  # its last word was long ago
     project.site.cancel(blocker)
     wait_for(lambda: not project.site.live(), "the agent to leave", patience=45)  # the orphan timeout is 60
     assert project.site.jobs()[1]["JobState"] == "COMPLETED"

@@ -5,10 +5,11 @@ from dataclasses import fields
 
 import pytest
 
-from snakemake_gpu_executor.plugin import official_flags
+from snakemake_gpu_executor.model.settings import flag
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
-from snakemake_gpu_executor.resources import parse, raw_options
-from snakemake_gpu_executor.runtime.site import flag
+from snakemake_gpu_executor.schedulers import registry
+from snakemake_gpu_executor.schedulers.slurm import dialect
+from snakemake_gpu_executor.schedulers.slurm.backend import OFFICIAL_PLUGIN
 from tests.harness import ROOT
 
 PAGES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -31,9 +32,9 @@ def test_every_flag_that_a_page_or_profile_names_exists():
 
 
 def test_every_resource_refused_option_and_official_flag_is_documented():
-    assert [name for name in parse.KNOWN if f"`{name}`" not in MANUAL] == []
-    assert [name for name in raw_options.SLURM_REFUSED if f"`--{name}`" not in PAGES["docs/slurm.md"]] == []
-    for theirs, ours in official_flags.EQUIVALENTS.items():
+    assert [name for known in registry.DIALECTS for name in known.spellings if f"`{name}`" not in MANUAL] == []
+    assert [name for name in dialect.REFUSED if f"`--{name}`" not in PAGES["docs/slurm.md"]] == []
+    for theirs, ours in OFFICIAL_PLUGIN.equivalents.items():
         theirs = theirs.removeprefix("slurm_").replace("_", "-")
         assert re.search(f"`{theirs}`.*`{flag(ours)}`", PAGES["docs/migrating.md"])
 

@@ -2,12 +2,13 @@ import json
 
 import pytest
 
+from snakemake_gpu_executor.model.job import Fingerprint
 from snakemake_gpu_executor.runtime import earlier_runs as stored
-from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns, Keys
+from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from tests.harness import ROOT
 from tests.unit.virtual import DAY, HOUR, Task, plain, run
 
-KEYS = Keys("rule", "job")
+KEYS = Fingerprint("rule", "job")
 
 
 def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp_path):
@@ -50,11 +51,11 @@ def test_a_later_releases_file_is_left_alone(tmp_path):
 def test_it_stays_small_and_keeps_the_latest(tmp_path):
     memory, path = EarlierRuns(), tmp_path / "memory.json"
     for number in range(3 * stored.MOST_JOBS):
-        memory.note_run(Keys(f"{number % 1000:016}", f"{number:016}"), 12345.678, DAY)
+        memory.note_run(Fingerprint(f"{number % 1000:016}", f"{number:016}"), 12345.678, DAY)
     memory.save(path)
     memory.load(path)
     assert path.stat().st_size < 1_000_000
-    assert [memory.of_job(Keys("", f"{n:016}")) for n in (0, 3 * stored.MOST_JOBS - 1)] == [None, 12345.7]
+    assert [memory.of_job(Fingerprint("", f"{n:016}")) for n in (0, 3 * stored.MOST_JOBS - 1)] == [None, 12345.7]
 
 
 def test_runtimes_that_are_wrong_for_unseen_reasons_cut_nothing_off():

@@ -3,8 +3,9 @@ import re
 
 import pytest
 
-from snakemake_gpu_executor.journal import yardstick
+from snakemake_gpu_executor.journal import events, yardstick
 from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.model.job import Outcome
 from snakemake_gpu_executor.protocol import mailbox
 from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.report import page, rules
@@ -13,38 +14,27 @@ HOSTILE = "</script><img src=x onerror=alert(1)>"
 H100 = {"gpu_total_mb": 81559, "mem_mb": 900}
 
 
-def history_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60):
+def journal_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60):
     """Jobs of ten seconds, one after the other on each of four GPUs."""
     records = [
-        {"event": "run", "time": 0, "format": 1, "backend": "slurm"},
-        {"event": "requested", "time": 0, "allocation": 1, "name": "a", "description": "d", "gpus": 4, "cluster": None},
-        {"event": "granted", "time": 5, "allocation": 1, "job_id": "9", "nodes": {"n1": 4}, "seconds_left": None},
+        events.Run("slurm", False, "login", 1, 0, False, time=0),
+        events.Requested(1, "a", "d", 4, None, time=0),
+        events.Granted(1, "9", {"n1": 4}, None, time=5),
     ]
     for number in range(jobs):
-        at, key, held = 5 + 10 * (number // 4), {"job": str(number)}, {"devices": [["n1", str(number % 4)]]}
-        asked = {"gpus": gpus, "tasks": 1, "cpus": 1, "mem_mb": 1000, "runtime": runtime}
-        ending = {"state": "succeeded", "outcome": "succeeded", "cause": "", "seconds": 10, "usage": usage or {}}
+        at, key, held = 5 + 10 * (number // 4), str(number), (("n1", str(number % 4)),)
         records += [
-            {
-                "event": "job",
-                "time": 0,
-                **key,
-                "jobid": str(number),
-                "rule": rule,
-                "wildcards": {"w": rule},
-                "attempt": 1,
-                **asked,
-            },
-            {"event": "placed", "time": at, **key, "allocation": 1, "nodes": ["n1"], "log": "log"},
-            {"event": "running", "time": at, **key, **held, "step": ""},
-            {"event": "done", "time": at + 10, **key, **held, **ending},
+            events.Job(key, key, rule, {"w": rule}, 1, gpus, 1, 1, 1000, runtime, time=0),
+            events.Placed(key, 1, ["n1"], "log", time=at),
+            events.Running(key, held, "", time=at),
+            events.Done(key, "succeeded", Outcome.SUCCEEDED, "", 10, held, usage or {}, time=at + 10),
         ]
     mailbox.append(folder / "journal.jsonl", *records)
     return RunRecord(RunFolder(folder))
 
 
 def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
-    record = history_of(tmp_path, 6, rule=HOSTILE)
+    record = journal_of(tmp_path, 6, rule=HOSTILE)
     html = page.render(record, "live", 25, rules.summarise(record, 25))
     assert "<img" not in html
     assert not re.search("https?:|<link|<script src", html)
@@ -70,30 +60,30 @@ def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
     ],
 )
 def test_advice_follows_from_what_was_used(tmp_path, gpus, usage, expected):
-    (summary,) = rules.summarise(history_of(tmp_path, 2, gpus=gpus, usage=H100 | usage), 15)
+    (summary,) = rules.summarise(journal_of(tmp_path, 2, gpus=gpus, usage=H100 | usage), 15)
     assert summary["advice"] == expected
 
 
 def test_a_job_too_short_to_be_sampled_is_not_called_idle(tmp_path):
-    (summary,) = rules.summarise(history_of(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 0, "gpu_percent": 0}), 15)
+    (summary,) = rules.summarise(journal_of(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 0, "gpu_percent": 0}), 15)
     assert rules.advice(summary | {"runtime_longest": 2}) == []
 
 
 def test_a_short_declared_runtime_that_is_far_too_long_gets_advice(tmp_path):
-    (summary,) = rules.summarise(history_of(tmp_path, 2, runtime=300), 15)
+    (summary,) = rules.summarise(journal_of(tmp_path, 2, runtime=300), 15)
     assert summary["advice"] == ["longest run 10 s of 5 min declared: try runtime=1."]
 
 
 @pytest.mark.parametrize(("jobs", "now", "cause"), [(5, 25, "other jobs"), (4, 25, "were empty"), (4, 15, None)])
 def test_the_page_finds_nothing_to_change_only_in_a_run_that_was_not_idle(tmp_path, jobs, now, cause):
-    record = history_of(tmp_path, jobs)
+    record = journal_of(tmp_path, jobs)
     html = page.render(record, "live", now, rules.summarise(record, now))
     assert ("calls for a change" in html) == (cause is None)
     assert (cause or "One allocation for each job, an estimate") in html
 
 
 def test_the_comparison_with_one_allocation_for_each_job_also_says_when_we_lost(tmp_path):
-    record = history_of(tmp_path, 5)
+    record = journal_of(tmp_path, 5)
     # Five jobs of 10 s and 2 s of start-up, in two rounds on four GPUs after a wait of 5 s.
     assert yardstick.estimate(record, 25) == (29, 60 / 3600)
     assert yardstick.in_words(record, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")

@@ -4,11 +4,18 @@ import pytest
 
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
-from snakemake_gpu_executor.resources.parse import Dialect, near_misses, parse_request
+from snakemake_gpu_executor.resources.parse import near_misses, parse_request
+from snakemake_gpu_executor.schedulers import registry
+from snakemake_gpu_executor.schedulers.lsf.dialect import LsfDialect
+from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
+
+
+def dialect(backend):
+    return registry.dialect(registry.BACKENDS[backend](SchedulerSettings()))
 
 
 def parse(backend="slurm", threads=1, defaults=(), **resources):
-    return parse_request(resources, threads, Dialect(backend), defaults)
+    return parse_request(resources, threads, dialect(backend), defaults)
 
 
 @pytest.mark.parametrize(
@@ -175,8 +182,8 @@ def test_lsf_slots_and_memory_keep_their_totals():
     assert totals(8, mpi="mpirun", ptile=4) == (8, 1, 2)
     assert parse("lsf", lsf_extra="-R rusage[mem=4000/task]").mem_mb_per_cpu == 4000
     bare = {"lsf_extra": "-R rusage[mem=4]"}
-    assert parse_request(bare, 1, Dialect("lsf", lsf_unit_mb=1024)).mem_mb == 4096
-    assert parse_request(bare, 1, Dialect("lsf", lsf_mem_per_slot=True)).mem_mb_per_cpu == 4
+    assert parse_request(bare, 1, LsfDialect(unit_mb=1024)).mem_mb == 4096
+    assert parse_request(bare, 1, LsfDialect(mem_per_slot=True)).mem_mb_per_cpu == 4
 
 
 def test_the_other_schedulers_options_count_only_for_their_gpus():
@@ -185,5 +192,7 @@ def test_the_other_schedulers_options_count_only_for_their_gpus():
 
 
 def test_near_misses():
-    found = dict(near_misses(["gpu_per_task", "GPUs", "ngpus", "gpus", "disk_mb", "api_calls", "tmpdir"]))
+    found = dict(
+        near_misses(["gpu_per_task", "GPUs", "ngpus", "gpus", "disk_mb", "api_calls", "tmpdir"], dialect("local"))
+    )
     assert found == {"gpu_per_task": "gpus_per_task", "GPUs": "gpus", "ngpus": "gpus"}

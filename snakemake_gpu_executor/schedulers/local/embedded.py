@@ -1,8 +1,6 @@
 """An allocation that is already there: this machine, or the job that Snakemake runs in."""
 
-import os
 import signal
-import socket
 import subprocess
 from collections import Counter
 from collections.abc import Sequence
@@ -10,23 +8,30 @@ from collections.abc import Sequence
 import psutil
 
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import GrantedNode, Phase, Status
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Phase, Status
 from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
 from snakemake_gpu_executor.schedulers import devices
-from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler, Submission
 
 
 class Embedded(Scheduler):
     """Runs the agent as a process here. Its process id serves as the job id."""
 
-    def __init__(self, partition: Partition, tokens: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, partition: Partition, words: str = "", tokens: Sequence[str] | None = None, size: Size | None = None
+    ) -> None:
         super().__init__()
-        self._partition = partition
-        self._tokens = tokens
+        self._partition, self._words, self._tokens, self._size = partition, words, tokens, size
         self._agents: dict[str, subprocess.Popen[bytes]] = {}
 
     def partitions(self, options: SubmitOptions) -> Sequence[Partition]:
         return [self._partition]
+
+    def in_words(self, spec: AllocationSpec) -> str:
+        return self._words
+
+    def size_for_agent(self, spec: AllocationSpec) -> Size | None:
+        return self._size
 
     def command(self, submission: Submission) -> list[str]:
         return ["bash", str(submission.folder.script)]
@@ -49,8 +54,8 @@ class Embedded(Scheduler):
             agent = self._agents.get(job.name)
             if agent and agent.poll() is not None:
                 statuses[job.name] = Status(str(agent.pid), Phase.ENDED, f"exit code {agent.returncode}")
-            elif agent or _orphan(job):
-                statuses[job.name] = Status(job.job_id or "", Phase.RUNNING)
+            else:
+                statuses[job.name] = Status(job.job_id or "", Phase.RUNNING if agent or _orphan(job) else Phase.ENDED)
         return statuses
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
@@ -68,23 +73,13 @@ def _orphan(job: JobRef) -> psutil.Process | None:
         return None
 
 
-def this_machine(tokens: Sequence[str], cores: int, granted_mb: int = 0) -> tuple[Partition, Size]:
-    memory = granted_mb or psutil.virtual_memory().total >> 20
-    size = Size(len(tokens), max(len(os.sched_getaffinity(0)), cores), memory)
-    # Nothing enforces memory here, so a job that declares none is counted for next to none.
-    return as_partition([GrantedNode(socket.gethostname(), size)], default_mem_per_node=1), size
-
-
-def as_partition(
-    nodes: Sequence[GrantedNode], threads_per_core: int = 1, default_mem_per_node: int | None = None
-) -> Partition:
+def as_partition(nodes: Sequence[GrantedNode], default_mem_per_node: int | None = None) -> Partition:
     kinds = tuple(
         NodeKind(
             frozenset(node.name for node in nodes if (node.size, node.gpu_model) == (size, model)),
             size.cpus,
             size.mem_mb,
             ((model or "", size.gpus),) if size.gpus else (),
-            threads_per_core,
         )
         for size, model in Counter((node.size, node.gpu_model) for node in nodes)
     )

@@ -2,16 +2,16 @@
 
 from dataclasses import asdict
 
-from snakemake_gpu_executor.model.scheduling import Trouble
-from snakemake_gpu_executor.schedulers.base import Submission, SubmitError
+from snakemake_gpu_executor.model.scheduling import Refusal, Trouble
 from snakemake_gpu_executor.schedulers.bindings import ThroughBinding
 from snakemake_gpu_executor.schedulers.lsf import cli, request, states
+from snakemake_gpu_executor.schedulers.scheduler import Submission, SubmitError
 
 
 class LsfApi(ThroughBinding, cli.LsfCli):
     binding = "snakemake_gpu_executor.schedulers.lsf.binding"
     interpret = staticmethod(states.status)
-    classify = staticmethod(states.trouble)
+    classify = staticmethod(states.refusal)
 
     def describe(self, submission: Submission) -> dict[str, object]:
         job = request.describe(submission, self.conventions)
@@ -26,6 +26,6 @@ class LsfApi(ThroughBinding, cli.LsfCli):
         )
         if doubtful:
             words = f"pythonlsf cannot express {doubtful[0]} with certainty. Use --gpu-client cli."
-            raise SubmitError(Trouble.WRONG_OPTIONS, words)
+            raise SubmitError(Refusal(Trouble.WRONG_OPTIONS, words))
         gpus = submission.spec.size.gpus if job.gpu else 0
         return asdict(job) | {"gpus": gpus, "command": self.job_command(submission)}

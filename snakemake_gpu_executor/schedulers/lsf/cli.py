@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Refusal, Status, Trouble
 from snakemake_gpu_executor.model.site import Partition
 from snakemake_gpu_executor.schedulers import devices
-from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.commands import Commands, Output, Unavailable
 from snakemake_gpu_executor.schedulers.lsf import request, site, states
 from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler, Submission, SubmitError, statuses
 
 _OF_AN_OUTER_JOB = re.compile(
     r"LSB_(JOB(ID|INDEX|NAME|FILENAME)|(MCPU_)?HOSTS|DJOB_[A-Z]*FILE|DJOB_NUMPROC)|BSUB_QUIET"
@@ -70,6 +70,9 @@ class LsfCli(Scheduler):
     def version(self) -> str:
         return self._ask("lsid").partition("\n")[0]
 
+    def is_outage(self, words: str) -> bool:
+        return bool(states.UNREACHABLE.search(words))
+
     def partitions(self, options: SubmitOptions) -> Sequence[Partition]:
         kinds = site.hosts(self._ask("lshosts", "-w"), self._ask("lshosts", "-gpu"), self._shape, options.gpu_model)
         partitions = []
@@ -106,9 +109,9 @@ class LsfCli(Scheduler):
         output = self.commands.run(argv, environment(submission.environment), script)
         if match := re.search(r"Job <(\d+)> is submitted", f"{output.out}\n{output.err}"):
             return match[1]
-        words = " ".join(f"{output.out} {output.err}".split())
+        words = " ".join(f"{output.out} {output.err}".split()) or output.words
         is_refusal = output.code or "not submitted" in words
-        raise SubmitError(states.trouble(words) if is_refusal else Trouble.UNSURE, words or output.words)
+        raise SubmitError(states.refusal(words) if is_refusal else Refusal(Trouble.UNSURE, words))
 
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
         ids = [job.job_id for job in jobs if job.job_id]

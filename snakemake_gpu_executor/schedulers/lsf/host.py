@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from snakemake_gpu_executor.model.layout import Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.schedulers import devices
-from snakemake_gpu_executor.schedulers.base import Host, Part
 from snakemake_gpu_executor.schedulers.commands import Commands
+from snakemake_gpu_executor.schedulers.host import Host
 from snakemake_gpu_executor.schedulers.lsf import cli, states
 
 
@@ -29,7 +30,7 @@ class LsfHost(Host):
     def _devices_on(self, host: str) -> list[str]:
         if host == next(iter(_slots())):
             return devices.visible(os.environ) or []
-        if self.config.lsf_remote_devices == "bjobs":
+        if self.config.backend_settings["remote_devices"] == "bjobs":
             records = cli.bjobs(Commands(), "gpu_alloc", [os.environ["LSB_JOBID"]])
             granted = (entry.partition(":") for record in records for entry in record["GPU_ALLOC"].split(";"))
             return next((devices.split(ids) for name, _, ids in granted if name == host), [])

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from snakemake_gpu_executor.model.scheduling import Trouble
+from snakemake_gpu_executor.model.scheduling import Refusal, Trouble
 from snakemake_gpu_executor.model.site import UNLIMITED
-from snakemake_gpu_executor.schedulers.base import Submission, SubmitError
 from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
+from snakemake_gpu_executor.schedulers.scheduler import Submission, SubmitError
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,9 @@ class LsfRequest:
 def describe(submission: Submission, site: Conventions) -> LsfRequest:
     spec, options, size = submission.spec, submission.spec.options, submission.spec.size
     if options.gres:
-        raise SubmitError(Trouble.WRONG_OPTIONS, f"LSF has no gres {options.gres[0]!r}. Use lsf_extra with rusage[].")
+        raise SubmitError(
+            Refusal(Trouble.WRONG_OPTIONS, f"LSF has no gres {options.gres[0]!r}. Use lsf_extra with rusage[].")
+        )
     gpu_options = dict(options.gpu_options) | ({"gmodel": options.gpu_model} if options.gpu_model else {})
     memory = size.mem_mb if size.mem_mb < UNLIMITED else 0
     per_scope = {"host": memory, "slot": memory / size.cpus, "job": memory * spec.nodes}
@@ -45,7 +47,7 @@ def describe(submission: Submission, site: Conventions) -> LsfRequest:
         if gpu_options:
             fix = "Remove it, or use --gpu-lsf-syntax gpu."
             raise SubmitError(
-                Trouble.WRONG_OPTIONS, f"rusage[] cannot express the GPU option {min(gpu_options)}. {fix}"
+                Refusal(Trouble.WRONG_OPTIONS, f"rusage[] cannot express the GPU option {min(gpu_options)}. {fix}")
             )
     elif size.gpus:
         gpu = {"num": f"{size.gpus}{'/host' * (site.syntax == 'gpu')}", "j_exclusive": "yes"} | gpu_options

@@ -2,7 +2,7 @@
 
 import re
 
-from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
 
 _PHASES = {
     Phase.PENDING: "PEND PSUSP WAIT PROV",
@@ -18,6 +18,13 @@ _ENDINGS = {
     "TERM_PREEMPT": "it was preempted",
     "TERM_CWD_NOTEXIST": "the working directory is not visible on its host",
 }
+# Words that these do not match are tried again, so each must mean that trying again is useless.
+_TROUBLES = {
+    Trouble.QUEUE_FULL: r"threshold reached|pending job.* limit",
+    Trouble.WRONG_OPTIONS: r"No such queue|cannot use the queue|project|Invalid model|illegal option|non-LSF host"
+    r"|Bad (job name|resource requirement)|Error in \w+ section|duplicate section|Invalid GPU requirement",
+    Trouble.TOO_LARGE: r"Cannot exceed|Too many (tasks|processors)|GPU num not valid|not enough|not satisfied",
+}
 UNREACHABLE = re.compile(r"Please wait|not responding|Cannot connect|LSF is down|Failed in an LSF library|[Tt]ime.?out")
 
 
@@ -32,10 +39,9 @@ def status(job_id: str, state: str, reason: str) -> Status:
     return Status(job_id, phase, words, taken_away=taken_away)
 
 
-def trouble(words: str) -> Trouble:
-    if re.search(r"threshold reached|pending job.* limit", words, re.IGNORECASE):
-        return Trouble.QUEUE_FULL
-    if "not submitted" not in words and "rejected" not in words:
-        return Trouble.UNSURE if UNREACHABLE.search(words) else Trouble.REFUSED
-    wrong = r"No such queue|cannot use the queue|project|Invalid model|illegal option|non-LSF host"
-    return Trouble.WRONG_OPTIONS if re.search(wrong, words, re.IGNORECASE) else Trouble.REFUSED
+def refusal(words: str) -> Refusal:
+    if UNREACHABLE.search(words) and not re.search("not submitted|rejected", words):
+        return Refusal(Trouble.UNSURE, words)
+    matches = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, words, re.IGNORECASE))
+    excess = Excess.TIME if re.search("RUNLIMIT|wall", words, re.IGNORECASE) else Excess.UNCLEAR
+    return Refusal(next(matches, Trouble.UNKNOWN), words, excess)

@@ -2,9 +2,9 @@
 
 import os
 
-from snakemake_gpu_executor.model.scheduling import Trouble
-from snakemake_gpu_executor.schedulers.base import Submission, SubmitError
+from snakemake_gpu_executor.model.scheduling import Refusal, Trouble
 from snakemake_gpu_executor.schedulers.bindings import ThroughBinding
+from snakemake_gpu_executor.schedulers.scheduler import Submission, SubmitError
 from snakemake_gpu_executor.schedulers.slurm import cli, states
 
 # sbatch's options as attributes of JobSubmitDescription. It has `clusters` too, but ignores it.
@@ -41,9 +41,11 @@ def description(submission: Submission) -> dict[str, object]:
     for name, value in options.items():
         if name not in ATTRIBUTES or not value or (name in NUMBERS and not value.lstrip("-").isdigit()):
             raise SubmitError(
-                Trouble.WRONG_OPTIONS,
-                f"pyslurm cannot express the option {name!r}. Write it as --name=value if it is one of "
-                f"{', '.join(ATTRIBUTES)}; else use --gpu-client cli.",
+                Refusal(
+                    Trouble.WRONG_OPTIONS,
+                    f"pyslurm cannot express the option {name!r}. Write it as --name=value if it is one of "
+                    f"{', '.join(ATTRIBUTES)}; else use --gpu-client cli.",
+                )
             )
         attributes[ATTRIBUTES[name]] = int(value) if name in NUMBERS else value
     return attributes
@@ -52,7 +54,7 @@ def description(submission: Submission) -> dict[str, object]:
 class SlurmApi(ThroughBinding, cli.SlurmCli):
     binding = "snakemake_gpu_executor.schedulers.slurm.binding"
     interpret = staticmethod(states.status)
-    classify = staticmethod(states.trouble)
+    classify = staticmethod(states.refusal)
 
     def describe(self, submission: Submission) -> dict[str, object]:
         return description(submission)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Refusal, Status, Trouble
 from snakemake_gpu_executor.model.site import Partition
-from snakemake_gpu_executor.schedulers.base import JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.commands import Output, Unavailable
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.slurm import site, states, text
 
 # The user's standing choices. The other SBATCH_ variables would change the allocation's shape.
@@ -56,6 +56,9 @@ class SlurmCli(Scheduler):
     def version(self) -> str:
         return self._run(["sbatch", "--version"]).checked().strip()
 
+    def is_outage(self, words: str) -> bool:
+        return bool(text.UNREACHABLE.search(words))
+
     def partitions(self, options: SubmitOptions) -> Sequence[Partition]:
         if options.cluster not in self._sites:
             cluster = options.cluster and options.cluster.split(",")[0]
@@ -64,7 +67,9 @@ class SlurmCli(Scheduler):
                 ["--all", "-o", "show", "partition"],
                 ["--all", "-o", "show", "node"],
             )
-            answers = (self._run(["scontrol", *question], cluster).checked() for question in questions)
+            answers = [self._run(["scontrol", *question], cluster).checked() for question in questions]
+            if not all(answers):
+                raise Unavailable("scontrol answered with nothing")
             self._sites[options.cluster] = site.Site(*answers)
         return self._sites[options.cluster].partitions(options)
 
@@ -79,11 +84,11 @@ class SlurmCli(Scheduler):
     def submit(self, submission: Submission) -> str:
         output = self.commands.run(self.command(submission), self.environment(submission.environment))
         if output.code:
-            raise SubmitError(states.trouble(output.words), output.words)
+            raise SubmitError(states.refusal(output.words))
         # A site's banner may hold lines of digits too; the name settles it if there are several.
         ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", output.out, re.MULTILINE)
         if len(ids) != 1:
-            raise SubmitError(Trouble.UNSURE, f"sbatch printed no single job id: {output.words}")
+            raise SubmitError(Refusal(Trouble.UNSURE, f"sbatch printed no single job id: {output.words}"))
         return str(ids[0])
 
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:

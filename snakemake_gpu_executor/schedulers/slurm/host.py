@@ -3,14 +3,16 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.schedulers import devices
-from snakemake_gpu_executor.schedulers.base import Host, Layout, Part
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
+from snakemake_gpu_executor.schedulers.host import Host
 from snakemake_gpu_executor.schedulers.slurm import text
 
 
@@ -24,8 +26,8 @@ def parse_grant(job_id: str, shown: str) -> Grant:
         nodes += [GrantedNode(name, size, model) for name in hostlist.expand(group["Nodes"])]
     job = text.fields(shown)
     # scontrol counts by this node's clock, which may lag behind the controller's.
-    elapsed = 0 if job["RunTime"] == "INVALID" else units.slurm_seconds(job["RunTime"])
-    return Grant(job_id, tuple(nodes), units.slurm_seconds(job["TimeLimit"]) - elapsed)
+    elapsed = 0 if job["RunTime"] == "INVALID" else units.clock_seconds(job["RunTime"])
+    return Grant(job_id, tuple(nodes), units.clock_seconds(job["TimeLimit"]) - elapsed)
 
 
 class SlurmHost(Host):
@@ -41,7 +43,10 @@ class SlurmHost(Host):
 
     def _show_job(self) -> str:
         argv = ["scontrol", "-dd", "show", "job", os.environ["SLURM_JOB_ID"]]
-        return Commands().run(argv, self.step_environment(os.environ)).checked()
+        shown = Commands().run(argv, self.step_environment(os.environ)).checked()
+        if "JobState=" not in shown:
+            raise Unavailable(f"scontrol did not show the job: {shown.strip() or 'it answered with nothing'}")
+        return shown
 
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return text.without_slurm(environ, keep=("SLURM_JOB_ID",))
@@ -51,7 +56,7 @@ class SlurmHost(Host):
         return [] if part.node == os.environ.get("SLURMD_NODENAME") else super().launcher_command(part, name)
 
     def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
-        placed = self._placed([part._replace(tasks=1)], part.cpus, overlap)
+        placed = self._placed([replace(part, tasks=1)], part.cpus, overlap)
         return ["srun", f"--job-name={name}", "--mpi=none", *placed]
 
     def _placed(self, parts: Sequence[Part], cpus_per_task: int, overlap: bool = False) -> list[str]:

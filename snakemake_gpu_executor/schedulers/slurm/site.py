@@ -102,4 +102,4 @@ def _number(value: str | None) -> int | None:
 
 
 def _seconds(value: str | None) -> float | None:
-    return None if value in (None, "NONE", "N/A") else units.slurm_seconds(value or "")
+    return None if value in (None, "NONE", "N/A") else units.clock_seconds(value or "")

@@ -2,7 +2,7 @@
 
 import re
 
-from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
 from snakemake_gpu_executor.schedulers.slurm.text import UNREACHABLE
 
 _PHASES = {
@@ -24,6 +24,16 @@ _NEVER = (
     r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)|Max\w*Per(Job|Node)|QOSMin"
     r"|(QOS|Account)NotAllowed|not.permitted.to.use"
 )
+# Words that these do not match are tried again, so each must mean that trying again is useless.
+_TROUBLES = {
+    Trouble.UNSURE: UNREACHABLE.pattern,
+    Trouble.QUEUE_FULL: r"(Max|Grp)Submit|MaxJobCount|too many (submitted |pending )?jobs",
+    Trouble.WRONG_OPTIONS: r"invalid (account|partition|qos|feature|node name|license|wckey)|not permitted to use"
+    r"|denied to requested reservation|reservation is invalid|unrecognized option|invalid option",
+    Trouble.TOO_LARGE: r"node configuration is not available|More processors requested|time limit is invalid"
+    r"|count specification invalid|can not be satisfied|Invalid generic resource|Memory required by task"
+    r"|(QOS|Assoc)(Max|Min|Grp)\w+",
+}
 
 
 def status(job_id: str, state: str, reason: str) -> Status:
@@ -41,13 +51,17 @@ def status(job_id: str, state: str, reason: str) -> Status:
         obstacle = Obstacle.JOB_LIMIT
     elif reason.startswith(("Resources", "Priority", "Nodes required", "ReqNodeNotAvail")):
         obstacle = Obstacle.BUSY
-    return Status(job_id, phase, reason, obstacle)
+    return Status(job_id, phase, reason, obstacle, excess=_excess(reason))
 
 
-def trouble(words: str) -> Trouble:
-    if UNREACHABLE.search(words):
-        return Trouble.UNSURE
-    if re.search(r"(Max|Grp)Submit|MaxJobCount|too many (submitted |pending )?jobs", words, re.IGNORECASE):
-        return Trouble.QUEUE_FULL
-    wrong = r"invalid (account|partition|qos|feature|node name|license)|reservation|permitted|unrecognized option"
-    return Trouble.WRONG_OPTIONS if re.search(wrong, words, re.IGNORECASE) else Trouble.REFUSED
+def refusal(words: str) -> Refusal:
+    matches = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, words, re.IGNORECASE))
+    return Refusal(next(matches, Trouble.UNKNOWN), words, _excess(words))
+
+
+def _excess(words: str) -> Excess:
+    if re.search(r"time limit is|wall|TimeLimit", words, re.IGNORECASE):
+        return Excess.TIME
+    if re.search(r"GRES|gpus? per (job|user)", words) and not re.search("mem|cpu", words, re.IGNORECASE):
+        return Excess.GPUS
+    return Excess.UNCLEAR

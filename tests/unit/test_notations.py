@@ -1,77 +1,23 @@
-"""Mailboxes, the journal, and the notations of schedulers and devices."""
+"""The notations of schedulers and devices."""
 
 import math
-import resource
-import shutil
-import signal
 import sys
 
 import pytest
 from snakemake_interface_executor_plugins.utils import format_cli_arg
 
 from snakemake_gpu_executor.agent import usage
-from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.model import hostlist, units
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.scheduling import GrantedNode, Obstacle, Phase
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.plugin import command
-from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.lsf import states as lsf_states
 from snakemake_gpu_executor.schedulers.slurm import states as slurm_states
 from snakemake_gpu_executor.schedulers.slurm.host import parse_grant
 from snakemake_gpu_executor.schedulers.slurm.text import is_srun_step
-from tests.harness import ROOT
-
-
-@pytest.mark.parametrize("unfinished", [b'{"n": 2', b'\0\0\0\0\0\0\0\0\0{"n":3}\n'], ids=["torn", "not arrived"])
-def test_an_unfinished_record_is_left_for_later(tmp_path, unfinished):
-    path = tmp_path / "box"
-    path.write_bytes(b'{"n":1}\n' + unfinished)
-    reader = mailbox.Reader(path)
-    assert reader.read() == [{"n": 1}]
-    path.write_bytes(b'{"n":1}\n{"n": 2}\n{"n":3}\n')
-    assert (reader.read(), reader.read()) == ([{"n": 2}, {"n": 3}], [])
-
-
-def test_a_write_that_does_not_fit_leaves_no_half_record(tmp_path):
-    path = tmp_path / "box"
-    mailbox.append(path, {"n": 1})
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (12, limits[1]))
-    try:
-        with pytest.raises(OSError):
-            mailbox.append(path, {"n": 2})
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-    mailbox.append(path, {"n": 3})
-    assert mailbox.Reader(path).read() == [{"n": 1}, {"n": 3}]
-    assert path.stat().st_mode & 0o777 == 0o600
-
-
-def test_a_journal_of_format_1_opens_whole(tmp_path):
-    shutil.copy(ROOT / "tests/journals/format-1.jsonl", tmp_path / "journal.jsonl")
-    record = RunRecord(RunFolder(tmp_path))
-    assert {job.rule: job.state for job in record.jobs.values()} == {
-        "train": "succeeded",
-        "pair": "succeeded",
-        "broken": "failed",
-    }
-    (train,) = (job for job in record.jobs.values() if job.rule == "train")
-    assert [start.outcome for start in train.starts] == ["interrupted", "succeeded"]
-    assert (train.wildcards, train.starts[-1].devices) == ({"i": "0"}, [("n2", "0")])
-    assert all(allocation.state == "ended" for allocation in record.allocations.values())
-    assert record.finished
-
-
-def test_a_journal_of_a_later_format_asks_for_an_upgrade(tmp_path):
-    mailbox.append(tmp_path / "journal.jsonl", {"event": "run", "time": 0, "format": 99})
-    with pytest.raises(GpuError, match="Upgrade"):
-        RunRecord(RunFolder(tmp_path))
 
 
 def test_no_scheduler_command_blocks_for_ever():

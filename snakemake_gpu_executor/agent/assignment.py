@@ -1,0 +1,58 @@
+"""A job inside the agent, and what its end means."""
+
+import math
+import signal
+from dataclasses import dataclass
+
+from snakemake_gpu_executor.agent.processes import describe_exit
+from snakemake_gpu_executor.agent.steps import Step
+from snakemake_gpu_executor.model.job import Outcome, Result
+from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.protocol.messages import Exited, RunJob
+
+
+@dataclass(eq=False)
+class Assignment:
+    order: RunJob
+    step: Step | None = None
+    sent: bool = False
+    started_at: float | None = None
+    warn_at: float = math.inf
+    stop_at: float = math.inf
+    warned_of_allocation_end: bool = False
+    overran: bool = False
+    end: Exited | str | None = None  # its supervisor's report, or why there will be none
+    report_at: float = math.inf
+
+    def set_alarms(self, now: float, allocation_left: float, grace: float) -> None:
+        runtime = self.order.runtime or math.inf
+        self.started_at, self.stop_at = now, now + runtime + grace
+        if self.order.warning:
+            self.warn_at = now + min(runtime, allocation_left) - self.order.warning[1]
+
+    def result(self, now: float, allocation_is_ending: bool) -> Result:
+        assert self.end is not None
+        end, (outcome, cause) = self.end, self._verdict(self.end, allocation_is_ending)
+        if isinstance(end, str):
+            return Result(outcome, now - (self.started_at or now), cause)
+        return Result(outcome, end.seconds, cause, end.devices, False, end.usage, end.outputs, end.launched_tasks)
+
+    def _verdict(self, end: Exited | str, allocation_is_ending: bool) -> tuple[Outcome, str]:
+        """Only the supervisor's report of exit code 0 is a success."""
+        if isinstance(end, Exited) and end.code == 0:
+            return Outcome.SUCCEEDED, ""
+        if self.overran:
+            limit = format_duration(self.order.runtime or math.inf)
+            return Outcome.FAILED, f"it overran its runtime of {limit} and was stopped"
+        if allocation_is_ending or (isinstance(end, Exited) and end.was_ended):
+            return Outcome.INTERRUPTED, "its allocation is being ended"
+        if self.warned_of_allocation_end:
+            return Outcome.INTERRUPTED, "it stopped when warned that its allocation is ending"
+        if isinstance(end, str):
+            return Outcome.FAILED, end
+        cause = describe_exit(end.code)
+        if end.out_of_memory:
+            cause += ", killed for using more than its memory (raise mem_mb)"
+        elif end.code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            cause += ", killed, most often for lack of memory (raise mem_mb)"
+        return Outcome.FAILED, cause

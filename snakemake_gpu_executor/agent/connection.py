@@ -1,0 +1,52 @@
+"""The agent's end of the mailbox."""
+
+import contextlib
+
+from snakemake_gpu_executor.agent.clock import Clock
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.messages import BEAT, Beat, FromAgent, Hello, ToAgent
+
+FIRST_ANSWER = 3.0
+
+
+class RunConnection:
+    def __init__(self, folder: AllocationFolder, orphan_timeout: float, clock: Clock) -> None:
+        self.active_at = 0.0
+        self._folder, self._orphan_timeout, self._now = folder, orphan_timeout, clock.awake
+        self._inbox = mailbox.Reader[ToAgent](folder.to_agent, ToAgent)
+        self._unsent: list[FromAgent] = []
+        self._beat_at = 0.0
+        self._orphaned_at = orphan_timeout
+
+    def greet(self, hello: Hello) -> None:
+        self.send(hello)
+        # Both times are the file server's. A run that has long been silent gets only a moment to answer.
+        silence = self._folder.to_pool.stat().st_mtime - self._folder.to_agent.stat().st_mtime
+        self._orphaned_at = self._now() + max(FIRST_ANSWER, self._orphan_timeout - max(silence, 0))
+
+    def send(self, message: FromAgent) -> None:
+        self._unsent.append(message)
+        self.active_at = self._now()
+        self.flush()
+
+    def flush(self) -> None:
+        """On a full disk, messages wait here until there is room."""
+        if self._now() >= self._beat_at and not self._unsent:
+            self._unsent.append(Beat())
+        if self._unsent:
+            with contextlib.suppress(OSError):
+                mailbox.append(self._folder.to_pool, *self._unsent)
+                self._unsent, self._beat_at = [], self._now() + BEAT
+
+    def receive(self) -> list[ToAgent]:
+        messages = self._inbox.poll()
+        if messages:
+            self._orphaned_at = self._now() + self._orphan_timeout
+        if any(message != Beat() for message in messages):
+            self.active_at = self._now()
+        return messages
+
+    @property
+    def is_orphaned(self) -> bool:
+        return self._now() > self._orphaned_at

@@ -1,0 +1,97 @@
+"""All that the pool is told. Allocations are named by their number, and jobs by their key."""
+
+import msgspec
+
+from snakemake_gpu_executor.model.job import JobSpec, Kind, Run
+from snakemake_gpu_executor.model.scheduling import Refusal, Status
+from snakemake_gpu_executor.protocol.messages import News
+
+
+class Base(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
+    pass
+
+
+# From Snakemake
+
+
+class Foreseen(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    number: int
+    kind: Kind  # one that runs nowhere for a local job, or if its needs are not known yet
+    needs: tuple[int, ...] = ()
+    checkpoint: bool = False
+
+
+class DagChanged(Base, frozen=True):
+    vertices: tuple[Foreseen, ...]  # the unfinished ones, each after those that it needs
+    earlier_runs: dict[str, tuple[Run, ...]]  # by rule
+
+
+class JobArrived(Base, frozen=True):
+    spec: JobSpec
+
+
+class JobUnfit(Base, frozen=True):
+    """A job was refused before it reached the pool, so nothing that needs it will come."""
+
+    members: tuple[int, ...]
+
+
+class Stopping(Base, frozen=True):
+    """Let running jobs finish, and start nothing more."""
+
+
+# From the scheduler
+
+
+class Submitted(Base, frozen=True):
+    allocation: int
+    job_id: str
+
+
+class Refused(Base, frozen=True):
+    allocation: int
+    refusal: Refusal
+
+
+class Answered(Base, frozen=True):
+    """To the open `Query`, without the allocations that the scheduler left out."""
+
+    statuses: dict[int, Status]
+
+
+class Unanswered(Base, frozen=True):
+    words: str
+
+
+# From the agents
+
+
+class Reported(Base, frozen=True):
+    allocation: int
+    news: News
+
+
+class Heard(Base, frozen=True):
+    """These agents have shown signs of life."""
+
+    allocations: tuple[int, ...]
+
+
+class RoundTrip(Base, frozen=True):
+    allocation: int
+    seconds: float
+
+
+Event = (
+    DagChanged
+    | JobArrived
+    | JobUnfit
+    | Stopping
+    | Submitted
+    | Refused
+    | Answered
+    | Unanswered
+    | Reported
+    | Heard
+    | RoundTrip
+)

@@ -1,0 +1,149 @@
+"""A job's life: it waits, starts and ends, and perhaps waits again."""
+
+import itertools
+import math
+
+from msgspec import structs
+
+from snakemake_gpu_executor.model.allocation import Allocation, Stage
+from snakemake_gpu_executor.model.job import Job, JobSpec, Outcome, Result
+from snakemake_gpu_executor.model.layout import Layout, Part
+from snakemake_gpu_executor.policy.snapshot import Concession
+from snakemake_gpu_executor.pool.actions import Finish, Reject, Requeue, Running, Start, Withdraw
+from snakemake_gpu_executor.pool.consulting import GATHER, Consultant
+from snakemake_gpu_executor.pool.health import Health
+from snakemake_gpu_executor.pool.state import State
+from snakemake_gpu_executor.protocol.messages import Started
+
+FENCE_WAIT = 5.0  # a job's supervisor looks at the fence every second
+
+
+class Jobs:
+    def __init__(self, state: State, consultant: Consultant) -> None:
+        self._state, self._consultant = state, consultant
+        self._health = Health(state)
+        self._arrivals = itertools.count()
+
+    def add(self, spec: JobSpec) -> None:
+        state = self._state
+        job = Job(spec, spec.kind, next(self._arrivals), state.now)
+        state.dag.hand_over(job, state.now)
+        self._enqueue(job)
+
+    def reshape(self, job: Job) -> None:
+        self._state.take_out(job)
+        self._enqueue(job)
+
+    def start(self, job: Job, allocation: Allocation) -> None:
+        state, shape = self._state, job.shape
+        share = allocation.ledger.find(shape, job.nodeset.options)
+        assert share
+        state.take_out(job)
+        allocation.ledger.take(share, shape)
+        allocation.jobs[job.key] = job
+        allocation.placements += 1
+        if not allocation.ledger.free_gpus:
+            allocation.gpu_idle_since = None
+        elif allocation.gpu_idle_since is None:
+            allocation.gpu_idle_since = state.now
+        job.share, job.placed_at, job.started_at = share, state.now, None
+        job.starts += 1
+        held = zip(share.nodes, share.shape.parts, shape.tasks, strict=True)
+        parts = tuple(Part(node.name, *size, tasks) for node, size, tasks in held)
+        fraction = float(shape.fraction) if shape.fraction else None
+        layout = Layout(parts, shape.cpus_per_task, shape.gpus_per_task, shape.launched, fraction)
+        suspects = self._health.suspects(job, share)
+        state.actions.append(Start(job.key, allocation.number, job.starts, share.number, layout, suspects))
+
+    def started(self, allocation: Allocation, report: Started) -> None:
+        state = self._state
+        if job := allocation.jobs.get(report.job):
+            job.started_at = job.placed_at = state.now
+            state.actions.append(Running(job.key, report.devices, report.step))
+            if not allocation.has_run_a_job:
+                allocation.has_run_a_job = True
+                for queue in state.queues_served_by(allocation):
+                    queue.failed_starts = 0
+
+    def ended(self, allocation: Allocation, key: str, result: Result) -> None:
+        state = self._state
+        job = allocation.jobs.get(key)
+        if job is None:
+            return
+        is_last = result.outcome is Outcome.INTERRUPTED and job.interruptions >= self._reruns(job)
+        if is_last and allocation.fault and allocation.stage is not Stage.ENDED:
+            return  # its error should give the scheduler's reason, which comes with the allocation's end
+        del allocation.jobs[key]
+        share, job.share = job.share, None
+        assert share
+        allocation.ledger.give_back(share, job.shape, for_good=result.parked)
+        allocation.empty_since = state.now
+        if allocation.gpu_idle_since is None and allocation.ledger.free_gpus:
+            allocation.gpu_idle_since = state.now
+        self._health.record(job, share, result)
+        state.should_place = True
+        if result.outcome in (Outcome.INTERRUPTED, Outcome.UNSTARTED):
+            self._run_again(job, allocation, result)
+        else:
+            self._finish(job, result)
+
+    def settle_lost(self) -> float:
+        """Run the jobs of ended allocations again once the old copies must be dead. Returns when next."""
+        state, due = self._state, math.inf
+        for allocation in [a for a in state.allocations.values() if a.stage is Stage.ENDED]:
+            if allocation.jobs and state.now < (fenced_at := allocation.stage_since + FENCE_WAIT + allocation.lag):
+                due = min(due, fenced_at)
+                continue
+            for job in list(allocation.jobs.values()):
+                outcome = Outcome.UNSTARTED if job.started_at is None else Outcome.INTERRUPTED
+                self.ended(allocation, job.key, Result(outcome, cause=f"its allocation ended ({allocation.fault})"))
+            state.forget(allocation)
+        return due
+
+    def drop(self, job: Job, reason: str | None = None, allocation: int | None = None) -> None:
+        """Take a waiting job out for good: with a reason as a failure, without as not started."""
+        state = self._state
+        state.take_out(job)
+        state.dag.failed(job.spec.members, False, state.now)
+        state.review_within(0)
+        if job.interruptions:  # what it left behind must be cleaned up
+            cause = reason or "it was interrupted, and the run stopped before it could run again"
+            state.actions.append(Finish(job.key, Result(Outcome.FAILED, cause=cause)))
+        else:
+            state.actions.append(Reject(job.key, reason, allocation) if reason else Withdraw(job.key))
+
+    def _enqueue(self, job: Job, needs_full_time: bool = False) -> None:
+        state, spec = self._state, job.spec
+        is_tight = Concession.MEMORY in state.queue(job.nodeset).concessions
+        # No bet is made on its length without a second try.
+        needs_full_time |= job.kind.needs_full_time or job.interruptions >= self._reruns(job)
+        job.kind = spec.kind.but((is_tight and spec.tight_shape) or spec.kind.shape, needs_full_time)
+        self._consultant.rank(job)
+        state.line_up(job)
+        state.should_place = True
+
+    def _finish(self, job: Job, result: Result) -> None:
+        state = self._state
+        if result.outcome is Outcome.SUCCEEDED:
+            state.dag.succeeded(job, state.now)
+            self._consultant.learn(job, result.seconds)
+        else:
+            state.dag.failed(job.spec.members, job.spec.will_retry, state.now)
+            state.review_within(GATHER)
+            # Snakemake takes a moment to notice, and the freed share must not start another job meanwhile.
+            state.halted = state.halted or job.spec.stops_run
+        state.actions.append(Finish(job.key, result))
+
+    def _reruns(self, job: Job) -> int:
+        return self._state.terms.max_reruns if job.spec.request.reruns is None else job.spec.request.reruns
+
+    def _run_again(self, job: Job, allocation: Allocation, result: Result) -> None:
+        was_interrupted = result.outcome is Outcome.INTERRUPTED
+        job.interruptions += was_interrupted
+        if job.interruptions > (limit := self._reruns(job)):
+            cause = f"{result.cause}, and its {limit} reruns are used up (--gpu-max-reruns, gpu_reruns)"
+            self._finish(job, structs.replace(result, outcome=Outcome.FAILED, cause=cause))
+            return
+        self._state.actions.append(Requeue(job.key, result))
+        # If it may have run out of time, it now waits for an allocation that has all of it.
+        self._enqueue(job, was_interrupted and job.placed_at + job.kind.limit > allocation.ends_at)

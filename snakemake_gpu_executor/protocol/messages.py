@@ -1,0 +1,182 @@
+"""Every message between a run, its agents, their workers, the jobs' supervisors and their tasks."""
+
+import msgspec
+
+from snakemake_gpu_executor.model.job import Device, Result
+from snakemake_gpu_executor.model.layout import Layout
+from snakemake_gpu_executor.model.scheduling import Grant
+
+BEAT = 5.0  # seconds between signs of life, in both directions
+SLOW_ROUND_TRIP = 5.0
+WHY_SLOW = (
+    "The shared file system shows writes late, most often because a FUSE mount caches attributes, and every job will "
+    "start and end that much later. Mount it with attr_timeout=0 and no cache of its own, or work on another."
+)
+
+
+class Message(msgspec.Struct, frozen=True, tag_field="type", tag=str.lower, omit_defaults=True):
+    pass
+
+
+class Beat(Message, frozen=True):
+    pass
+
+
+# From the run to an agent. `Release` and `Fence` also go to agents of other releases, so their form must stay.
+
+
+class Command(msgspec.Struct, frozen=True):
+    """How to run a job's own Snakemake. It may hold secrets, so it is in no journal or recording."""
+
+    arguments: tuple[str, ...]
+    directory: str  # where Snakemake starts, which is before any `workdir:`
+    precommand: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    patience: float  # for files to become visible
+
+
+class RunJob(Message, frozen=True):
+    job: str
+    id: str  # of this start
+    rule: str
+    share: int  # jobs with the same number share a step
+    layout: Layout
+    command: Command
+    log: str
+    runtime: float | None = None
+    warning: tuple[str, float] | None = None  # a signal, and how many seconds before the end
+    suspects: tuple[str, ...] = ()  # if the job fails on one of these devices, park its step
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class Release(Message, frozen=True):
+    pass
+
+
+class Fence(Message, frozen=True):
+    """In a file of its own, which every supervisor reads."""
+
+
+ToAgent = RunJob | Ping | Release | Beat
+
+
+# From an agent to the run
+
+
+class Hello(Message, frozen=True):
+    grant: Grant
+
+
+class Pong(Message, frozen=True):
+    pass
+
+
+class Started(Message, frozen=True):
+    job: str
+    devices: tuple[Device, ...] = ()
+    step: str = ""
+
+
+class Ended(Message, frozen=True):
+    job: str
+    result: Result
+
+
+class Leaving(Message, frozen=True):
+    why: str
+
+
+News = Hello | Started | Ended | Leaving
+FromAgent = News | Pong | Beat
+
+
+# From an agent to a worker, which passes them on to a supervisor, and that to the job's tasks
+
+
+class Warn(Message, frozen=True):
+    job: str
+    signal: str
+
+
+class Terminate(Message, frozen=True):
+    job: str
+    launch: str | None = None  # for the tasks of that launch alone
+
+
+class Kill(Message, frozen=True):
+    job: str
+    launch: str | None = None
+
+
+Order = Warn | Terminate | Kill
+ToWorker = RunJob | Order
+
+
+# From a supervisor by way of its worker, or from the worker, to the agent
+
+
+class Ready(Message, frozen=True):
+    pass
+
+
+class Signalled(Message, frozen=True):
+    """The scheduler is ending the worker's step."""
+
+
+class Exited(Message, frozen=True):
+    """The facts of a job's end, from which the agent draws its outcome."""
+
+    job: str
+    code: int
+    seconds: float
+    devices: tuple[Device, ...]
+    was_ended: bool  # from outside, while it ran
+    allocation_is_ending: bool  # which the scheduler told us only when asked
+    out_of_memory: bool
+    usage: dict[str, int | float]
+    outputs: dict[str, float]
+    launched_tasks: int | None
+
+
+class Crashed(Message, frozen=True):
+    """The job's supervisor died."""
+
+    job: str
+
+
+FromSupervisor = Started | Exited
+FromWorker = FromSupervisor | Ready | Signalled | Crashed
+
+
+# To `snakemake-gpu launch` and its tasks, in their environment, and back from each task in a file
+
+
+class JobShare(Message, frozen=True):
+    job: str
+    layout: Layout
+    allocation: str  # its folder
+    tasks: str | None  # their folder, unless the job is its one task
+
+
+class Launch(Message, frozen=True):
+    name: str
+    command: tuple[str, ...]
+    port: int
+    master: str
+    directory: str
+
+
+class TaskStarted(Message, frozen=True):
+    devices: tuple[Device, ...]
+
+
+class TaskExited(Message, frozen=True):
+    code: int
+    was_ended: bool
+
+
+FromTask = TaskStarted | TaskExited

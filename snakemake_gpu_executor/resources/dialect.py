@@ -1,0 +1,47 @@
+"""The resources that every back end knows, and the points at which one adds its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.resources.declared import Declared, Spelling
+
+GPU_COUNTS = ("gpus", "gpus_per_task", "gpus_per_node")
+_PLAIN = (
+    *GPU_COUNTS, "gpu_model", "gpu_mem_mb", "gpu_pack", "gpu_reruns", "gpu_signal", "gres",
+    "tasks", "nodes", "tasks_per_node", "tasks_per_gpu", "mpi", "cpus_per_task", "cpus_per_gpu",
+    "mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "runtime",
+)  # fmt: skip
+COMMON = {name: name for name in _PLAIN} | {"gpu": "gpus", "nvidia_gpu": "gpus"}
+EXTRA = "extra"  # the meaning of a resource that holds a scheduler's own options
+
+
+@dataclass(frozen=True)
+class Dialect:
+    spellings: ClassVar[Mapping[str, str]] = COMMON  # each resource, and the name under which it is declared
+
+    defaults: SubmitOptions = field(default_factory=SubmitOptions)  # from the settings, for what a rule leaves open
+    foreign: tuple["Dialect", ...] = ()  # those of the other schedulers
+
+    @cached_property
+    def known(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for dialect in (self, *self.foreign) for name in dialect.spellings))
+
+    def add(self, declared: Declared, name: str, spelling: Spelling) -> None:
+        declared.add(name, spelling)
+
+    def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> list[str]:
+        """Move what the options request into `declared`, and return the other options."""
+        raise NotImplementedError
+
+    def translate(self, declared: Declared, cpus: int) -> int | None:
+        """Declare in common terms what only it can read. Returns the CPUs of each task, if that changes them."""
+        return None
+
+    def gpu_options(self, declared: Declared) -> dict[str, str | None]:
+        return {}
+
+    def check(self, request: Request, declared: Declared) -> None:
+        """Refuse what this scheduler cannot give."""

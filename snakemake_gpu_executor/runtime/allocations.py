@@ -1,0 +1,133 @@
+"""Carries out the pool's actions on allocations, and brings it the scheduler's answers."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import assert_never
+
+from snakemake_gpu_executor.journal import events as journal
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Trouble
+from snakemake_gpu_executor.model.units import format_duration, plural
+from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.protocol import messages
+from snakemake_gpu_executor.runtime import submissions, teardown
+from snakemake_gpu_executor.runtime.connection import AgentConnection
+from snakemake_gpu_executor.runtime.run import Run
+from snakemake_gpu_executor.runtime.threads import Errands
+from snakemake_gpu_executor.schedulers.commands import Unavailable
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, SubmitError
+
+
+class Allocations:
+    def __init__(self, run: Run, environ: Mapping[str, str], post: Callable[[events.Event], None]) -> None:
+        self._run, self._scheduler, self._environ, self._post = run, run.site.scheduler, environ, post
+        self._submitting, self._asking = Errands("submit", run.fail), Errands("ask", run.fail)
+        self.connections: dict[int, AgentConnection] = {}
+
+    def perform(self, action: actions.OnAllocation) -> None:
+        match action:
+            case actions.Submit(number, spec):
+                self._submit(number, spec)
+            case actions.Accepted(number, job_id):
+                self.accepted(number, job_id)
+            case actions.Pending(number, reason):
+                self._run.journal.add(journal.Pending(number, reason))
+            case actions.Granted():
+                self._granted(action)
+            case actions.Query(numbers):
+                self._asking.add(partial(self._ask, {number: self.connections[number].ref for number in numbers}))
+            case actions.Release(number, reason, is_faulty):
+                self.connections[number].is_faulty |= is_faulty
+                self.connections[number].send(messages.Release())
+                self._released(self.connections[number], reason)
+            case actions.Cancel(number):
+                self._asking.add(partial(self._cancel, self.connections[number].ref))
+            case actions.Fence(number):
+                self.connections[number].fence()
+            case actions.Gone(number, fault):
+                self._gone(self.connections[number], fault)
+            case _:
+                assert_never(action)
+
+    def accepted(self, number: int, job_id: str) -> None:
+        connection = self.connections[number]
+        connection.job_id = job_id
+        self._run.journal.add(journal.Submitted(number, job_id))
+        if not self._run.site.terms.embedded:
+            self._run.say(f"Allocation {number} requested as job {job_id}: {connection.submission.spec.describe()}.")
+
+    def stop_asking(self) -> None:
+        teardown.dismiss(self.connections.values())
+        self._submitting.close(timeout=1.0)  # a submission that is nearly through brings its job id
+        self._asking.close()
+        self._scheduler.commands.abort()
+
+    def see_off(self, patience: float) -> None:
+        connections = list(self.connections.values())
+        for connection in (connection for connection in connections if not connection.is_released):
+            self._released(connection, "the run is over")
+        if doubtful := teardown.see_off(connections, self._run.site, patience, self._gone):
+            names = ", ".join(connection.job_id or connection.submission.name for connection in doubtful)
+            self._run.say(
+                f"The scheduler has not confirmed the end of {names}. Their agents will exit by themselves; "
+                "to make sure, run `snakemake-gpu cancel`.",
+                True,
+            )
+
+    def _submit(self, number: int, spec: AllocationSpec) -> None:
+        run = self._run
+        submission = submissions.describe(number, spec, run.folder, run.site, self._environ)
+        run.retrying(submissions.prepare, submission, run.folder, run.site)
+        described = self._scheduler.in_words(spec)
+        run.journal.add(journal.Requested(number, submission.name, described, spec.gpus, spec.options.cluster))
+        run.retrying(run.journal.flush)  # now, so that a crash leaves no unknown allocation
+        self.connections[number] = AgentConnection(number, submission, run.retrying)
+
+        def submit() -> None:
+            try:
+                self._post(events.Submitted(number, self._scheduler.submit(submission)))
+            except SubmitError as error:
+                self._post(events.Refused(number, error.refusal))
+            except Unavailable as error:
+                self._post(events.Refused(number, Refusal(Trouble.UNSURE, str(error))))
+
+        self._submitting.add(submit)
+
+    def _ask(self, refs: dict[int, JobRef]) -> None:
+        try:
+            by_name = self._scheduler.status(list(refs.values()))
+        except Unavailable as error:
+            self._post(events.Unanswered(str(error)))
+        else:
+            self._post(events.Answered({n: by_name[ref.name] for n, ref in refs.items() if ref.name in by_name}))
+
+    def _cancel(self, ref: JobRef) -> None:
+        with contextlib.suppress(Unavailable):  # the pool asks again while the allocation is still there
+            self._scheduler.cancel([ref])
+
+    def _granted(self, action: actions.Granted) -> None:
+        number, grant, add = action.allocation, action.grant, self._run.journal.add
+        nodes = {node.name: node.size.gpus for node in grant.nodes}
+        for_gpus = self.connections[number].submission.spec.gpus > 0
+        wait = None if action.was_held_up else round(action.waited, 3)
+        add(journal.Granted(number, grant.job_id, nodes, _finite(grant.seconds_left)))
+        add(journal.Queue(for_gpus, wait, action.most_gpus if for_gpus else None, _finite(action.most_jobs)))
+        where = f"{', '.join(nodes)} with {plural(sum(nodes.values()), 'GPU')}"
+        self._run.say(f"Allocation {number} started on {where}, after {format_duration(action.waited)}.")
+
+    def _released(self, connection: AgentConnection, reason: str) -> None:
+        connection.is_released = True
+        self._run.journal.add(journal.Released(connection.number, reason))
+        if not connection.is_faulty:
+            self._run.say(f"Allocation {connection.number} given back: {reason}.")
+
+    def _gone(self, connection: AgentConnection, fault: str | None = None) -> None:
+        del self.connections[connection.number]
+        self._run.journal.add(journal.Ended(connection.number, fault or ""))
+        if fault and connection.job_id:
+            self._run.say(f"Allocation {connection.number} (job {connection.job_id}) ended: {fault}.", True)
+
+
+def _finite(number: float) -> float | None:
+    return None if math.isinf(number) else number

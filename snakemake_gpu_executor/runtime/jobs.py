@@ -1,0 +1,161 @@
+"""Carries out the pool's actions on jobs: sends them to agents, and their results to their owner."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import assert_never
+
+from snakemake_gpu_executor.journal import events as journal
+from snakemake_gpu_executor.model.job import JobSpec, Outcome, Result
+from snakemake_gpu_executor.model.layout import describe_devices
+from snakemake_gpu_executor.model.units import plural, printable
+from snakemake_gpu_executor.pool import actions
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.folders import RunFolder
+from snakemake_gpu_executor.protocol.messages import Command, RunJob
+from snakemake_gpu_executor.runtime.connection import AgentConnection
+from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
+from snakemake_gpu_executor.runtime.run import Run
+from snakemake_gpu_executor.runtime.threads import Errands, OutputWatch
+
+TAIL_LINES = 25
+TAIL_BYTES = 8192
+
+
+@dataclass(slots=True)
+class _InHand:
+    spec: JobSpec
+    command: Command
+    order: RunJob | None = None  # of its latest start
+    job_id: str = ""  # of the allocation that it went to
+    may_have_resumed: bool = False  # from a checkpoint, so that its runtime says little
+
+
+class Jobs:
+    def __init__(self, run: Run, connections: Mapping[int, AgentConnection], earlier: EarlierRuns) -> None:
+        self._run, self._owner, self._connections, self._earlier = run, run.owner, connections, earlier
+        self._logs = run.folder
+        if logdir := run.site.settings.logdir:
+            self._logs = RunFolder(Path(logdir).absolute() / run.folder.name)
+            self._logs.path.mkdir(mode=0o700, parents=True)
+            self._logs.logs.mkdir()
+        self._in_hand: dict[str, _InHand] = {}
+        self._telling, self._outputs = Errands("tell", run.fail), OutputWatch(run.fail)
+
+    def expect(self, spec: JobSpec, command: Command) -> None:
+        """From any thread."""
+        self._in_hand[spec.key] = _InHand(spec, command)
+
+    def arrived(self, spec: JobSpec) -> None:
+        request, shape = spec.request, spec.kind.shape
+        self._run.journal.add(
+            journal.Job(
+                job=spec.key,
+                jobid=spec.jobid,
+                rule=spec.kind.rule,
+                wildcards=spec.wildcards,
+                attempt=spec.attempt,
+                gpus=float(request.fraction or request.gpus),
+                tasks=request.tasks,
+                cpus=shape.cpus_per_task * request.tasks,
+                mem_mb=request.mem_mb,
+                runtime=request.runtime,
+                gpus_alone=max(shape.gpus, spec.kind.nodeset.whole_node_gpus * len(shape.parts)),
+            )
+        )
+
+    def perform(self, action: actions.OnJob) -> None:
+        job = self._in_hand[action.job]
+        match action:
+            case actions.Start():
+                self._start(job, action)
+            case actions.Running():
+                self._running(job, action)
+            case actions.Finish(_, result):
+                self._finish(job, result)
+            case actions.Requeue(_, result):
+                job.may_have_resumed |= result.outcome is Outcome.INTERRUPTED
+                self._done(job, "waiting", result)
+                self._run.say(f"Placing {job.spec.label} again, at no cost in retries: {result.cause}.", True)
+            case actions.Reject(_, reason, allocation):
+                self._done(job, "rejected", Result(Outcome.UNSTARTED, cause=reason))
+                log = f"\n{_tail(self._run.folder.allocation(allocation).log)}" if allocation else ""
+                self._telling.add(partial(self._owner.rejected, job.spec, reason + log))
+            case actions.Withdraw():
+                self._done(job, "withdrawn", Result(Outcome.UNSTARTED))
+                self._telling.add(partial(self._owner.withdrawn, job.spec))
+            case _:
+                assert_never(action)
+
+    def close(self) -> None:
+        self._outputs.close()
+        self._telling.close()
+
+    def _start(self, job: _InHand, start: actions.Start) -> None:
+        run, spec, connection = self._run, job.spec, self._connections[start.allocation]
+        log = self._logs.job_log(spec.key, spec.kind.rule, start.count)
+        job.job_id = connection.job_id or ""
+        job.order = RunJob(
+            job=spec.key,
+            id=f"{run.folder.name}-{spec.key}-{start.count}",
+            rule=spec.kind.rule,
+            share=start.share,
+            layout=start.layout,
+            command=job.command,
+            log=str(log),
+            runtime=spec.request.runtime,
+            warning=spec.request.warning,
+            suspects=start.suspects,
+        )
+        run.retrying(mailbox.append, log)
+        relative_log = os.path.relpath(log, run.folder.path)
+        run.journal.add(journal.Placed(spec.key, start.allocation, start.layout.nodes, relative_log))
+        self._telling.add(partial(self._owner.placed, spec, job.job_id))
+        connection.send(job.order)
+
+    def _running(self, job: _InHand, running: actions.Running) -> None:
+        assert job.order
+        self._run.journal.add(journal.Running(running.job, running.devices, running.step))
+        where, shape = describe_devices(running.devices, job.order.layout.nodes), job.spec.kind.shape
+        if shape.launched and shape.gpus and not running.devices:
+            where += f" ({plural(shape.gpus, 'GPU')} for its tasks)"
+        self._run.say(f"Started {job.spec.label} on {where}; log: {os.path.relpath(job.order.log)}")
+
+    def _finish(self, job: _InHand, result: Result) -> None:
+        assert job.order
+        spec, log = job.spec, job.order.log
+        if result.outcome is Outcome.SUCCEEDED:
+            self._done(job, "succeeded", result)
+            tell = partial(self._telling.add, partial(self._owner.succeeded, spec, result, job.job_id))
+            self._outputs.add(result.outputs, job.command.patience, tell)
+            if spec.fingerprint and not job.may_have_resumed:
+                self._earlier.note_run(spec.fingerprint, result.seconds, spec.request.runtime)
+        else:
+            self._done(job, "failed", result)
+            where = describe_devices(result.devices, job.order.layout.nodes)
+            summary = f"Failed on {where} (allocation {job.job_id}): {result.cause}."
+            self._telling.add(
+                lambda: self._owner.failed(spec, result, job.job_id, f"{summary}\n{_tail(Path(log))}", log)
+            )
+
+    def _done(self, job: _InHand, state: journal.JobState, result: Result) -> None:
+        key = job.spec.key
+        self._run.journal.add(
+            journal.Done(key, state, result.outcome, result.cause, result.seconds, result.devices, result.usage)
+        )
+        if state != "waiting":
+            del self._in_hand[key]
+
+
+def _tail(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - TAIL_BYTES))
+            lines = file.read().decode(errors="replace").splitlines()[-TAIL_LINES:]
+    except OSError as error:
+        return f"Its log, {os.path.relpath(path)}, cannot be read: {error.strerror}."
+    if not lines:
+        return f"Its log, {os.path.relpath(path)}, is empty. Can the nodes see and write this directory?"
+    return "\n".join([f"Its log, {os.path.relpath(path)}, ends:", *(f"  | {printable(line)}" for line in lines)])

@@ -1,0 +1,52 @@
+"""From the settings, as people type them, to the policy's terms."""
+
+from dataclasses import fields
+
+from snakemake_gpu_executor.model import units
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.settings import Settings, flag
+from snakemake_gpu_executor.model.terms import PRICES, Terms
+
+MAY_BE_ZERO = ("idle_timeout", "max_reruns", "overrun_grace", "keep_days")
+
+
+def from_settings(settings: Settings, jobs: float) -> Terms:
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if type(value) in (int, float) and not (value > 0 or (value == 0 and field.name in MAY_BE_ZERO)):
+            least = "0 or more" if field.name in MAY_BE_ZERO else "more than 0"
+            raise GpuError(f"{flag(field.name)} is {value}. Give {least}.")
+    return Terms(
+        prices=PRICES[settings.prefer],
+        max_allocations=settings.max_allocations,
+        max_gpus=settings.max_gpus,
+        max_pending=settings.max_pending,
+        max_jobs=jobs,
+        nodes=settings.nodes,
+        gpus_per_node=settings.gpus_per_node,
+        walltime=None if settings.walltime is None else _seconds(settings, "walltime"),
+        max_cpus_per_gpu=settings.max_cpus_per_gpu,
+        max_mem_per_gpu=settings.max_mem_per_gpu,
+        partitions=settings.partition_names,
+        idle_timeout=settings.idle_timeout,
+        max_lifetime=_seconds(settings, "max_lifetime"),
+        drain_after=_seconds(settings, "drain_after"),
+        max_reruns=settings.max_reruns,
+        agent_timeout=settings.agent_timeout,
+    )
+
+
+def _seconds(settings: Settings, name: str) -> float:
+    text = str(getattr(settings, name))
+    if text.isdecimal() and int(text) >= 3600:  # YAML reads an unquoted 1:30:00 as the number 5400
+        raise GpuError(
+            f'{flag(name)} is {text}. If your profile says H:MM:SS, put that in quotes; for minutes, write "{text}m".'
+        )
+    try:
+        if (seconds := units.duration_seconds(text)) > 0 and not text.startswith("-"):
+            return seconds
+    except ValueError:
+        pass
+    raise GpuError(
+        f"{flag(name)} is {text!r}. Give minutes (90), a unit (2h, 1d) or days and a clock time (1-12:00:00)."
+    )

@@ -1,0 +1,67 @@
+"""A back end's half inside an allocation."""
+
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from snakemake_gpu_executor.model.layout import Layout, Part
+from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
+from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.schedulers import devices
+
+RANK = "SNAKEMAKE_GPU_RANK"
+
+
+class Host:
+    """This machine alone, whose GPUs the agent splits. Schedulers override what they do better."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        self.config = config
+
+    def granted(self) -> tuple[Grant, dict[str, list[str]] | None]:
+        """What the allocation holds, and each node's GPUs if the agent is to split them."""
+        assert self.config.size
+        name = socket.gethostname()
+        grant = Grant(str(os.getpid()), (GrantedNode(name, self.config.size),))
+        return grant, {name: devices.visible(os.environ) or []}
+
+    def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return dict(environ)
+
+    def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
+        """What to put before a command to run it in that part; with `overlap`, without holding it."""
+        return []
+
+    def launcher_command(self, part: Part, name: str) -> list[str]:
+        """What to put before the worker of a job that starts its own tasks."""
+        return self.step_command(part, name, overlap=True)
+
+    def is_passing(self, words: str) -> bool:
+        """Whether a step that failed to start with these words may work later."""
+        return False
+
+    def is_ending(self) -> bool:
+        """Whether the allocation is preempted or lost, for a process that the scheduler has not signalled."""
+        return False
+
+    def step_id(self) -> str:
+        return ""
+
+    def node_wide(self, tokens: Sequence[str]) -> list[str]:
+        """The ids under which the node knows the GPUs that this process knows by these tokens."""
+        return list(tokens)
+
+    def launcher_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
+        """The environment of a command that starts tasks itself."""
+        return dict(os.environ)
+
+    def task_commands(self, layout: Layout, command: list[str]) -> list[list[str]]:
+        """Command lines that between them run `command` once for each task."""
+        return [
+            [*self.step_command(part, "", overlap=False), "env", f"{RANK}={rank}", *command]
+            for rank, (part, _) in enumerate(layout.ranks())
+        ]
+
+    def rank(self, layout: Layout) -> int:
+        return int(os.environ[RANK])

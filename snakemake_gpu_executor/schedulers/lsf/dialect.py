@@ -1,0 +1,156 @@
+"""LSF's resources, as the official plugin names them, and the options in `lsf_extra`."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from snakemake_gpu_executor.model import units
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import Request
+from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean, count_or_off
+from snakemake_gpu_executor.resources.dialect import COMMON, EXTRA, Dialect
+from snakemake_gpu_executor.resources.raw_options import (
+    ONE_JOB,
+    OWN_LOGS,
+    OWN_NAME,
+    OWN_RERUNS,
+    OWN_SETTING,
+    OWN_SIGNAL,
+    converted,
+    single_name,
+    split_words,
+    value_of,
+)
+
+RESOURCES = {"-q": "partition", "-P": "account", "-W": "runtime", "-n": "cpus_per_task"}
+REFUSED = {
+    "-o": OWN_LOGS, "-oo": OWN_LOGS, "-e": OWN_LOGS, "-eo": OWN_LOGS, "-i": OWN_LOGS,
+    "-I": ONE_JOB, "-Is": ONE_JOB, "-Ip": ONE_JOB, "-K": ONE_JOB, "-J": OWN_NAME,
+    "-r": OWN_RERUNS, "-Q": OWN_RERUNS, "-wa": OWN_SIGNAL, "-wt": OWN_SIGNAL,
+    "-cwd": OWN_SETTING, "-env": OWN_SETTING,
+}  # fmt: skip
+GPU_KEYS = ("mode", "mps", "j_exclusive", "gvendor", "glink", "gtile", "aff", "block", "gpack", "mig")
+SPELLINGS = COMMON | {
+    "lsf_queue": "partition", "lsf_project": "account", "lsf_extra": EXTRA, "gpu_manufacturer": "vendor",
+    "time": "runtime", "walltime": "runtime", "time_min": "runtime", "ptile": "ptile", "span": "span",
+} | {f"lsf_gpu_{key}": f"lsf_gpu_{key}" for key in GPU_KEYS}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class LsfDialect(Dialect):
+    spellings: ClassVar[Mapping[str, str]] = SPELLINGS
+
+    unit_mb: float = 1.0
+    mem_per_slot: bool = False  # what a bare rusage[mem=] means at this site
+
+    def add(self, declared: Declared, name: str, spelling: Spelling) -> None:
+        if name == "span":
+            self.add_extra(declared, replace(spelling, value=f"-R 'span[{spelling.value}]'"))
+        else:
+            declared.add(name, spelling)
+
+    def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> list[str]:
+        passed: list[str] = []
+        words = split_words(spelling)
+        for word in words:
+            if word in REFUSED and submitted:
+                raise spelling.error(f"cannot hold {word}: {REFUSED[word]}. Remove that option.")
+            if word in (*RESOURCES, "-gpu", "-R"):
+                given = replace(spelling, value=clean(value_of(word, words, spelling)))
+                if word == "-gpu":
+                    _add_gpu(declared, given)
+                elif word != "-R":
+                    declared.add(RESOURCES[word], given)
+                elif rest := _strip_requirement(declared, given):
+                    passed += ["-R", rest]
+            elif word != "-rn":
+                passed.append(word)
+                if word == "-M":  # neighbours would have to share that limit
+                    declared.add("per_job", spelling)
+        return passed
+
+    def translate(self, declared: Declared, cpus: int) -> int | None:
+        slots_are_tasks = _read_slots(declared, cpus)
+        for spelling in declared.all("site_mem"):
+            size, _, scope = spelling.value.partition("/")
+            try:
+                megabytes = math.ceil(float(size) * self.unit_mb) if size[-1:].isdigit() else units.megabytes(size)
+            except ValueError:
+                raise spelling.error("holds no valid memory size. Use the resource mem_mb.") from None
+            per_slot = scope == "task" if scope else self.mem_per_slot
+            declared.add("mem_mb_per_cpu" if per_slot else "mem_mb", replace(spelling, value=str(megabytes)))
+        return 1 if slots_are_tasks else None
+
+    def gpu_options(self, declared: Declared) -> dict[str, str | None]:
+        options = {key: declared.get(f"lsf_gpu_{key}", single_name) for key in GPU_KEYS}
+        options["gvendor"] = options["gvendor"] or declared.get("vendor", lambda given: single_name(given).lower())
+        return options
+
+    def check(self, request: Request, declared: Declared) -> None:
+        gpu_options = dict(request.options.gpu_options)
+        if request.fraction and gpu_options.get("mode") == "exclusive_process" and gpu_options.get("mps", "no") == "no":
+            raise GpuError(
+                f"{declared.sources('gpus')} shares a GPU, but {declared.sources('lsf_gpu_mode')} admits one "
+                'process on it. Use mode "shared", or add lsf_gpu_mps="yes".'
+            )
+
+
+def _read_slots(declared: Declared, slots: int) -> bool:
+    """ptile spreads slots, which are CPUs unless there are tasks. True if the slots turn out to be the tasks."""
+    has_tasks = (declared.get("tasks", count_or_off) or 1) > 1
+    if not declared.all("ptile") or not (has_tasks or declared.all("mpi")):
+        return False
+    for spelling in declared.all("ptile"):
+        declared.add("tasks_per_node", spelling)
+    if not has_tasks:
+        declared.add("tasks", Spelling(str(slots), f"{slots} slots"))
+    return not has_tasks
+
+
+def _add_gpu(declared: Declared, spelling: Spelling) -> None:
+    pairs = [pair.partition("=") for pair in spelling.value.split(":") if pair not in ("-", "")]
+    options = {key.strip(): value.strip() for key, _, value in pairs}
+    declared.add("some_gpu", spelling)
+    for key, value in options.items():
+        if not _add_gpu_key(declared, key, replace(spelling, value=value)):
+            known = ", ".join(("num", "gmodel", "gmem", *GPU_KEYS))
+            raise spelling.error(f"has the unknown -gpu key {key!r}. The keys are {known}.")
+
+
+def _add_gpu_key(declared: Declared, key: str, spelling: Spelling) -> bool:
+    if key in ("num", "ngpus_physical"):
+        number, _, scope = spelling.value.partition("/")
+        declared.add("gpus_per_task" if scope == "task" else "gpus_per_node", replace(spelling, value=number))
+    elif key == "gmodel":
+        declared.add("gpu_model", spelling)
+    elif key == "gmem":
+        declared.add("gpu_mem_mb", converted(spelling, units.megabytes))
+    elif key in (*GPU_KEYS, "nvlink"):
+        declared.add("lsf_gpu_" + key.replace("nvlink", "glink"), spelling)
+    else:
+        return False
+    return True
+
+
+def _strip_requirement(declared: Declared, spelling: Spelling) -> str:
+    """What remains of a -R string without the parts that the plugin writes itself."""
+
+    def strip(section: re.Match[str]) -> str:
+        kept = []
+        for item in re.split("[:,]", section[2]):
+            key, _, value = item.strip().partition("=")
+            given = replace(spelling, value=value)
+            if key == "mem":
+                declared.add("site_mem", given)
+            elif (section[1], key) == ("span", "ptile"):
+                declared.add("ptile", given)
+            elif (section[1], key) == ("span", "hosts"):
+                declared.add("one_host", given)
+            elif not _add_gpu_key(declared, key, given):
+                kept.append(item.strip())
+                declared.add("per_job", given)
+        return f"{section[1]}[{':'.join(kept)}]" if kept else ""
+
+    return re.sub(r"\b(rusage|span)\[([^]]*)\]", strip, spelling.value).strip()

@@ -1,0 +1,29 @@
+"""The flags that name back ends, or that only one has. Every Snakemake start imports this, so it stays light."""
+
+from dataclasses import dataclass
+
+from snakemake_gpu_executor.model.settings import Settings, choice, option, switch
+
+CHOICES = ("auto", "slurm", "lsf", "local")
+
+
+@dataclass
+class SchedulerSettings(Settings):
+    backend: str = choice("|".join(CHOICES), "Where jobs run. auto says what it chose.", "auto")
+    client: str = choice("cli|api", "Submit with sbatch or bsub, or through pyslurm or pythonlsf.", "cli")
+    current_allocation: bool = switch("Run all jobs inside the Slurm or LSF job that Snakemake runs in.")
+    devices: str | None = option(str, "LIST", "The GPUs of the local backend, such as 0,1,2,3.")
+
+    lsf_syntax: str = choice(
+        "gpu|gpu-plain|rusage",
+        "Request GPUs as -gpu num=N/host, -gpu num=N or rusage[ngpus_physical=N].",
+        "gpu",
+    )
+    lsf_mem_unit: str | None = choice("KB|MB|GB|TB", "Unit of bare memory sizes. Unset: from lsf.conf.")
+    lsf_mem_scope: str | None = choice("host|slot|job", "What rusage counts for. Unset: from lsf.conf.")
+    lsf_mem_limit: str | None = choice("none|host|slot|job", "What -M counts for. Unset: from lsf.conf.")
+    lsf_remote_devices: str = choice(
+        "blaunch|bjobs", "Where to learn the GPUs of an allocation's further hosts.", "blaunch"
+    )
+    lsf_cpus_per_node: int | None = option(int, "N", "Slots of a host, if LSF does not say.")
+    lsf_mem_per_node: int | None = option(int, "MB", "Memory of a host, if LSF does not say.")

@@ -1,0 +1,79 @@
+import os
+import shutil
+from dataclasses import replace
+
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import SubmitOptions
+from snakemake_gpu_executor.model.site import Partition
+from snakemake_gpu_executor.resources.dialect import Dialect
+from snakemake_gpu_executor.schedulers.backend import Backend, OfficialPlugin
+from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
+from snakemake_gpu_executor.schedulers.scheduler import Scheduler
+from snakemake_gpu_executor.schedulers.slurm import text
+from snakemake_gpu_executor.schedulers.slurm.api import SlurmApi
+from snakemake_gpu_executor.schedulers.slurm.cli import SlurmCli
+from snakemake_gpu_executor.schedulers.slurm.dialect import SlurmDialect
+
+OFFICIAL_PLUGIN = OfficialPlugin(
+    module="snakemake_executor_plugin_slurm",
+    prefix="slurm_",
+    equivalents={
+        "slurm_qos": "qos",
+        "slurm_reservation": "reservation",
+        "slurm_exclude_failed_nodes": "exclude",
+        "slurm_jobname_prefix": "job_name_prefix",
+        "slurm_logdir": "logdir",
+        "slurm_keep_successful_logs": "keep_successful_logs",
+        "slurm_delete_logfiles_older_than": "keep_days",
+        "slurm_partition_config": "partitions",
+    },
+    always_so=("slurm_no_account", "slurm_no_requeue"),
+)
+
+
+class Slurm(Backend):
+    name = "slurm"
+    job_variable = "SLURM_JOB_ID"
+    launchers = ("srun",)
+    partition_resource = "slurm_partition"
+    account_resource = "slurm_account"
+    knows_granted_models = True
+    official_plugin = OFFICIAL_PLUGIN
+
+    def detect(self) -> str | None:
+        return "sbatch is on the PATH" if shutil.which("sbatch") and _is_configured() else None
+
+    def client(self) -> Scheduler:
+        return SlurmApi().checked() if self.settings.client == "api" else SlurmCli()
+
+    def dialect(self) -> Dialect:
+        return SlurmDialect(self.default_options())
+
+    def current_allocation(self) -> Partition:
+        granted = super().current_allocation()
+        held = {name for kind in granted.nodes for name in kind.names}
+        kinds = (kind for partition in SlurmCli().partitions(SubmitOptions()) for kind in partition.nodes)
+        threads = max((kind.threads_per_core for kind in kinds if kind.names & held), default=1)
+        return replace(granted, nodes=tuple(replace(kind, threads_per_core=threads) for kind in granted.nodes))
+
+    def current_step(self) -> str | None:
+        """As under `srun --pty bash`."""
+        if not text.is_srun_step(os.environ):
+            return None
+        if os.environ.get("SLURM_JOB_NUM_NODES") == "1":
+            return f"inside a step of job {os.environ[self.job_variable]}"
+        raise GpuError(
+            "Snakemake runs in an srun step, which keeps further steps from the job's GPUs. For "
+            "--gpu-current-allocation on several nodes, start it under sbatch or salloc, without srun."
+        )
+
+    def is_in_job_with_gpus(self) -> bool:
+        return super().is_in_job_with_gpus() or bool(os.environ.get("SLURM_JOB_GPUS"))
+
+
+def _is_configured() -> bool:
+    """A controller that is merely down must not send the jobs to the login node."""
+    try:
+        return "SLURM_CONF" in os.environ or "Slurmctld" in Commands().run(["scontrol", "ping"]).out
+    except Unavailable:
+        return True
