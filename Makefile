@@ -3,9 +3,9 @@ VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH):/usr/sbin
 SLURM := slurmctld slurmd slurm-client munge
 # The tests start hundreds of interpreters, which must not each compile their imports anew.
-PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 4 --dist worksteal
+PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
 
-.PHONY: demo test lint benchmark simulate soak test-slurm-versions test-software slurm
+.PHONY: demo test lint benchmark simulate soak test-slurm-versions test-software slurm fuse
 
 demo: $(VENV)/.example
 	cd example_workflow && rm -rf results && \
@@ -21,7 +21,7 @@ demo: $(VENV)/.example
 	fi
 	cd example_workflow && snakemake-gpu status && snakemake-gpu report
 
-test: $(VENV)/.dev slurm
+test: $(VENV)/.dev slurm fuse
 	$(PYTEST) -m 'not software' $(ARGS)
 
 lint: $(VENV)/.dev
@@ -52,6 +52,9 @@ test-software: $(VENV)/.dev slurm
 # Without Slurm the tests say loudly what they skip, and fail if CI=true.
 slurm:
 	-@command -v slurmctld >/dev/null && command -v slurmd >/dev/null || tools/apt-install $(SLURM)
+
+fuse:
+	-@command -v bindfs >/dev/null || tools/apt-install bindfs
 
 $(VENV)/bin/pip:
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || tools/apt-install python3-venv

@@ -53,7 +53,7 @@ def warm_job(project, jobs=40):
 def at_rest(project):
     for name in ("squeue", "scontrol"):
         project.add_program(name, f'echo >> {project.path}/asked; PATH=${{PATH#*:}} exec {name} "$@"')
-    run = project.rules(work=(8, "gpus=1", "probe && sleep 900")).start()
+    run = project.spawn(project.rules(work=(8, "gpus=1", "probe && sleep 900")).command())
     project.wait_for_probes(8)
     time.sleep(15)
     watched = [psutil.Process(run.process.pid), *project.processes("agent")]

@@ -8,6 +8,9 @@ from snakemake_gpu_executor.sandbox.daemons import Sandbox, missing_programs
 from tests.harness import LocalSite, LsfSite, Project, RealLsfSite, SlurmSite
 from tests.lsf_stand_in import StandIn
 
+# Snakemake imports NumPy, whose idle threads would spin for a quarter of each start.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 NO_SLURM = "SLURM IS NOT INSTALLED (apt-get install slurmctld slurmd slurm-client munge)"
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,11 +21,10 @@ import psutil
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.protocol.folders import runs_in
 from snakemake_gpu_executor.runtime import recording
+from tests.forks import ForkedSnakemake
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
-# `python -m snakemake`, less the collections during its imports, which take a third of their time.
-SNAKEMAKE = "import gc; gc.disable(); from snakemake.cli import main; gc.freeze(); gc.enable(); main()"
 
 
 def wait_for(condition, what="a condition", patience=PATIENCE):
@@ -157,6 +157,36 @@ class Project:
             "TMPDIR": str(self.tmp),
         }
 
+    def give_agents_a_clock(self):
+        """Returns a function that puts the clocks of this project's agents so many seconds ahead."""
+        ahead = self.path / "clock/ahead"
+        self.write("0", "clock/ahead").write((ROOT / "tests/agent_clock.py").read_text(), "clock/sitecustomize.py")
+        self.environment["PYTHONPATH"] = str(ahead.parent)
+
+        def advance(seconds):
+            ahead.with_name("next").write_text(str(int(ahead.read_text()) + seconds))
+            ahead.with_name("next").replace(ahead)
+
+        return advance
+
+    def move_to_fuse(self, cleanup):
+        """Gives Snakemake and the agents each a mount that caches attributes for an hour, as two hosts may have.
+
+        Returns the --gpu-setup that takes an agent to its own, or None if that cannot be done here.
+        """
+        if os.geteuid() or not shutil.which("bindfs"):
+            return None
+        stored, remote = self.path.with_name("stored"), self.path.with_name("remote")
+        self.path.rename(stored)
+        for mount in (remote, self.path):
+            mount.mkdir()
+            if subprocess.run(["bindfs", "-o", "attr_timeout=3600", stored, mount]).returncode:
+                stored.rename(self.path)
+                return None
+            cleanup.callback(subprocess.run, ["umount", "--lazy", mount], check=True)
+        self.add_program("elsewhere", f'mount --bind {remote} {self.path} && ELSEWHERE=1 exec bash "$1"')
+        return '[ "$ELSEWHERE" ] || exec unshare --mount elsewhere "$0"'
+
     def add_program(self, name, script):
         (self.bin / name).write_text(f"#!/bin/bash\n{script}\n")
         (self.bin / name).chmod(0o755)
@@ -178,10 +208,14 @@ class Project:
         return self.write(text)
 
     def command(self, *flags):
-        return [sys.executable, "-c", SNAKEMAKE, "--executor", "gpu", "--jobs", "100", *self.site.flags, *flags]
+        return [sys.executable, "-m", "snakemake", "--executor", "gpu", "--jobs", "100", *self.site.flags, *flags]
+
+    def _new_log(self):
+        (log := self.path.parent / f"run-{len(self.runs)}.log").touch()
+        return log
 
     def spawn(self, argv):
-        log = self.path.parent / f"run-{len(self.runs)}.log"
+        log = self._new_log()
         with log.open("w") as file:
             process = subprocess.Popen(
                 argv,
@@ -197,7 +231,12 @@ class Project:
         return self.runs[-1]
 
     def start(self, *flags):
-        return self.spawn(self.command(*flags))
+        return self.snakemake(*self.command(*flags)[3:])
+
+    def snakemake(self, *arguments):
+        log = self._new_log()
+        self.runs.append(Run(ForkedSnakemake(arguments, self.path, self.environment, log), log))
+        return self.runs[-1]
 
     def run(self, *flags, ok=True):
         output = self.start(*flags).finish(ok)

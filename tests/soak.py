@@ -1,9 +1,10 @@
-"""Runs many jobs on the sandbox while allocations are cancelled, agents killed and the controller restarted."""
+"""Runs many jobs on the sandbox under random faults, on FUSE mounts that cache attributes where it may."""
 
 import argparse
 import collections
 import contextlib
 import random
+import shutil
 import subprocess
 import tempfile
 import time
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import psutil
 
+from snakemake_gpu_executor.protocol.folders import runs_in
 from snakemake_gpu_executor.sandbox.config import Cluster
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
-from tests.harness import Project, SlurmSite, wait_for
+from tests.harness import Project, SlurmSite, assert_replays, wait_for
 
 # The kernel keeps each lock for as long as any process of the job lives, so a second holder is caught in the act.
 JOB = """
@@ -30,24 +32,65 @@ echo -n "$1" >> "$2"
 """
 
 
+# Each command misbehaves for as long as a file says so.
+WRAPPERS = {
+    "squeue": "rm $FAULTS/blank 2>/dev/null && exit",
+    "sbatch": """[ -e $FAULTS/refuse ] && echo "The filter lost its database." >&2 && exit 1
+        rm $FAULTS/shrink 2>/dev/null && echo "QOSMaxGRESPerJob" >&2 && exit 1""",
+    "scontrol": '[ -e $FAULTS/hide ] && echo "Access denied." >&2 && exit 1',
+    "srun": 'yes "Welcome to this node" | head -c 100000',
+}
+FAULTS = ("cancel", "kill agent", "restart controller", "blank queue", "failing sbatch", "refusal", "lose all")
+
+
+@contextlib.contextmanager
+def during(flag):
+    flag.touch()
+    yield
+    flag.unlink()
+
+
+def kill(agents):
+    for agent in agents:
+        with contextlib.suppress(psutil.Error):
+            agent.kill()
+
+
 def strike(project, fault, draw):
-    site = project.site
+    site, flags = project.site, project.bin
     if fault == "cancel" and (live := site.live()):
         site.cancel(draw.choice(live))
     elif fault == "kill agent" and (agents := project.processes("agent")):
-        with contextlib.suppress(psutil.Error):
-            draw.choice(agents).kill()
+        kill([draw.choice(agents)])
     elif fault == "restart controller":
         site.sandbox.daemons["slurmctld"].terminate()
         site.sandbox.daemons["slurmctld"].wait()
         time.sleep(draw.uniform(1, 15))
         site.sandbox.start_daemon("slurmctld")
+    elif fault == "blank queue":
+        (flags / "blank").touch()
+    elif fault == "failing sbatch":
+        with during(flags / "refuse"):
+            strike(project, "cancel", draw)  # so that there is something to submit
+            time.sleep(draw.uniform(2, 10))
+    elif fault == "refusal":
+        (flags / "shrink").touch()
+        strike(project, "cancel", draw)
+    elif fault == "lose all":
+        with during(flags / "outage"):  # in which no agent can start either
+            for job_id in site.live():
+                site.cancel(job_id)
+            time.sleep(draw.uniform(2, 10))
     else:
         return False
     return True
 
 
-def soak(project, jobs, seed):
+def soak(project, jobs, seed, cleanup):
+    fuse = project.move_to_fuse(cleanup)
+    project.environment["FAULTS"] = str(project.bin)
+    for name, misbehaviour in WRAPPERS.items():
+        project.add_program(name, f'{misbehaviour}\nexec {shutil.which(name)} "$@"')
     project.add_program("job", JOB)
     (project.path / "locks").mkdir()
     half = jobs // 2
@@ -55,12 +98,15 @@ def soak(project, jobs, seed):
         first=(half, "gpus=1, runtime=5", "job first-{wildcards.i} {output}"),
         then=(half, "gpus=lambda w: 1 + (int(w.i) % 5 == 0), runtime=5", "job then-{wildcards.i} {output}", "first"),
     )
-    run, draw, faults = project.start("--gpu-max-reruns", "20"), random.Random(seed), collections.Counter()
+    with during(project.bin / "hide"):
+        run = project.start("--gpu-max-reruns", "20", "--gpu-setup", f"{fuse or ''}\ntest ! -e $FAULTS/outage")
+        run.wait_for_text("The site cannot be read")
+    draw, faults = random.Random(seed), collections.Counter()
     while run.process.poll() is None:
         try:
             run.process.wait(draw.uniform(5, 20))
         except subprocess.TimeoutExpired:
-            fault = draw.choice(["cancel", "kill agent", "restart controller"])
+            fault = draw.choice(FAULTS)
             faults[fault] += strike(project, fault, draw)
     assert run.process.returncode == 0, run.output[-5000:]
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
@@ -71,7 +117,9 @@ def soak(project, jobs, seed):
     assert states <= {"COMPLETING"} or "has not confirmed the end" in run.output, "an allocation was leaked"
     wait_for(lambda: not project.site.live(), "an empty queue")
     starts = len((project.path / "starts").read_text().split())
-    print(f"{len(outputs)} outputs right after {starts} starts and {dict(faults)}; no GPU held twice; queue empty.")
+    assert_replays(runs_in(project.path)[-1].recording)
+    print(f"{len(outputs)} outputs right after {starts} starts and {dict(faults)}, {'on' if fuse else 'without'} FUSE.")
+    print("No GPU was held twice, the queue is empty, and the pool's events replay.")
 
 
 if __name__ == "__main__":
@@ -79,5 +127,5 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    with Sandbox(Cluster()) as sandbox, tempfile.TemporaryDirectory() as folder:
-        soak(Project(Path(folder), SlurmSite(sandbox)), arguments.jobs, arguments.seed)
+    with Sandbox(Cluster()) as sandbox, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        soak(Project(Path(folder), SlurmSite(sandbox)), arguments.jobs, arguments.seed, cleanup)

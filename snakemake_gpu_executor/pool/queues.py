@@ -17,7 +17,7 @@ MOST_WAITS = 64
 FIRST_WAIT, CROWDED_WAIT, LONGEST_WAIT = 10.0, 7200.0, 7 * 86400.0
 INFERENCES_LAST = 3600.0
 MAX_FAILED_STARTS = 3
-BEFORE_LAST_TRY = 30.0  # on an idle cluster, three starts would fail within one short outage
+FAILURES_LAST = 30.0  # on an idle cluster, any number of starts can fail within one short outage
 
 
 @dataclass
@@ -45,6 +45,7 @@ class QueueState:
     refusals: Refusals | None = None
     not_before: float = -math.inf  # for its next submission
     failed_starts: float = 0
+    failing_since: float = 0.0
     failed_at: float = -math.inf
     last_failure: Allocation | None = None
 
@@ -62,11 +63,11 @@ class QueueState:
         """Only one that was still to start after the last failure is a new trial. The others fell with that one."""
         self.last_failure = allocation
         if allocation.queued_at >= self.failed_at:
+            self.failing_since, self.failed_at = self.failing_since if self.failed_starts else now, now
             # Cancelling is usually an accident, but a site that always does it must not cause a loop.
             self.failed_starts += 0.25 if was_taken_away else 1
-            self.failed_at = now
-            if self.failed_starts >= MAX_FAILED_STARTS - 1:
-                self.not_before = now + BEFORE_LAST_TRY
+            if self.failed_starts >= MAX_FAILED_STARTS - 1 and now < self.failing_since + FAILURES_LAST:
+                self.failed_starts, self.not_before = MAX_FAILED_STARTS - 1, self.failing_since + FAILURES_LAST
 
     def waited(self, allocation: Allocation, now: float) -> float:
         """As a request for one job would have."""

@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 
 import pytest
 
@@ -11,7 +10,7 @@ def run_example(project, *flags):
     ignored = shutil.ignore_patterns("results", ".snakemake")
     shutil.copytree(ROOT / "example_workflow", project.path, ignore=ignored, dirs_exist_ok=True)
     profile = ("--profile", f"profiles/{project.site.name}", "--config", "epochs=10")
-    project.spawn([sys.executable, "-m", "snakemake", *flags, *profile]).finish()
+    project.snakemake(*flags, *profile).finish()
     final = json.loads((project.path / "results/final.json").read_text())
     assert final["test_accuracy"] > 0.9
     # Two tasks that add up their halves of each batch must arrive at the model that one task found.

@@ -11,6 +11,7 @@ from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from tests.harness import ROOT, allocations, is_running, wait_for
 
 ONE_GPU = ("--gpu-max-gpus", "1")
+PATIENT = ("--gpu-orphan-timeout", "1000")  # for agents whose clock is put ahead
 DIRTY = "test ! -e {output} && echo partial > {output} && probe until=go"
 
 
@@ -72,6 +73,7 @@ def test_a_multi_node_job_runs_again_when_either_node_dies(slurm, node):
     assert project.outputs() == ["work-0"]
 
 
+@pytest.mark.long_wait
 def test_a_killed_agents_jobs_run_again(anywhere):
     run = anywhere.rules(work=(1, "gpus=1", DIRTY)).start()
     (old,) = anywhere.wait_for_probes(1)
@@ -139,19 +141,21 @@ def test_a_job_without_runtime_outlives_its_allocation_and_reruns_in_a_fresh_one
 # Jobs that fail alone
 
 
-@pytest.mark.long_wait
 def test_a_job_that_overruns_is_stopped_alone_and_retried_with_more_time(slurm):
     project = slurm().rules(
         slow=(1, "gpus=1, runtime=lambda wildcards, attempt: attempt", "probe until=attempt-{resources.runtime}"),
         neighbour=(1, "gpus=1, runtime=5", "probe until=go"),
     )
     project.open_gate("attempt-2")
-    run = project.start("--retries", "1", "--gpu-overrun-grace", "1", "--gpu-gpus-per-node", "2")
+    advance = project.give_agents_a_clock()
+    run = project.start("--retries", "1", "--gpu-overrun-grace", "1", "--gpu-gpus-per-node", "2", *PATIENT)
+    run.wait_until(lambda: run.output.count("[gpu] Started") == 2 and len(project.seen()) == 2)
+    advance(57)
     run.wait_for_text("it overran its runtime of 60 s")
     project.open_gate()
     run.finish()
     first, second = project.seen("slow")
-    assert second.start - first.start > 55
+    assert 57 + second.start - first.start > 60
     assert len(project.seen("neighbour")) == 1
 
 
@@ -205,15 +209,19 @@ def test_broken_hardware_does_not_eat_the_queue(slurm, broken, what, most):
 # Schedulers that fail or refuse
 
 
-@pytest.mark.long_wait
 def test_a_step_that_never_starts_is_given_up_and_tried_again(slurm):
     project = slurm().rules(work=(1, "gpus=1", "probe"))
     project.add_program("srun", f'mkdir {project.path}/hung && exec sleep 1000; exec {real("srun")} "$@"')
-    project.run("--gpu-agent-timeout", "60")
-    assert (project.path / "hung").exists()
+    advance = project.give_agents_a_clock()
+    run = project.start(*PATIENT)
+    run.wait_until((project.path / "hung").exists)
+    advance(300)
+    run.finish()
+    assert len(project.seen()) == 1
     assert len(project.site.jobs()) == 1
 
 
+@pytest.mark.long_wait
 def test_an_agent_that_cannot_start_stops_the_run_with_its_log(on_cluster):
     on_cluster.rules(work=(1, "gpus=1", "probe"))
     output = on_cluster.run("--gpu-setup", "echo no-such-python; false", ok=False)
@@ -264,7 +272,9 @@ def test_a_submit_limit_holds_jobs_until_there_is_room(slurm):
 def test_a_permanent_refusal_fails_only_the_jobs_it_concerns(slurm):
     project = slurm(submit_filter="if job.account == 'wrong' then return slurm.ESLURM_INVALID_ACCOUNT end")
     project.rules(bad=(2, 'gpus=1, slurm_account="wrong"', "probe"), good=(1, "gpus=1", "probe"))
-    assert "Invalid account or account/partition combination" in project.run("--keep-going", ok=False)
+    output = project.run("--keep-going", ok=False)
+    assert "Invalid account or account/partition combination" in output
+    assert "trying again" not in output
     assert project.outputs() == ["good-0"]
 
 
@@ -419,16 +429,39 @@ def test_a_file_system_that_fails_for_a_while_kills_nothing(local):
 
 
 def test_clocks_that_jump_kill_nothing(local):
+    """The wall clock of all our own code jumps while a job runs: in Snakemake, the agent, and the job's supervisor."""
     local.write(
         """
-        import itertools, time
-        if "snakemake_gpu_executor.agent" in " ".join(__import__("sys").orig_argv):
-            true_time, days = time.time, itertools.cycle([-3, 5])
-            time.time = lambda: true_time() + 86400 * next(days)
+        import os, sys, time
+        true_time, days = time.time, os.path.join(os.path.dirname(__file__), "days")
+        def jumping():
+            is_ours = sys._getframe(1).f_globals["__name__"].startswith(("snakemake_gpu_executor", "__main__"))
+            return true_time() + 86400 * int(os.readlink(days)) * is_ours
+        time.time = jumping
+        open(f"{days}-{os.getpid()}", "w").close()
         """,
         "skew/sitecustomize.py",
     )
+
+    def jump_to(days):
+        (local.path / "skew/next").symlink_to(str(days))
+        (local.path / "skew/next").replace(local.path / "skew/days")
+
+    jump_to(0)
     local.environment["PYTHONPATH"] = str(local.path / "skew")
-    local.rules(first=(1, "gpus=1, runtime=1", "probe hold=1"), then=(1, "gpus=1", "true", "first"))
-    local.run("--gpu-orphan-timeout", "10")
-    assert len(local.journal().allocations) == 1
+    local.rules(first=(1, "gpus=1, runtime=5", "probe until=go"), then=(1, "gpus=1", "probe until=end", "first"))
+    run = local.spawn(local.command("--gpu-orphan-timeout", "8"))
+    local.wait_for_probes(1)
+    assert (local.path / f"skew/days-{local.processes('agent')[0].pid}").exists()
+    beats = local.journal().folder.allocation(1).to_pool
+    for number, (days, gate) in enumerate([(5, "go"), (-3, "end")], start=1):
+        local.wait_for_probes(number)
+        jump_to(days)
+        size = beats.stat().st_size
+        run.wait_until(lambda size=size: beats.stat().st_size > size, "a sign of life")
+        local.open_gate(gate)
+    run.finish()
+    record = local.journal()
+    jumps = [record.jobs["2.1"].queued, record.finished]
+    assert [round((at - record.header.time) / 86400) for at in jumps] == [5, -3]
+    assert (len(record.allocations), len(local.seen())) == (1, 2)

@@ -1,13 +1,11 @@
 """The ready profiles of the manual, each on the kind of site that it is for."""
 
-import sys
-
 from tests.harness import ROOT, assert_no_gpu_held_twice, most_at_once
 
 
 def run_with(project, profile):
     project.rules(work=(4, "gpus=1, runtime=2", "probe first=4"))
-    project.spawn([sys.executable, "-m", "snakemake", "--profile", str(ROOT / "docs/profiles" / profile)]).finish()
+    project.snakemake("--profile", str(ROOT / "docs/profiles" / profile)).finish()
     seen = project.seen()
     assert [len(job.gpus) for job in seen] == [1] * 4
     assert most_at_once(seen) == 4

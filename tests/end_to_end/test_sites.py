@@ -175,7 +175,7 @@ def test_the_official_plugins_profile_keys_are_honoured_or_flagged(slurm):
     )
     project.write("slurm-exclude-failed-nodes: n1\nslurm-jobname-prefix: old\nslurm-array-jobs: all", "p/config.yaml")
     project.environment["PYTHONPATH"] = str(project.path / "site")
-    output = project.run("--profile", "p", "--directory", "elsewhere")
+    output = project.spawn(project.command("--profile", "p", "--directory", "elsewhere")).finish()
     assert project.seen()[0].node == "n2"
     assert project.site.jobs()[0]["JobName"].startswith("old-")
     assert "--slurm-array-jobs has no effect" in output

@@ -1,5 +1,6 @@
 """The policy against its yardstick, one allocation for each job, and the width that follows from the facts."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -220,11 +221,26 @@ def test_the_solver_mixes_classes_and_places_each_job_once():
     assert solver.mix(costs, Counter({long: 1, short: 7}), 2) == ((long, *(short,) * 3), (short,) * 4)
 
 
+@settings(derandomize=True, deadline=None, database=None, max_examples=25)
+@given(st.lists(st.integers(1, 100), min_size=5, max_size=5), st.integers(1, 3), st.integers(1, 3))
+def test_the_solver_finds_the_cheapest_mix_that_trying_all_would(prices, of_a, of_b):
+    a, b = kind_of("a"), kind_of("b")
+    columns = [Column(kinds, len(kinds)) for kinds in [(a,), (b,), (a, a), (a, b), (b, b, b)]]
+    costs, jobs = dict(zip(columns, prices, strict=True)), Counter({a: of_a, b: of_b})
+    mixes = (mix for count in range(1, 7) for mix in itertools.combinations_with_replacement(columns, count))
+    cheapest = min(sum(map(costs.get, mix)) for mix in mixes if Counter(k for c in mix for k in c.kinds) >= jobs)
+    groups = solver.mix(costs, jobs, 6)
+    assert Counter(kind for group in groups for kind in group) == jobs
+    assert sum(min(costs[c] for c in columns if Counter(c.kinds) >= Counter(group)) for group in groups) == cheapest
+
+
 def test_a_long_job_among_short_ones_gets_an_allocation_to_itself_unless_the_solver_fails(monkeypatch):
     tasks = [Task("short", 10, 60)] * 14 + [Task("long", 90, 540)]
     assert sorted(widths(run(tasks))) == [1, 3, 4]
     monkeypatch.setattr(solver, "_solve", lambda *_: 1 / 0)
-    assert len(run(tasks).runs) == 15
+    trace = run(tasks)
+    assert len(trace.runs) == 15
+    assert sorted(widths(trace)) != [1, 3, 4]
 
 
 def test_a_scene_file_gives_a_trace(tmp_path):

@@ -1,86 +1,115 @@
-"""The four promises, under random events. A plain model of scheduler and agents keeps the truth."""
+"""The four promises and the replay, under random events. A plain model of scheduler and agents keeps the truth."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import partial
+from random import Random
 
-import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-
-from snakemake_gpu_executor.model.job import Job, Outcome, Result
-from snakemake_gpu_executor.model.request import Request
-from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Phase, Status, Trouble
-from snakemake_gpu_executor.model.site import NodeKind, Partition
+from snakemake_gpu_executor.model.job import Outcome, Result
+from snakemake_gpu_executor.model.scheduling import (
+    AllocationSpec,
+    Grant,
+    GrantedNode,
+    Obstacle,
+    Phase,
+    Refusal,
+    Status,
+    Trouble,
+)
 from snakemake_gpu_executor.model.terms import Terms
-from snakemake_gpu_executor.policy.fitting import fit
-from snakemake_gpu_executor.pool import actions
-from snakemake_gpu_executor.pool.pool import Pool
+from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.protocol import messages
+from snakemake_gpu_executor.runtime.recording import RecordedPool
+from tests.harness import assert_replays
+from tests.unit.scripted import job_spec
 
-PARTITION = Partition("p", (NodeKind(frozenset("abc"), 16, 64000, (("a100", 4),)),), max_time=86400)
-picks = st.integers(0, 20)
-
-
-@pytest.fixture(autouse=True)
-def few_samples(monkeypatch):
-    """The promises do not depend on how good the plan is."""
-    monkeypatch.setattr("snakemake_gpu_executor.policy.future.RUNS", 1)
+FATES = ["accepted"] * 12 + ["can never start", "unanswered", "lost", "accepted with an error", *Trouble]
+FINAL = (Trouble.WRONG_OPTIONS, Trouble.TOO_LARGE)
 
 
 @dataclass(eq=False)
 class Truth:
     """An allocation as it really is."""
 
-    allocation: object
+    number: int
+    spec: AllocationSpec
     phase: Phase = Phase.PENDING
+    can_start: bool = True
     has_agent: bool = False
+    has_run_a_job: bool = False
     released: bool = False
+    is_forgotten: bool = False  # by the scheduler
     fenced_at: float | None = None
-    told: dict = field(default_factory=dict)  # jobs in its mailbox
+    told: dict = field(default_factory=dict)  # jobs in its mailbox, with their GPUs
     copies: dict = field(default_factory=dict)  # jobs whose processes are alive
 
+    @property
+    def status(self):
+        obstacle = Obstacle.OTHER if self.can_start else Obstacle.NEVER
+        return Status(str(self.number), self.phase, "" if self.can_start else "never", obstacle)
 
-class Promises(RuleBasedStateMachine):
-    @initialize(max_gpus=st.sampled_from([None, 4, 6]))
-    def begin(self, max_gpus):
+
+class World:
+    def __init__(self, recording, max_gpus):
+        self.reached = Counter()
         self.now, self.terms = 0.0, Terms(max_gpus=max_gpus, max_reruns=2, use_solver=False)
-        self.pool = Pool(self.terms, lambda: self.now)
-        self.truths, self.submits, self.queries = [], [], []
+        self.recorded = RecordedPool(recording, self.terms, {})
+        self.truths, self.submits, self.queries = {}, [], []
         self.open_jobs, self.ever_started, self.really_succeeded, self.arrived = set(), set(), set(), 0
-        self.is_stopping, self.early_losses = False, 0
+        self.is_stopping, self.early_losses, self.unknown_since = False, 0, None
 
-    def step(self):
-        for action in self.pool.step():
-            truth = next((t for t in self.truths if t.allocation is getattr(action, "allocation", None)), None)
+    def tell(self, *news):
+        for action in self.recorded.handle(self.now, list(news)):
+            truth = self.truths.get(getattr(action, "allocation", None))
             match action:
-                case actions.Submit(allocation):
+                case actions.Submit():
                     assert not self.is_stopping
-                    self.submits.append(allocation)
+                    self.submits.append(action)
                 case actions.Query():
                     self.queries.append(action)
                 case actions.Release() if truth:
+                    assert not (action.is_faulty and truth.has_agent), "an agent that speaks was given up"
                     truth.released = True
                 case actions.Fence() if truth:
+                    assert not truth.has_agent, "an agent that speaks was fenced"
                     truth.fenced_at = truth.fenced_at or self.now
                 case actions.Cancel() if truth:
-                    self.end(truth, processes_survive=False)
-                case actions.Start(job):
+                    self.end(truth, processes_survive=truth.phase is Phase.ENDED)
+                case actions.Gone(_, fault) if truth:
+                    assert truth.phase is Phase.ENDED, "promise 4"
+                    self.reached["given up as unknown"] += "no longer knows" in (fault or "")
+                case actions.Start(job, layout=layout):
                     assert not self.is_stopping
-                    assert not any(job.key in t.copies or job.key in t.told for t in self.truths), "promise 2"
-                    truth.told[job.key] = job
+                    assert not any(job in t.copies or job in t.told for t in self.truths.values()), "promise 2"
+                    if truth.phase is not Phase.ENDED:
+                        truth.told[job] = Fraction(layout.fraction or layout.parts[0].gpus)
                 case actions.Finish(job, result):
-                    assert (result.outcome is Outcome.SUCCEEDED) <= (job.key in self.really_succeeded), "promise 1"
-                    assert job.key in self.ever_started, "promise 3"
+                    assert (result.outcome is Outcome.SUCCEEDED) <= (job in self.really_succeeded), "promise 1"
+                    assert job in self.ever_started, "promise 3"
                     self.close(job)
-                case actions.Reject(job):
-                    assert self.early_losses >= 3, "promise 3"
+                case actions.Requeue():
+                    self.reached["run again"] += 1
+                case actions.Reject(job, reason):
+                    self.check_rejection(reason.rpartition(": ")[2])
                     self.close(job)
                 case actions.Withdraw(job):
                     assert self.is_stopping
                     self.close(job)
+                case actions.Notice(text):
+                    self.reached["made smaller, since it would never start"] += "(never). Asking for" in text
+
+    def check_rejection(self, words):
+        if words == Trouble.UNKNOWN:
+            assert self.now >= self.unknown_since + 60, "rejected for what may have passed"
+        elif words in (*FINAL, "never"):
+            self.reached["rejected for a refusal"] += 1
+        else:
+            assert self.early_losses >= 3, "promise 3"
 
     def close(self, job):
-        self.open_jobs.remove(job.key)  # so no job is reported twice
-        assert not any(job.key in truth.copies for truth in self.truths)
+        self.open_jobs.remove(job)  # so no job is reported twice
+        assert not any(job in truth.copies for truth in self.truths.values())
 
     def end(self, truth, processes_survive):
         truth.phase, truth.has_agent, truth.told = Phase.ENDED, False, {}
@@ -88,124 +117,133 @@ class Promises(RuleBasedStateMachine):
             truth.copies = {}
 
     def pick(self, number, suits):
-        candidates = [truth for truth in self.truths if suits(truth)]
+        candidates = [truth for truth in self.truths.values() if suits(truth)]
         return candidates[number % len(candidates)] if candidates else None
 
-    @rule(gpus=st.lists(st.integers(0, 4), min_size=1, max_size=5), runtime=st.sampled_from([None, 60, 7200]))
     def jobs_arrive(self, gpus, runtime):
-        for count in gpus:
-            request, key = Request(gpus=count, runtime=runtime), f"job{self.arrived}"
-            self.arrived += 1
-            self.open_jobs.add(key)
-            self.pool.add(Job(key, f"rule{count}", request, *fit(request, [PARTITION], self.terms)))
+        specs = [job_spec(f"{self.arrived + n}.1", self.terms, count, runtime) for n, count in enumerate(gpus)]
+        self.arrived += len(specs)
+        self.open_jobs |= {spec.key for spec in specs}
+        self.tell(*map(events.JobArrived, specs))
         self.time_passes(0.2)
 
-    @precondition(lambda self: self.submits)
-    @rule(fate=st.sampled_from(["accepted"] * 4 + ["unanswered", "lost", "queue full"]))
     def a_submission_returns(self, fate):
-        allocation = self.submits.pop()
-        if fate in ("accepted", "unanswered"):
-            self.truths.append(Truth(allocation))
-        if fate == "accepted":
-            self.pool.submitted(allocation, str(allocation.number))
-        else:
-            self.pool.submission_failed(
-                allocation, Trouble.QUEUE_FULL if fate == "queue full" else Trouble.UNSURE, fate
-            )
-        self.step()
+        submit = self.submits.pop()
+        number = submit.allocation
+        if fate in ("accepted", "can never start", "unanswered", "accepted with an error"):
+            self.truths[number] = Truth(number, submit.spec, can_start=fate != "can never start")
+        if fate in ("accepted", "can never start"):
+            self.tell(events.Submitted(number, str(number)))
+            return
+        trouble = {"unanswered": Trouble.UNSURE, "lost": Trouble.UNSURE, "accepted with an error": Trouble.UNKNOWN}
+        trouble = trouble.get(fate, fate)
+        if trouble is Trouble.UNKNOWN:
+            self.reached["refused in unknown words"] += 1
+            self.unknown_since = self.now if self.unknown_since is None else self.unknown_since
+        self.tell(events.Refused(number, Refusal(trouble, trouble.value)))
 
-    @rule(number=picks)
     def an_allocation_starts(self, number):
-        if truth := self.pick(number, lambda truth: truth.phase is Phase.PENDING):
-            truth.phase, truth.has_agent, spec = Phase.RUNNING, True, truth.allocation.spec
-            grant = Grant(str(truth.allocation.number), (GrantedNode("a", spec.size, "a100"),), spec.walltime)
-            self.pool.agent_started(truth.allocation, grant)
-            self.step()
+        if truth := self.pick(number, lambda truth: truth.phase is Phase.PENDING and truth.can_start):
+            truth.phase, truth.has_agent = Phase.RUNNING, True
+            grant = Grant(str(truth.number), (GrantedNode("a", truth.spec.size, "a100"),), truth.spec.walltime)
+            self.tell(events.Reported(truth.number, messages.Hello(grant)))
 
-    @rule(number=picks)
     def an_agent_starts_its_jobs(self, number):
         if truth := self.pick(number, lambda truth: truth.has_agent and truth.told):
-            truth.copies, told, truth.told = truth.copies | truth.told, truth.told, {}
+            truth.copies, told, truth.told, truth.has_run_a_job = truth.copies | truth.told, truth.told, {}, True
             self.ever_started |= set(told)
-            for key in told:
-                self.pool.job_started(truth.allocation, key)
-            self.step()
+            self.tell(*(events.Reported(truth.number, messages.Started(job)) for job in told))
 
-    @rule(number=picks, outcome=st.sampled_from([Outcome.SUCCEEDED, Outcome.FAILED, Outcome.INTERRUPTED]))
     def a_job_ends(self, number, outcome):
         if truth := self.pick(number, lambda truth: truth.has_agent and truth.copies):
-            key, _ = truth.copies.popitem()
-            self.really_succeeded |= {key} if outcome is Outcome.SUCCEEDED else set()
-            self.pool.job_ended(truth.allocation, key, Result(outcome, 100.0))
-            self.step()
+            job, _ = truth.copies.popitem()
+            self.really_succeeded |= {job} if outcome is Outcome.SUCCEEDED else set()
+            self.tell(events.Reported(truth.number, messages.Ended(job, Result(outcome, 100.0))))
 
-    @rule(number=picks, fault=st.sampled_from(["cancelled", "node lost", "agent hangs"]))
     def a_fault_strikes(self, number, fault):
         if truth := self.pick(number, lambda truth: truth.phase is not Phase.ENDED):
-            self.early_losses += not truth.allocation.has_run_a_job
-            if fault == "agent hangs":
-                truth.has_agent = False
-            else:
-                self.end(truth, processes_survive=fault == "node lost")
+            self.early_losses += not truth.has_run_a_job
+            truth.has_agent, truth.is_forgotten = False, fault == "forgotten"
+            if fault != "agent hangs":
+                self.end(truth, processes_survive=fault != "cancelled")
 
-    @precondition(lambda self: self.queries)
-    @rule(is_up=st.booleans())
-    def the_scheduler_answers(self, is_up):
-        query = self.queries.pop()
-        if is_up:
-            statuses = {t.allocation.number: Status(str(t.allocation.number), t.phase) for t in self.truths}
-            self.pool.answered(query, statuses)
+    def the_scheduler_answers(self, how):
+        asked = [self.truths[number] for number in self.queries.pop().allocations if number in self.truths]
+        if how == "not at all":
+            self.tell(events.Unanswered("down"))
+        elif how == "with nothing":
+            self.reached["left out while it runs a job"] += any(truth.has_agent and truth.copies for truth in asked)
+            self.early_losses += sum(not truth.has_agent for truth in asked)  # if it goes on for a minute
+            self.tell(events.Answered({}))
         else:
-            self.pool.unanswered("down")
-        self.step()
+            self.tell(events.Answered({truth.number: truth.status for truth in asked if not truth.is_forgotten}))
 
-    @rule(seconds=st.sampled_from([0.5, 3, 40, 400]))
     def time_passes(self, seconds):
         self.now += seconds
-        for truth in self.truths:
+        speaking = tuple(truth.number for truth in self.truths.values() if truth.has_agent)
+        for truth in self.truths.values():
             if truth.fenced_at is not None and self.now > truth.fenced_at + 4:
                 truth.copies = {}
-            if truth.has_agent:
-                self.pool.agent_is_alive(truth.allocation)
-                if truth.released:
-                    self.end(truth, processes_survive=False)
-        self.step()
+            if truth.has_agent and truth.released:
+                self.end(truth, processes_survive=False)
+        self.tell(events.Heard(speaking))
 
-    @precondition(lambda self: self.arrived > 12)
-    @rule()
     def snakemake_stops(self):
         self.is_stopping = True
-        self.pool.stop()
-        self.step()
+        self.tell(events.Stopping())
 
-    @invariant()
     def nothing_is_overbooked(self):
-        for truth in self.truths:
-            jobs = (truth.copies | truth.told).values()
-            assert sum(job.shape.gpus for job in jobs) <= truth.allocation.spec.gpus
-        alive = sum(truth.allocation.spec.gpus for truth in self.truths if truth.phase is not Phase.ENDED)
+        for truth in self.truths.values():
+            assert sum((truth.copies | truth.told).values()) <= truth.spec.gpus
+        alive = sum(truth.spec.gpus for truth in self.truths.values() if truth.phase is not Phase.ENDED)
         assert alive <= (self.terms.max_gpus or alive)
 
-    def teardown(self):
-        """Once the faults stop, every job gets its verdict and, promise 4, every allocation ends."""
-        if not hasattr(self, "pool"):
-            return
-        for _ in range(400):
-            while self.submits:
-                self.a_submission_returns("accepted")
-            while self.queries:
-                self.the_scheduler_answers(is_up=True)
-            self.an_allocation_starts(0)
-            self.an_agent_starts_its_jobs(0)
+    def something_happens(self, draw):
+        number, sizes = draw.randrange(20), draw.choices([0, 1, 2, 3, 4, Fraction(1, 2)], k=draw.randint(1, 4))
+        answer = draw.choice(["truly", "truly", "not at all", "with nothing"])
+        fault = draw.choice(["cancelled", "node lost", "agent hangs", "forgotten"])
+        weights = {
+            partial(self.jobs_arrive, sizes, draw.choice([None, 60, 7200])): 1,
+            partial(self.a_submission_returns, draw.choice(FATES)): 6 * bool(self.submits),
+            partial(self.the_scheduler_answers, answer): 6 * bool(self.queries),
+            partial(self.an_allocation_starts, number): 3,
+            partial(self.an_agent_starts_its_jobs, number): 3,
+            partial(self.a_job_ends, number, draw.choice([Outcome.SUCCEEDED, Outcome.FAILED, Outcome.INTERRUPTED])): 2,
+            partial(self.a_fault_strikes, number, fault): 1,
+            partial(self.time_passes, draw.choice([0.5, 3, 40, 400])): 4,
+            self.snakemake_stops: 0.3 * (self.arrived > 12),
+        }
+        draw.choices(list(weights), list(weights.values()))[0]()
+
+    def all_goes_well(self):
+        while self.submits:
+            self.a_submission_returns("accepted")
+        while self.queries:
+            self.the_scheduler_answers("truly")
+        self.an_allocation_starts(0)
+        self.an_agent_starts_its_jobs(0)
+        for _ in range(4):
             self.a_job_ends(0, Outcome.SUCCEEDED)
-            self.time_passes(10)
-            if not self.open_jobs and not self.pool.state.allocations:
-                break
-        assert not self.open_jobs
-        assert all(truth.phase is Phase.ENDED for truth in self.truths), "promise 4"
+        self.time_passes(10)
 
 
-TestPromises = Promises.TestCase
-TestPromises.settings = settings(
-    derandomize=True, database=None, deadline=None, max_examples=120, stateful_step_count=80
-)
+def test_the_promises_hold_and_a_replay_gives_the_same_actions(monkeypatch, tmp_path):
+    monkeypatch.setattr("snakemake_gpu_executor.policy.future.RUNS", 1)  # they do not depend on how good the plan is
+    reached = Counter()
+    for seed in range(120):
+        print(f"Seed {seed}")
+        draw, recording = Random(seed), tmp_path / f"{seed}.jsonl"
+        world = World(recording, draw.choice([None, 4, 6]))
+        for _ in range(100):
+            world.something_happens(draw)
+            world.nothing_is_overbooked()
+        # Once the faults stop, every job gets its verdict and every allocation ends.
+        for _ in range(400):
+            if world.open_jobs or world.recorded.pool.state.allocations:
+                world.all_goes_well()
+        assert not world.open_jobs
+        assert all(truth.phase is Phase.ENDED for truth in world.truths.values()), "promise 4"
+        world.recorded.flush()
+        assert_replays(recording)
+        reached += world.reached
+    assert len(reached) == 6 and min(reached.values()) >= 10, reached

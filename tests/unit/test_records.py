@@ -1,0 +1,154 @@
+"""Mailboxes, the journal and the pool's recording: torn, damaged, older and newer."""
+
+import json
+import resource
+import shutil
+import signal
+import typing
+
+import pytest
+
+from snakemake_gpu_executor import cli
+from snakemake_gpu_executor.journal import events as journal
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.protocol import codec, mailbox, messages
+from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.protocol.folders import RUNS, RunFolder
+from snakemake_gpu_executor.protocol.messages import Leaving
+from snakemake_gpu_executor.runtime import recording
+from tests.harness import ROOT
+
+JOURNAL, RECORDING = ROOT / "tests/journals/format-1.jsonl", ROOT / "tests/recordings/format-1.jsonl"
+ONE, TWO, THREE = (codec.encode(Leaving(why)) for why in "123")
+
+
+def reader_of(path):
+    return mailbox.Reader(path, messages.FromAgent)
+
+
+@pytest.fixture
+def run(tmp_path):
+    (folder := RunFolder(tmp_path / RUNS / "old")).path.mkdir(parents=True)
+    shutil.copy(JOURNAL, folder.journal)
+    return folder
+
+
+@pytest.mark.parametrize("unfinished", [TWO[:-3], bytes(len(TWO)) + THREE], ids=["torn", "not arrived"])
+def test_an_unfinished_record_is_left_for_later(tmp_path, unfinished):
+    path = tmp_path / "box"
+    path.write_bytes(ONE + unfinished)
+    reader = reader_of(path)
+    assert reader.read() == [Leaving("1")]
+    path.write_bytes(ONE + TWO + THREE)
+    assert (reader.read(), reader.read()) == ([Leaving("2"), Leaving("3")], [])
+
+
+def test_a_write_that_does_not_fit_leaves_no_half_record(tmp_path):
+    path = tmp_path / "box"
+    mailbox.append(path, Leaving("1"))
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(ONE) + 4, limits[1]))
+    try:
+        with pytest.raises(OSError):
+            mailbox.append(path, Leaving("2"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    mailbox.append(path, Leaving("3"))
+    assert reader_of(path).read() == [Leaving("1"), Leaving("3")]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_file_name_that_is_not_utf_8_survives(tmp_path):
+    mailbox.append(tmp_path / "box", message := Leaving("caf\udce9"))
+    assert reader_of(tmp_path / "box").read() == [message]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('{"type":"paused","job":"1.1"}', "type 'paused', from a newer release. Upgrade"),
+        ('{"type":"started","job":7}', r"damaged record \(Expected `str`, got `int` - at `\$.job`"),
+        ("[]", "damaged record"),
+        ('{"type":"beat', "damaged record"),
+    ],
+)
+def test_a_message_that_cannot_be_read_says_why(tmp_path, line, words):
+    (tmp_path / "box").write_text(f"{line}\n")
+    with pytest.raises(GpuError, match=words):
+        reader_of(tmp_path / "box").poll()
+
+
+@pytest.mark.parametrize(("stored", "words"), [({"protocol": 99}, "a newer release"), ({}, "an older release")])
+def test_an_agent_refuses_a_run_of_another_release(tmp_path, stored, words):
+    (tmp_path / "agent.json").write_text(json.dumps({"backend": "slurm"} | stored))
+    with pytest.raises(GpuError, match=words):
+        AgentConfig.read(tmp_path / "agent.json")
+
+
+def test_cancel_speaks_as_the_agents_of_every_release_expect():
+    assert (
+        codec.encode(messages.Release()) + codec.encode(messages.Fence()) == b'{"type":"release"}\n{"type":"fence"}\n'
+    )
+
+
+@pytest.mark.parametrize(
+    ("base", "unions"),
+    [(journal.Base, [journal.Event]), (events.Base, [events.Event]), (actions.Base, [actions.Action])],
+    ids=["journal", "events", "actions"],
+)
+def test_every_record_is_frozen_and_in_its_union(base, unions):
+    kinds = {kind for union in unions for kind in typing.get_args(union)}
+    assert kinds == set(base.__subclasses__())
+    assert all(kind.__struct_config__.frozen for kind in [*kinds, *messages.Message.__subclasses__()])
+
+
+def test_a_journal_of_format_1_opens_whole(run):
+    for line in JOURNAL.read_bytes().splitlines():
+        assert json.loads(codec.encode(codec.decode(line, journal.Event, ""))).items() >= json.loads(line).items()
+    record = RunRecord(run)
+    states = {job.rule: job.state for job in record.jobs.values()}
+    assert states == {"train": "succeeded", "pair": "succeeded", "broken": "failed"}
+    (train,) = (job for job in record.jobs.values() if job.rule == "train")
+    assert [start.outcome for start in train.starts] == ["interrupted", "succeeded"]
+    assert (train.wildcards, train.starts[-1].devices) == ({"i": "0"}, (("n2", "0"),))
+    assert all(allocation.state == "ended" for allocation in record.allocations.values())
+    assert record.finished
+    assert not record.left_out
+
+
+def test_status_prints_for_that_journal_what_the_first_release_did(run, tmp_path, capsys):
+    assert cli.main(["status", "--json", "--directory", str(tmp_path)]) == 0
+    assert json.loads(capsys.readouterr().out) == json.loads(JOURNAL.with_suffix(".status.json").read_text())
+
+
+def test_a_journal_of_a_later_format_asks_for_an_upgrade(run):
+    run.journal.write_text('{"event": "run", "time": 0, "format": 99}\n')
+    with pytest.raises(GpuError, match=r"format 99.*Upgrade"):
+        RunRecord(run)
+
+
+def test_a_newer_releases_events_are_left_out_with_a_notice(run, tmp_path, capsys):
+    run.journal.write_text(JOURNAL.read_text().replace('"pid"', '"new":1,"pid"') + '{"event":"resumed","time":0}\n')
+    assert cli.main(["status", "--directory", str(tmp_path)]) == 0
+    printed = capsys.readouterr()
+    assert "2 succeeded, 1 failed" in printed.out
+    assert "type 'resumed', from a newer release" in printed.err
+
+
+def test_a_recording_of_format_1_opens_whole():
+    begun, turns = recording.read(RECORDING)
+    assert len(turns) == RECORDING.read_text().count('{"type":"turn"')
+    arrived = [event.spec for turn in turns for event in turn.events if isinstance(event, events.JobArrived)]
+    finished = [action.job for turn in turns for action in turn.actions if isinstance(action, actions.Finish)]
+    assert sorted(spec.key for spec in arrived) == sorted(finished)
+    assert {spec.kind.rule: spec.kind.shape.weight for spec in arrived} == {"small": 0.5, "pair": 2, "broken": 1}
+    assert begun.terms.max_jobs == 100
+
+
+def test_a_recording_of_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "pool.jsonl").write_text('{"type": "begun", "format": 2}\n')
+    with pytest.raises(GpuError, match="Upgrade"):
+        recording.read(tmp_path / "pool.jsonl")
