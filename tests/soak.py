@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import itertools
 import random
 import shutil
 import subprocess
@@ -102,11 +103,12 @@ def soak(project, jobs, seed, cleanup):
         run = project.start("--gpu-max-reruns", "20", "--gpu-setup", f"{fuse or ''}\ntest ! -e $FAULTS/outage")
         run.wait_for_text("The site cannot be read")
     draw, faults = random.Random(seed), collections.Counter()
+    rounds = (fault for _ in itertools.count() for fault in draw.sample(FAULTS, len(FAULTS)))
     while run.process.poll() is None:
         try:
             run.process.wait(draw.uniform(5, 20))
         except subprocess.TimeoutExpired:
-            fault = draw.choice(FAULTS)
+            fault = next(rounds)
             faults[fault] += strike(project, fault, draw)
     assert run.process.returncode == 0, run.output[-5000:]
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}

@@ -1,4 +1,4 @@
-"""The journal's events. docs/architecture.md describes the format, which every later release must read."""
+"""The journal's events. docs/formats.md describes the format, which every later release must read."""
 
 import time
 from typing import Literal
@@ -20,7 +20,7 @@ class Run(Base, frozen=True):
     host: str
     pid: int
     process_started: float
-    keep_logs: bool
+    keep_logs: object  # a truth value, which the first release stored as a program gave it
     format: int = FORMAT
 
 

@@ -15,7 +15,7 @@ from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.model.units import printable
 
 # Lowest first: by priority, GPU jobs before others, then by when the job should have started.
-Rank = tuple[int, bool, float, int]
+Rank = tuple[float, bool, float, int]
 Device = tuple[str, str]  # a node, and the id under which it knows the GPU
 Run = tuple[float, float | None]  # how long a job took, and the runtime that it declared
 NOWHERE = NodeSet(SubmitOptions(), None, Size(), frozenset(), 0), Shape((Size(),))
@@ -31,7 +31,7 @@ class Kind:
         shape: Shape,
         runtime: float | None,
         remembered: float | None,
-        priority: int,
+        priority: float,
         needs_full_time: bool,
     ) -> None:
         self.rule: Final = rule
@@ -69,7 +69,7 @@ def kind_of(
     fitted: tuple[NodeSet, Shape] = NOWHERE,
     runtime: float | None = None,
     remembered: float | None = None,
-    priority: int = 0,
+    priority: float = 0,
     needs_full_time: bool = False,
 ) -> Kind:
     rounded = remembered and round_up(remembered, steps_per_doubling=16)

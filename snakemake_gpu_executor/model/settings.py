@@ -1,8 +1,9 @@
 """The `--gpu-…` flags that mean the same on every back end. Every Snakemake start imports this, so it stays light."""
 
+import contextlib
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Any, Self
 
 
 def flag(setting: str) -> str:
@@ -77,3 +78,13 @@ class Settings:
     @property
     def partition_names(self) -> tuple[str, ...]:
         return tuple((self.partitions or "").replace(",", " ").split())
+
+    def as_if_parsed(self) -> Self:
+        """With the plain types that flags give, where a program has passed 1 for True or a NumPy number."""
+        plain = {}
+        for setting in fields(self):
+            value, kind = getattr(self, setting.name), setting.metadata.get("type", bool)
+            if kind is bool or (value is not None and kind in (int, float, str)):
+                with contextlib.suppress(ValueError, OverflowError):
+                    plain[setting.name] = kind(value)
+        return replace(self, **plain)

@@ -36,7 +36,7 @@ class DagReader:
         fitted = self._site.fit(request)
         fingerprint = self._fingerprints.of(job, fitted[0])
         remembered = self._earlier.of_job(fingerprint) if fingerprint else None
-        return kind_of(name_of(job), fitted, request.runtime, remembered, job.priority), fingerprint
+        return kind_of(name_of(job), fitted, request.runtime, remembered, float(job.priority)), fingerprint
 
     def snapshot(self) -> DagChanged:
         """The jobs that are yet to end, and what their rules took in earlier runs."""

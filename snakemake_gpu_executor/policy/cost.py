@@ -39,7 +39,7 @@ class Totals(NamedTuple):
 
 @dataclass(slots=True)
 class Load:
-    """A nodeset's jobs that are ready and have not started, and its running allocations."""
+    """A node set's jobs that are ready and have not started, and its running allocations."""
 
     work: float = 0.0
     worth: float = 0.0

@@ -164,7 +164,7 @@ class Dispatcher:
         return bool(room.running) and self.now + self.snapshot.runtimes[kind].mean > room.reserved[1]
 
     def _reserve(self, kind: Kind, rooms: list[Room]) -> None:
-        """Set the emptiest allocation aside for the nodeset's first job that lacks room, so that it does not starve."""
+        """Set the emptiest allocation aside for the node set's first job that lacks room, lest it starve."""
         held = self._reserved.get(kind.nodeset)
         if held and held.reserved and held.running and (queue := self.line.queues.get(held.reserved[0])):
             if queue[0][0] <= self.line.queues[kind][0][0]:

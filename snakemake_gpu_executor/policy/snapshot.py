@@ -23,7 +23,7 @@ class Concession(enum.Enum):
 
 @dataclass(frozen=True)
 class QueueEstimate:
-    """What is known of the scheduler's queue for one nodeset."""
+    """What is known of the scheduler's queue for one node set."""
 
     wait: Duration  # of a request for one job
     crowded: bool  # other users are in the way, so larger requests wait longer

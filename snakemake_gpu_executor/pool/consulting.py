@@ -102,7 +102,7 @@ class Consultant:
                 self._state.review_within(0)
                 self._state.say_once(
                     f"The planner failed with {error!r}. Running jobs go on, and from here each job gets an "
-                    "allocation of its own. Please report this, with the run's journal.",
+                    "allocation of its own. Please report this, with the run's journal.jsonl and pool.jsonl.",
                     warning=True,
                 )
         return None

@@ -75,7 +75,7 @@ class Pool:
             case events.Reported(number, news):
                 self._hear(state.allocations[number], news)
             case events.RoundTrip(number, seconds):
-                state.allocations[number].lag = seconds
+                state.allocations[number].lag = min(seconds, state.terms.agent_timeout)
                 if seconds > messages.SLOW_ROUND_TRIP and not state.has_named_lag:
                     state.has_named_lag = True
                     state.say_once(
@@ -121,6 +121,7 @@ class Pool:
         if not allocation.was_held_up:
             queue.waits.append(queue.waited(allocation, state.now))
         allocation.held_up = False
+        queue.settle_concessions(state.now)
         state.move(allocation, Stage.RUNNING)
         others_pend = any(a.nodeset is queue.nodeset and a.stage is Stage.PENDING for a in state.allocations.values())
         if others_pend and not any(queue.peak):

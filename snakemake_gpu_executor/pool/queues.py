@@ -41,7 +41,8 @@ class QueueState:
     limited_at: float = -math.inf  # when a limit last kept a request pending
     peak: tuple[int, int] = (0, 0)  # the most allocations, and the most width, that ran at once
     width: int = 1
-    concessions: dict[Concession, float] = field(default_factory=dict)  # until when
+    concessions: set[Concession] = field(default_factory=set)
+    concessions_end: float = math.inf
     refusals: Refusals | None = None
     not_before: float = -math.inf  # for its next submission
     failed_starts: float = 0
@@ -54,10 +55,18 @@ class QueueState:
         return self.failed_starts >= MAX_FAILED_STARTS
 
     def expire(self, now: float) -> None:
-        if self.concessions:
-            self.concessions = {concession: until for concession, until in self.concessions.items() if until > now}
+        if now > self.concessions_end:
+            self.concessions.clear()
         if self.is_broken and now > self.failed_at + INFERENCES_LAST:
             self.failed_starts = MAX_FAILED_STARTS - 1
+
+    def concede(self, concession: Concession) -> None:
+        self.concessions.add(concession)
+        self.concessions_end = math.inf
+
+    def settle_concessions(self, now: float) -> None:
+        """Their time runs only once they have helped or failed, since a queue may take hours to say which."""
+        self.concessions_end = min(self.concessions_end, now + INFERENCES_LAST)
 
     def note_failed_start(self, allocation: Allocation, was_taken_away: bool, now: float) -> None:
         """Only one that was still to start after the last failure is a new trial. The others fell with that one."""

@@ -9,7 +9,7 @@ from snakemake_gpu_executor.model.scheduling import Excess, Refusal, Trouble
 from snakemake_gpu_executor.policy.snapshot import Concession
 from snakemake_gpu_executor.pool.actions import Accepted, Submit
 from snakemake_gpu_executor.pool.jobs import Jobs
-from snakemake_gpu_executor.pool.queues import INFERENCES_LAST, QueueState, Refusals
+from snakemake_gpu_executor.pool.queues import QueueState, Refusals
 from snakemake_gpu_executor.pool.state import State
 
 FIRST_BACKOFF, MAX_BACKOFF = 5.0, 120.0
@@ -51,8 +51,8 @@ class Submitter:
         state.actions.append(Accepted(allocation.number, job_id))
         self._backoff, queue = FIRST_BACKOFF, state.queue(allocation.nodeset)
         if queue.refusals and allocation.spec in queue.refusals.specs:  # so its size was never the cause
-            for concession in queue.refusals.concessions:
-                queue.concessions.pop(concession, None)
+            queue.concessions -= queue.refusals.concessions
+            self._drop_planned(queue)
         queue.refusals = None
         if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):  # else its agent answered first
             state.move(allocation, Stage.PENDING)
@@ -96,9 +96,10 @@ class Submitter:
             shapes = {kind.shape for kind in allocation.sized_for}
             longest = max((kind.limit for kind in allocation.sized_for), default=0)
             alike = [j for j in state.waiting_jobs(queue.nodeset) if j.shape in shapes and j.kind.limit >= longest]
+            queue.settle_concessions(state.now)
             self._reject(queue, alike, f"{what}: {refusal.words}")
             return
-        queue.concessions[concession] = state.now + INFERENCES_LAST
+        queue.concede(concession)
         state.say_once(f"{what} ({refusal.words}). Asking for {concession.value}.", warning=True)
         self._drop_planned(queue)
         if concession is Concession.MEMORY:

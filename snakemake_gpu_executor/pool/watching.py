@@ -63,6 +63,8 @@ class Watcher:
         return due
 
     def unanswered(self, words: str) -> None:
+        for allocation in self._asked_about:
+            allocation.missing_since = math.inf  # the time of an outage is no evidence
         self._asked_about = []
         self._failures += 1
         self._state.say_once(f"The scheduler does not answer; running jobs go on. It said: {words}", warning=True)

@@ -32,7 +32,7 @@ def decode(line: bytes | str, types: Any, source: object, hook: Callable[[type, 
     """`types` is a tagged struct or a union of them, and `source` names the line's origin in errors."""
     fields = None
     try:
-        return msgspec.convert(fields := json.loads(line), types, dec_hook=hook, str_keys=True)
+        return msgspec.convert(fields := json.loads(line), types, strict=False, dec_hook=hook)
     except (ValueError, msgspec.ValidationError) as error:
         known = [struct.__struct_config__ for struct in typing.get_args(types) or [types]]
         tag = fields.get(known[0].tag_field) if isinstance(fields, dict) else None

@@ -1,4 +1,4 @@
-"""Runtimes and queue waits of earlier runs in this directory. docs/architecture.md describes the file."""
+"""Runtimes and queue waits of earlier runs in this directory. docs/formats.md describes the file."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""All that went into the pool and came out, from which it can be rebuilt. docs/architecture.md describes the file."""
+"""All that went into the pool and came out, from which it can be rebuilt. docs/formats.md describes the file."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -40,7 +40,7 @@ class NewKind(Base, frozen=True):
     shape: Shape
     runtime: float | None
     remembered: float | None
-    priority: int
+    priority: float
 
 
 class Turn(Base, frozen=True):

@@ -30,6 +30,7 @@ class Site:
     def __init__(
         self, settings: SchedulerSettings, jobs: float = math.inf, cores: int = 0, warn: Callable[[str], None] = print
     ) -> None:
+        settings = settings.as_if_parsed()
         self.settings, self._warn = settings, warn
         self.backend, self.why = registry.choose(settings)
         self.terms = self.backend.terms(terms.from_settings(settings, jobs))
@@ -49,11 +50,9 @@ class Site:
     def _partitions(self, options: SubmitOptions) -> Sequence[Partition]:
         until, message = self._unreadable.get(options.cluster, (-math.inf, ""))
         if time.monotonic() > until:
-            # The name of another cluster is more probably wrong than that cluster down.
-            stop = tenacity.stop_after_attempt(1) if options.cluster else self._is_hopeless
             asking = tenacity.Retrying(
                 retry=tenacity.retry_if_exception_type(Unavailable),
-                stop=stop,
+                stop=self._is_hopeless,
                 wait=tenacity.wait_exponential(max=30),
                 before_sleep=lambda state: self._warn(f"The site cannot be read; trying again. {_said(state)}"),
                 reraise=True,

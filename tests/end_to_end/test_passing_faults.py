@@ -132,6 +132,15 @@ def test_a_site_that_cannot_be_read_is_waited_for_once_and_the_reason_given(slur
     assert words in verdict
 
 
+def test_one_failure_to_read_another_cluster_fails_no_job(slurm):
+    project = slurm().rules(work=(2, 'gpus=1, clusters="other"', "probe"))
+    for name in ("scontrol", "sbatch", "squeue", "scancel"):  # the sandbox stands in for the other cluster
+        once = "mkdir failed 2>/dev/null && echo 'Socket timed out' >&2 && exit 1" * (name == "scontrol")
+        project.add_program(name, f"{once}\nexec {shutil.which(name)} ${{@/--clusters=*/}}")
+    assert "Socket timed out" in project.run()
+    assert len(project.seen()) == 2
+
+
 def test_a_prolog_that_prints_more_than_a_pipe_holds_blocks_nothing(slurm):
     project = slurm().rules(work=(1, "gpus=1", "probe until=never"))
     project.add_program("srun", f'yes "Welcome to this node" | head -c 1000000; exec {shutil.which("srun")} "$@"')

@@ -3,6 +3,7 @@
 import os
 import stat
 
+import numpy
 import pytest
 from snakemake.common import tests as stock
 
@@ -27,7 +28,8 @@ class TestStockWorkflows(stock.TestWorkflowsLocalStorageBase):
         return "gpu"
 
     def get_executor_settings(self):
-        return ExecutorSettings(backend=self.backend)
+        """As programs give them: nothing has parsed these."""
+        return ExecutorSettings(backend=self.backend, fresh_steps=None, orphan_timeout=numpy.int64(60))
 
 
 def test_directives(anywhere):
@@ -159,6 +161,12 @@ def test_priorities_order_the_jobs_that_wait(local):
     )
     local.write(f'rule all:\n    input: "p1", "p2", "p3"\n{rules}').run(*ONE_GPU)
     assert [job.name for job in local.seen()] == ["3", "2", "1"]
+
+
+def test_a_priority_may_be_any_kind_of_number(local):
+    priority = "priority: lambda wildcards: __import__('numpy').float64(1.5)"
+    local.write(f'rule work:\n    output: touch("made")\n    {priority}\n    shell: "probe work"').run()
+    assert len(local.seen()) == 1
 
 
 def test_a_resources_cap_limits_and_clamps(local):

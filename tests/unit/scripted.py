@@ -27,6 +27,7 @@ class Scripted:
         self.pool = Pool(self.terms, {})
         self.refusal = lambda spec: None
         self.is_blank = False  # it answers with nothing
+        self.is_down = False
         self.accepted, self.statuses, self.speaking, self.log = {}, {}, set(), []
 
     def add_jobs(self, count, **request):
@@ -44,6 +45,8 @@ class Scripted:
                 case actions.Submit(number, spec):
                     self.accepted[number], self.statuses[number] = spec, Status(str(number), Phase.PENDING)
                     self.tell(events.Submitted(number, str(number)))
+                case actions.Query() if self.is_down:
+                    self.tell(events.Unanswered("down"))
                 case actions.Query():
                     self.tell(events.Answered({} if self.is_blank else dict(self.statuses)))
                 case actions.Cancel(number) if number in self.statuses:

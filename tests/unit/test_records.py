@@ -119,6 +119,11 @@ def test_a_journal_of_format_1_opens_whole(run):
     assert not record.left_out
 
 
+def test_a_switch_that_the_first_release_stored_as_it_was_given_still_opens(run):
+    run.journal.write_text(JOURNAL.read_text().replace('"keep_logs":false', '"keep_logs":1'))
+    assert RunRecord(run).header.keep_logs
+
+
 def test_status_prints_for_that_journal_what_the_first_release_did(run, tmp_path, capsys):
     assert cli.main(["status", "--json", "--directory", str(tmp_path)]) == 0
     assert json.loads(capsys.readouterr().out) == json.loads(JOURNAL.with_suffix(".status.json").read_text())

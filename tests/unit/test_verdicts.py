@@ -2,7 +2,7 @@
 
 import pytest
 
-from snakemake_gpu_executor.model.scheduling import Excess, Phase, Refusal, Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
 from snakemake_gpu_executor.pool import events
 from snakemake_gpu_executor.pool.actions import Cancel, Fence, Gone, Notice, Reject, Release, Requeue, Submit
 from snakemake_gpu_executor.schedulers.lsf import states as lsf
@@ -32,9 +32,10 @@ def test_an_agent_that_speaks_is_alive_though_a_stale_answer_calls_it_pending(si
     assert site.wait(60).done(Requeue)
 
 
-def test_answers_that_are_blank_now_and_then_do_not_add_up(site):
+@pytest.mark.parametrize("is_down_between", [False, True])
+def test_answers_that_are_blank_now_and_then_do_not_add_up(site, is_down_between):
     site.add_jobs(1)
-    for site.is_blank in (True, False) * 10:
+    for site.is_blank, site.is_down in [(True, False), (False, is_down_between)] * 10:
         site.wait(40)
     assert (site.pending(), site.done(Cancel)) == ([1], [])
 
@@ -51,12 +52,13 @@ def test_what_stays_unknown_and_silent_is_cancelled_as_it_is_given_up(site, has_
     assert site.pending() == [2]
 
 
-def test_a_slow_mailbox_gives_the_fence_longer(site):
+@pytest.mark.parametrize(("round_trip", "wait"), [(30, 35), (HOUR, 305)])
+def test_a_slow_mailbox_gives_the_fence_longer(site, round_trip, wait):
     site.add_jobs(1).start(1)
-    site.tell(events.RoundTrip(1, 30))
+    site.tell(events.RoundTrip(1, round_trip))
     site.end(1)
-    site.wait(100)
-    assert site.times(Requeue)[0] - site.times(Fence)[0] >= 35
+    site.wait(400)
+    assert site.times(Requeue)[0] - site.times(Fence)[0] == pytest.approx(wait)
 
 
 @pytest.mark.parametrize("seconds", [2, 5, 11, 50])
@@ -67,6 +69,19 @@ def test_a_refusal_that_passes_costs_no_job_and_no_packing(site, seconds):
     assert not site.done(Reject)
     assert site.accepted[site.add_jobs(4).pending()[-1]].gpus > 1
     assert site.done(Cancel)[0] == Cancel(1), "it may have gone through all the same"
+
+
+def test_what_was_planned_small_during_an_outage_is_planned_anew(site):
+    site.refusal = lambda spec: UNKNOWN if site.now < 15 else None
+    assert len(site.add_jobs(40).wait(60).accepted) <= 1 + len(Scripted().add_jobs(40).accepted)
+
+
+def test_a_request_that_turns_out_hours_later_never_to_start_is_not_repeated_for_ever(site):
+    site.add_jobs(1)
+    for _ in range(4):
+        (number,) = site.wait(2 * HOUR).pending()
+        site.statuses[number] = Status(str(number), Phase.PENDING, "BadConstraints", Obstacle.NEVER)
+    assert site.wait(60).done(Reject)
 
 
 def test_a_refusal_in_unknown_words_is_final_after_a_minute_and_few_tries(site):
@@ -102,6 +117,7 @@ def test_a_known_refusal_is_final_at_once(site, trouble):
 def test_a_concession_lasts_for_an_hour(site, refusal, seconds, width):
     site.refusal = lambda spec: refusal if spec.gpus > 1 else None
     assert len(site.add_jobs(4).wait(10).pending()) == 4
+    site.start(site.pending()[0])
     site.refusal = lambda spec: None
     assert site.accepted[site.wait(seconds).add_jobs(4, gpus=2).pending()[-1]].gpus == width
 
