@@ -180,7 +180,7 @@ class Project:
         self.path.rename(stored)
         for mount in (remote, self.path):
             mount.mkdir()
-            if subprocess.run(["bindfs", "-o", "attr_timeout=3600", stored, mount]).returncode:
+            if subprocess.run(["bindfs", "-o", "attr_timeout=3600,entry_timeout=3600", stored, mount]).returncode:
                 stored.rename(self.path)
                 return None
             cleanup.callback(subprocess.run, ["umount", "--lazy", mount], check=True)

@@ -79,7 +79,8 @@ def test_submissions_that_fail_for_two_seconds_in_unknown_words_are_tried_again(
     on_cluster.add_program(
         name,
         "now=$(date +%s%3N); echo $now >> tries\n"
-        "(( now < $(head -1 tries) + 2000 )) && echo 'The filter lost its database.' >&2 && exit 1\n"
+        "(( now < $(head -1 tries) + 2000 || $(wc -l < tries) <= 4 )) &&\n"  # on a slow machine too
+        "echo 'The filter lost its database.' >&2 && exit 1\n"
         f'exec {shutil.which(name, path=on_cluster.site.environment["PATH"])} "$@"',
     )
     output = on_cluster.rules(work=(2, "gpus=1, runtime=1", "probe")).run()
