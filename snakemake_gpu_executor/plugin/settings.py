@@ -1,13 +1,10 @@
 """What Snakemake turns into flags and profile keys."""
 
-from dataclasses import dataclass
-
 from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase
 
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 
 
-@dataclass
 class ExecutorSettings(SchedulerSettings, ExecutorSettingsBase):
     pass
 
