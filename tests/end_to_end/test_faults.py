@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from snakemake_gpu_executor.runtime import recording
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from tests.harness import ROOT, allocations, is_running, wait_for
 
@@ -464,4 +465,6 @@ def test_clocks_that_jump_kill_nothing(local):
     record = local.journal()
     jumps = [record.jobs["2.1"].queued, record.finished]
     assert [round((at - record.header.time) / 86400) for at in jumps] == [5, -3]
+    turns = [turn.now for turn in recording.read(record.folder.recording)[1]]
+    assert max(turns) - min(turns) < 86400
     assert (len(record.allocations), len(local.seen())) == (1, 2)

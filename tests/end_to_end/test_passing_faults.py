@@ -74,6 +74,17 @@ def test_a_queue_that_reads_as_empty_once_does_not_let_a_new_run_race_a_dead_one
     assert not (project.path / "blank").exists()
 
 
+def test_at_the_end_an_allocation_that_the_queue_leaves_out_is_cancelled_all_the_same(slurm):
+    project = slurm().rules(work=(1, "gpus=1", "probe"), last=(1, "", "probe until=go", "work"))
+    hangs = '[ "$INNER" ] || { INNER=1 bash "$0"; exec sleep 1000; }'  # once its agent has left
+    run = amend(project, "localrules: last\n").start("--gpu-setup", hangs)
+    project.wait_for_probes(2)
+    project.add_program("squeue", "true")
+    project.open_gate()
+    run.finish()
+    wait_for(lambda: not project.site.live(), "an empty queue", patience=20)
+
+
 def test_submissions_that_fail_for_two_seconds_in_unknown_words_are_tried_again(on_cluster):
     name = {"slurm": "sbatch", "lsf": "bsub"}[on_cluster.site.name]
     on_cluster.add_program(

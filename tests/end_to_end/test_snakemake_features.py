@@ -131,6 +131,22 @@ def test_nothing_leaks_from_one_job_to_the_next(local):
     assert (local.path / "then").stat().st_mode & stat.S_IRUSR
 
 
+def test_jobs_of_one_worker_draw_different_random_numbers(local):
+    local.write("import numpy.random  # as another plugin may", "site/sitecustomize.py").write(
+        """
+        rule all:
+            input: "drawn-0", "drawn-1"
+        rule draw:
+            output: "drawn-{i}"
+            resources: gpus=1
+            run: import numpy; open(output[0], "w").write(str(numpy.random.random()))
+        """
+    )
+    local.environment["PYTHONPATH"] = str(local.path / "site")
+    local.run(*ONE_GPU)
+    assert len({path.read_text() for path in local.path.glob("drawn-*")}) == 2
+
+
 def test_retries_see_their_attempts_resources(anywhere):
     anywhere.rules(work=(1, "gpus=lambda wildcards, attempt: attempt", "probe && [ {resources.gpus} = 2 ]"))
     anywhere.run("--retries", "1")

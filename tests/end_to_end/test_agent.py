@@ -1,0 +1,89 @@
+"""A real agent, with the test at the other end of its mailbox."""
+
+import sys
+
+import pytest
+
+from snakemake_gpu_executor.agent.clock import Clock
+from snakemake_gpu_executor.model.job import Outcome
+from snakemake_gpu_executor.model.layout import Layout, Part
+from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.protocol import mailbox, messages
+from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from tests.harness import wait_for
+
+
+class Agent:
+    def __init__(self, project):
+        self.project, self.folder, self.heard = project, AllocationFolder(project.path / "allocation"), []
+        self.folder.path.mkdir()
+        for path in (self.folder.to_agent, self.folder.to_pool, self.folder.fence):
+            path.touch()
+        AgentConfig("local", size=Size(0, 4, 1000), fresh_steps=True).write(self.folder.config)
+        self._inbox = mailbox.Reader(self.folder.to_pool, messages.FromAgent)
+        self.run = self.start()
+        self.node = self.next(messages.Hello).grant.nodes[0].name
+
+    def start(self):
+        return self.project.spawn([sys.executable, "-m", "snakemake_gpu_executor.agent", str(self.folder.path)])
+
+    def order(self, shell, inputs=()):
+        command = messages.Command((), str(self.project.path), f"{shell}; exit", inputs, (), patience=200)
+        layout = Layout((Part(self.node, 0, 1, 100),))
+        return messages.RunJob("1.1", "run-1.1-1", "rule", 1, layout, command, str(self.project.path / "log"))
+
+    def send(self, *orders):
+        mailbox.append(self.folder.to_agent, *orders)
+
+    def next(self, kind):
+        def take():
+            self.heard += self._inbox.read()
+            while self.heard:
+                if isinstance(message := self.heard.pop(0), kind):
+                    return message
+            return None
+
+        return wait_for(take, kind)
+
+
+@pytest.fixture
+def agent(local):
+    return Agent(local)
+
+
+def test_an_order_that_a_retried_write_repeats_is_run_once(agent):
+    agent.send(order := agent.order("probe once"))
+    assert agent.next(messages.Ended).result.outcome is Outcome.SUCCEEDED
+    agent.send(order, messages.Release())
+    agent.run.finish()
+    assert agent.folder.to_pool.read_text().count('"ended"') == len(agent.project.seen()) == 1
+
+
+def test_an_allocation_that_is_started_again_runs_nothing(agent):
+    agent.send(agent.order("probe once"))
+    agent.next(messages.Ended)
+    agent.run.kill()
+    assert "has run before" in agent.start().finish(ok=False)
+    assert len(agent.project.seen()) == 1
+
+
+def test_a_job_waits_for_inputs_that_become_visible_late(agent):
+    agent.send(agent.order("test -e late", inputs=(str(agent.project.path / "late"),)))
+    agent.next(messages.Started)
+    assert agent.next(messages.Beat | messages.Ended) == messages.Beat()
+    agent.project.open_gate("late")
+    assert agent.next(messages.Ended).result.outcome is Outcome.SUCCEEDED
+
+
+def test_a_message_from_a_newer_release_ends_the_agent_with_that_reason(agent):
+    agent.send({"type": "pause"})
+    output = agent.run.finish(ok=False)
+    assert "type 'pause', from a newer release" in output
+    assert "Traceback" not in output
+
+
+def test_time_spent_suspended_does_not_count():
+    readings = iter([0, 1, 3601, 3602])
+    clock = Clock(lambda: next(readings))
+    assert [clock.awake() for _ in range(3)] == [1, 3, 4]
