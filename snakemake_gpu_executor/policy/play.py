@@ -35,6 +35,7 @@ class Play(Claims):
         self._ready_at: dict[Task, float] = {}
         self._open: dict[Room, None] = {}  # live, with a free share
         self._held_up: defaultdict[NodeSet, list[Room]] = defaultdict(list)
+        self._queue_clears_at = defaultdict[NodeSet, float](float)  # with no other user, requests start in their order
         for kind, count in future.ready.items():
             self.count_in(kind, count)
         for job in future.waiting:
@@ -78,7 +79,9 @@ class Play(Claims):
         bulk = allocation.bulk if queue.crowded else 1.0
         age = 0 if allocation.was_held_up else round((self.now - allocation.stage_since) / bulk)
         wait = bulk * self._future.quantiles(queue.wait, age)[self._sample]
-        self._at(self.now + wait * (queue.crowded or not allocation.held_up), self._arrive, room)
+        self._at(arrival := self.now + wait * (queue.crowded or not allocation.held_up), self._arrive, room)
+        if not queue.crowded:
+            self._queue_clears_at[room.nodeset] = max(self._queue_clears_at[room.nodeset], arrival)
         self.join_queue(room)
         for kind in allocation.sized_for:
             if self.lacks_claim(kind) and room.fits(kind.shape.need):
@@ -213,7 +216,8 @@ class Play(Claims):
                 room.worth = max(billed, nodeset.least_worth)
         story.draft, (least, story.walltime) = draft, draft.walltimes(snapshot, offer.stretch)
         bulk = draft.bulk(roomy.size if width else draft.size, least, story.walltime) if queue.crowded else 1.0
-        self._at(max(asked_at + bulk * self._future.quantiles(queue.wait)[self._sample], self.now), self._arrive, room)
+        arrival = asked_at + bulk * self._future.quantiles(queue.wait)[self._sample]
+        self._at(max(arrival, self._queue_clears_at[nodeset], self.now), self._arrive, room)
 
     def _arrive(self, room: Room) -> None:
         if room.promised or room.allocation:

@@ -12,7 +12,7 @@ from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.protocol import messages
 
-PARTITION = Partition("p", (NodeKind(frozenset("abc"), 16, 64000, (("a100", 4),)),), max_time=86400)
+PARTITION = Partition("p", (NodeKind(frozenset("ab"), 16, 64000, (("a100", 4),)),), max_time=86400)
 
 
 def job_spec(key, terms, gpus=1, runtime=60, **more):

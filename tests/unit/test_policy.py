@@ -21,6 +21,7 @@ from snakemake_gpu_executor.policy.estimates import Duration, Evidence
 from snakemake_gpu_executor.policy.solver import Column
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from tests.harness import ROOT
+from tests.unit.scripted import Scripted
 from tests.unit.virtual import DAY, HOUR, Task, plain, run, small_site, starts, widths
 
 TRAININGS = scenes.train(Random(0))
@@ -46,6 +47,12 @@ def test_an_earlier_jobs_request_is_never_behind_a_later_ones():
 
 def test_short_jobs_share_wide_allocations():
     assert widths(run([Task("work", 10, 120)] * 32)) == [4, 4]
+
+
+def test_no_third_request_is_made_for_two_nodes_when_one_is_a_moment_late():
+    site = Scripted().add_jobs(32, runtime=120).wait(0.4)
+    site.start(2)
+    assert len(site.wait(0.5).accepted) == 2
 
 
 def test_jobs_known_to_end_together_share_wide_allocations():
