@@ -6,9 +6,8 @@ from snakemake_gpu_executor.runtime import housekeeping
 
 def main(arguments: Namespace) -> int:
     cancelled, live, lines = [], [], []
-    for record in (
-        common.read(run) for run in common.runs(arguments) if not (run.path / housekeeping.SETTLED).exists()
-    ):
+    unsettled = (run for run in common.runs(arguments) if not (run.path / housekeeping.SETTLED).exists())
+    for record in map(common.read, unsettled):
         name = record.folder.name
         if record.is_alive():
             live.append(name)

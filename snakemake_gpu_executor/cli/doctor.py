@@ -23,7 +23,7 @@ from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 
 
 def main(arguments: Namespace) -> int:
-    site = Site(SchedulerSettings(backend=arguments.backend), warn=lambda text: print(text, file=sys.stderr))
+    site = Site(SchedulerSettings(backend=arguments.backend))
     backend, name, why, scheduler = site.backend, site.backend.name, site.why, site.scheduler
     partitions = scheduler.partitions(SubmitOptions())
     nodes = [_nodes(partition, index) for partition in partitions for index in range(len(partition.nodes))]

@@ -76,11 +76,9 @@ class Pool:
                 self._hear(state.allocations[number], news)
             case events.RoundTrip(number, seconds):
                 state.allocations[number].lag = min(seconds, state.terms.agent_timeout)
-                if seconds > messages.SLOW_ROUND_TRIP and not state.has_named_lag:
-                    state.has_named_lag = True
-                    state.say_once(
-                        f"A message to a node and back took {format_duration(seconds)}. {messages.WHY_SLOW}", True
-                    )
+                if seconds > messages.SLOW_ROUND_TRIP:
+                    took = f"A message to a node and back took {format_duration(seconds)}."
+                    state.say_once(f"{took} {messages.WHY_SLOW}", warning=True, topic="slow mailbox")
             case _:
                 assert_never(event)
 

@@ -30,7 +30,6 @@ class State:
         self.actions: list[Action] = []
         self.halted = False  # nothing more starts
         self.should_place = False  # a waiting job may have found room
-        self.has_named_lag = False
         self.avoided_nodes: dict[str, float] = {}  # until when
         self.review_at = self.awaits_answer_until = 0.0
         self._said: set[str] = set()
@@ -43,9 +42,10 @@ class State:
     def queues_served_by(self, allocation: Allocation) -> Iterable[QueueState]:
         return self.queues.values() if self.terms.embedded else [self.queue(allocation.nodeset)]
 
-    def say_once(self, text: str, warning: bool = False, holds_jobs: bool = False) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def say_once(self, text: str, warning: bool = False, holds_jobs: bool = False, topic: str = "") -> None:
+        """With a topic, texts that differ only in their figures count as one."""
+        if (said := topic or text) not in self._said:
+            self._said.add(said)
             self.actions.append(Notice(text, warning, holds_jobs))
 
     def review_within(self, seconds: float) -> None:

@@ -26,8 +26,8 @@ class Dialect:
     foreign: tuple["Dialect", ...] = ()  # those of the other schedulers
 
     @cached_property
-    def known(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for dialect in (self, *self.foreign) for name in dialect.spellings))
+    def known(self) -> frozenset[str]:
+        return frozenset(name for dialect in (self, *self.foreign) for name in dialect.spellings)
 
     def add(self, declared: Declared, name: str, spelling: Spelling) -> None:
         declared.add(name, spelling)

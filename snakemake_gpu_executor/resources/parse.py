@@ -71,7 +71,7 @@ def near_misses(names: Iterable[str], dialect: Dialect) -> Iterator[tuple[str, s
 
 
 @functools.cache
-def _meant(name: str, known: tuple[str, ...]) -> str | None:
+def _meant(name: str, known: frozenset[str]) -> str | None:
     if name in known or not re.search("gpu|gres|task", name, re.IGNORECASE):
         return None
     return next(iter(difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.72)), None)

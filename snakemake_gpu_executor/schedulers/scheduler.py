@@ -1,13 +1,14 @@
 """A back end's half where Snakemake runs."""
 
 import abc
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status, Trouble
 from snakemake_gpu_executor.model.site import Partition, Size
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.schedulers.commands import Commands
@@ -40,6 +41,12 @@ def statuses(
     by_id, by_name = {row[0]: row for row in rows}, {row[3]: row for row in rows}
     matches = {job.name: by_id.get(job.job_id) if job.job_id else by_name.get(job.name) for job in jobs}
     return {name: interpret(*row[:3]) for name, row in matches.items() if row}
+
+
+def trouble_in(words: str, patterns: Mapping[Trouble, str]) -> Trouble:
+    """The first that matches. Other words are tried again, so a pattern must mean that doing so is useless."""
+    matches = (trouble for trouble, pattern in patterns.items() if re.search(pattern, words, re.IGNORECASE))
+    return next(matches, Trouble.UNKNOWN)
 
 
 class Scheduler(abc.ABC):

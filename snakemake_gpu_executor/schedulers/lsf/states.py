@@ -3,6 +3,7 @@
 import re
 
 from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
+from snakemake_gpu_executor.schedulers.scheduler import trouble_in
 
 _PHASES = {
     Phase.PENDING: "PEND PSUSP WAIT PROV",
@@ -18,7 +19,6 @@ _ENDINGS = {
     "TERM_PREEMPT": "it was preempted",
     "TERM_CWD_NOTEXIST": "the working directory is not visible on its host",
 }
-# Words that these do not match are tried again, so each must mean that trying again is useless.
 _TROUBLES = {
     Trouble.QUEUE_FULL: r"threshold reached|pending job.* limit",
     Trouble.WRONG_OPTIONS: r"No such queue|cannot use the queue|project|Invalid model|illegal option|non-LSF host"
@@ -42,6 +42,5 @@ def status(job_id: str, state: str, reason: str) -> Status:
 def refusal(words: str) -> Refusal:
     if UNREACHABLE.search(words) and not re.search("not submitted|rejected", words):
         return Refusal(Trouble.UNSURE, words)
-    matches = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, words, re.IGNORECASE))
     excess = Excess.TIME if re.search("RUNLIMIT|wall", words, re.IGNORECASE) else Excess.UNCLEAR
-    return Refusal(next(matches, Trouble.UNKNOWN), words, excess)
+    return Refusal(trouble_in(words, _TROUBLES), words, excess)

@@ -3,6 +3,7 @@
 import re
 
 from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
+from snakemake_gpu_executor.schedulers.scheduler import trouble_in
 from snakemake_gpu_executor.schedulers.slurm.text import UNREACHABLE
 
 _PHASES = {
@@ -24,7 +25,6 @@ _NEVER = (
     r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)|Max\w*Per(Job|Node)|QOSMin"
     r"|(QOS|Account)NotAllowed|not.permitted.to.use"
 )
-# Words that these do not match are tried again, so each must mean that trying again is useless.
 _TROUBLES = {
     Trouble.UNSURE: UNREACHABLE.pattern,
     Trouble.QUEUE_FULL: r"(Max|Grp)Submit|MaxJobCount|too many (submitted |pending )?jobs",
@@ -55,8 +55,7 @@ def status(job_id: str, state: str, reason: str) -> Status:
 
 
 def refusal(words: str) -> Refusal:
-    matches = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, words, re.IGNORECASE))
-    return Refusal(next(matches, Trouble.UNKNOWN), words, _excess(words))
+    return Refusal(trouble_in(words, _TROUBLES), words, _excess(words))
 
 
 def _excess(words: str) -> Excess:
