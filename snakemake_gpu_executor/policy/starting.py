@@ -48,17 +48,28 @@ class _Starter(Dispatcher):
             self.line.add(job.rank, job)
 
     def fits(self, kind: Kind, room: Room) -> bool:
-        return self._ledgers[room].find(kind.shape, kind.nodeset.options) is not None
+        return bool(self._ledgers[room].find(kind.shape, kind.nodeset.options) or self._laid_out_anew(kind, room))
+
+    def _laid_out_anew(self, kind: Kind, room: Room) -> Ledger | None:
+        """Jobs that start together may change nodes until they do, lest narrow ones scatter a wide one's room."""
+        assert room.allocation
+        if len(room.allocation.ledger.nodes) == 1 or not room.fits(kind.shape.need):
+            return None
+        ledger = room.allocation.ledger.copy()
+        kinds = [job.kind for job, allocation in self._starts if allocation is room.allocation]
+        return ledger if all(_take(ledger, each) for each in sorted([*kinds, kind], key=_bulk, reverse=True)) else None
 
     def start(self, kind: Kind, room: Room) -> None:
-        (_, job), ledger = self.line.pop(kind), self._ledgers[room]
-        share = ledger.find(kind.shape, kind.nodeset.options)
-        assert share and room.allocation and isinstance(job, Job)
-        ledger.take(share, kind.shape)
+        (_, job), allocation = self.line.pop(kind), room.allocation
+        assert allocation and isinstance(job, Job)
+        ledger = None if _take(self._ledgers[room], kind) else self._laid_out_anew(kind, room)
+        self._starts.append((job, allocation))
+        if ledger:  # the pool finds the same places if it starts them in the same order
+            self._ledgers[room] = ledger
+            self._starts.sort(key=lambda start: _bulk(start[0].kind) if start[1] is allocation else (), reverse=True)
         self.occupy(room, job)
         self.count_in(kind, -1)
         self._line_up(kind, 1)
-        self._starts.append((job, room.allocation))
 
     def is_shut_out(self, kind: Kind) -> bool:
         terms, held = self.snapshot.terms, [a for a in self.snapshot.allocations if a.for_gpus]
@@ -73,3 +84,13 @@ class _Starter(Dispatcher):
             return not terms.embedded and all(a.held_up for a in hosts)
         is_full = self.loads[kind.nodeset].width + kind.shape.gpus > self.snapshot.queues[kind.nodeset].most_width
         return is_full or bool(Caps(terms, held).passed_by(kind.shape.gpus))
+
+
+def _bulk(kind: Kind) -> tuple[int, ...]:
+    return len(kind.shape.parts), *kind.shape.largest
+
+
+def _take(ledger: Ledger, kind: Kind) -> bool:
+    if share := ledger.find(kind.shape, kind.nodeset.options):
+        ledger.take(share, kind.shape)
+    return share is not None

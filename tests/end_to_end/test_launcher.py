@@ -32,7 +32,8 @@ def test_an_uneven_step_leaves_its_neighbours_gpus_alone(on_cluster):
         wide=(1, "tasks=2, gpus=5", "snakemake-gpu launch probe meet=5 && touch wide-ran"),
         narrow=(3, "gpus=1", "probe meet=5"),
     )
-    on_cluster.run(*TWO_NODES)
+    # The hard order: placed one by one, these would fill a node that the wide job needs.
+    on_cluster.run(*TWO_NODES, "--prioritize", "out/narrow-0", "out/narrow-1", "out/narrow-2")
     seen = on_cluster.seen()
     assert len({(job.node, gpu) for job in seen for gpu in job.gpus}) == 8
     assert sorted(len(task.gpus) for task in on_cluster.seen("wide")) == [2, 3]

@@ -22,8 +22,8 @@ def job_spec(key, terms, gpus=1, runtime=60, **more):
 
 
 class Scripted:
-    def __init__(self):
-        self.terms, self.now, self.jobs = Terms(), 0.0, 0
+    def __init__(self, **terms):
+        self.terms, self.now, self.jobs = Terms(**terms), 0.0, 0
         self.pool = Pool(self.terms, {})
         self.refusal = lambda spec: None
         self.is_blank = False  # it answers with nothing
@@ -31,8 +31,11 @@ class Scripted:
         self.accepted, self.statuses, self.speaking, self.log = {}, {}, set(), []
 
     def add_jobs(self, count, **request):
-        specs = [job_spec(f"{self.jobs + n}.1", self.terms, **request) for n in range(count)]
-        self.jobs += count
+        return self.add([request] * count)
+
+    def add(self, requests):
+        specs = [job_spec(f"{self.jobs + n}.1", self.terms, **request) for n, request in enumerate(requests)]
+        self.jobs += len(specs)
         self.tell(*map(events.JobArrived, specs))
         return self.wait(0.5)
 
@@ -62,7 +65,8 @@ class Scripted:
     def start(self, number):
         spec, self.statuses[number] = self.accepted[number], Status(str(number), Phase.RUNNING)
         self.speaking.add(number)
-        self.tell(events.Reported(number, messages.Hello(Grant(str(number), (GrantedNode("a", spec.size),)))))
+        nodes = tuple(GrantedNode(name, spec.size) for name in "ab"[: spec.nodes])
+        self.tell(events.Reported(number, messages.Hello(Grant(str(number), nodes))))
         for start in (start for start in self.done(actions.Start) if start.allocation == number):
             self.tell(events.Reported(number, messages.Started(start.job)))
 

@@ -19,6 +19,7 @@ from snakemake_gpu_executor.model.job import kind_of
 from snakemake_gpu_executor.policy import decide, solver
 from snakemake_gpu_executor.policy.estimates import Duration, Evidence
 from snakemake_gpu_executor.policy.solver import Column
+from snakemake_gpu_executor.pool.actions import Start
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from tests.harness import ROOT
 from tests.unit.scripted import Scripted
@@ -53,6 +54,23 @@ def test_no_third_request_is_made_for_two_nodes_when_one_is_a_moment_late():
     site = Scripted().add_jobs(32, runtime=120).wait(0.4)
     site.start(2)
     assert len(site.wait(0.5).accepted) == 2
+
+
+@pytest.mark.parametrize("runtime", [None, HOUR])
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [{"gpus": 5, "tasks": 2}, {"gpus": 1}, {"gpus": 1}, {"gpus": 1}],
+        [{"gpus": 3}, {"gpus": 3}, {"gpus": 1}, {"gpus": 1}],
+        [{"gpus": 2, "tasks": 2, "nodes": 2}, {"gpus": 2}, {"gpus": 2}, {"gpus": 1}, {"gpus": 1}],
+    ],
+    ids=["uneven", "two wide", "one on both nodes"],
+)
+def test_jobs_that_fit_two_nodes_together_start_together_in_whatever_order_they_came(requests, runtime):
+    for order in itertools.permutations(requests):
+        site = Scripted(nodes=2, gpus_per_node=4, max_allocations=1).add([job | {"runtime": runtime} for job in order])
+        site.start(1)
+        assert len(site.done(Start)) == len(requests), order
 
 
 def test_jobs_known_to_end_together_share_wide_allocations():
