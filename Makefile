@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH):/usr/sbin
-SLURM := slurmctld slurmd slurm-client munge
+SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server
 # The tests start hundreds of interpreters, which must not each compile their imports anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
 
@@ -30,8 +30,7 @@ lint: $(VENV)/.dev
 	mypy
 	lint-imports --no-cache
 
-benchmark: $(VENV)/.dev .venv-official/.installed
-	tools/apt-install $(SLURM) slurmdbd mariadb-server
+benchmark: $(VENV)/.dev .venv-official/.installed slurm
 	python -m benchmarks.compare $(ARGS)
 	python -m benchmarks.overheads
 
@@ -51,7 +50,7 @@ test-software: $(VENV)/.dev slurm
 
 # Without Slurm the tests say loudly what they skip, and fail if CI=true.
 slurm:
-	-@command -v slurmctld >/dev/null && command -v slurmd >/dev/null || tools/apt-install $(SLURM)
+	-@(for name in slurmctld slurmd slurmdbd mariadbd; do command -v $$name || exit; done) >/dev/null || tools/apt-install $(SLURM)
 
 fuse:
 	-@command -v bindfs >/dev/null || tools/apt-install bindfs

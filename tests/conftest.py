@@ -3,15 +3,16 @@ import os
 
 import pytest
 
+from snakemake_gpu_executor.sandbox import cgroups
 from snakemake_gpu_executor.sandbox.config import Cluster
-from snakemake_gpu_executor.sandbox.daemons import Sandbox, missing_programs
+from snakemake_gpu_executor.sandbox.daemons import DATABASE_PROGRAMS, PROGRAMS, Sandbox, missing_programs
 from tests.harness import LocalSite, LsfSite, Project, RealLsfSite, SlurmSite
 from tests.lsf_stand_in import StandIn
 
 # Snakemake imports NumPy, whose idle threads would spin for a quarter of each start.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-NO_SLURM = "SLURM IS NOT INSTALLED (apt-get install slurmctld slurmd slurm-client munge)"
+NO_SLURM = "SLURM IS NOT INSTALLED (apt-get install slurmctld slurmd slurm-client munge slurmdbd mariadb-server)"
 
 
 def pytest_addoption(parser):
@@ -51,10 +52,13 @@ def local(tmp_path, cleanup):
 def slurm(tmp_path, cleanup):
     """Call it, with the sandbox's settings, for a project on a Slurm of its own."""
 
-    def make(**cluster):
-        if missing_programs():
+    def make(**settings):
+        cluster = Cluster(**settings)
+        if missing_programs(PROGRAMS + DATABASE_PROGRAMS * cluster.has_database):
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(NO_SLURM)
-        return _project(tmp_path, SlurmSite(cleanup.enter_context(Sandbox(Cluster(**cluster)))), cleanup)
+        if cluster.confine and (obstacle := cgroups.obstacle()):
+            pytest.skip(obstacle)
+        return _project(tmp_path, SlurmSite(cleanup.enter_context(Sandbox(cluster))), cleanup)
 
     return make
 

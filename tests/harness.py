@@ -155,6 +155,7 @@ class Project:
             "PATH": os.pathsep.join(search),
             "PROBE_ROOT": str(self.path),
             "TMPDIR": str(self.tmp),
+            "XDG_CACHE_HOME": str(path / "cache"),
         }
 
     def give_agents_a_clock(self):

@@ -49,6 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     sandbox.add_argument("--queue-wait", type=int, default=0, metavar="SECONDS", help="delay every submission")
     sandbox.add_argument("--whole-nodes", action="store_true", help="hand out whole nodes only")
     sandbox.add_argument("--conf", action="append", default=[], metavar="LINE", help="a line for slurm.conf")
+    sandbox.add_argument("--filter", default="", metavar="LUA", help="a submit filter's statements, about `job`")
+    sandbox.add_argument("--qos", action="append", default=[], metavar="'NAME LIMIT…'", help="enforce this QOS")
+    sandbox.add_argument("--confine", action="store_true", help="confine devices and memory; needs root")
     sandbox.add_argument("rest", nargs=argparse.REMAINDER, metavar="-- CMD")
     return parser
 

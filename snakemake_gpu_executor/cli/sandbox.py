@@ -13,11 +13,16 @@ def main(arguments: Namespace) -> int:
         raise GpuError("sandbox needs a command, as in `snakemake-gpu sandbox -- sinfo`.")
     if not (1 <= arguments.nodes <= 64 and 0 <= arguments.gpus <= 64):
         raise GpuError("The sandbox has 1 to 64 nodes, with 0 to 64 GPUs each.")
+    if not all(line.strip() for line in arguments.qos):
+        raise GpuError("--qos needs a name, and perhaps limits, as in --qos 'two MaxJobsPerUser=2'.")
     cluster = Cluster(
         nodes=[Node(gpus=[("a100", arguments.gpus)])] * arguments.nodes,
         partitions=[Cluster.partitions[0] + " OverSubscribe=EXCLUSIVE" * arguments.whole_nodes],
         conf=arguments.conf,
         queue_wait=arguments.queue_wait,
+        submit_filter=arguments.filter,
+        qos=arguments.qos,
+        confine=arguments.confine,
     )
     endings = (signal.SIGTERM, signal.SIGHUP)
     for number in endings:

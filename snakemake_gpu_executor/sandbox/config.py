@@ -17,6 +17,7 @@ class Node:
     memory: int = 64000
     threads_per_core: int = 1
     features: str = ""
+    gres: str = ""  # other than GPUs, as in slurm.conf
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,13 @@ class Cluster:
     queue_wait: int = 0
     submit_filter: str = ""  # Lua, run for each `job`
     accounting: bool = False  # needs slurmdbd and MariaDB
-    confine_devices: bool = False  # needs root and cgroup v1
+    # With any, limits are enforced. Each is a name and sacctmgr's settings; the first is the user's default.
+    qos: Sequence[str] = ()
+    confine: bool = False  # devices and memory; needs root and cgroup v1
+
+    @property
+    def has_database(self) -> bool:
+        return self.accounting or bool(self.qos)
 
 
 def write(cluster: Cluster, folder: Path, host: str, address: str, ports: Sequence[int], release: int) -> None:
@@ -47,8 +54,8 @@ def write(cluster: Cluster, folder: Path, host: str, address: str, ports: Sequen
         "SlurmctldPidFile": folder / "slurmctld.pid",
         "SlurmdPidFile": folder / "slurmd-%n.pid",
         "SlurmdLogFile": folder / "steps-%n.log",
-        "ProctrackType": "proctrack/linuxproc",
-        "TaskPlugin": "task/cgroup" if cluster.confine_devices else "task/none",
+        "ProctrackType": "proctrack/cgroup" if cluster.confine else "proctrack/linuxproc",
+        "TaskPlugin": "task/cgroup" if cluster.confine else "task/none",
         "MpiDefault": "none",
         "MailProg": "/bin/true",
         "SelectType": "select/cons_tres",
@@ -68,7 +75,9 @@ def write(cluster: Cluster, folder: Path, host: str, address: str, ports: Sequen
             f"function slurm_job_submit(job, partitions, uid)\n{wait}\n{cluster.submit_filter}\n"
             "return slurm.SUCCESS\nend\nfunction slurm_job_modify() return slurm.SUCCESS end\n"
         )
-    if cluster.accounting:
+    if cluster.qos:
+        settings |= {"AccountingStorageEnforce": "associations,limits,qos,safe", "PriorityType": "priority/multifactor"}
+    if cluster.has_database:
         settings |= {
             "AccountingStorageType": "accounting_storage/slurmdbd",
             "AccountingStorageHost": address,
@@ -88,9 +97,9 @@ def write(cluster: Cluster, folder: Path, host: str, address: str, ports: Sequen
     lines += [*cluster.conf, *_nodes(cluster, folder, host, address, ports[3:]), *cluster.partitions]
     (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
     (folder / "state").mkdir()
-    if cluster.confine_devices:
-        cgroups = f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={folder}/cgroup\nConstrainDevices=yes\n"
-        (folder / "cgroup.conf").write_text(cgroups)
+    if cluster.confine:
+        confined = "".join(f"Constrain{what}=yes\n" for what in ("Devices", "RAMSpace", "SwapSpace"))
+        (folder / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={folder}/cgroup\n{confined}")
     elif release >= 23:
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
 
@@ -102,18 +111,18 @@ def _nodes(cluster: Cluster, folder: Path, host: str, address: str, ports: Seque
         (folder / f"spool-{name}").mkdir()
         for index, model in enumerate(model for model, count in node.gpus for _ in range(count)):
             device = folder / f"{name}-gpu{index}"
-            if cluster.confine_devices:
+            if cluster.confine:
                 os.mknod(device, 0o020666, os.makedev(FIRST_DEVICE[0], next(minors)))
             else:
                 device.symlink_to(os.devnull)  # for a plain file, Slurm would set no CUDA_VISIBLE_DEVICES
             flags = f" Flags={cluster.gres_flags}" if cluster.gres_flags else ""
             gres.append(f"NodeName={name} Name=gpu Type={model} File={device}{flags}\n")
-        gpus = ",".join(f"gpu:{model}:{count}" for model, count in node.gpus if count)
+        offered = [f"gpu:{model}:{count}" for model, count in node.gpus if count] + [node.gres] * bool(node.gres)
         lines.append(
             f"NodeName={name} NodeHostname={host} NodeAddr={address} Port={port} CPUs={node.cpus} Sockets=1 "
             f"CoresPerSocket={node.cpus // node.threads_per_core} ThreadsPerCore={node.threads_per_core} "
             f"RealMemory={node.memory}"
-            + f" Gres={gpus}" * bool(gpus)
+            + f" Gres={','.join(offered)}" * bool(offered)
             + f" Features={node.features}" * bool(node.features)
         )
     (folder / "gres.conf").write_text("".join(gres))

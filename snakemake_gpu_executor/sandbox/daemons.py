@@ -7,6 +7,7 @@ import os
 import random
 import re
 import secrets
+import shlex
 import shutil
 import socket
 import subprocess
@@ -21,10 +22,12 @@ import psutil
 
 from snakemake_gpu_executor.agent import processes
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.sandbox import config
+from snakemake_gpu_executor.sandbox import cgroups, config
 from snakemake_gpu_executor.schedulers.slurm.text import without_slurm
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
+DATABASE_PROGRAMS = ("slurmdbd", "mariadbd")
+ACCOUNT = "lab"
 SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/usr/local/sbin"])
 PATIENCE = 60.0
 _AS_LOCALHOST = "import os, socket, sys; socket.sethostname('localhost'); os.execvp(sys.argv[1], sys.argv[1:])"
@@ -43,11 +46,13 @@ class Sandbox:
         self._prefix: list[str] = []
 
     def __enter__(self) -> Self:
-        if missing := missing_programs(PROGRAMS + ("slurmdbd", "mariadbd") * self._cluster.accounting):
+        if missing := missing_programs(PROGRAMS + DATABASE_PROGRAMS * self._cluster.has_database):
             raise GpuError(
                 f"The sandbox needs {', '.join(missing)}. On Debian or Ubuntu: apt-get install slurmctld slurmd "
-                "slurm-client munge" + " slurmdbd mariadb-server" * self._cluster.accounting
+                "slurm-client munge" + " slurmdbd mariadb-server" * self._cluster.has_database
             )
+        if self._cluster.confine and (obstacle := cgroups.obstacle()):
+            raise GpuError(obstacle)
         # The path must be short, for the sake of the sockets inside.
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         self.environment = without_slurm(os.environ) | {"SLURM_CONF": str(self.folder / "slurm.conf")}
@@ -75,8 +80,7 @@ class Sandbox:
         processes.end_all(
             lambda: [p for p in psutil.process_iter() if p.pid not in ancestry and self._is_ours(p, conf)]
         )
-        if (cgroups := self.folder / "cgroup/devices").is_mount():
-            subprocess.run(["umount", str(cgroups)], check=True)
+        cgroups.remove(self.folder)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _is_ours(self, process: psutil.Process, conf: str) -> bool:
@@ -100,18 +104,21 @@ class Sandbox:
         ports = _free_ports(address, 3 + len(cluster.nodes))
         release = int(re.findall(r"\d+", subprocess.check_output([_which("slurmd"), "-V"], text=True))[0])
         config.write(cluster, folder, host, address, ports, release)
-        if cluster.confine_devices:
-            (folder / "cgroup/devices").mkdir(parents=True)
-            subprocess.run(["mount", "-t", "cgroup", "-o", "devices", "cgroup", folder / "cgroup/devices"], check=True)
+        if cluster.confine:
+            cgroups.create(folder)
         (folder / "munge.key").touch(mode=0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(1024))
         files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
         self._spawn("munged", ["munged", "-F", "--force", *(f"--{k}={folder}/munge.{v}" for k, v in files.items())])
         self._wait_for((folder / "munge.sock").exists, "munged")
-        if cluster.accounting:
+        if cluster.has_database:
             self._start_accounting(ports[2])
+        if cluster.qos:
+            self._add_user()
         self.start_daemon("slurmctld")
         self._wait_for(lambda: _is_listening(address, ports[0]), "slurmctld")
+        if cluster.qos:
+            self._set_limits()
         for number in range(1, len(cluster.nodes) + 1):
             self.start_daemon(f"n{number}")
         idle = ("sinfo", "-h", "-a", "-N", "-t", "idle", "-o", "%N")
@@ -120,12 +127,35 @@ class Sandbox:
     def _start_accounting(self, port: int) -> None:
         folder = self.folder
         common = ["--no-defaults", f"--datadir={folder}/db", f"--user={getpass.getuser()}"]
-        self.run("mariadb-install-db", *common)
+        self.run("mariadb-install-db", *common, "--skip-test-db")
         listen = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/db.sock"]
         self._spawn("mariadbd", ["mariadbd", *common, *listen, "--skip-grant-tables"])
         self._wait_for(lambda: _is_listening("127.0.0.1", port), "the database")
         self._spawn("slurmdbd", ["slurmdbd", "-D"])
         self._wait_for(lambda: "cpu" in self.run("sacctmgr", "-n", "show", "tres"), "slurmdbd")
+
+    def _add_user(self) -> None:
+        """Before the controller starts, which refuses a partition whose QOS does not exist."""
+        names, user = [line.split()[0] for line in self._cluster.qos], getpass.getuser()
+        for name in set(names) - {"normal"}:
+            self.administer("add", "qos", name)
+        self.administer("add", "cluster", "sandbox")
+        self.administer("add", "account", ACCOUNT)
+        self.administer("add", "user", user, f"Account={ACCOUNT}", f"QOS={','.join(names)}", f"DefaultQOS={names[0]}")
+        if user == "root":  # which has an account already
+            self.administer("modify", "user", user, "set", f"DefaultAccount={ACCOUNT}")
+
+    def _set_limits(self) -> None:
+        self._wait_for(lambda: "gpu" in self.run("sacctmgr", "-n", "show", "tres"), "the database to learn of GPUs")
+        for name, *settings in map(shlex.split, self._cluster.qos):
+            if settings:
+                self.administer("modify", "qos", name, "set", *settings)
+
+    def administer(self, *words: str) -> None:
+        argv = [_which("sacctmgr"), "--immediate", *words]
+        done = subprocess.run(argv, env=self.environment, capture_output=True, text=True, timeout=PATIENCE)
+        if done.returncode:
+            raise GpuError(f"The sandbox's `sacctmgr {shlex.join(words)}` failed: {done.stderr or done.stdout}".strip())
 
     def _loopback_name(self) -> tuple[str, str]:
         """Slurm listens on the address of the host's name. If that is not loopback, the daemons get another name."""

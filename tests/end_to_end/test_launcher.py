@@ -1,7 +1,5 @@
 """Jobs of several tasks."""
 
-import os
-from pathlib import Path
 
 import pytest
 
@@ -85,12 +83,8 @@ def test_launch_outside_a_job_says_where_it_works(local):
     assert "works in a rule's command" in local.tool("launch", "true", ok=False)
 
 
-@pytest.mark.skipif(
-    os.geteuid() != 0 or not Path("/sys/fs/cgroup/devices/devices.list").exists(),
-    reason="confining devices needs root and cgroup v1",
-)
 def test_confined_devices_are_journalled_under_their_real_ids(slurm):
-    project = slurm(confine_devices=True, nodes=[Node()])
+    project = slurm(confine=True, nodes=[Node()])
     command = f"snakemake-gpu launch probe meet=4 devices={project.site.sandbox.folder}"
     project.rules(single=(2, "gpus=1", command), pair=(1, "tasks=2, gpus_per_task=1", command)).run()
     assert [job.env["CUDA_VISIBLE_DEVICES"] for job in project.seen("single")] == ["0", "0"]
