@@ -18,7 +18,7 @@ from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.pool.watching import AT_REST
 from snakemake_gpu_executor.protocol.messages import Ended, Hello, Started
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
-from snakemake_gpu_executor.schedulers.slurm.states import status
+from snakemake_gpu_executor.schedulers.slurm.states import refusal, status
 
 WARM_START = 0.3
 SUBMISSION = 0.05
@@ -112,10 +112,13 @@ class Packed(Snakemake):
             case actions.Submit(allocation, spec):
                 assert spec.nodes == 1, "the model has no allocations of several nodes"
                 booking = Booking(spec.size, spec.walltime, partial(self._boot, allocation), self._has_news)
+                if words := self.site.refusal(booking):
+                    self.clock.after(SUBMISSION, partial(self._tell, events.Refused(allocation, refusal(words))))
+                    return
                 self._bookings[allocation] = self.site.submit(booking)
                 self.trace.bookings.append(booking)
                 self.clock.after(SUBMISSION, partial(self._submitted, allocation))
-            case actions.Release(allocation) | actions.Cancel(allocation):
+            case actions.Release(allocation) | actions.Cancel(allocation) if allocation in self._bookings:
                 self.clock.after(EXIT, partial(self.site.end, self._bookings[allocation]))
                 self._answer(self._unanswered)
             case actions.Query(allocations):

@@ -99,6 +99,15 @@ class Site:
         self.clock.after(self.queue_wait, self._request_cycle)
         return booking
 
+    def refusal(self, booking: Booking) -> str | None:
+        """Why the site does not take one of ours."""
+        return None
+
+    def limit_in_the_way(self, booking: Booking) -> str | None:
+        if self._our_jobs >= self._max_jobs:
+            return "QOSMaxJobsPerUserLimit"
+        return "QOSMaxGRESPerUser" if self._our_gpus + booking.size.gpus > self._max_gpus else None
+
     def end(self, booking: Booking) -> None:
         if booking.ended is not None:
             return
@@ -147,10 +156,8 @@ class Site:
             if booking.submitted + self.queue_wait > now:
                 break
             need, end, reason = booking.blocks, now + booking.walltime, "Priority"
-            if booking.ours and self._our_jobs >= self._max_jobs:
-                reason = "QOSMaxJobsPerUserLimit"
-            elif booking.ours and self._our_gpus + booking.size.gpus > self._max_gpus:
-                reason = "QOSMaxGRESPerUser"
+            if booking.ours and (limit := self.limit_in_the_way(booking)):
+                reason = limit
             elif fitting := [name for name in spare if self._free[name] >= need and end <= reserved.get(name, end)]:
                 self._queue.remove(booking)
                 self._start(booking, min(fitting, key=self._free.__getitem__))

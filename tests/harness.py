@@ -247,6 +247,14 @@ class Project:
     def tool(self, *words, ok=True):
         return self.spawn(["snakemake-gpu", *words]).finish(ok)
 
+    def forget(self):
+        """So that the next run is a first one."""
+        for run in runs_in(self.path):
+            assert_replays(run.recording)
+        for name in ("seen", "out", ".snakemake"):
+            shutil.rmtree(self.path / name)
+        (self.path / "seen").mkdir()
+
     def open_gate(self, name="go"):
         (self.path / name).touch()
 

@@ -21,6 +21,7 @@ from snakemake_gpu_executor.schedulers.host import Host
 BLAME_DELAY = 1.0
 MAX_STEP_FAILURES = 3
 STEP_RETRY = 2.0
+NO_STEPS = "it has used up the steps that the site allows"
 
 
 class Agent:
@@ -121,6 +122,9 @@ class Agent:
             case messages.Exited(job):
                 if report.allocation_is_ending:
                     self._leave("the scheduler is ending it")
+                if report.is_out_of_steps:
+                    self._leave(NO_STEPS)
+                self._steps.count_launches(self._jobs[job].order, report.launched_tasks or 0)
                 self._jobs[job].end, self._jobs[job].report_at = report, now + (BLAME_DELAY if report.code else 0)
             case messages.Crashed(job):
                 crash = f"its supervisor died. {step.last_words()}".strip()
@@ -166,6 +170,8 @@ class Agent:
 
     def _failed_to_start(self, words: str) -> None:
         now = self._clock.awake()
+        if self._host.is_out_of_steps(words):
+            self._leave(NO_STEPS)
         # A batch of steps that fail together is one failure.
         if not self._host.is_passing(words) and now >= self._no_steps_before:
             self._step_failures += 1
@@ -238,6 +244,9 @@ class Agent:
         for assignment in self._jobs.values():
             order, step = assignment.order, assignment.step
             if step and step.ready and not step.channel.closed and not assignment.sent:
+                if not self._steps.book_launches(order):
+                    self._leave(NO_STEPS)
+                    return
                 assignment.sent = True
                 pairs = zip(order.layout.parts, step.parts, strict=True)
                 parts = tuple(replace(asked, devices=held.devices) for asked, held in pairs)

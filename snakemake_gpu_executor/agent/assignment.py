@@ -44,6 +44,8 @@ class Assignment:
         if self.overran:
             limit = format_duration(self.order.runtime or math.inf)
             return Outcome.FAILED, f"it overran its runtime of {limit} and was stopped"
+        if isinstance(end, Exited) and end.is_out_of_steps:
+            return Outcome.INTERRUPTED, "its allocation had no step left for its tasks"
         if allocation_is_ending or (isinstance(end, Exited) and end.was_ended):
             return Outcome.INTERRUPTED, "its allocation is being ended"
         if self.warned_of_allocation_end:

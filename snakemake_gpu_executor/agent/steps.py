@@ -62,6 +62,8 @@ class Steps:
     grant: Grant
     tokens: dict[str, list[str]] | None
     live: list[Step] = field(default_factory=list)
+    _used: int = 0  # of the steps that the site allows, with those that running jobs are expected to start
+    _launches: dict[str, int] = field(default_factory=dict)  # the most by one job of each rule
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def reuse(self, job: RunJob) -> Step | None:
@@ -98,6 +100,7 @@ class Steps:
         host, where = self.host, (parts[0], safe_name(job.rule))
         prefix = host.launcher_command(*where) if job.layout.launched else host.step_command(*where, overlap=False)
         process = self._spawn([*prefix, *command], subprocess.PIPE, log)
+        self._used += bool(prefix)
         assert process.stdin and process.stdout
         channel = Channel[ToWorker, FromWorker](
             process.stdout.fileno(), process.stdin.fileno(), FromWorker, is_parent=True
@@ -105,6 +108,20 @@ class Steps:
         step = Step(mark, parts, job.layout.launched, process, channel, log, job.share)
         self.live.append(step)
         return step
+
+    def book_launches(self, job: RunJob) -> bool:
+        """Whether enough steps are left for the job's tasks. One that finds none half way would lose its work."""
+        needed = self._launches.get(job.rule, 1) * job.layout.launched
+        if needed and self._used and self._used + needed > self.host.most_steps:
+            return False
+        self._used += needed
+        return True
+
+    def count_launches(self, job: RunJob, tasks: int) -> None:
+        launches, expected = tasks // len(job.layout.ranks()), self._launches.get(job.rule, 1)
+        if launches > expected:
+            self._used += launches - expected
+            self._launches[job.rule] = launches
 
     def sweep(self, step: Step) -> Sweep:
         """Always through the scheduler, so that it fails if the node is lost and the job is not blamed."""

@@ -104,6 +104,7 @@ class Supervisor:
             usage={} if tasks else self._usage.summary(),  # tasks run out of our sight
             outputs=visibility.stamps(job.command.outputs),
             launched_tasks=len(tasks.reports()) if tasks else None,
+            is_out_of_steps=bool(tasks and code) and not was_ended and self._host.is_out_of_steps(),
         )
         if tasks:
             shutil.rmtree(tasks.path, ignore_errors=True)

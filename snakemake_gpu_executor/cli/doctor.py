@@ -5,56 +5,85 @@ import subprocess
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
 from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.site import UNLIMITED, Partition
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.model.scheduling import AllocationSpec
+from snakemake_gpu_executor.model.settings import flag
+from snakemake_gpu_executor.model.site import UNLIMITED, NodeKind, Partition
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.protocol.folders import runs_in
+from snakemake_gpu_executor.resources.parse import parse_request
 from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers.backend import Backend
+from snakemake_gpu_executor.schedulers.scheduler import Findings
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
+
+SMALL_JOB = Request(gpus=1, runtime=180.0, names_cpus=False)
 
 
 def main(arguments: Namespace) -> int:
     site = Site(SchedulerSettings(backend=arguments.backend))
     backend, name, why, scheduler = site.backend, site.backend.name, site.why, site.scheduler
-    partitions = scheduler.partitions(SubmitOptions())
-    nodes = [_nodes(partition, index) for partition in partitions for index in range(len(partition.nodes))]
-    profile = _profile(backend, partitions)
+    has_gpus = any(partition.gpus for partition in scheduler.partitions(SubmitOptions()))
+    findings = _try_out(site if has_gpus else Site(SchedulerSettings(backend=name, gpus_per_node=1)))
+    partitions = scheduler.partitions(parse_request(findings.resources, 1, site.dialect).options)
+    free = scheduler.free_gpus()
+    nodes = [_nodes(partition, kind, free) for partition in partitions for kind in partition.nodes]
+    limits = {partition.name or "": words for partition in partitions if (words := [*partition.limits.in_words()])}
+    profile = _profile(backend, partitions, findings)
     data: dict[str, Any] = {"backend": name, "version": scheduler.version(), "nodes": nodes, "profile": profile}
+    data |= {"limits": limits, "spelling": findings.spelling, "notes": findings.notes}
     blocks: list[Block] = [f"Backend: {name} ({why}). {data['version']}".strip()]
     if (gpus := backend.gpus_here()) is not None:
         data["gpus"] = gpus
         blocks += [f"GPU {index}: {model}" for index, model in gpus.items()]
-    if not any(row["gpus"] for row in nodes):
-        blocks.append(f"A GPU rule cannot run yet: {backend.without_gpus or 'no partition has GPUs.'}")
+    if not has_gpus:
+        blocks.append(f"A GPU rule cannot run yet: {backend.without_gpus}")
     rows = [[*list(row.values())[:-2], format_duration(row["max_seconds"] or math.inf), row["notes"]] for row in nodes]
-    blocks.append(Table(("partition", "nodes", "GPUs", "CPUs", "MB", "time limit", "notes"), rows))
-    blocks += ["", "A profile to start from, as profiles/default/config.yaml:", "", profile]
+    blocks += [Table(("partition", "nodes", "GPUs", "free", "CPUs", "MB", "time limit", "notes"), rows), ""]
+    blocks += [f"Your limits{f' in {where}' * bool(where)}: {', '.join(words)}." for where, words in limits.items()]
+    if not site.terms.embedded:
+        blocks += ["No limits could be read. Any that there are will be learned during a run."] * (not limits)
+    if findings.spelling:
+        blocks.append(f"Spelling: {', '.join(f'{flag(key)} {value}' for key, value in findings.spelling.items())}.")
+    blocks += [*findings.notes, "", "A profile to start from, as profiles/default/config.yaml:", "", profile]
     if not arguments.submit:
         common.show(blocks, data, arguments.json)
         return 0
     if not arguments.json:
         common.show([*blocks, "Submitting the check; it waits in the queue like any job."], None, False)
-    data["check"] = check = _check(name, arguments.rest)
+    data["check"] = check = _check(name, [*_flags(has_gpus or site.terms.embedded, findings), *arguments.rest])
     common.show(check["findings"], data, arguments.json)
     return 0 if check["ok"] else 1
 
 
-def _nodes(partition: Partition, index: int) -> dict[str, Any]:
-    kind = partition.nodes[index]
-    notes = ["default"] * partition.default + ["whole nodes"] * partition.whole_nodes + [partition.closed or ""]
+def _try_out(site: Site) -> Findings:
+    """With the smallest GPU job."""
+    try:
+        nodeset, shape = site.fit(SMALL_JOB)
+    except GpuError as error:
+        return Findings(notes=[f"PROBLEM: {error}"] * (not site.terms.embedded))
+    options = replace(nodeset.options, partition=nodeset.partition)
+    return site.scheduler.try_out(AllocationSpec(options, nodeset.min_nodes, shape.largest, SMALL_JOB.runtime or 0))
+
+
+def _nodes(partition: Partition, kind: NodeKind, free: Mapping[str, int]) -> dict[str, Any]:
+    notes = ["default"] * partition.default + ["whole nodes"] * partition.whole_nodes
+    notes += [partition.closed or "", partition.shunned or ""]
     return {
         "partition": partition.name,
         "nodes": len(kind.names),
         "gpus": ", ".join(f"{count} {model}".strip() for model, count in kind.gpus),
+        "free_gpus": sum(free.get(name, 0) for name in kind.names) if free and kind.gpus else None,
         "cpus": kind.cpus if kind.cpus < UNLIMITED else None,
         "mem_mb": kind.mem_mb if kind.mem_mb < UNLIMITED else None,
         "max_seconds": None if math.isinf(partition.max_time) else partition.max_time,
@@ -62,11 +91,17 @@ def _nodes(partition: Partition, index: int) -> dict[str, Any]:
     }
 
 
-def _profile(backend: Backend, partitions: Sequence[Partition]) -> str:
+def _profile(backend: Backend, partitions: Sequence[Partition], findings: Findings) -> str:
     gpus = {node: kind.gpu_count() for p in partitions if not p.closed for kind in p.nodes for node in kind.names}
     # More jobs than GPUs, so that the next is always at hand.
     lines = ["executor: gpu", f"gpu-backend: {backend.name}", f"jobs: {min(max(100, 4 * sum(gpus.values())), 2000)}"]
-    return "\n".join([*lines, *backend.profile_lines(any(gpus.values()))]) + "\n"
+    return "\n".join([*lines, *backend.profile_lines(any(p.gpus for p in partitions), findings.resources)]) + "\n"
+
+
+def _flags(has_gpus: bool, findings: Findings) -> list[str]:
+    """What the check needs of the suggested profile. The user's own come later, and win."""
+    resources = [f"{name}={value!r}" for name, value in findings.resources.items()]
+    return ["--gpu-gpus-per-node", "2"] * (not has_gpus) + ["--default-resources", *resources] * bool(resources)
 
 
 def _check(name: str, extra: list[str]) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 import enum
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from snakemake_gpu_executor.model.job import Job, Kind
 from snakemake_gpu_executor.model.ledger import Ledger
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Status
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Phase, Status
 from snakemake_gpu_executor.model.shapes import NodeSet
 
 FRESH_FOR = 60.0
@@ -33,6 +33,7 @@ class Allocation:
     sized_for: tuple[Kind, ...]  # one for each job that should start in it first
     why: str = ""  # it has this shape
     bulk: float = 1.0  # how many times longer than a plain request it may wait among other users
+    revision: int = 0  # of the concessions under which it was planned
     stage: Stage = Stage.PLANNED
     stage_since: float = 0.0
     submitted_at: float = 0.0
@@ -70,12 +71,30 @@ class Allocation:
         return self.nodeset.most_gpus(self.spec) if self.started_at is None else max(self.spec.gpus, self.ledger.gpus)
 
     @property
+    def held_cpus(self) -> int:
+        return max(self.spec.nodes * self.spec.size.cpus, self.ledger.cpus)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the scheduler has granted it, even if its agent has yet to say so."""
+        return self.started_at is not None or bool(self.status and self.status.phase is not Phase.PENDING)
+
+    @property
     def width(self) -> int:
         return self.ledger.gpus if self.for_gpus else self.ledger.cpus
 
     @property
     def takes_work(self) -> bool:
         return not self.draining and (self.stage is Stage.RUNNING or self.stage in BEFORE_START)
+
+    def for_one_job(self) -> AllocationSpec:
+        """What its narrowest job would ask for by itself."""
+        spec, nodeset = self.spec, self.nodeset
+        kind = min(self.sized_for, key=lambda kind: kind.shape.worth, default=None)
+        if kind is None:
+            return spec
+        size = kind.shape.largest._replace(gpus=spec.size.gpus) if nodeset.fixed_gpus else kind.shape.largest
+        return replace(spec, size=spec.size if nodeset.whole_nodes else size, walltime=min(spec.walltime, kind.limit))
 
     def is_fresh(self, now: float) -> bool:
         return self.started_at is None or (now - self.started_at < FRESH_FOR and self.placements == len(self.jobs))

@@ -18,6 +18,10 @@ class SubmitOptions:
     gpu_options: tuple[tuple[str, str], ...] = ()  # in the back end's own terms
     extra: tuple[str, ...] = ()  # passed on as they are
     exclusive: bool = False  # those ask for whole nodes
+    # What fitting has taken out of `gres`, since jobs can share an allocation with it.
+    selecting_gres: tuple[str, ...] = ()
+    gres_per_gpu: tuple[tuple[str, int], ...] = ()
+    any_partition: bool = field(default=False, compare=False)  # would do for the user, so the site may choose
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +45,8 @@ class Request:
     reruns: int | None = None
     warning: tuple[str, float] | None = None  # a signal, and how many seconds before the end
     options: SubmitOptions = field(default_factory=SubmitOptions)
+    names_cpus: bool = True  # else the site's default for each GPU holds
+    unpacked_by: str = ""  # the resource that turns `pack` off
 
     @property
     def launched(self) -> bool:

@@ -2,8 +2,9 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from snakemake_gpu_executor.model.limits import Limits, each
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.site import UNLIMITED, Size
 from snakemake_gpu_executor.model.units import format_duration, plural
@@ -22,6 +23,10 @@ class AllocationSpec:
     @property
     def gpus(self) -> int:
         return self.nodes * self.size.gpus
+
+    @property
+    def total(self) -> Size:
+        return self.size.times(self.nodes)
 
     def describe(self) -> str:
         size = self.size
@@ -49,6 +54,7 @@ class Grant:
 
 class Phase(enum.StrEnum):
     PENDING = enum.auto()
+    BOOTING = enum.auto()  # it has its nodes, which are not ready yet
     RUNNING = enum.auto()
     SUSPENDED = enum.auto()
     ENDING = enum.auto()  # its processes may still be alive
@@ -66,11 +72,15 @@ class Obstacle(enum.StrEnum):
 
 
 class Excess(enum.StrEnum):
-    """What the scheduler's words say that a request has too much of."""
+    """What a request has too much of, if the scheduler's own words leave no doubt."""
 
     UNCLEAR = enum.auto()
     TIME = enum.auto()
     GPUS = enum.auto()
+    MEMORY = enum.auto()  # or a sum that it may be part of
+    SIZE = enum.auto()  # CPUs or nodes
+    BUDGET = enum.auto()  # size times time
+    NOTHING = enum.auto()  # it is too small, or not allowed at any size
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,7 @@ class Status:
     obstacle: Obstacle = Obstacle.OTHER
     taken_away: bool = False  # ended by a person, a preemption or a failing node
     excess: Excess = Excess.UNCLEAR
+    limits: Limits | None = None  # if the site has moved it to where others hold than we thought
 
 
 class Trouble(enum.StrEnum):
@@ -90,7 +101,20 @@ class Trouble(enum.StrEnum):
     QUEUE_FULL = enum.auto()
     WRONG_OPTIONS = enum.auto()  # the account, partition or an option is refused, at any size
     TOO_LARGE = enum.auto()  # a smaller request might be accepted
+    MISSPELLED = enum.auto()  # the back end will now spell it another way
     UNKNOWN = enum.auto()  # it may pass, or be a filter's own words
+
+
+@dataclass(frozen=True)
+class DefaultMemory:
+    """The megabytes that an allocation gets where it may not ask for any."""
+
+    per_cpu: int | None = None
+    per_node: int | None = None
+
+    def bounding(self, limits: Limits) -> Limits:
+        """Jobs that would each get a node's default must not have to share it."""
+        return replace(limits, job=each(min, limits.job, (math.inf, math.inf, self.per_node or math.inf)))
 
 
 @dataclass(frozen=True)
@@ -98,3 +122,4 @@ class Refusal:
     trouble: Trouble
     words: str
     excess: Excess = Excess.UNCLEAR
+    default_memory: DefaultMemory | None = None  # from now on, no other can be had

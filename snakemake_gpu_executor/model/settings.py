@@ -40,7 +40,9 @@ class Settings:
     max_pending: int | None = option(int, "N", "Most allocations queued at once, for GPU and CPU jobs each.")
 
     nodes: int | None = option(int, "N", "Nodes in each GPU allocation. Unset, the planner picks.")
-    gpus_per_node: int | None = option(int, "N", "GPUs on each of its nodes. Unset, the planner picks.")
+    gpus_per_node: int | None = option(
+        int, "N", "GPUs on each of its nodes. Needed only where the site does not show them."
+    )
     walltime: str | None = option(str, "TIME", "Wall time of each GPU allocation. Unset, the planner picks.")
     max_cpus_per_gpu: int | None = option(int, "N", "The site's limit on CPUs for each GPU.")
     max_mem_per_gpu: int | None = option(int, "MB", "The site's limit on memory for each GPU.")
@@ -74,6 +76,7 @@ class Settings:
 
     _: KW_ONLY  # so that the positions of the released ones stay
     prefer: str = choice("balanced|time|cost", "How much idle GPU time an earlier end is worth.", "balanced")
+    max_cpus: int | None = option(int, "N", "Most CPUs held or queued at once, by GPU and CPU allocations together.")
 
     @property
     def partition_names(self) -> tuple[str, ...]:

@@ -1,10 +1,11 @@
 """A job's needs in a site's terms: where it runs, and what it takes of each node."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, reduce
 
+from snakemake_gpu_executor.model.limits import NO_LIMITS, Limits
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.site import Size
@@ -63,6 +64,15 @@ class Shape:
     def largest(self) -> Size:
         return reduce(Size.at_least, self.parts)
 
+    def paid_in_cpus(self, mb_per_cpu: int, threads_per_core: int = 1) -> "Shape":
+        """With the CPUs that its memory takes, where each brings so much."""
+        per_task = max(part.mem_mb / tasks / self.seats for part, tasks in zip(self.parts, self.tasks, strict=True))
+        cpus = math.ceil(per_task / mb_per_cpu / threads_per_core) * threads_per_core
+        if cpus <= self.cpus_per_task:
+            return self
+        parts = (p._replace(cpus=cpus * tasks * self.seats) for p, tasks in zip(self.parts, self.tasks, strict=True))
+        return replace(self, parts=tuple(parts), cpus_per_task=cpus)
+
 
 @dataclass(frozen=True, eq=False)
 class NodeSet:
@@ -81,6 +91,8 @@ class NodeSet:
     solo: bool = False  # each job gets an allocation of its own
     fixed_gpus: bool = False  # every allocation has all the GPUs of `node`
     models: frozenset[str] = frozenset()  # of the GPUs that a job may get
+    limits: Limits = NO_LIMITS  # as far as the site publishes them
+    why_solo: str = ""
 
     @cached_property
     def least_worth(self) -> float:
@@ -94,6 +106,10 @@ class NodeSet:
         """The same from run to run."""
         options = self.options
         return "/".join(part or "" for part in (options.cluster, self.partition, options.qos, *sorted(self.models)))
+
+    @property
+    def place(self) -> tuple[str | None, str | None]:
+        return self.options.cluster, self.partition
 
     def width(self, size: Size) -> int:
         return size.gpus if self.node.gpus else size.cpus

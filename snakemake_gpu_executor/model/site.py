@@ -1,10 +1,15 @@
 """A site's nodes and partitions."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snakemake_gpu_executor.model.limits import NO_LIMITS, Limits
+
+_SLICE = re.compile(r"(?<![a-z0-9])\d+g[._-]?\d+g|(?<![a-z])mig(?![a-z])", re.IGNORECASE)  # as in a100_3g.20gb
 UNLIMITED = 10**12  # CPUs or megabytes of a node that does not say
+ASSUMED_NODES = tuple(f"host{number}" for number in range(64))  # of a site that does not say
 
 
 class Size(NamedTuple):
@@ -23,11 +28,30 @@ class Size(NamedTuple):
     def holds(self, other: "Size") -> bool:
         return self.gpus >= other.gpus and self.cpus >= other.cpus and self.mem_mb >= other.mem_mb
 
+    def times(self, nodes: int) -> "Size":
+        return Size(self.gpus * nodes, self.cpus * nodes, self.mem_mb * nodes)
+
     def at_most(self, other: "Size") -> "Size":
         return Size(*map(min, self, other))
 
     def at_least(self, other: "Size") -> "Size":
         return Size(*map(max, self, other))
+
+
+def is_slice(model: str) -> bool:
+    """Whether the name is that of a MIG slice, which sites count as a GPU."""
+    return bool(_SLICE.search(model))
+
+
+class Gres(NamedTuple):
+    """Something other than GPUs that a node offers."""
+
+    name: str  # with its type, if it has one
+    amount: int
+    only_selects: bool = False  # jobs do not use it up
+
+    def is_called(self, name: str) -> bool:
+        return name in (self.name, self.name.partition(":")[0])
 
 
 @dataclass(frozen=True)
@@ -39,10 +63,14 @@ class NodeKind:
     mem_mb: int
     gpus: tuple[tuple[str, int], ...] = ()  # by model; "" where the site names none
     threads_per_core: int = 1
-    features: frozenset[str] = frozenset()
+    features: frozenset[str] | None = frozenset()  # None if the site does not say
+    gres: tuple[Gres, ...] = ()
 
     def gpu_count(self, model: str | None = None) -> int:
         return sum(count for name, count in self.gpus if model is None or name.lower() == model.lower())
+
+    def amount_of(self, name: str) -> int:
+        return sum(gres.amount for gres in self.gres if gres.is_called(name))
 
 
 @dataclass(frozen=True)
@@ -62,3 +90,13 @@ class Partition:
     default_mem_per_cpu: int | None = None
     default_mem_per_node: int | None = None
     closed: str | None = None  # why this user cannot use it, as far as can be told
+    shunned: str | None = None  # why it is not for us to choose, though it may take jobs
+    default_cpus_per_gpu: int | None = None
+    max_mem_per_cpu: int | None = None  # more is paid for with more CPUs
+    limits: Limits = NO_LIMITS
+    hides_gpus: bool = False  # a setting says how many a node has, and any part of them can be asked for
+    guesses_memory: bool = False  # the defaults are ours, and a plain job would ask for none
+
+    @property
+    def gpus(self) -> int:
+        return sum(kind.gpu_count() * len(kind.names) for kind in self.nodes)

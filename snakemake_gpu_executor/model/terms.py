@@ -10,10 +10,11 @@ class Prices:
     haste: float  # a run that ends 1 % sooner is worth so many per cent of its GPU time
     excess: float  # the part by which the bill may pass that of one allocation for each job
     longest_hold: float  # the most seconds that an empty allocation waits for a job, unless a setting says
+    counted_haste: float = 0  # where allocations are counted, so that only wide ones use the GPUs that limits allow
 
 
 PRICES = {
-    "balanced": Prices(allocation=75, haste=0.8, excess=0.02, longest_hold=300),
+    "balanced": Prices(allocation=75, haste=0.8, excess=0.02, longest_hold=300, counted_haste=5),
     "time": Prices(allocation=75, haste=5, excess=0.2, longest_hold=3600),
     "cost": Prices(allocation=2, haste=0.02, excess=0.01, longest_hold=2),
 }
@@ -26,6 +27,7 @@ class Terms:
     prices: Prices = PRICES["balanced"]
     max_allocations: int | None = None
     max_gpus: int | None = None
+    max_cpus: int | None = None
     max_pending: int | None = None
     max_jobs: float = math.inf  # Snakemake's --jobs
     nodes: int | None = None

@@ -31,6 +31,13 @@ def megabytes(text: str) -> int:
     return math.ceil(float(match[1]) * 1024.0**power)
 
 
+def name_and_count(text: str) -> tuple[str, int]:
+    """Read `name`, `name:type:2` or `name:24G`, where the letters are powers of 1024."""
+    if match := re.fullmatch(r"(.+):(\d{1,30})(?:([KMGTP])B?)?", text, re.IGNORECASE):
+        return match[1], int(match[2]) << 10 * " KMGTP".index((match[3] or " ").upper())
+    return text, 1
+
+
 def format_duration(seconds: float) -> str:
     if math.isinf(seconds):
         return "unlimited"

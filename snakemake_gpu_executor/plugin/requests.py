@@ -68,6 +68,8 @@ class Requests:
             first,
             runtime=max(60.0 * runtime, serial) if isinstance(runtime, int) else None,
             pack=all(request.pack for request in requests),
+            unpacked_by=max(request.unpacked_by for request in requests),
+            names_cpus=group.threads > 1 or any(request.names_cpus for request in requests),
         )
         if first.launched:
             if any(request.gpus and replace(request, runtime=first.runtime) != first for request in requests) or any(

@@ -9,25 +9,37 @@ from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.snapshot import Order, Snapshot
 
+Held = tuple[int, int]  # GPUs and CPUs
+NONE_HELD = (0, 0)
+
+
+def held_by(allocation: Allocation) -> Held:
+    return allocation.for_gpus * allocation.held_gpus, allocation.held_cpus
+
 
 class Caps:
     def __init__(self, terms: Terms, allocations: Iterable[Allocation] = ()) -> None:
         self._terms = terms
-        self._held: dict[object, int] = {a: a.held_gpus for a in allocations if a.for_gpus}
-        self._gpus = sum(self._held.values())
+        self._held: dict[object, Held] = {}
+        self._gpus = self._cpus = self._with_gpus = 0
+        for allocation in allocations:
+            self.count(allocation, held_by(allocation))
 
-    def count(self, holder: object, gpus: int) -> None:
-        self._gpus += gpus - self._held.pop(holder, 0)
-        if gpus:
-            self._held[holder] = gpus
+    def count(self, holder: object, held: Held) -> None:
+        gpus, cpus = self._held.get(holder, NONE_HELD)
+        self._held[holder] = held
+        self._gpus += held[0] - gpus
+        self._cpus += held[1] - cpus
+        self._with_gpus += bool(held[0]) - bool(gpus)
 
-    def passed_by(self, gpus: int, holder: object = None) -> str | None:
-        """The setting that forbids a new allocation, or one that is counted already, to have so many."""
-        if gpus and self._gpus - self._held.get(holder, 0) + gpus > (self._terms.max_gpus or math.inf):
+    def passed_by(self, held: Held, holder: object = None) -> str | None:
+        """The setting that forbids a new allocation, or one that is counted already, to have so much."""
+        terms, (gpus, cpus) = self._terms, self._held.get(holder, NONE_HELD)
+        if held[0] and self._gpus - gpus + held[0] > (terms.max_gpus or math.inf):
             return "max_gpus"
-        if gpus and holder not in self._held and len(self._held) >= (self._terms.max_allocations or math.inf):
+        if held[0] and not gpus and self._with_gpus >= (terms.max_allocations or math.inf):
             return "max_allocations"
-        return None
+        return "max_cpus" if self._cpus - cpus + held[1] > (terms.max_cpus or math.inf) else None
 
     def full_queue(self, nodeset: NodeSet, pending: Counter[NodeSet]) -> str | None:
         if not (most := self._terms.max_pending):
@@ -44,8 +56,9 @@ def within_caps(snapshot: Snapshot, orders: Iterable[Order]) -> Iterator[Order]:
     caps, pending = Caps(snapshot.terms, snapshot.allocations), Counter[NodeSet]()
     pending.update(a.nodeset for a in snapshot.allocations if a.stage in BEFORE_START)
     for order in orders:
-        gpus = order.spec.gpus and order.nodeset.most_gpus(order.spec)
-        if not (caps.passed_by(gpus) or caps.full_queue(order.nodeset, pending)):
-            caps.count(object(), gpus)
+        spec = order.spec
+        held = spec.gpus and order.nodeset.most_gpus(spec), spec.nodes * spec.size.cpus
+        if not (caps.passed_by(held) or caps.full_queue(order.nodeset, pending)):
+            caps.count(object(), held)
             pending[order.nodeset] += 1
             yield order

@@ -11,7 +11,6 @@ from snakemake_gpu_executor.policy import cost, solver
 from snakemake_gpu_executor.policy.claims import Story
 from snakemake_gpu_executor.policy.drafts import Offer
 from snakemake_gpu_executor.policy.future import Future
-from snakemake_gpu_executor.policy.snapshot import Concession
 from snakemake_gpu_executor.policy.solver import Column
 from snakemake_gpu_executor.policy.trial import Trial
 
@@ -111,7 +110,7 @@ class Choice:
     def _widths(self, nodeset: NodeSet) -> Iterator[int]:
         """Twice the narrowest job, and so on while there are jobs to fill that."""
         snapshot = self._snapshot
-        if nodeset.fixed_gpus or nodeset.whole_nodes or Concession.WIDTH in snapshot.queues[nodeset].concessions:
+        if nodeset.fixed_gpus or nodeset.whole_nodes:
             return
         widths = [stories[0].room.width for stories in self._due(nodeset)]
         future = self.best.future
@@ -119,9 +118,14 @@ class Choice:
         if cost.is_counted(snapshot, nodeset):
             wanted += sum(v.kind.shape.weight for v in (*future.withheld, *future.coming) if v.kind.nodeset == nodeset)
         width = min(widths, default=1) // nodeset.min_nodes or 1
+        queue = snapshot.queues[nodeset]
+        allowed = min(queue.widest, queue.limits.job[0 if nodeset.node.gpus else 1])
         most = min(nodeset.node.gpus or min(nodeset.node.cpus, MOST_CPUS), math.ceil(wanted))
-        while width < most:
-            yield (width := min(2 * width, most))
+        # An odd width leaves a rest on each node, so a limit's own is worth having only where allocations are counted.
+        if cost.is_counted(snapshot, nodeset):
+            most = int(min(most, allowed))
+        while width < most and (width := min(2 * width, most)) <= allowed:
+            yield width
 
     def _columns(self, nodeset: NodeSet, trial: Trial) -> dict[Column, float]:
         """What each way to fill an allocation costs beyond its jobs' own time."""
@@ -142,7 +146,7 @@ class Choice:
         """The reason for an allocation's shape, in the figures that decided it."""
         tried, best = self._tried[nodeset], self.best.totals
         if nodeset.solo:
-            return "Its job may not share an allocation."
+            return f"Its job may not share an allocation, because of {nodeset.why_solo}."
         if nodeset.whole_nodes:
             return "Nodes are billed whole here, so each is filled."
         if nodeset.fixed_gpus:

@@ -8,12 +8,13 @@ from functools import partial
 from itertools import islice
 
 from snakemake_gpu_executor.model.job import Kind
+from snakemake_gpu_executor.model.limits import Amounts
 from snakemake_gpu_executor.model.shapes import NodeSet, worth
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.policy.caps import Caps
 from snakemake_gpu_executor.policy.dispatch import DEPTH, Dispatcher
 from snakemake_gpu_executor.policy.drafts import Draft, Offer
-from snakemake_gpu_executor.policy.room import NOTHING, Amounts, Room, would_suit
+from snakemake_gpu_executor.policy.room import NOTHING, Room, would_suit
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
 PLAIN = Offer()
@@ -140,7 +141,7 @@ class Claims(Dispatcher):
 
     def _draft(self, kind: Kind, is_withheld: bool) -> Story | None:
         draft, nodeset = Draft.for_one(kind), kind.nodeset
-        cap = self.caps.passed_by(draft.held_gpus) or self.caps.full_queue(nodeset, self._queued_count)
+        cap = self.caps.passed_by(draft.held) or self.caps.full_queue(nodeset, self._queued_count)
         if cap and self.now == self.snapshot.now:
             self.binding.add(cap)
         if cap or self.snapshot.queues[nodeset].broken:
@@ -156,7 +157,7 @@ class Claims(Dispatcher):
     def _grow(self, story: Story, kind: Kind, width: float) -> bool:
         assert story.draft
         draft = story.draft.grown_for(kind, min(width, self.width_left(story.room)))
-        if not draft or self.caps.passed_by(draft.held_gpus, story.room):
+        if not draft or self.caps.passed_by(draft.held, story.room) or not draft.is_within_limits(self.snapshot, kind):
             return False
         need, more = kind.shape.need, [draft.nodes * amount for amount in draft.size.minus(story.draft.size)]
         if not story.room.fits((need[0] - more[0], need[1] - more[1], need[2] - more[2])):
@@ -179,4 +180,4 @@ class Claims(Dispatcher):
         self._queued_width[room.nodeset] += width - room.width
         room.size, room.width, room.worth = amounts, width, max(worth(*amounts), draft.nodeset.least_worth)
         room.suits, story.draft = partial(would_suit, draft.nodeset, draft.nodes, size), draft
-        self.caps.count(room, draft.held_gpus)
+        self.caps.count(room, draft.held)

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model.job import Kind
+from snakemake_gpu_executor.model.limits import Amounts
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.shapes import worth as worth_of
 from snakemake_gpu_executor.model.terms import Prices
-from snakemake_gpu_executor.policy.room import CRUMB, NOTHING, Amounts, Room
+from snakemake_gpu_executor.policy.room import CRUMB, NOTHING, Room
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
 START_UP = 10.0
@@ -63,8 +64,8 @@ def total(snapshot: Snapshot, plan: Totals, plain: Totals) -> float:
     prices, pace = snapshot.terms.prices, plain.worked / max(plain.finish, 1)
     tolerated = NOISE * plain.finish + min(2 * START_UP, 5 * NOISE * plain.finish)
     lateness = plan.finish + BREACH * max(plan.finish - plain.finish - tolerated, 0)
-    haste = prices.haste * (pace * lateness + DOUBT * plan.waited)
     counted = any(is_counted(snapshot, nodeset) for nodeset in snapshot.queues if nodeset.node.gpus)
+    haste = max(prices.haste, counted * prices.counted_haste) * (pace * lateness + DOUBT * plan.waited)
     fees = (plan.allocations - plain.allocations) * allocation_price(plain, prices)
     breach = max(plan.billed + min(fees, 0) - (1 + prices.excess) * plain.billed, 0)
     return plan.billed + fees + haste + (not counted) * BREACH * breach
@@ -111,7 +112,8 @@ def of_starting(snapshot: Snapshot, now: float, kind: Kind, room: Room, load: Lo
     if risk >= PROBABLY:
         return math.inf
     prices, queue = snapshot.terms.prices, snapshot.queues[kind.nodeset]
-    haste, worth, seconds = prices.haste, kind.shape.worth, runtime.mean
+    haste = max(prices.haste, (wider is not None) * prices.counted_haste)
+    worth, seconds = kind.shape.worth, runtime.mean
     busy = max(max(room.running.values(), default=now) - now, 0)
     # By how much it outlasts its neighbours: between what certain lengths would give, and what exponential ones.
     span = max(min(seconds, left), CRUMB)

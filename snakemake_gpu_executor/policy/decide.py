@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -18,6 +18,7 @@ from snakemake_gpu_executor.policy.trial import REVIEWS, Trial
 REST = 0.01  # for each job in a plan, so that planning takes a small part of one core
 # Its place in the queue makes up for a request that should wait this many times as long as a new one.
 PLACE = 1.25
+HANDOVER = 2.0  # for Snakemake to hand over a job that has just become ready
 
 
 def decide(snapshot: Snapshot) -> Plan:
@@ -43,7 +44,7 @@ def decide(snapshot: Snapshot) -> Plan:
         if allocation.stage is not Stage.RUNNING:
             if all(math.isinf(story.claimed_at) and not story.worked for story in stories):
                 unwanted.append((allocation, "no job will need it soon"))
-        elif not allocation.jobs:
+        elif not (allocation.jobs or allocation.outdated):  # no job was let in while it was in doubt
             if hold := _hold(trial, allocation, stories):
                 review_in = min(review_in, hold)
             else:
@@ -53,10 +54,19 @@ def decide(snapshot: Snapshot) -> Plan:
             orders.remove(twin)
         else:
             releases.append((allocation, reason))
-    orders = list(within_caps(snapshot, orders))
+    orders = list(within_caps(snapshot, [*orders, *_feelers(snapshot, orders)]))
     return Plan(
         (), orders, releases, trial.plays[0].binding, choice.widths, max(review_in, 1), len(trial.future.seconds) * REST
     )
+
+
+def _feelers(snapshot: Snapshot, orders: Sequence[Order]) -> Iterator[Order]:
+    """Only a request that waits behind an inferred limit can find that it has risen."""
+    asking = {order.nodeset for order in orders} | {a.nodeset for a in snapshot.allocations if a.stage in BEFORE_START}
+    for kind in snapshot.waiting:
+        if snapshot.queues[kind.nodeset].is_inferred and kind.nodeset not in asking:
+            asking.add(kind.nodeset)
+            yield plain.order_for(snapshot, kind, "It starts as soon as your limits allow one more job.")
 
 
 def _is_as_good(allocation: Allocation, order: Order) -> bool:
@@ -83,6 +93,9 @@ def _hold(trial: Trial, allocation: Allocation, stories: Sequence[Story]) -> flo
     snapshot, room = trial.future.snapshot, stories[0].room
     idle = snapshot.now - allocation.empty_since
     gain, most = cost.worthwhile_hold(snapshot, room), cost.longest_hold(snapshot, room.nodeset) - idle
+    # Limits count across node sets, which the plays do not know: this one may be what keeps the others out.
+    if any(snapshot.queues[kind.nodeset].is_at_limit for kind in snapshot.waiting if kind.nodeset is not room.nodeset):
+        most = min(most, HANDOVER - idle)
     uses = [
         snapshot.now if snapshot.dag_is_changing else min(story.first_start, play.checkpoint_at)
         for story, play in zip(stories, trial.plays, strict=True)

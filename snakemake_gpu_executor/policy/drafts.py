@@ -9,8 +9,9 @@ from snakemake_gpu_executor.model.job import Kind
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.site import Size
-from snakemake_gpu_executor.policy.fitting import within_site_limits
-from snakemake_gpu_executor.policy.snapshot import Concession, Snapshot
+from snakemake_gpu_executor.policy.caps import Held
+from snakemake_gpu_executor.policy.shaping import within_site_limits
+from snakemake_gpu_executor.policy.snapshot import Snapshot
 
 MARGIN = 120.0  # for start-up, and the grace that an overrunning job gets
 # Among other users, a request waits in proportion to these powers of its width and time. Short ones backfill alike.
@@ -54,8 +55,20 @@ class Draft:
         return self.asked._replace(gpus=max(nodeset.node.gpus, self.asked.gpus)) if nodeset.fixed_gpus else self.asked
 
     @property
-    def held_gpus(self) -> int:
-        return self.nodes * max(self.size.gpus, self.nodeset.whole_node_gpus) if self.size.gpus else 0
+    def held(self) -> Held:
+        gpus = self.size.gpus and max(self.size.gpus, self.nodeset.whole_node_gpus)
+        return self.nodes * gpus, self.nodes * self.size.cpus
+
+    def is_within_limits(self, snapshot: Snapshot, newest: Kind) -> bool:
+        """Width must not shorten the time that a job would get by itself. Whole nodes are as large either way."""
+        queue, alone = snapshot.queues[self.nodeset], Draft.for_one(self.kinds[0])
+        if self.size == alone.size:
+            return True
+        if self.nodeset.width(self.asked) > max(queue.widest, self.nodeset.width(alone.asked)):
+            return False
+        limits = queue.limits
+        seconds = min(max(kind.limit for kind in (*self.kinds, newest)), limits.longest(alone.size.times(alone.nodes)))
+        return limits.hold(self.size.times(self.nodes), seconds)
 
     def with_leeway(self, snapshot: Snapshot, width: int, hungriest: tuple[float, ...]) -> "Draft":
         """With what later jobs may take for each unit of width, up to that width's part of a node."""
@@ -64,20 +77,24 @@ class Draft:
         wanted = Size(
             *(int(part * min(need, have / whole)) for need, have in zip(hungriest, nodeset.node, strict=True))
         )
-        if size.holds(wanted) or nodeset.solo or Concession.MEMORY in snapshot.queues[nodeset].concessions:
+        if size.holds(wanted) or nodeset.solo or snapshot.queues[nodeset].is_tight:
             return self
-        return Draft(nodeset, self.nodes, within_site_limits(wanted, snapshot.terms).at_least(size), self.kinds)
+        roomy = Draft(nodeset, self.nodes, within_site_limits(wanted, snapshot.terms).at_least(size), self.kinds)
+        return roomy if roomy.is_within_limits(snapshot, self.kinds[0]) else self
 
-    def walltimes(self, snapshot: Snapshot, stretch: float) -> tuple[float, float]:
+    def walltimes(self, snapshot: Snapshot, stretch: float, size: Size | None = None) -> tuple[float, float]:
         """What its first jobs need by themselves, and what it gets."""
         nodeset, terms = self.nodeset, snapshot.terms
         longest = max(self.kinds, key=lambda kind: kind.limit)
         if nodeset.node.gpus and terms.walltime:
             return terms.walltime, terms.walltime
-        if Concession.TIME in snapshot.queues[nodeset].concessions or not longest.runtime:
+        if not longest.runtime:
             return longest.limit, longest.limit
-        least = min(longest.limit + MARGIN, nodeset.max_time)
-        return least, least if nodeset.solo else max(least, min(stretch * least, nodeset.max_time, terms.max_lifetime))
+        queue = snapshot.queues[nodeset]
+        allowed = min(queue.limits.longest((size or self.size).times(self.nodes)), queue.affordable, nodeset.max_time)
+        most = max(allowed if math.isinf(allowed) else allowed // 60 * 60, longest.limit)
+        least = min(longest.limit + MARGIN, most)
+        return least, least if nodeset.solo else max(least, min(stretch * least, most, terms.max_lifetime))
 
     def bulk(self, size: Size, least: float, walltime: float) -> float:
         narrowest = max(self.nodeset.width(Draft.for_one(kind).size) for kind in self.kinds) or 1
@@ -90,5 +107,10 @@ class Draft:
             snapshot.avoided_nodes if len(nodeset.node_names - snapshot.avoided_nodes) >= self.nodes else frozenset()
         )
         options = replace(nodeset.options, partition=nodeset.partition, exclude=nodeset.options.exclude | avoided)
-        minutes = walltime if math.isinf(walltime) else math.ceil(walltime / 60) * 60.0
+        queue, minutes = snapshot.queues[nodeset], walltime if math.isinf(walltime) else math.ceil(walltime / 60) * 60.0
+        is_ours = max(self.kinds, key=lambda kind: kind.limit).runtime or (size.gpus and snapshot.terms.walltime)
+        if not is_ours and minutes > queue.limits.longest(size.times(self.nodes)):
+            minutes = math.inf  # the site gives what it can
+        if nodeset.whole_nodes and queue.is_tight:
+            return AllocationSpec(options, self.nodes, size._replace(mem_mb=self.asked.mem_mb), minutes)
         return AllocationSpec(options, self.nodes, size, minutes, nodeset.whole_nodes)

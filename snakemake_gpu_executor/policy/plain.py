@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 from snakemake_gpu_executor.model.allocation import Stage
+from snakemake_gpu_executor.model.job import Kind
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.policy.caps import within_caps
@@ -35,14 +36,16 @@ def one_for_each_job(snapshot: Snapshot) -> Plan:
     if not snapshot.review or terms.embedded:
         return in_place(snapshot) if snapshot.review else Plan()
     uncovered, releases = Counter({kind: len(jobs) for kind, jobs in snapshot.waiting.items()}), []
-    orders: list[Order] = []
     for allocation in (a for a in snapshot.allocations if a.takes_work and not a.jobs):
         if allocation.stage is not Stage.RUNNING and (wanted := [k for k in allocation.sized_for if uncovered[k]]):
             uncovered[wanted[0]] -= 1
         else:
             releases.append((allocation, "no job needs it"))
-    for kind in (kind for kind in uncovered.elements() if not snapshot.queues[kind.nodeset].broken):
-        draft = Draft.for_one(kind)
-        spec = draft.spec(snapshot, draft.size, draft.walltimes(snapshot, 1)[0])
-        orders.append(Order(kind.nodeset, spec, (kind,), "The planner failed, so each job gets an allocation."))
+    kinds = (kind for kind in uncovered.elements() if not snapshot.queues[kind.nodeset].broken)
+    orders = (order_for(snapshot, kind, "The planner failed, so each job gets an allocation.") for kind in kinds)
     return Plan((), list(within_caps(snapshot, orders)), releases)
+
+
+def order_for(snapshot: Snapshot, kind: Kind, why: str) -> Order:
+    draft = Draft.for_one(kind)
+    return Order(kind.nodeset, draft.spec(snapshot, draft.size, draft.walltimes(snapshot, 1)[0]), (kind,), why)

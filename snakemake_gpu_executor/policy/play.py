@@ -11,6 +11,7 @@ from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.job import Job, Kind, Rank, Task, Vertex
 from snakemake_gpu_executor.model.shapes import NodeSet, worth
 from snakemake_gpu_executor.policy import cost
+from snakemake_gpu_executor.policy.caps import NONE_HELD, held_by
 from snakemake_gpu_executor.policy.claims import PLAIN, Claims, Story
 from snakemake_gpu_executor.policy.drafts import Draft, Offer
 from snakemake_gpu_executor.policy.future import Future
@@ -69,7 +70,7 @@ class Play(Claims):
 
     def _take_in(self, room: Room, allocation: Allocation) -> None:
         story = self.stories[room] = Story(room, walltime=allocation.spec.walltime)
-        self.caps.count(room, allocation.for_gpus * allocation.held_gpus)
+        self.caps.count(room, held_by(allocation))
         if allocation.started_at is not None:
             self._go_live(story)
             for task in room.running:
@@ -205,7 +206,7 @@ class Play(Claims):
         width = min(offer.width, self.width_left(room)) if cost.is_counted(snapshot, nodeset) else 0
         hungriest = self._future.hungriest[nodeset]
         roomy = draft.with_leeway(snapshot, int(width), hungriest)
-        if self.caps.passed_by(roomy.held_gpus, room):
+        if self.caps.passed_by(roomy.held, room):
             roomy = draft.with_leeway(snapshot, 0, hungriest)
         if roomy is not draft:
             billed = room.worth * roomy.nodes * nodeset.width(roomy.size) / room.width
@@ -225,7 +226,7 @@ class Play(Claims):
             self._admit(room.nodeset)
         else:
             self.leave_queue(room)
-            self.caps.count(room, 0)
+            self.caps.count(room, NONE_HELD)
 
     def _admit(self, nodeset: NodeSet) -> None:
         """Starts the allocations that have waited their time, as far as the site's limits allow."""
@@ -274,6 +275,6 @@ class Play(Claims):
         if room in self.live and not room.running and self.stories[room].emptied == emptied:
             del self.live[room], self._open[room]
             self.hold(room.nodeset, room.worth, room.width, -1)
-            self.caps.count(room, 0)
+            self.caps.count(room, NONE_HELD)
             self._cover_anew([])
             self._admit(room.nodeset)

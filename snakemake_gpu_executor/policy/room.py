@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.job import Kind, Task
 from snakemake_gpu_executor.model.ledger import Ledger
+from snakemake_gpu_executor.model.limits import Amounts
 from snakemake_gpu_executor.model.scheduling import GrantedNode
 from snakemake_gpu_executor.model.shapes import NodeSet, worth
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
-Amounts = tuple[float, float, float]  # GPUs, CPUs and memory, over all nodes
 NOTHING = Size(0, 0, 0)
 CRUMB = 1e-6  # parts of a GPU do not add up exactly
 

@@ -1,24 +1,16 @@
 """What the policy is given, and what it answers. It changes nothing that it is given."""
 
-import enum
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.job import Job, Kind, Vertex
+from snakemake_gpu_executor.model.limits import Limits
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.estimates import Duration, Runtimes
-
-
-class Concession(enum.Enum):
-    """What to stop asking for, after a site has refused a request for reasons that it does not publish."""
-
-    MEMORY = "only the CPUs and memory that its jobs declare"
-    WIDTH = "room for one job at a time"
-    TIME = "only the time that its jobs declare"
 
 
 @dataclass(frozen=True)
@@ -29,9 +21,14 @@ class QueueEstimate:
     crowded: bool  # other users are in the way, so larger requests wait longer
     most_jobs: float  # running allocations
     most_width: float  # their GPUs, or for CPU jobs their CPUs
-    concessions: frozenset[Concession]
+    limits: Limits  # on each allocation, whether read or inferred
+    affordable: float  # the seconds for which a budget lets all that could run at once be booked
+    widest: float  # on each node, as far as refusals have shown
+    is_tight: bool  # only the CPUs and memory that jobs declare are asked for
     broken: bool  # its allocations keep failing
     width: int  # that the latest plan chose for them
+    is_at_limit: bool  # one keeps a request out right now
+    is_inferred: bool  # `most_width` is, and may owe more to other jobs than to the limit itself
 
 
 @dataclass(frozen=True)

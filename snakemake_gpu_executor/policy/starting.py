@@ -5,6 +5,7 @@ from snakemake_gpu_executor.model.job import Job, Kind
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.policy.caps import Caps
 from snakemake_gpu_executor.policy.dispatch import Dispatcher
+from snakemake_gpu_executor.policy.drafts import Draft
 from snakemake_gpu_executor.policy.room import Room, room_of, serves
 from snakemake_gpu_executor.policy.snapshot import Snapshot
 
@@ -83,7 +84,7 @@ class _Starter(Dispatcher):
         if hosts or terms.embedded:
             return not terms.embedded and all(a.held_up for a in hosts)
         is_full = self.loads[kind.nodeset].width + kind.shape.gpus > self.snapshot.queues[kind.nodeset].most_width
-        return is_full or bool(Caps(terms, held).passed_by(kind.shape.gpus))
+        return is_full or bool(Caps(terms, held).passed_by(Draft.for_one(kind).held))
 
 
 def _bulk(kind: Kind) -> tuple[int, ...]:

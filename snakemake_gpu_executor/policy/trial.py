@@ -12,9 +12,9 @@ from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.policy import cost
 from snakemake_gpu_executor.policy.claims import Story
 from snakemake_gpu_executor.policy.drafts import SHORT_REQUEST, Offer
-from snakemake_gpu_executor.policy.fitting import within_site_limits
 from snakemake_gpu_executor.policy.future import Future
 from snakemake_gpu_executor.policy.play import Play
+from snakemake_gpu_executor.policy.shaping import within_site_limits
 from snakemake_gpu_executor.policy.snapshot import Order
 
 # A plan is looked at again this many times while it lasts, since jobs that do not end are news too.
@@ -75,10 +75,13 @@ class Trial:
         # Jobs do not spread evenly over nodes, and those out of sight will fill it too.
         uneven = [kind.shape.need for kind in draft.kinds if draft.nodes > 1]
         unseen = [self.plays[0].loads[draft.nodeset].needs] * (draft.nodeset in self.future.out_of_sight)
-        for needs in (*uneven, *unseen) if len(draft.kinds) > 1 else ():
+        snapshot, queue = self._snapshot, self._snapshot.queues[draft.nodeset]
+        may_round_up = len(draft.kinds) > 1 and not (queue.is_tight or snapshot.terms.max_cpus)
+        for needs in (*uneven, *unseen) if may_round_up else ():
             full = Size(*(math.ceil(size.gpus * need / (needs[0] or math.inf) - 1e-6) for need in needs))
-            size = within_site_limits(size.at_least(full).at_most(draft.nodeset.node), self._snapshot.terms)
-        least, most = draft.walltimes(self._snapshot, self.offers.get(draft.nodeset, Offer()).stretch)
+            full = within_site_limits(size.at_least(full).at_most(draft.nodeset.node), snapshot.terms)
+            size = full if queue.limits.hold(full.times(draft.nodes), 0) else size
+        least, most = draft.walltimes(snapshot, self.offers.get(draft.nodeset, Offer()).stretch, size)
         last_starts = [max(story.last_start - story.began, 0) for story in used]
         longest = median_low(story.longest_limit for story in used)
         reuse = max(fmean(last_starts), min(max(last_starts), SHORT_REQUEST))

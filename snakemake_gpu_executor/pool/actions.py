@@ -14,6 +14,7 @@ class Base(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
 class Submit(Base, frozen=True):
     allocation: int
     spec: AllocationSpec
+    alone: AllocationSpec | None = None  # what one of its jobs would ask for, to tell a spelling from a size
 
 
 class Accepted(Base, frozen=True):

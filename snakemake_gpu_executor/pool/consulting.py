@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Stage
 from snakemake_gpu_executor.model.job import Job
-from snakemake_gpu_executor.model.shapes import NodeSet, round_up
+from snakemake_gpu_executor.model.limits import NO_LIMITS
+from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
 from snakemake_gpu_executor.policy import decide, plain
 from snakemake_gpu_executor.policy.estimates import Runtimes
 from snakemake_gpu_executor.policy.snapshot import Plan, QueueEstimate, Snapshot
@@ -119,7 +120,13 @@ class Consultant:
         for allocation in state.allocations.values():
             if allocation.stage is Stage.PENDING:
                 pending[allocation.nodeset].append(allocation)
-        return {nodeset: queue.estimate(pending[nodeset], state.now) for nodeset, queue in state.queues.items()}
+        unfinished = defaultdict[NodeSet, Counter[Shape]](Counter)
+        if any(queue.limits != NO_LIMITS for queue in state.queues.values()):
+            kinds = Counter(job.kind for job in state.running_jobs()) + state.dag.coming
+            for kind, count in (kinds + Counter({kind: len(jobs) for kind, jobs in state.waiting.items()})).items():
+                if kind.shape.weight:
+                    unfinished[kind.nodeset][kind.shape] += count
+        return {n: queue.estimate(pending[n], unfinished[n], state.now) for n, queue in state.queues.items()}
 
     def _weigh(self) -> object:
         """Roughly, the jobs that lack a request and the allocations that lack jobs."""

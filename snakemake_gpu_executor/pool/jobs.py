@@ -8,7 +8,8 @@ from msgspec import structs
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job, JobSpec, Outcome, Result
 from snakemake_gpu_executor.model.layout import Layout, Part
-from snakemake_gpu_executor.policy.snapshot import Concession
+from snakemake_gpu_executor.model.scheduling import DefaultMemory
+from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.pool.actions import Finish, Reject, Requeue, Running, Start, Withdraw
 from snakemake_gpu_executor.pool.consulting import GATHER, Consultant
 from snakemake_gpu_executor.pool.health import Health
@@ -30,9 +31,10 @@ class Jobs:
         state.dag.hand_over(job, state.now)
         self._enqueue(job)
 
-    def reshape(self, job: Job) -> None:
-        self._state.take_out(job)
-        self._enqueue(job)
+    def reshape(self, nodeset: NodeSet | None = None) -> None:
+        for job in self._state.waiting_jobs(nodeset):
+            self._state.take_out(job)
+            self._enqueue(job)
 
     def start(self, job: Job, allocation: Allocation) -> None:
         state, shape = self._state, job.shape
@@ -114,10 +116,14 @@ class Jobs:
 
     def _enqueue(self, job: Job, needs_full_time: bool = False) -> None:
         state, spec = self._state, job.spec
-        is_tight = Concession.MEMORY in state.queue(job.nodeset).concessions
+        mb_per_cpu = state.default_memory.get(job.nodeset.place, DefaultMemory()).per_cpu
+        is_tight = mb_per_cpu or state.queue(job.nodeset).concessions.is_tight
+        shape = (is_tight and spec.tight_shape) or spec.kind.shape
+        if mb_per_cpu and job.nodeset.node.holds((paid := shape.paid_in_cpus(mb_per_cpu)).largest):
+            shape = paid
         # No bet is made on its length without a second try.
         needs_full_time |= job.kind.needs_full_time or job.interruptions >= self._reruns(job)
-        job.kind = spec.kind.but((is_tight and spec.tight_shape) or spec.kind.shape, needs_full_time)
+        job.kind = spec.kind.but(shape, needs_full_time)
         self._consultant.rank(job)
         state.line_up(job)
         state.should_place = True

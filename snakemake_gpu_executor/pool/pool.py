@@ -1,6 +1,5 @@
 """The pool's face: a function from events to actions. It reads no clock and does no I/O, so it can be replayed."""
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +29,6 @@ class Pool:
         self._jobs = Jobs(self.state, self._consultant)
         self._submitter = Submitter(self.state, self._jobs)
         self._watcher = Watcher(self.state, self._submitter)
-        self._numbers = itertools.count(1)
         self._stopping = False
         self.wake_at = math.inf  # when to call `handle` if nothing happens
 
@@ -113,13 +111,14 @@ class Pool:
     def _agent_started(self, allocation: Allocation, grant: Grant) -> None:
         state = self.state
         queue, waited = state.queue(allocation.nodeset), state.now - allocation.submitted_at
-        most_gpus = min(queue.most_width, queue.nodeset.capacity, state.terms.max_gpus or math.inf)
-        limits = max(most_gpus, queue.peak[1]), queue.most_jobs
+        most_jobs, most_width = queue.at_once()
+        limits = max(min(most_width, state.terms.max_gpus or math.inf), queue.peak[1]), most_jobs
         state.actions.append(Granted(allocation.number, grant, waited, allocation.was_held_up, *limits))
         if not allocation.was_held_up:
             queue.waits.append(queue.waited(allocation, state.now))
         allocation.held_up = False
         queue.settle_concessions(state.now)
+        queue.concessions.note_start(min(allocation.spec.walltime, grant.seconds_left + 60) // 60 * 60)
         state.move(allocation, Stage.RUNNING)
         others_pend = any(a.nodeset is queue.nodeset and a.stage is Stage.PENDING for a in state.allocations.values())
         if others_pend and not any(queue.peak):
@@ -181,13 +180,7 @@ class Pool:
             state.should_place |= allocation.outdated and allocation.stage is Stage.RUNNING
             allocation.outdated = False
         for order in plan.orders:
-            allocation = Allocation(
-                next(self._numbers), order.nodeset, order.spec, order.sized_for, order.why, order.bulk
-            )
-            state.move(allocation, Stage.PLANNED)
-            state.allocations[allocation.number] = allocation
-            ours = sum(a.width for a in state.allocations.values() if a.nodeset is order.nodeset)
-            allocation.was_held_up = ours > order.nodeset.capacity
+            state.plan(order)
 
     def _give_up_on_broken_queues(self) -> None:
         state = self.state

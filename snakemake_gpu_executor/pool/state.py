@@ -1,15 +1,18 @@
 """Everything the pool knows, and the small changes that all its parts make to it."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job, Kind
+from snakemake_gpu_executor.model.scheduling import DefaultMemory
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.room import serves
+from snakemake_gpu_executor.policy.snapshot import Order
 from snakemake_gpu_executor.pool.actions import Action, Cancel, Gone, Notice, Release
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.experience import Experience
@@ -31,12 +34,15 @@ class State:
         self.halted = False  # nothing more starts
         self.should_place = False  # a waiting job may have found room
         self.avoided_nodes: dict[str, float] = {}  # until when
+        self.default_memory: dict[object, DefaultMemory] = {}  # by place, where it turns out that none may be asked for
         self.review_at = self.awaits_answer_until = 0.0
         self._said: set[str] = set()
+        self._numbers = itertools.count(1)
 
     def queue(self, nodeset: NodeSet) -> QueueState:
         if (queue := self.queues.get(nodeset)) is None:
             queue = self.queues[nodeset] = QueueState(nodeset, self._earlier_waits.get(nodeset.queue_name, ()))
+            queue.limits = self.default_memory.get(nodeset.place, DefaultMemory()).bounding(queue.limits)
         return queue
 
     def queues_served_by(self, allocation: Allocation) -> Iterable[QueueState]:
@@ -78,15 +84,27 @@ class State:
     def limit(self, nodeset: NodeSet, jobs: float = math.inf, width: float = math.inf) -> None:
         """Note a limit of the site's. What was requested without knowing it may do better in another shape."""
         queue = self.queue(nodeset)
-        queue.limited_at = self.now
+        queue.limited_at, queue.limited_since = self.now, min(queue.limited_since, self.now)
         if jobs < queue.most_jobs or width < queue.most_width:
-            self.doubt(a for a in self.allocations.values() if a.nodeset is nodeset and (jobs < math.inf or a.bulk > 1))
+            # One that has begun is not too wide, but under a limit on jobs it may be too narrow.
+            ours = (a for a in self.allocations.values() if a.nodeset is nodeset)
+            self.doubt(a for a in ours if jobs < math.inf or (a.bulk > 1 and not a.has_begun))
             queue.most_jobs, queue.most_width = min(jobs, queue.most_jobs), min(width, queue.most_width)
 
     def doubt(self, allocations: Iterable[Allocation]) -> None:
         for allocation in allocations:
             allocation.outdated = not allocation.placements
         self.review_within(0)
+
+    def plan(self, order: Order) -> None:
+        revision = self.queue(order.nodeset).concessions.revision
+        allocation = Allocation(
+            next(self._numbers), order.nodeset, order.spec, order.sized_for, order.why, order.bulk, revision
+        )
+        self.move(allocation, Stage.PLANNED)
+        self.allocations[allocation.number] = allocation
+        ours = sum(a.width for a in self.allocations.values() if a.nodeset is order.nodeset)
+        allocation.was_held_up = ours > order.nodeset.capacity
 
     def move(self, allocation: Allocation, stage: Stage) -> None:
         allocation.stage, allocation.stage_since = stage, self.now
@@ -112,5 +130,8 @@ class State:
         del self.allocations[allocation.number]
         self.actions.append(Gone(allocation.number, allocation.fault))
         terms = self.terms
-        if allocation.fault or terms.max_gpus or terms.max_allocations or terms.max_pending or terms.embedded:
+        if allocation.started_at is not None:
+            self.queue(allocation.nodeset).spend(allocation.spec.total, self.now - allocation.started_at)
+        is_capped = terms.max_gpus or terms.max_cpus or terms.max_allocations or terms.max_pending
+        if allocation.fault or is_capped or terms.embedded:
             self.review_within(0)

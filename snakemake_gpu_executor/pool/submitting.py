@@ -1,13 +1,16 @@
 """Submits planned allocations one at a time, and deals with a scheduler that says no."""
 
 import math
+from collections import Counter
+from dataclasses import replace
 from typing import assert_never
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job
 from snakemake_gpu_executor.model.scheduling import Excess, Refusal, Trouble
-from snakemake_gpu_executor.policy.snapshot import Concession
+from snakemake_gpu_executor.policy.snapshot import Order
 from snakemake_gpu_executor.pool.actions import Accepted, Submit
+from snakemake_gpu_executor.pool.concessions import Concession, declared_time
 from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.queues import QueueState, Refusals
 from snakemake_gpu_executor.pool.state import State
@@ -16,12 +19,6 @@ FIRST_BACKOFF, MAX_BACKOFF = 5.0, 120.0
 # A refusal in unknown words may pass. Once it has lasted the first of these it may be about the request's size, and
 # once it has lasted the second it is final.
 BLIP, REFUSAL_LASTS = 3.0, 60.0
-
-_CONCESSIONS = {
-    Excess.UNCLEAR: (Concession.MEMORY, Concession.WIDTH, Concession.TIME),
-    Excess.TIME: (Concession.TIME, Concession.WIDTH, Concession.MEMORY),
-    Excess.GPUS: (Concession.WIDTH, Concession.MEMORY, Concession.TIME),
-}
 
 
 class Submitter:
@@ -32,28 +29,34 @@ class Submitter:
 
     def submit_next(self) -> float:
         """Returns when to call again, if something is held back."""
-        state, due, first = self._state, math.inf, None
+        state, planned, submitted = self._state, [], Counter[object]()
         for allocation in state.allocations.values():
             if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):
                 return math.inf
-            if allocation.stage is Stage.PLANNED and not first:
-                due = min(due, at := max(self.not_before, state.queue(allocation.nodeset).not_before))
-                first = allocation if at <= state.now else None
-        if first is None:
-            return due
-        state.move(first, Stage.SUBMITTING)
-        first.submitted_at = first.queued_at = state.now
-        state.actions.append(Submit(first.number, first.spec))
-        return math.inf
+            if allocation.stage is Stage.PLANNED:
+                planned.append(allocation)
+            else:
+                submitted[allocation.nodeset] += 1
+        due = math.inf
+        for allocation in planned:
+            queue = state.queue(allocation.nodeset)
+            if submitted[queue.nodeset] >= max(queue.limits.submitted_jobs, 1):
+                continue
+            if (at := max(self.not_before, queue.not_before)) <= state.now:
+                state.move(allocation, Stage.SUBMITTING)
+                allocation.submitted_at = allocation.queued_at = state.now
+                state.actions.append(Submit(allocation.number, allocation.spec, allocation.for_one_job()))
+                return math.inf
+            due = min(due, at)
+        return due
 
     def succeeded(self, allocation: Allocation, job_id: str) -> None:
         state = self._state
         state.actions.append(Accepted(allocation.number, job_id))
         self._backoff, queue = FIRST_BACKOFF, state.queue(allocation.nodeset)
-        if queue.refusals and allocation.spec in queue.refusals.specs:  # so its size was never the cause
-            queue.concessions -= queue.refusals.concessions
-            self._drop_planned(queue)
-        queue.refusals = None
+        queue.is_full = False
+        # If this very request was refused before, its size was never the cause.
+        self._end_refusals(queue, keep_latest=bool(queue.refusals and allocation.spec not in queue.refusals.specs))
         if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):  # else its agent answered first
             state.move(allocation, Stage.PENDING)
 
@@ -72,11 +75,22 @@ class Submitter:
                 ours = [a for a in state.allocations.values() if a.nodeset is queue.nodeset and a is not allocation]
                 if submitted := sum(a.stage is not Stage.PLANNED for a in ours):
                     state.limit(queue.nodeset, jobs=submitted)
+                queue.is_full = True
                 self.back_off()
             case Trouble.WRONG_OPTIONS:
                 self._reject(queue, state.waiting_jobs(queue.nodeset), f"The scheduler refused its allocation: {words}")
             case Trouble.TOO_LARGE:
+                self._note_refusal(queue, allocation)
                 self.too_large(allocation, refusal)
+            case Trouble.MISSPELLED:
+                state.disown(allocation)
+                self._end_refusals(queue, keep_latest=False)
+                self._drop_planned(queue)
+                if memory := refusal.default_memory:
+                    state.default_memory[queue.nodeset.place] = memory
+                    for other in (q for q in state.queues.values() if q.nodeset.place == queue.nodeset.place):
+                        other.limits = memory.bounding(other.limits)
+                    self._jobs.reshape()
             case Trouble.UNKNOWN:
                 state.disown(allocation)
                 self._try_again(queue, allocation, refusal)
@@ -90,41 +104,67 @@ class Submitter:
 
     def too_large(self, allocation: Allocation, refusal: Refusal) -> None:
         """Ask for less next time. If there is no less, its jobs cannot run here."""
-        state = self._state
-        queue, what = state.queue(allocation.nodeset), f"The scheduler will not run {allocation.spec.describe()}"
-        if not (concession := _next_concession(queue, refusal)):
-            shapes = {kind.shape for kind in allocation.sized_for}
-            longest = max((kind.limit for kind in allocation.sized_for), default=0)
-            alike = [j for j in state.waiting_jobs(queue.nodeset) if j.shape in shapes and j.kind.limit >= longest]
-            queue.settle_concessions(state.now)
-            self._reject(queue, alike, f"{what}: {refusal.words}")
+        if self.concede(allocation, refusal):
             return
-        queue.concede(concession)
-        state.say_once(f"{what} ({refusal.words}). Asking for {concession.value}.", warning=True)
+        state, queue = self._state, self._state.queue(allocation.nodeset)
+        shapes = {kind.shape for kind in allocation.sized_for}
+        longest = max((kind.limit for kind in allocation.sized_for), default=0)
+        alike = [j for j in state.waiting_jobs(queue.nodeset) if j.shape in shapes and j.kind.limit >= longest]
+        queue.settle_concessions(state.now)
+        self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {refusal.words}")
+        self._end_refusals(queue, keep_latest=False)
+
+    def can_concede(self, allocation: Allocation, refusal: Refusal) -> bool:
+        concessions = self._state.queue(allocation.nodeset).concessions
+        return allocation.revision < concessions.revision or bool(concessions.next(allocation, refusal.excess))
+
+    def concede(self, allocation: Allocation, refusal: Refusal) -> bool:
+        """Whether the next request will differ. One from before the latest concession teaches nothing."""
+        state, queue = self._state, self._state.queue(allocation.nodeset)
+        if not self.can_concede(allocation, refusal):
+            return False
         self._drop_planned(queue)
-        if concession is Concession.MEMORY:
-            for job in state.waiting_jobs(queue.nodeset):
-                self._jobs.reshape(job)
+        less = queue.concessions.next(allocation, refusal.excess)
+        if less and allocation.revision == queue.concessions.revision:
+            queue.concessions.make(*less, allocation, refusal.excess)
+            concession, what = less[0], f"The scheduler will not run {allocation.spec.describe()} ({refusal.words})."
+            state.say_once(f"{what} Asking for {concession.value}.", True, topic=refusal.words + concession.value)
+            if queue.refusals:
+                queue.refusals.latest = concession
+            if concession is Concession.MEMORY:
+                self._jobs.reshape(queue.nodeset)
+            elif concession is Concession.TIME and refusal.excess is Excess.UNCLEAR:
+                # A new plan might be narrower too, and then its success would not tell which was the cause.
+                spec = replace(allocation.spec, walltime=declared_time(allocation) or math.inf)
+                state.plan(Order(queue.nodeset, spec, allocation.sized_for, allocation.why, allocation.bulk))
+        return True
+
+    def _note_refusal(self, queue: QueueState, allocation: Allocation) -> Refusals:
+        now = self._state.now
+        if not queue.refusals or allocation.submitted_at > queue.not_before + REFUSAL_LASTS:
+            queue.refusals = Refusals(now, dict(queue.concessions.refused))
+        queue.refusals.specs.add(allocation.spec)
+        queue.not_before = now
+        return queue.refusals
+
+    def _end_refusals(self, queue: QueueState, keep_latest: bool) -> None:
+        """Of the concessions that a row of refusals has led to, only the one that ended it is known to help."""
+        refusals, queue.refusals = queue.refusals, None
+        if refusals and (latest := refusals.latest):
+            kept = {c: refused for c, refused in queue.concessions.refused.items() if keep_latest and c is latest}
+            if (before := refusals.before | kept) != queue.concessions.refused or queue.concessions.is_guessing:
+                queue.concessions.restore(before)
+                self._drop_planned(queue)
 
     def _try_again(self, queue: QueueState, allocation: Allocation, refusal: Refusal) -> None:
-        state, now = self._state, self._state.now
-        if not queue.refusals or allocation.submitted_at > queue.not_before + REFUSAL_LASTS:
-            queue.refusals = Refusals(now)
-        refusals, concession = queue.refusals, _next_concession(queue, refusal)
-        refusals.specs.add(allocation.spec)
-        refusals.unchanged_since = min(refusals.unchanged_since, now)
-        lasted, queue.not_before = now - refusals.unchanged_since, now
-        if concession and lasted >= BLIP:
-            refusals.concessions.add(concession)
-            refusals.unchanged_since = math.inf
-            self.too_large(allocation, refusal)
-        elif not concession and now - refusals.since >= REFUSAL_LASTS:
+        state = self._state
+        lasted = state.now - self._note_refusal(queue, allocation).since
+        if lasted >= (BLIP if self.can_concede(allocation, refusal) else REFUSAL_LASTS):
             self.too_large(allocation, refusal)
         else:
             queue.not_before += min(lasted + 1, REFUSAL_LASTS / 2)
-            state.say_once(
-                f"A submission failed; trying again for about a minute. It said: {refusal.words}", True, True
-            )
+            text = f"A submission failed; trying again for about a minute. It said: {refusal.words}"
+            state.say_once(text, True, True)
 
     def _reject(self, queue: QueueState, jobs: list[Job], reason: str) -> None:
         state = self._state
@@ -140,8 +180,3 @@ class Submitter:
             if other.nodeset is queue.nodeset and other.stage is Stage.PLANNED:
                 self._state.release(other, "replanned")
         self._state.review_within(0)
-
-
-def _next_concession(queue: QueueState, refusal: Refusal) -> Concession | None:
-    useless = [Concession.WIDTH] if queue.nodeset.least_worth else []
-    return next((c for c in _CONCESSIONS[refusal.excess] if c not in queue.concessions and c not in useless), None)

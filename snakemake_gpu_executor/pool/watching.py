@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
-from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Refusal, Status, Trouble
+from snakemake_gpu_executor.model.limits import Limits, times_in
+from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.pool import obstacles
 from snakemake_gpu_executor.pool.actions import Cancel, Fence, Pending, Query
@@ -72,13 +74,15 @@ class Watcher:
     def answered(self, statuses: Mapping[int, Status]) -> None:
         state, asked_about = self._state, self._asked_about
         self._asked_about, self._failures, state.awaits_answer_until = [], 0, -math.inf
-        for allocation in asked_about:
+        # What has begun is noted first, so that a request which it keeps pending does not take it down too.
+        waiting = {number for number, status in statuses.items() if status.phase is Phase.PENDING}
+        for allocation in sorted(asked_about, key=lambda allocation: allocation.number in waiting):
             if allocation.number in state.allocations and allocation.stage in _ASKED_ABOUT:
                 if status := statuses.get(allocation.number):
                     self._update(allocation, status)
                 else:
                     self._left_out(allocation)
-        obstacles.read(state)
+        obstacles.read(state, self._submitter)
 
     def abandon(self, allocation: Allocation, why: str) -> None:
         allocation.fault = why
@@ -108,6 +112,9 @@ class Watcher:
         if allocation.stage is Stage.UNSURE:
             self._submitter.succeeded(allocation, status.job_id)
         allocation.status, allocation.missing_since = status, math.inf
+        if status.limits and not (before and before.limits):
+            state.queue(allocation.nodeset).limits = status.limits
+            state.review_within(0)
         silence = self._asked_at - (state.now if allocation.heard_at is None else allocation.heard_at)
         if status.phase is Phase.ENDED:
             self._ended(allocation, status)
@@ -125,7 +132,7 @@ class Watcher:
             if before is None or before.reason != status.reason:
                 state.actions.append(Pending(allocation.number, status.reason))
             self._pending(allocation, status, waited)
-        elif status.phase is Phase.SUSPENDED or allocation.heard_at is None:
+        elif status.phase in (Phase.BOOTING, Phase.SUSPENDED) or allocation.heard_at is None:
             allocation.heard_at = state.now
         elif silence > state.terms.agent_timeout:
             self.abandon(allocation, f"its agent was silent for {format_duration(silence)}")
@@ -145,12 +152,20 @@ class Watcher:
             state.forget(allocation)
 
     def _pending(self, allocation: Allocation, status: Status, waited: float) -> None:
-        state = self._state
-        if status.obstacle is Obstacle.NEVER:
-            for other in list(state.allocations.values()):
-                is_alike = other.nodeset is allocation.nodeset and (other.spec == allocation.spec or other.bulk > 1)
-                if is_alike and other.stage in (Stage.PLANNED, Stage.PENDING):
-                    state.release(other, status.reason)
-            self._submitter.too_large(allocation, Refusal(Trouble.TOO_LARGE, status.reason, status.excess))
-        elif waited > LONG_PENDING:
-            state.say_once(f"Allocations are pending: {status.reason}. `snakemake-gpu status` lists them.")
+        state, submitter, spec = self._state, self._submitter, allocation.spec
+        refusal = Refusal(Trouble.TOO_LARGE, status.reason, status.excess)
+        is_limited, limits = status.obstacle is Obstacle.LIMIT, state.queue(allocation.nodeset).limits
+        if is_limited and times_in(limits.user, spec.total) < 1:
+            known = ", ".join(Limits(user=limits.user).in_words())
+            refusal = replace(refusal, words=f"{status.reason}, since you may have {known}")
+        elif is_limited and status.excess is Excess.BUDGET and submitter.can_concede(allocation, refusal):
+            pass  # without any concession left it waits for the budget, as the job would by itself
+        elif status.obstacle is not Obstacle.NEVER:
+            if waited > LONG_PENDING:
+                state.say_once(f"Allocations are pending: {status.reason}. `snakemake-gpu status` lists them.")
+            return
+        for other in list(state.allocations.values()):
+            is_alike = other.nodeset is allocation.nodeset and (other.spec == spec or other.bulk > 1)
+            if is_alike and other.stage in (Stage.PLANNED, Stage.PENDING) and not other.has_begun:
+                state.release(other, status.reason)
+        submitter.too_large(allocation, refusal)

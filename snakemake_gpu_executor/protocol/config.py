@@ -10,7 +10,7 @@ from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.protocol import codec
 from snakemake_gpu_executor.protocol.messages import Message
 
-PROTOCOL = 1  # raise it with any change to the messages
+PROTOCOL = 2  # raise it with any change to the messages
 
 
 class AgentConfig(Message, frozen=True, omit_defaults=False):

@@ -140,6 +140,7 @@ class Exited(Message, frozen=True):
     usage: dict[str, int | float]
     outputs: dict[str, float]
     launched_tasks: int | None
+    is_out_of_steps: bool = False  # the allocation, so the job's tasks could not start
 
 
 class Crashed(Message, frozen=True):

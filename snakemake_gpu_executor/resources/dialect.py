@@ -43,5 +43,6 @@ class Dialect:
     def gpu_options(self, declared: Declared) -> dict[str, str | None]:
         return {}
 
-    def check(self, request: Request, declared: Declared) -> None:
-        """Refuse what this scheduler cannot give."""
+    def complete(self, request: Request, declared: Declared) -> Request:
+        """With what this scheduler needs to give it. Refuses what it cannot give."""
+        return request

@@ -48,6 +48,7 @@ def parse_request(
     cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off)
     minutes = declared.get("runtime", _minutes)
     options = _options(declared, dialect, extra, request.gpus > 0)
+    is_packed = declared.get("gpu_pack", flag) is not False
     request = replace(
         request,
         cpus_per_task=cpus_per_task or max(threads, 1),
@@ -56,13 +57,14 @@ def parse_request(
         mem_mb_per_cpu=declared.get("mem_mb_per_cpu", amount) or None,
         mem_mb_per_gpu=(declared.get("mem_mb_per_gpu", amount) or None) if request.gpus else None,
         runtime=minutes * 60.0 if minutes else None,
-        pack=declared.get("gpu_pack", flag) is not False and not options.gres and not declared.all("per_job"),
+        pack=is_packed and not declared.all("per_job"),
+        unpacked_by=declared.sources("per_job" if is_packed else "gpu_pack"),
+        names_cpus=bool(cpus_per_task or cpus_per_gpu or threads > 1),
         reruns=declared.get("gpu_reruns", count),
         warning=declared.get("gpu_signal", _warning),
         options=options,
     )
-    dialect.check(request, declared)
-    return request
+    return dialect.complete(request, declared)
 
 
 def near_misses(names: Iterable[str], dialect: Dialect) -> Iterator[tuple[str, str]]:

@@ -24,11 +24,12 @@ class Allocations:
         self._run, self._scheduler, self._environ, self._post = run, run.site.scheduler, environ, post
         self._submitting, self._asking = Errands("submit", run.fail), Errands("ask", run.fail)
         self.connections: dict[int, AgentConnection] = {}
+        self._said: set[str] = set()
 
     def perform(self, action: actions.OnAllocation) -> None:
         match action:
-            case actions.Submit(number, spec):
-                self._submit(number, spec)
+            case actions.Submit(number, spec, alone):
+                self._submit(number, spec, alone or spec)
             case actions.Accepted(number, job_id):
                 self.accepted(number, job_id)
             case actions.Pending(number, reason):
@@ -54,6 +55,10 @@ class Allocations:
         connection = self.connections[number]
         connection.job_id = job_id
         self._run.journal.add(journal.Submitted(number, job_id))
+        for note in self._scheduler.accepted(connection.submission):
+            if note not in self._said:
+                self._said.add(note)
+                self._run.say(note)
         if not self._run.site.terms.embedded:
             self._run.say(f"Allocation {number} requested as job {job_id}: {connection.submission.spec.describe()}.")
 
@@ -75,7 +80,7 @@ class Allocations:
                 True,
             )
 
-    def _submit(self, number: int, spec: AllocationSpec) -> None:
+    def _submit(self, number: int, spec: AllocationSpec, alone: AllocationSpec) -> None:
         run = self._run
         submission = submissions.describe(number, spec, run.folder, run.site, self._environ)
         run.retrying(submissions.prepare, submission, run.folder, run.site)
@@ -88,7 +93,10 @@ class Allocations:
             try:
                 self._post(events.Submitted(number, self._scheduler.submit(submission)))
             except SubmitError as error:
-                self._post(events.Refused(number, error.refusal))
+                refusal = error.refusal
+                with contextlib.suppress(Unavailable):
+                    refusal = self._scheduler.negotiate(submission, alone, refusal)
+                self._post(events.Refused(number, refusal))
             except Unavailable as error:
                 self._post(events.Refused(number, Refusal(Trouble.UNSURE, str(error))))
 

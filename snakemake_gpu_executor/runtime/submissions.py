@@ -16,7 +16,7 @@ from snakemake_gpu_executor.schedulers.scheduler import Submission
 
 def describe(number: int, spec: AllocationSpec, run: RunFolder, site: Site, environ: Mapping[str, str]) -> Submission:
     name = f"{safe_name(site.settings.job_name_prefix)}-{run.name}-{number}"
-    return Submission(name, spec, run.allocation(number), environ)
+    return Submission(name, spec, run.allocation(number), environ, site.scheduler.spelling(spec))
 
 
 def script(submission: Submission, setup: str | None) -> str:
@@ -51,6 +51,6 @@ def prepare(submission: Submission, run: RunFolder, site: Site) -> None:
         orphan_timeout=settings.orphan_timeout,
         overrun_grace=settings.overrun_grace,
         step_timeout=max(settings.agent_timeout, 60),
-        backend_settings=site.backend.agent_settings(),
+        backend_settings={**site.backend.agent_settings(), **submission.spelling},
     )
     config.write(folder.config)

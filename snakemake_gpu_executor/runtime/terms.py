@@ -20,6 +20,7 @@ def from_settings(settings: Settings, jobs: float) -> Terms:
         prices=PRICES[settings.prefer],
         max_allocations=settings.max_allocations,
         max_gpus=settings.max_gpus,
+        max_cpus=settings.max_cpus,
         max_pending=settings.max_pending,
         max_jobs=jobs,
         nodes=settings.nodes,

@@ -127,6 +127,8 @@ class Sandbox:
     def _start_accounting(self, port: int) -> None:
         folder = self.folder
         common = ["--no-defaults", f"--datadir={folder}/db", f"--user={getpass.getuser()}"]
+        # A server that starts deletes the temporary tables that it finds, another sandbox's too.
+        common += [f"--tmpdir={folder}", "--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0"]
         self.run("mariadb-install-db", *common, "--skip-test-db")
         listen = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/db.sock"]
         self._spawn("mariadbd", ["mariadbd", *common, *listen, "--skip-grant-tables"])

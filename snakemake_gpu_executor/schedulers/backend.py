@@ -1,6 +1,7 @@
 """The descriptor of a back end: all that the rest of the plugin may know about one scheduler."""
 
 import abc
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -88,11 +89,13 @@ class Backend(abc.ABC):
         """With their models, if jobs run on this machine."""
         return None
 
-    def profile_lines(self, has_gpus: bool) -> list[str]:
-        """For the profile that `doctor` suggests."""
-        return [
-            "# If your site needs one:",
-            "# default-resources:",
-            f"#   {self.account_resource}: NAME",
-            "#   mem_mb: 0  # or Snakemake would now give most jobs 1000 MB",
+    def profile_lines(self, has_gpus: bool, resources: Mapping[str, str]) -> list[str]:
+        """For the profile that `doctor` suggests, with the resources that the site demands."""
+        lines = ["gpu-gpus-per-node: 1  # raise this to what a node has"] * (not has_gpus)
+        given = {name: json.dumps(repr(value)) for name, value in resources.items()}  # Snakemake evaluates them
+        defaults = [
+            "default-resources:",
+            *(f"  {name}: {value}" for name, value in (given or {self.account_resource: "NAME"}).items()),
+            "  mem_mb: 0  # or Snakemake would now give most jobs 1000 MB",
         ]
+        return lines + (defaults if resources else ["# If your site needs one:", *(f"# {line}" for line in defaults)])

@@ -3,7 +3,6 @@
 A binding may hold the GIL, print, block for minutes or call exit(), so it is never imported here.
 """
 
-import abc
 import json
 import os
 import sys
@@ -13,37 +12,26 @@ from pathlib import Path
 from typing import Any, Self
 
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.scheduling import Refusal, Status
+from snakemake_gpu_executor.model.scheduling import Refusal
 from snakemake_gpu_executor.schedulers.commands import Unavailable
-from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler, Submission, SubmitError, statuses
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler, Submission, SubmitError
 
 
 class ThroughBinding(Scheduler):
     binding: str  # a module that reads a request on its input and writes the answer to the file it is given
-    interpret: Callable[[str, str, str], Status]
     classify: Callable[[str], Refusal]
-
-    @abc.abstractmethod
-    def describe(self, submission: Submission) -> dict[str, object]:
-        """The job for the binding. Raises `SubmitError` for what the API cannot express."""
 
     def checked(self) -> Self:
         self._call({"verb": "check", "version": self.version()}, os.environ)
         return self
 
-    def submit(self, submission: Submission) -> str:
-        reply = self._call({"verb": "submit", "job": self.describe(submission)}, submission.environment)
+    def submit_job(self, job: Mapping[str, object], submission: Submission) -> str:
+        reply = self._call({"verb": "submit", "job": job}, submission.environment)
         if "error" in reply:
             raise SubmitError(self.classify(reply["error"]))
         return str(reply["id"])
 
-    def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
-        return statuses(jobs, self._about("status", jobs), self.interpret)
-
-    def cancel(self, jobs: Sequence[JobRef]) -> None:
-        self._about("cancel", jobs)
-
-    def _about(self, verb: str, jobs: Sequence[JobRef]) -> list[list[str]]:
+    def about(self, verb: str, jobs: Sequence[JobRef]) -> list[list[str]]:
         request = {"verb": verb, "ids": [job.job_id for job in jobs], "names": [job.name for job in jobs]}
         reply = self._call(request, os.environ)
         if "error" in reply:

@@ -1,5 +1,6 @@
 """A back end's half inside an allocation."""
 
+import math
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,8 @@ RANK = "SNAKEMAKE_GPU_RANK"
 
 class Host:
     """This machine alone, whose GPUs the agent splits. Schedulers override what they do better."""
+
+    most_steps = math.inf  # in one allocation
 
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
@@ -43,6 +46,10 @@ class Host:
 
     def is_ending(self) -> bool:
         """Whether the allocation is preempted or lost, for a process that the scheduler has not signalled."""
+        return False
+
+    def is_out_of_steps(self, words: str | None = None) -> bool:
+        """From the words of a step that failed to start, or else by trying one."""
         return False
 
     def step_id(self) -> str:

@@ -26,12 +26,22 @@ class Submission:
     spec: AllocationSpec
     folder: AllocationFolder
     environment: Mapping[str, str] = field(repr=False)
+    spelling: Mapping[str, str] = field(default_factory=dict)  # the back end's own, which its agent gets too
 
 
 class JobRef(NamedTuple):
     name: str
     job_id: str | None = None
     cluster: str | None = None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What it takes to get a request accepted."""
+
+    spelling: Mapping[str, str] = field(default_factory=dict)  # by setting
+    resources: Mapping[str, str] = field(default_factory=dict)  # that rules must have
+    notes: Sequence[str] = ()
 
 
 def statuses(
@@ -72,6 +82,26 @@ class Scheduler(abc.ABC):
 
     @abc.abstractmethod
     def cancel(self, jobs: Sequence[JobRef]) -> None: ...
+
+    def spelling(self, spec: AllocationSpec) -> Mapping[str, str]:
+        """How the site wants this written, as far as is known."""
+        return {}
+
+    def negotiate(self, submission: Submission, alone: AllocationSpec, refusal: Refusal) -> Refusal:
+        """Looks for another spelling. `alone` is what one of the allocation's jobs would ask for."""
+        return refusal
+
+    def accepted(self, submission: Submission) -> list[str]:
+        """What the user should know of the spelling that has worked."""
+        return []
+
+    def try_out(self, spec: AllocationSpec) -> "Findings":
+        """Without submitting anything."""
+        return Findings()
+
+    def free_gpus(self) -> Mapping[str, int]:
+        """By node, for people: it is out of date at once."""
+        return {}
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         """The environment without what would mislead the scheduler, such as an outer job's variables."""

@@ -1,6 +1,6 @@
 """The flags that name back ends, or that only one has. Every Snakemake start imports this, so it stays light."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from snakemake_gpu_executor.model.settings import Settings, choice, option, switch
 
@@ -27,3 +27,14 @@ class SchedulerSettings(Settings):
     )
     lsf_cpus_per_node: int | None = option(int, "N", "Slots of a host, if LSF does not say.")
     lsf_mem_per_node: int | None = option(int, "MB", "Memory of a host, if LSF does not say.")
+
+    _: KW_ONLY
+    slurm_memory: str | None = choice("mem|mem-per-cpu|none", "The option for memory. Unset: what the site accepts.")
+    slurm_gpus: str | None = choice("gres|gpus|none", "The option for GPUs. Unset: what the site accepts.")
+    slurm_model: str | None = choice(
+        "declared|always|never", "When a request names its GPUs' model. Unset: what the site accepts."
+    )
+    slurm_routing: str | None = choice(
+        "plugin|site", "Who names the partition if a rule does not. Unset: what the site accepts."
+    )
+    slurm_time: str | None = choice("given|none", "Whether a request has --time. Unset: what the site accepts.")

@@ -1,6 +1,5 @@
 """Jobs of several tasks."""
 
-
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Node

@@ -25,7 +25,7 @@ def test_a_submission_has_the_documented_form(lsf):
     assert submitted == {
         "-rn": True,
         "-n": "4",
-        "-R": ["select[(hname!='n1') && (mem>100)] span[hosts=1] rusage[mem=33168]"],
+        "-R": ["select[(hname!='n1') && (mem>100)] span[hosts=1] rusage[mem=33168/host]"],
         "-gpu": "num=2/host:j_exclusive=yes:mode=shared:aff=no:gmem=20000M:gmodel=NVIDIAA100_SXM4_80GB",
         "-W": "4",
         "-q": "long",
@@ -49,6 +49,7 @@ def test_memory_follows_lsf_conf(lsf):
     project.run()
     assert (options(project)["-R"], options(project)["-M"]) == (["span[hosts=1] rusage[mem=8.1]"], "33")
     assert project.site.jobs()[0]["gpus"] == 2
+    assert {job.env["TEST_MEMORY_LIMIT"] for job in project.seen()} == {str(33 * 1024)}
 
 
 def test_jobs_that_differ_in_gpu_options_do_not_share(lsf):

@@ -31,8 +31,31 @@ DEFAULTS = {
     "describes_itself": True,
     "blaunch_sets_devices": True,
     "down": False,
+    "slots": None,  # bhosts' MAX, if it is not the number of CPUs
+    "groups": {},  # of hosts, which bhosts condenses without -X
+    "queue_hosts": {},  # each queue's HOSTS line
+    "gpu_mode": "shared",  # of a request that names none
+    "knows_scopes": True,  # as in mem=N/host
+    "strict_esub": False,  # the same memory in select[], rusage[] and -M
+    "default_mem_limit": None,
+    "quotas": {},  # for the user: ngpus_physical, SLOTS, MEM, JOBS
+    "shows_quotas": True,
+    "most_pending": None,
 }
 TERMINATE_INTERVAL = 2
+
+
+def _over_quota(job, state):
+    jobs = [job, *(other for other in state["jobs"].values() if other["stat"] in lsf_state.ACTIVE)]
+    reasons = {
+        "JOBS": "JOBS limit defined for the user or user group has been reached",
+        "SLOTS": "User has reached the per-user job slot limit of the queue",
+        "MEM": "Resource limit defined on user or user group has been reached",
+        "ngpus_physical": "Resource (ngpus_physical) limit defined on user or user group has been reached",
+    }
+    return next(
+        (reasons[name] for name, most in state["site"]["quotas"].items() if lsf_state.use(name, jobs) > most), ""
+    )
 
 
 class StandIn:
@@ -40,9 +63,9 @@ class StandIn:
         self.folder = folder
         (folder / "bin").mkdir(parents=True)
         (folder / "lsf.conf").write_text(f"LSB_GPU_NEW_SYNTAX=extend\n{conf}\n")
-        state = {"site": DEFAULTS | site, "jobs": {}, "environments": {}, "calls": []}
+        state = {"site": DEFAULTS | site | {"conf": conf}, "jobs": {}, "environments": {}, "calls": []}
         (folder / "queue.json").write_text(json.dumps(state))
-        for name in ("bsub", "bjobs", "bkill", "blaunch", "lshosts", "bqueues", "bhosts", "lsid"):
+        for name in ("bsub", "bjobs", "bkill", "blaunch", "lshosts", "bqueues", "bhosts", "blimits", "lsid"):
             command = shlex.join([sys.executable, "-S", str(SITE / "lsf_commands.py"), name])
             (folder / "bin" / name).write_text(f'#!/bin/bash\nexec {command} "$@"\n')
             (folder / "bin" / name).chmod(0o755)
@@ -84,6 +107,9 @@ class StandIn:
 
     def _try_to_start(self, job, state):
         site, held = state["site"], {}
+        if reason := _over_quota(job, state):
+            job["reason"] = reason
+            return
         for number, host in enumerate(site["hosts"]):
             others = [j for j in state["jobs"].values() if j["stat"] in lsf_state.ACTIVE and host in j["held"]]
             # Opaque names, different on each host, so that using another host's list shows.
@@ -92,7 +118,8 @@ class StandIn:
             exclusive = [j for j in others if "excl" in j["options"].get("-gpu", "excl").replace("j_exclusive=no", "")]
             free = [gpu for gpu in gpus if all(gpu not in other["held"][host] for other in exclusive)]
             fits = all(
-                sum(j[key] for j in (job, *others)) <= most for key, most in (("slots", site["cpus"]), ("mem", 60000))
+                sum(j[key] for j in (job, *others)) <= most
+                for key, most in (("slots", site["slots"] or site["cpus"]), ("mem", 60000))
             )
             if fits and len(free) >= job["gpus"] and host not in job["excluded"] and len(held) < job["hosts"]:
                 held[host] = free[: job["gpus"]]
@@ -104,6 +131,8 @@ class StandIn:
             "LSB_JOBID": job["id"],
             "LSB_MCPU_HOSTS": " ".join(f"{host} {job['slots']}" for host in held),
             "STAND_IN_HOST": first,
+            "TEST_GPU_MODE": job["gpu_mode"],
+            "TEST_MEMORY_LIMIT": str(job["mem_limit"]),
             "STAND_IN_JOB": f"{self.folder} {job['id']}",
         }
         if job["gpus"]:

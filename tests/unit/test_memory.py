@@ -5,6 +5,7 @@ import pytest
 from snakemake_gpu_executor.model.job import Fingerprint
 from snakemake_gpu_executor.runtime import earlier_runs as stored
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
+from snakemake_gpu_executor.schedulers.remembered import Remembered
 from tests.harness import ROOT
 from tests.unit.virtual import DAY, HOUR, Task, plain, run
 
@@ -66,3 +67,18 @@ def test_runtimes_that_are_wrong_for_unseen_reasons_cut_nothing_off():
     assert trace.cut_off == 0
     assert trace.wall < 1.1 * plain(tasks, site).wall
     assert trace.billed < 1.1 * trace.used
+
+
+def test_spellings_last_a_week_and_a_later_releases_file_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (stored := tmp_path / "snakemake-gpu/spellings.json").parent.mkdir()
+    stored.write_bytes((ROOT / "tests/memories/spellings-format-1.json").read_bytes())
+    site = "c 6817 2026-01-05T08:00:00 gpu"
+    for days, spelling in ((6, {"memory": "mem-per-cpu", "gpus": "gpus"}), (8, {})):
+        monkeypatch.setattr("time.time", lambda days=days: 1767600000.0 + days * 86400)
+        assert Remembered().of(site) == spelling
+    for text, spelling in (("{torn", {"time": "none"}), ('{"format": 2, "sites": []}', {})):
+        stored.write_text(text)
+        Remembered().keep(site, {"time": "none"})
+        assert Remembered().of(site) == spelling
+    assert stored.read_text() == text

@@ -16,7 +16,7 @@ from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.lsf import states as lsf_states
 from snakemake_gpu_executor.schedulers.slurm import states as slurm_states
-from snakemake_gpu_executor.schedulers.slurm.host import parse_grant
+from snakemake_gpu_executor.schedulers.slurm.grant import parse_grant
 from snakemake_gpu_executor.schedulers.slurm.text import is_srun_step
 
 

@@ -11,7 +11,8 @@ from snakemake_gpu_executor.model.scheduling import GrantedNode
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
 from snakemake_gpu_executor.model.terms import Terms
-from snakemake_gpu_executor.policy.fitting import WORKER_MB, fit
+from snakemake_gpu_executor.policy.fitting import fit
+from snakemake_gpu_executor.policy.shaping import WORKER_MB
 
 NODE = Size(8, 32, 128000)
 KIND = NodeKind(frozenset({"a", "b", "c"}), NODE.cpus, NODE.mem_mb, (("a100", NODE.gpus),))

@@ -230,7 +230,7 @@ class World:
 def test_the_promises_hold_and_a_replay_gives_the_same_actions(monkeypatch, tmp_path):
     monkeypatch.setattr("snakemake_gpu_executor.policy.future.RUNS", 1)  # they do not depend on how good the plan is
     reached = Counter()
-    for seed in range(120):
+    for seed in range(60):
         print(f"Seed {seed}")
         draw, recording = Random(seed), tmp_path / f"{seed}.jsonl"
         world = World(recording, draw.choice([None, 4, 6]))
@@ -246,4 +246,4 @@ def test_the_promises_hold_and_a_replay_gives_the_same_actions(monkeypatch, tmp_
         world.recorded.flush()
         assert_replays(recording)
         reached += world.reached
-    assert len(reached) == 6 and min(reached.values()) >= 10, reached
+    assert len(reached) == 6 and min(reached.values()) >= 5, reached

@@ -4,10 +4,13 @@ import pytest
 
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.model.terms import Terms
+from snakemake_gpu_executor.policy.fitting import fit
 from snakemake_gpu_executor.resources.parse import near_misses, parse_request
 from snakemake_gpu_executor.schedulers import registry
 from snakemake_gpu_executor.schedulers.lsf.dialect import LsfDialect
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
+from tests.unit.scripted import PARTITION
 
 
 def dialect(backend):
@@ -44,7 +47,7 @@ def test_spellings_of_two_gpus(resources):
     "extra", ["-gpu num=2", "-gpu 'num=2/host'", '-R "rusage[ngpus_physical=2]"', "-R rusage[ngpus_physical=2]"]
 )
 def test_lsf_spellings_of_two_gpus(extra):
-    assert parse("lsf", lsf_extra=extra) == Request(gpus=2, nodes=1)
+    assert parse("lsf", lsf_extra=extra) == Request(gpus=2, nodes=1, names_cpus=False)
 
 
 @pytest.mark.parametrize(
@@ -123,12 +126,15 @@ def test_what_the_scheduler_decides_per_allocation():
         ({"slurm_extra": "--tmp 10G"}, ()),
         ({"backend": "lsf", "lsf_extra": "-R rusage[matlab=1]"}, ()),
         ({"backend": "lsf", "lsf_extra": "-M 8000"}, ()),
+        ({"backend": "lsf", "lsf_extra": "-M8000"}, ()),
         ({"gpu_pack": False}, ()),
     ],
 )
 def test_what_is_per_job_by_nature_keeps_the_job_unpacked(resources, gres):
     request = parse(**resources)
-    assert (request.pack, request.options.gres) == (False, gres)
+    nodeset, _ = fit(request, [PARTITION], Terms())
+    assert (nodeset.solo, nodeset.options.gres) == (True, gres)
+    assert (gres or [name for name in resources if name != "backend"])[0] in nodeset.why_solo
 
 
 def test_the_official_lsf_plugins_resources():
@@ -196,3 +202,28 @@ def test_near_misses():
         near_misses(["gpu_per_task", "GPUs", "ngpus", "gpus", "disk_mb", "api_calls", "tmpdir"], dialect("local"))
     )
     assert found == {"gpu_per_task": "gpus_per_task", "GPUs": "gpus", "ngpus": "gpus"}
+
+
+@pytest.mark.parametrize(
+    ("attached", "apart"),
+    [
+        ("-qgpu -Pp1 -W30 -n4", "-q gpu -P p1 -W 30 -n 4"),
+        ('-R"rusage[mem=4000]" -gpu"num=2"', "-R rusage[mem=4000] -gpu num=2"),
+        ("-n 4,8 -R span[hosts=-1]", "-n 4"),
+        ("-n4,8", "-n 4"),
+    ],
+)
+def test_lsf_values_may_be_attached(attached, apart):
+    assert parse("lsf", lsf_extra=attached) == parse("lsf", lsf_extra=apart) != parse("lsf")
+
+
+def test_lsf_options_that_only_begin_alike_are_passed_on():
+    words = ("-We", "10", "-nnodes", "2", "-Jd", "text", "-outdir", "/x", "-ext", "y", "-network", "z")
+    assert parse("lsf", lsf_extra=" ".join(words)).options.extra == words
+    with pytest.raises(GpuError, match="cannot hold -o"):
+        parse("lsf", lsf_extra="-ologs/%J.out")
+
+
+def test_only_a_rule_that_says_nothing_of_cpus_leaves_them_to_the_site():
+    given = [{}, {"threads": 2}, {"cpus_per_task": 1}, {"cpus_per_gpu": 1}, {"slurm_extra": "-c1"}]
+    assert [parse(gpus=1, **resources).names_cpus for resources in given] == [False, True, True, True, True]

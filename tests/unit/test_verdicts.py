@@ -78,7 +78,7 @@ def test_what_was_planned_small_during_an_outage_is_planned_anew(site):
 
 def test_a_request_that_turns_out_hours_later_never_to_start_is_not_repeated_for_ever(site):
     site.add_jobs(1)
-    for _ in range(4):
+    for _ in range(3):  # with less memory, and with less time
         (number,) = site.wait(2 * HOUR).pending()
         site.statuses[number] = Status(str(number), Phase.PENDING, "BadConstraints", Obstacle.NEVER)
     assert site.wait(60).done(Reject)

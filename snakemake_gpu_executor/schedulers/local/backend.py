@@ -1,6 +1,7 @@
 import os
 import re
 import socket
+from collections.abc import Mapping
 from dataclasses import replace
 
 import psutil
@@ -40,7 +41,8 @@ class Local(Backend):
         tokens = self._devices()[: self.settings.max_gpus]
         granted_mb = self._within.current_allocation().nodes[0].mem_mb if self._within else 0
         memory = granted_mb or psutil.virtual_memory().total >> 20
-        size = Size(len(tokens), max(len(os.sched_getaffinity(0)), cores), memory)
+        cpus = max(len(os.sched_getaffinity(0)), cores)
+        size = Size(len(tokens), min(cpus, self.settings.max_cpus or cpus), memory)
         # Nothing enforces memory here, so a job that declares none is counted for next to none.
         partition = as_partition([GrantedNode(socket.gethostname(), size)], default_mem_per_node=1)
         return Embedded(partition, "this machine", tokens, size)
@@ -48,7 +50,7 @@ class Local(Backend):
     def gpus_here(self) -> dict[str, str]:
         return devices.detect()
 
-    def profile_lines(self, has_gpus: bool) -> list[str]:
+    def profile_lines(self, has_gpus: bool, resources: Mapping[str, str]) -> list[str]:
         return []
 
     def _devices(self) -> list[str]:

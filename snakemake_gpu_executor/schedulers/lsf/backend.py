@@ -8,7 +8,7 @@ from snakemake_gpu_executor.schedulers.lsf.api import LsfApi
 from snakemake_gpu_executor.schedulers.lsf.cli import LsfCli
 from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
 from snakemake_gpu_executor.schedulers.lsf.dialect import LsfDialect
-from snakemake_gpu_executor.schedulers.lsf.site import HostShape
+from snakemake_gpu_executor.schedulers.lsf.hosts import HostShape
 from snakemake_gpu_executor.schedulers.scheduler import Scheduler
 
 
@@ -44,8 +44,3 @@ class Lsf(Backend):
 
     def agent_settings(self) -> dict[str, str]:
         return {"remote_devices": self.settings.lsf_remote_devices}
-
-    def profile_lines(self, has_gpus: bool) -> list[str]:
-        return ["gpu-gpus-per-node: 4  # set this to what a host has"] * (not has_gpus) + super().profile_lines(
-            has_gpus
-        )

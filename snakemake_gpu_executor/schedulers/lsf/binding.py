@@ -1,5 +1,6 @@
 """Answers one request through pythonlsf. See `schedulers.bindings`."""
 
+import getpass
 import json
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ _REASONS = {
 }  # fmt: skip
 _NO_JOB, _JOB_FINISHED, _LIBRARY_FAILED, _TIMED_OUT = 1, 4, 53, 63
 _EXCLUSIVE = "3"
+_MAIN_REASON = 1  # higher levels add those of hosts that the job could never get
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +36,26 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     for job_id, *_ in rows if request["verb"] == "cancel" else ():
         if lsf.lsb_signaljob(int(job_id), 9) < 0 and lsf.get_lsb_errno() not in (_NO_JOB, _JOB_FINISHED):
             return {"error": lsf.get_lsb_sysmsg()}
-    return {"rows": rows}
+    reasons = _pending_reasons(lsf) if request["verb"] == "status" and any(row[1] == "PEND" for row in rows) else {}
+    return {"rows": [(job_id, state, reason or reasons.get(job_id, ""), name) for job_id, state, reason, name in rows]}
+
+
+def _pending_reasons(lsf: Any) -> dict[str, str]:
+    """Only the extended listing has them, and older builds lack that."""
+    if not hasattr(lsf, "lsb_pendreason_ex"):
+        return {}
+    query, reasons = lsf.jobInfoReq(), {}
+    query.jobId, query.options, query.reasonLevel = 0, lsf.ALL_JOB, _MAIN_REASON
+    query.userName, query.sourceClusterName = getpass.getuser(), lsf.ls_getclustername()
+    listing = lsf.lsb_openjobinfo_req(query)
+    if listing is None or listing.jobInfoHead is None:
+        return {}
+    more = lsf.new_intp()
+    while (job := lsf.lsb_readjobinfo_cond(more, listing)) is not None:
+        if job.status & lsf.JOB_STAT_PEND:
+            reasons[str(job.jobId)] = lsf.lsb_pendreason_ex(_MAIN_REASON, job, listing.jobInfoHead, job.clusterId) or ""
+    lsf.lsb_closejobinfo()
+    return reasons
 
 
 def _submit(lsf: Any, job: dict[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,8 @@ REFUSED = {
     "-r": OWN_RERUNS, "-Q": OWN_RERUNS, "-wa": OWN_SIGNAL, "-wt": OWN_SIGNAL,
     "-cwd": OWN_SETTING, "-env": OWN_SETTING,
 }  # fmt: skip
+# As in -qgpu. Other options begin alike (-We, -nnodes, -Jd, -outdir, -env), so some values must look like one.
+_ATTACHED = re.compile(r"(-(?:[qPMR]|gpu|[Wn](?=\d)|J(?!d$)|(?:oo|eo|[oei])(?=.*[./%])))(.+)", re.DOTALL)
 GPU_KEYS = ("mode", "mps", "j_exclusive", "gvendor", "glink", "gtile", "aff", "block", "gpack", "mig")
 SPELLINGS = COMMON | {
     "lsf_queue": "partition", "lsf_project": "account", "lsf_extra": EXTRA, "gpu_manufacturer": "vendor",
@@ -53,7 +55,7 @@ class LsfDialect(Dialect):
 
     def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> list[str]:
         passed: list[str] = []
-        words = split_words(spelling)
+        words = (part for word in split_words(spelling) for part in _detached(word))
         for word in words:
             if word in REFUSED and submitted:
                 raise spelling.error(f"cannot hold {word}: {REFUSED[word]}. Remove that option.")
@@ -61,6 +63,8 @@ class LsfDialect(Dialect):
                 given = replace(spelling, value=clean(value_of(word, words, spelling)))
                 if word == "-gpu":
                     _add_gpu(declared, given)
+                elif word == "-n":  # of a range, the job can do with the least
+                    declared.add(RESOURCES[word], replace(given, value=given.value.partition(",")[0].strip()))
                 elif word != "-R":
                     declared.add(RESOURCES[word], given)
                 elif rest := _strip_requirement(declared, given):
@@ -88,13 +92,23 @@ class LsfDialect(Dialect):
         options["gvendor"] = options["gvendor"] or declared.get("vendor", lambda given: single_name(given).lower())
         return options
 
-    def check(self, request: Request, declared: Declared) -> None:
-        gpu_options = dict(request.options.gpu_options)
-        if request.fraction and gpu_options.get("mode") == "exclusive_process" and gpu_options.get("mps", "no") == "no":
+    def complete(self, request: Request, declared: Declared) -> Request:
+        options = request.options
+        given = dict(options.gpu_options)
+        if not request.fraction or given.get("mps", "no") != "no" or given.get("mode") == "shared":
+            return request
+        if "mode" in given:
             raise GpuError(
                 f"{declared.sources('gpus')} shares a GPU, but {declared.sources('lsf_gpu_mode')} admits one "
                 'process on it. Use mode "shared", or add lsf_gpu_mps="yes".'
             )
+        # LSF would take the queue's mode, which may admit one process.
+        return replace(request, options=replace(options, gpu_options=(("mode", "shared"), *options.gpu_options)))
+
+
+def _detached(word: str) -> tuple[str, ...]:
+    match = _ATTACHED.fullmatch(word)
+    return (match[1], match[2]) if match else (word,)
 
 
 def _read_slots(declared: Declared, slots: int) -> bool:
@@ -147,7 +161,8 @@ def _strip_requirement(declared: Declared, spelling: Spelling) -> str:
             elif (section[1], key) == ("span", "ptile"):
                 declared.add("ptile", given)
             elif (section[1], key) == ("span", "hosts"):
-                declared.add("one_host", given)
+                if value.strip() != "-1":  # which only lifts the queue's own span
+                    declared.add("one_host", given)
             elif not _add_gpu_key(declared, key, given):
                 kept.append(item.strip())
                 declared.add("per_job", given)

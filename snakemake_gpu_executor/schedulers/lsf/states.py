@@ -21,18 +21,29 @@ _ENDINGS = {
 }
 _TROUBLES = {
     Trouble.QUEUE_FULL: r"threshold reached|pending job.* limit",
-    Trouble.WRONG_OPTIONS: r"No such queue|cannot use the queue|project|Invalid model|illegal option|non-LSF host"
-    r"|Bad (job name|resource requirement)|Error in \w+ section|duplicate section|Invalid GPU requirement",
+    Trouble.WRONG_OPTIONS: r"No such queue|cannot use the queue|Invalid model|illegal option|non-LSF host"
+    r"|project\b[^.]* required"
+    r"|Bad (job name|resource requirement|project)|Error in \w+ section|duplicate section|Invalid GPU requirement",
     Trouble.TOO_LARGE: r"Cannot exceed|Too many (tasks|processors)|GPU num not valid|not enough|not satisfied",
 }
+# A job may have a reason for each host, and the first of these that any of them matches counts.
+_OBSTACLES = {
+    Obstacle.JOB_LIMIT: r"JOBS limit defined|job group has reached|running jobs for SLA",
+    Obstacle.LIMIT: r"limit defined|has reached .*slot limit|per-(user|CPU|host) job slot|has not enough job slots",
+    Obstacle.BUSY: r"not satisfied|Not enough|slot limit reached",
+}
+_MAY_BE_MEMORY = re.compile(r"\(mem\) limit|Resource: mem\b|Resource limit defined(?!.*Resource: )")
+FINAL = re.compile(r"denied|illegal option|[Uu]sage|No such|No .* found|Bad host|not a|Please wait|not responding")
+BAD_SYNTAX = re.compile(r"Error in rusage section|Bad resource requirement")
 UNREACHABLE = re.compile(r"Please wait|not responding|Cannot connect|LSF is down|Failed in an LSF library|[Tt]ime.?out")
 
 
 def status(job_id: str, state: str, reason: str) -> Status:
     phase = PHASES.get(state, Phase.RUNNING)
     if phase is Phase.PENDING:
-        is_busy = re.search(r"not satisfied|Not enough|slot limit reached", reason)
-        return Status(job_id, phase, reason or state, Obstacle.BUSY if is_busy else Obstacle.OTHER)
+        found = (obstacle for obstacle, words in _OBSTACLES.items() if re.search(words, reason, re.IGNORECASE))
+        excess = Excess.MEMORY if _MAY_BE_MEMORY.search(reason) else Excess.UNCLEAR
+        return Status(job_id, phase, " ".join(reason.split()) or state, next(found, Obstacle.OTHER), excess=excess)
     term = next(iter(re.findall(r"TERM_[A-Z_]+", reason)), "")
     words = f"{term}, {_ENDINGS[term]}" if term in _ENDINGS else f"{state} {reason}".strip()
     taken_away = state == "ZOMBI" or any(by in term for by in ("OWNER", "ADMIN", "PREEMPT"))
@@ -42,5 +53,6 @@ def status(job_id: str, state: str, reason: str) -> Status:
 def refusal(words: str) -> Refusal:
     if UNREACHABLE.search(words) and not re.search("not submitted|rejected", words):
         return Refusal(Trouble.UNSURE, words)
-    excess = Excess.TIME if re.search("RUNLIMIT|wall", words, re.IGNORECASE) else Excess.UNCLEAR
+    limit = re.search(r"(RUN|MEM)LIMIT: Cannot exceed", words)
+    excess = {"RUN": Excess.TIME, "MEM": Excess.MEMORY}[limit[1]] if limit else Excess.UNCLEAR
     return Refusal(trouble_in(words, _TROUBLES), words, excess)

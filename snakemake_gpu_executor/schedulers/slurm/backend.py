@@ -1,6 +1,7 @@
 import os
 import shutil
 from dataclasses import replace
+from functools import cached_property
 
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import SubmitOptions
@@ -13,6 +14,7 @@ from snakemake_gpu_executor.schedulers.slurm import text
 from snakemake_gpu_executor.schedulers.slurm.api import SlurmApi
 from snakemake_gpu_executor.schedulers.slurm.cli import SlurmCli
 from snakemake_gpu_executor.schedulers.slurm.dialect import SlurmDialect
+from snakemake_gpu_executor.schedulers.slurm.forms import pins
 
 OFFICIAL_PLUGIN = OfficialPlugin(
     module="snakemake_executor_plugin_slurm",
@@ -37,6 +39,10 @@ class Slurm(Backend):
     launchers = ("srun",)
     partition_resource = "slurm_partition"
     account_resource = "slurm_account"
+    without_gpus = (
+        "Slurm shows no node with GPUs. If it hides its nodes (PrivateData) or does not count their GPUs, say how "
+        "many a node has with --gpu-gpus-per-node."
+    )
     knows_granted_models = True
     official_plugin = OFFICIAL_PLUGIN
 
@@ -44,15 +50,27 @@ class Slurm(Backend):
         return "sbatch is on the PATH" if shutil.which("sbatch") and _is_configured() else None
 
     def client(self) -> Scheduler:
-        return SlurmApi().checked() if self.settings.client == "api" else SlurmCli()
+        return SlurmApi(self.settings).checked() if self.settings.client == "api" else SlurmCli(self.settings)
 
     def dialect(self) -> Dialect:
         return SlurmDialect(self.default_options())
 
+    @cached_property
+    def _reader(self) -> SlurmCli:
+        return SlurmCli(self.settings)
+
+    def agent_settings(self) -> dict[str, str]:
+        """A submission brings its own spelling. For a job that is already there, the settings must do."""
+        if not self.settings.current_allocation:
+            return {}
+        site, count = self._reader.site(None)[0], self.settings.gpus_per_node
+        uncounted = {"gpus": "none", "gpus_per_node": str(count)} if count and not site.counts_gpus else {}
+        return site.for_agents() | pins(self.settings) | uncounted
+
     def current_allocation(self) -> Partition:
         granted = super().current_allocation()
         held = {name for kind in granted.nodes for name in kind.names}
-        kinds = (kind for partition in SlurmCli().partitions(SubmitOptions()) for kind in partition.nodes)
+        kinds = (kind for partition in self._reader.partitions(SubmitOptions()) for kind in partition.nodes)
         threads = max((kind.threads_per_core for kind in kinds if kind.names & held), default=1)
         return replace(granted, nodes=tuple(replace(kind, threads_per_core=threads) for kind in granted.nodes))
 

@@ -18,17 +18,24 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
         if request["verb"] == "submit":
             return {"id": pyslurm.JobSubmitDescription(environment=dict(os.environ), **request["job"]).submit()}
-        ours = [
-            job
-            for job in pyslurm.Jobs.load().values()
-            if job.user_id == os.getuid() and (str(job.id) in request["ids"] or job.name in request["names"])
-        ]
+        loaded = (_load(pyslurm, int(job_id)) for job_id in request["ids"])
+        ours = [job for job in loaded if job and job.user_id == os.getuid()]
         if request["verb"] == "cancel":
             for job in ours:
                 job.cancel()
-        return {"rows": [(str(job.id), job.state, job.state_reason or "", job.name) for job in ours]}
+        rows = ((job.id, job.state, job.state_reason, job.account, job.qos, job.name) for job in ours)
+        return {"rows": [[str(cell or "") for cell in row] for row in rows]}
     except (pyslurm.RPCError, ValueError, TypeError) as error:
         return {"error": str(error)}
+
+
+def _load(pyslurm: Any, job_id: int) -> Any:
+    try:
+        return pyslurm.Job.load(job_id)
+    except pyslurm.RPCError as error:
+        if "Invalid job id" in str(error):
+            return None
+        raise
 
 
 def _check(pyslurm: Any, slurm_version: str) -> dict[str, Any]:

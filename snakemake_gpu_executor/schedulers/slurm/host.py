@@ -1,38 +1,59 @@
 """Inside a Slurm allocation: what was granted, and srun command lines that take exactly a share."""
 
+import contextlib
 import itertools
+import math
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from snakemake_gpu_executor.model import hostlist, units
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.host import Host
 from snakemake_gpu_executor.schedulers.slurm import text
-
-
-def parse_grant(job_id: str, shown: str) -> Grant:
-    """Read `scontrol -dd show job`, which has a line for each group of like nodes."""
-    nodes = []
-    for group in (text.fields(line) for line in shown.splitlines() if line.lstrip().startswith("Nodes=")):
-        gpus = text.gpus(group.get("GRES", ""))
-        size = Size(sum(count for _, count in gpus), text.range_size(group["CPU_IDs"]), int(group["Mem"]))
-        model = (gpus[0][0] or None) if len(gpus) == 1 else None
-        nodes += [GrantedNode(name, size, model) for name in hostlist.expand(group["Nodes"])]
-    job = text.fields(shown)
-    # scontrol counts by this node's clock, which may lag behind the controller's.
-    elapsed = 0 if job["RunTime"] == "INVALID" else units.clock_seconds(job["RunTime"])
-    return Grant(job_id, tuple(nodes), units.clock_seconds(job["TimeLimit"]) - elapsed)
+from snakemake_gpu_executor.schedulers.slurm.grant import from_variables, parse_grant
+from snakemake_gpu_executor.schedulers.slurm.spelling import Spelling, typed
 
 
 class SlurmHost(Host):
-    def granted(self) -> tuple[Grant, None]:
-        return parse_grant(os.environ["SLURM_JOB_ID"], self._show_job()), None
+    def __init__(self, config: AgentConfig) -> None:
+        super().__init__(config)
+        self._spelling = Spelling.read(config.backend_settings)
+        self._form = self._spelling.form
+        self.most_steps = float(config.backend_settings.get("most_steps", math.inf))
+
+    def granted(self) -> tuple[Grant, dict[str, list[str]] | None]:
+        asked = self.config.size
+        if self.config.backend_settings.get("nodes") == "hidden":
+            counted = asked._replace(gpus=0) if asked and self._form.gpus == "none" else asked
+            grant = from_variables(os.environ, self._show_job(), counted or Size(), self.config.gpu_model)
+        else:
+            grant = parse_grant(os.environ["SLURM_JOB_ID"], self._show_job("-dd"))
+        tokens = self._uncounted_gpus() if self._form.gpus == "none" else None
+        # Memory for each CPU is rounded, and the site's default is not ours to divide. Shares are of what was asked.
+        least = Size(len(tokens or ()), 0, asked.mem_mb if asked and self._form.memory != "mem" else 0)
+        model = None if tokens is None else self.config.gpu_model
+        nodes = tuple(GrantedNode(n.name, n.size.at_least(least), n.gpu_model or model) for n in grant.nodes)
+        return replace(grant, nodes=nodes), None if tokens is None else {node.name: tokens for node in nodes}
+
+    def _uncounted_gpus(self) -> list[str]:
+        """This node's, which the others are taken to have too. With no tool to look, the setting is believed."""
+        count = self.config.size.gpus if self.config.size else int(self.config.backend_settings.get("gpus_per_node", 0))
+        found = devices.visible(os.environ) or list(devices.detect()) if count else []
+        return found[:count] if found or shutil.which("nvidia-smi") else [str(index) for index in range(count)]
+
+    def is_out_of_steps(self, words: str | None = None) -> bool:
+        if words is None:
+            trial = ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--job-name=count", *self._gpu_options(0), "true"]
+            with contextlib.suppress(Unavailable):
+                words = Commands().run(trial, self.step_environment(os.environ)).err
+        return "Step limit reached" in (words or "")
 
     def is_ending(self) -> bool:
         try:
@@ -41,15 +62,17 @@ class SlurmHost(Host):
             return False
         return job.get("PreemptTime", "None") != "None" or job["JobState"] != "RUNNING"
 
-    def _show_job(self) -> str:
-        argv = ["scontrol", "-dd", "show", "job", os.environ["SLURM_JOB_ID"]]
+    def _show_job(self, *options: str) -> str:
+        argv = ["scontrol", *options, "show", "job", os.environ["SLURM_JOB_ID"]]
         shown = Commands().run(argv, self.step_environment(os.environ)).checked()
         if "JobState=" not in shown:
             raise Unavailable(f"scontrol did not show the job: {shown.strip() or 'it answered with nothing'}")
         return shown
 
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return text.without_slurm(environ, keep=("SLURM_JOB_ID",))
+        # Where no memory may be asked for, a step gets the site's default for its CPUs, as a plain job would.
+        inherited = ["SLURM_MEM_PER_CPU"] * (self._form.memory == "none")
+        return text.without_slurm(environ, keep=("SLURM_JOB_ID", *inherited))
 
     def launcher_command(self, part: Part, name: str) -> list[str]:
         """Outside any step if possible: preemption sends TERM to all in one, and srun then kills its tasks."""
@@ -60,9 +83,10 @@ class SlurmHost(Host):
         return ["srun", f"--job-name={name}", "--mpi=none", *placed]
 
     def _placed(self, parts: Sequence[Part], cpus_per_task: int, overlap: bool = False) -> list[str]:
-        """Options for like parts. --gres counts per node; a step's --gpus would be split greedily."""
+        """Options for like parts. GPUs are counted for each node, since a total would be split greedily."""
         first, tasks = parts[0], sum(part.tasks for part in parts)
-        gres = [] if overlap else [f"gpu:{first.gpus}"] * (first.gpus > 0) + list(self.config.other_gres)
+        gpus = self._gpu_options(0) if overlap else self._gpu_options(first.gpus, len(parts), self.config.other_gres)
+        memory = self._memory(first, first.tasks * cpus_per_task)
         return [
             "--exact",
             *["--overlap"] * overlap,
@@ -71,9 +95,27 @@ class SlurmHost(Host):
             *[f"--ntasks-per-node={first.tasks}"] * (len(parts) > 1),
             f"--nodelist={','.join(part.node for part in parts)}",
             f"--cpus-per-task={cpus_per_task}",
-            *[f"--mem={first.mem_mb}M"] * (first.mem_mb > 0),
-            f"--gres={','.join(gres) or 'none'}",
+            *[f"--{self._form.memory}={memory}M"] * (memory > 0),
+            *gpus,
         ]
+
+    def _gpu_options(self, count: int, nodes: int = 1, others: Sequence[str] = ()) -> list[str]:
+        """A step that names no GPUs would take them all. One that names a model needs an allocation that does."""
+        model = (self._spelling.model or self.config.gpu_model) if self._form.model == "always" and count else None
+        if self._form.gpus == "gres":
+            return [f"--gres={','.join([f'gpu:{typed(model, count)}'] * (count > 0) + list(others)) or 'none'}"]
+        option = "--gpus-per-node" if nodes > 1 and count else "--gpus"
+        gres = [f"--gres={','.join(others)}"] * bool(others)
+        return [f"{option}={typed(model, count)}"] * (self._form.gpus == "gpus") + gres
+
+    def _memory(self, part: Part, cpus: int) -> int:
+        """The number for the site's option, or 0 for none."""
+        if self._form.memory != "mem-per-cpu" or not part.mem_mb:
+            return part.mem_mb * (self._form.memory == "mem")
+        asked = self.config.size
+        # The steps bear what the allocation has lost to rounding.
+        lost = asked.mem_mb % asked.cpus / asked.mem_mb if asked and asked.mem_mb else 0
+        return max(int(part.mem_mb * (1 - lost) / cpus + 1e-6), 1)
 
     def is_passing(self, words: str) -> bool:
         return bool(text.UNREACHABLE.search(words))
@@ -98,10 +140,14 @@ class SlurmHost(Host):
             "SRUN_CPUS_PER_TASK": str(layout.cpus_per_task),  # read by 22.05
             "SLURM_CPUS_PER_TASK": str(layout.cpus_per_task),  # read by later releases
         }
-        if last.mem_mb:
-            environ["SLURM_MEM_PER_NODE"] = str(last.mem_mb)
+        if memory := self._memory(last, last.tasks * layout.cpus_per_task):
+            environ["SLURM_MEM_PER_NODE" if self._form.memory == "mem" else "SLURM_MEM_PER_CPU"] = str(memory)
+        if self._form.gpus == "none":
+            return environ
         if layout.gpus_per_task:
             environ["SLURM_GPUS_PER_TASK"] = str(layout.gpus_per_task)
+        elif self._form.gpus == "gpus" and last.gpus:
+            environ["SLURM_GPUS_PER_NODE"] = str(last.gpus)
         else:
             environ["SLURM_GRES"] = f"gpu:{last.gpus}" if last.gpus else "none"
         return environ

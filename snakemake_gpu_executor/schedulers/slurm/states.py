@@ -7,11 +7,12 @@ from snakemake_gpu_executor.schedulers.scheduler import trouble_in
 from snakemake_gpu_executor.schedulers.slurm.text import UNREACHABLE
 
 _PHASES = {
-    Phase.PENDING: "PENDING CONFIGURING POWER_UP_NODE REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
+    Phase.PENDING: "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
+    Phase.BOOTING: "CONFIGURING POWER_UP_NODE",
     Phase.SUSPENDED: "SUSPENDED STOPPED",
     Phase.ENDING: "COMPLETING STAGE_OUT",
     Phase.ENDED: "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED LAUNCH_FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED "
-    "RECONFIG_FAIL REVOKED TIMEOUT",
+    "RECONFIG_FAIL TIMEOUT",
 }
 PHASES = {state: phase for phase, states in _PHASES.items() for state in states.split()}
 _ENDINGS = {
@@ -22,18 +23,38 @@ _ENDINGS = {
     "TIMEOUT": "it reached its time limit",
 }
 _NEVER = (
-    r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)|Max\w*Per(Job|Node)|QOSMin"
-    r"|(QOS|Account)NotAllowed|not.permitted.to.use"
+    r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)|Max\w*Per(Job|Node|Limit)|QOSMin"
+    r"|(QOS|Account)NotAllowed|not.permitted.to.use|Reservation(Invalid|Deleted)"
 )
+# Slurm builds the name of a limit from its scope, its resource and its measure, as in AssocGrpCPURunMinutesLimit.
+_LIMIT = r"\b(?:QOS|Assoc)?(?:Grp|Max|Min)[A-Z]\w+"
+_EXCESSES = {
+    r"QOSMin|Invalid|NotAllowed|permitted|Deleted": Excess.NOTHING,
+    r"Minutes|RunMins|GrpWall": Excess.BUDGET,
+    r"Wall|TimeLimit": Excess.TIME,
+    r"GRES": Excess.GPUS,
+    r"Mem|Billing|Unknown": Excess.MEMORY,
+    r"Cpu|Node|Energy|License|BB": Excess.SIZE,
+}
+_NAMED_EXCESSES = {
+    "Requested time limit is invalid": Excess.TIME,
+    "CPU count per node can not be satisfied": Excess.SIZE,
+    "Memory specification can not be satisfied": Excess.MEMORY,
+}
 _TROUBLES = {
     Trouble.UNSURE: UNREACHABLE.pattern,
-    Trouble.QUEUE_FULL: r"(Max|Grp)Submit|MaxJobCount|too many (submitted |pending )?jobs",
     Trouble.WRONG_OPTIONS: r"invalid (account|partition|qos|feature|node name|license|wckey)|not permitted to use"
     r"|denied to requested reservation|reservation is invalid|unrecognized option|invalid option",
     Trouble.TOO_LARGE: r"node configuration is not available|More processors requested|time limit is invalid"
-    r"|count specification invalid|can not be satisfied|Invalid generic resource|Memory required by task"
-    r"|(QOS|Assoc)(Max|Min|Grp)\w+",
+    r"|count specification invalid|can not be satisfied|Invalid generic resource|Memory required by task",
 }
+_FULL_IN_OTHER_WORDS = re.compile("too many (submitted |pending )?jobs", re.IGNORECASE)
+_VERDICT = r"(?:submission failed|allocation failure): |(?=cli_filter plugin terminated)"
+_TOO_SMALL = ", since it is below the minimum of its QOS. Ask for more, or use another partition or QOS"
+# A dry run says so of a request that would be accepted.
+WOULD_WAIT = re.compile("nodes are busy|Required node not available|configuration not available now|not usable now")
+NO_ACCOUNT = "AssocMaxSubmitJobLimit"
+REVOKED = "REVOKED"  # in a federation, the copy of a job that another cluster has taken
 
 
 def status(job_id: str, state: str, reason: str) -> Status:
@@ -45,22 +66,46 @@ def status(job_id: str, state: str, reason: str) -> Status:
     obstacle = Obstacle.OTHER
     if re.search(_NEVER, reason):
         obstacle = Obstacle.NEVER
-    elif re.search(r"(Grp|Max)(GRES|Cpu|Mem|TRES)", reason):
-        obstacle = Obstacle.LIMIT
-    elif re.search(r"(Grp|Max)Jobs", reason):
+    elif re.search(r"(Grp|Max)(SubmitJob|Jobs)|(QOS|Association)JobLimit", reason):
         obstacle = Obstacle.JOB_LIMIT
-    elif reason.startswith(("Resources", "Priority", "Nodes required", "ReqNodeNotAvail")):
+    elif re.match(_LIMIT, reason) and reason != "MaxPoweredUpNodes":
+        obstacle = Obstacle.LIMIT
+    elif reason.startswith(("Resources", "Priority", "Nodes required", "ReqNodeNotAvail", "MaxPoweredUpNodes")):
         obstacle = Obstacle.BUSY
-    return Status(job_id, phase, reason, obstacle, excess=_excess(reason))
+    excess = _excess(reason) if obstacle in (Obstacle.NEVER, Obstacle.LIMIT) else Excess.UNCLEAR
+    return Status(job_id, phase, _explained(reason), obstacle, excess=excess)
 
 
 def refusal(words: str) -> Refusal:
-    return Refusal(trouble_in(words, _TROUBLES), words, _excess(words))
+    """A filter may say anything, so only Slurm's own verdict and its names for limits count."""
+    verdict = re.split(_VERDICT, words)[-1]
+    if is_full(words) or _FULL_IN_OTHER_WORDS.search(words):
+        return Refusal(Trouble.QUEUE_FULL, words)
+    if limit := _limit_in(words):
+        return Refusal(Trouble.TOO_LARGE, _explained(words), _excess(limit))
+    excess = next((excess for said, excess in _NAMED_EXCESSES.items() if said in words), Excess.UNCLEAR)
+    return Refusal(trouble_in(verdict, _TROUBLES), words, excess)
 
 
-def _excess(words: str) -> Excess:
-    if re.search(r"time limit is|wall|TimeLimit", words, re.IGNORECASE):
-        return Excess.TIME
-    if re.search(r"GRES|gpus? per (job|user)", words) and not re.search("mem|cpu", words, re.IGNORECASE):
-        return Excess.GPUS
-    return Excess.UNCLEAR
+def is_full(words: str) -> bool:
+    return bool(re.search("(Max|Grp)Submit|MaxJobCount", words))
+
+
+def may_be_about_form(refused: Refusal) -> bool:
+    """A filter may return any of Slurm's errors, but then it adds words of its own."""
+    if refused.trouble is Trouble.WRONG_OPTIONS:
+        return not re.fullmatch(r"sbatch: error: Batch job submission failed: [^:]*", refused.words)
+    return refused.trouble in (Trouble.UNKNOWN, Trouble.TOO_LARGE) and not _limit_in(refused.words)
+
+
+def _limit_in(words: str) -> str | None:
+    match = re.search(rf"(?=QOS|Assoc|\w+Per(?:Account|User)){_LIMIT}", words)
+    return match[0] if match else None
+
+
+def _explained(words: str) -> str:
+    return words + _TOO_SMALL * ("QOSMin" in words)
+
+
+def _excess(reason: str) -> Excess:
+    return next((excess for pattern, excess in _EXCESSES.items() if re.search(pattern, reason)), Excess.UNCLEAR)

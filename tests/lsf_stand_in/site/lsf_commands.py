@@ -1,5 +1,6 @@
 """The stand-in's commands, with the outputs and the traps that LSF's reference describes."""
 
+import getpass
 import json
 import os
 import subprocess
@@ -22,13 +23,16 @@ def bsub(words, state):
         option = words.pop(0)
         if option == "-R":
             options.setdefault("-R", []).append(words.pop(0))
-        elif option in (*BSUB_VALUES, "-rn", "-r", "-x"):
+        elif option in (*BSUB_VALUES, "-rn", "-r", "-x", "-hl"):
             options[option] = words.pop(0) if option in BSUB_VALUES else True
         else:
             fail(f"bsub: illegal option -- {option[1:]}\nJob not submitted.")
     try:
         job_id = lsf_state.submit(options, " ".join(words) or sys.stdin.read())
     except lsf_state.Rejected as reason:
+        if isinstance(reason, lsf_state.Full) and os.environ.get("LSB_NTRIES") != "1":
+            print(f"{reason}. Retrying in 60 seconds...", file=sys.stderr, flush=True)
+            time.sleep(600)
         fail(f"{reason}. Job not submitted.", state["site"]["rejection_code"])
     print("***Site notice 2026: job <checks> passed")
     if not state["site"]["silent_bsub"]:
@@ -95,16 +99,17 @@ def blaunch(words, state):
 
 def lshosts(words, state):
     site = state["site"]
-    if words == ["-gpu"]:
+    width = None if "-w" in words else 11
+    if words[0] == "-gpu":
         print("HOST_NAME   gpu_id       gpu_model   gpu_driver   gpu_factor      numa_id")
         for host in site["hosts"]:
             for index in range(site["gpus"]):
-                print(f"{'' if index else host:12}{index:6} {site['model'][:15]:15}       535.54          8.0      0")
+                print(f"{'' if index else host[:width]:11} {index:6} {site['model'][:15]:15}   535.54   8.0   0")
     else:
         print("HOST_NAME  type    model  cpuf ncpus maxmem maxswp server RESOURCES")
         print("client     UNKNOWN UNKNOWN 1.0     -      -      -     No ()")
         for host in site["hosts"]:
-            print(f"{host}      X86_64  Intel  12.5    {site['cpus']}  62.5G     4G    Yes (mg)")
+            print(f"{host[:width]}      X86_64  Intel  12.5    {site['cpus']}  62.5G     4G    Yes (mg)")
 
 
 def bqueues(words, state):
@@ -112,20 +117,53 @@ def bqueues(words, state):
         if name not in state["site"]["queues"]:
             fail(f"{name}: No such queue")
         print(f"QUEUE: {name}\n  -- For GPU jobs.{'  This is the default queue.' * (name == 'normal')}\n")
-        print(f"MAXIMUM LIMITS:\n RUNLIMIT\n {state['site']['run_limit']}.0 min\n\nUSERS: all\nHOSTS:  gpuhosts/\n")
+        if limit := state["site"]["default_mem_limit"]:
+            print(f"DEFAULT LIMITS:\n MEMLIMIT\n    {limit} M\n")
+        print(f"MAXIMUM LIMITS:\n RUNLIMIT\n {state['site']['run_limit']}.0 min\n")
+        print(f"USERS: all\nHOSTS:  {state['site']['queue_hosts'].get(name, 'all')}\n")
 
 
-def bhosts(_, state):
+def bhosts(words, state):
+    site = state["site"]
+    if "-gpu" in words:
+        held = [
+            gpu for job in state["jobs"].values() if job["stat"] == "RUN" for ids in job["held"].values() for gpu in ids
+        ]
+        print("HOST_NAME  GPU_ID  MODEL  MUSED  MRSV  NJOBS  RUN  SUSP  RSV")
+        for number, host in enumerate(site["hosts"]):
+            for index in range(site["gpus"]):
+                jobs = held.count(f"GPU-{number}{index}")
+                print(f"{'' if index else host:20} {index} {site['model']}  0M  0M  {jobs}  {jobs}  0  0")
+        return
+    hosts = [host for word in [w for w in words if w[0] != "-"] or ["all"] for host in lsf_state.members(word, site)]
+    condensed = {host: group for group, members in site["groups"].items() for host in members if "-X" not in words}
     print("HOST_NAME  STATUS  JL/U  MAX  NJOBS  RUN  SSUSP  USUSP  RSV")
-    for host in state["site"]["hosts"]:
-        print(f"{host}      ok      -     {state['site']['cpus']}   0      0    0      0      0")
+    for name in dict.fromkeys(condensed.get(host, host) for host in hosts):
+        print(f"{name}      ok      -     {site['slots'] or site['cpus']}   0      0    0      0      0")
+
+
+def blimits(words, state):
+    site, jobs = state["site"], [job for job in state["jobs"].values() if job["stat"] in lsf_state.ACTIVE]
+    if not site["shows_quotas"]:
+        fail("User permission denied")
+    if not site["quotas"] or not (jobs or "-a" in words):
+        print("No resource usage found.")
+        return
+    cells = {name: f"{lsf_state.use(name, jobs)}/{most}" for name, most in site["quotas"].items()}
+    for title, columns in (("INTERNAL", ["SLOTS", "MEM", "TMP", "SWP", "JOBS"]), ("EXTERNAL", ["ngpus_physical"])):
+        print(f"{title} RESOURCE LIMITS:\n\n    NAME   USERS   QUEUES   HOSTS   PROJECTS   {'   '.join(columns)}")
+        print(
+            f" each_user   {getpass.getuser()}   -   -   -   {'   '.join(cells.get(name, '-') for name in columns)}\n"
+        )
 
 
 def lsid(*_):
     print("IBM Spectrum LSF stand-in 10.1\nMy cluster name is test")
 
 
-COMMANDS = {command.__name__: command for command in (bsub, bjobs, bkill, blaunch, lshosts, bqueues, bhosts, lsid)}
+COMMANDS = {
+    command.__name__: command for command in (bsub, bjobs, bkill, blaunch, lshosts, bqueues, bhosts, blimits, lsid)
+}
 
 if __name__ == "__main__":
     name, *arguments = sys.argv[1:]
@@ -139,6 +177,6 @@ if __name__ == "__main__":
         if (tries := tries + 1) >= int(os.environ.get("LSB_NTRIES", sys.maxsize)):
             sys.exit(255)
         time.sleep(0.2)
-    if name in ("lshosts", "bqueues", "bhosts") and not snapshot["site"]["describes_itself"]:
+    if name in ("lshosts", "bqueues", "bhosts", "blimits") and not snapshot["site"]["describes_itself"]:
         fail("User permission denied")
     COMMANDS[name](arguments, snapshot)

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 GPU_KEYS = {
@@ -24,12 +25,22 @@ GPU_KEYS = {
 }
 SECTION_KEYS = {
     "span": {"hosts": "1", "ptile": r"\d+", "gtile": r"\d+"},
-    "rusage": {"mem": r"[\d.]+", "ngpus_physical": r"[\d.]+", "gmodel": r"[\w#]+", "gmem": r"\d+[MG]?", "tmp": r"\d+"},
+    "rusage": {
+        "mem": r"[\d.]+(/(host|task))?",
+        "ngpus_physical": r"[\d.]+",
+        "gmodel": r"[\w#]+",
+        "gmem": r"\d+[MG]?",
+        "tmp": r"\d+",
+    },
 }
 ACTIVE = ("RUN", "SSUSP", "USUSP", "UNKWN")
 
 
 class Rejected(Exception):
+    pass
+
+
+class Full(Rejected):
     pass
 
 
@@ -89,6 +100,13 @@ def submit(options, command):
     with queue() as state:
         site = state["site"]
         per_task = per_host if site["per_task"] else 1
+        memory, _, counted = usage.get("mem", "0").partition("/")
+        if counted and not site["knows_scopes"]:
+            raise Rejected("Bad resource requirement syntax")
+        name = options.get("-q", os.environ.get("LSB_DEFAULTQUEUE", "normal")).split()[0]
+        # Under cgroups, a limit counts for each task on the host unless -hl says otherwise.
+        times = per_host if "memory" in site["conf"] and "-hl" not in options else 1
+        limit_unit = site["unit_mb"] if "LSF_UNIT_FOR_LIMITS" in site["conf"] else 1 / 1024
         job = {
             "id": str(101 + len(state["jobs"])),
             "options": options,
@@ -97,8 +115,12 @@ def submit(options, command):
             "hosts": -(-slots // per_host),
             "slots": per_host,
             "gpus": round(float(count) * {"task": per_host, "host": 1, "": per_task}[scope]),
-            "mem": float(usage.get("mem", 0)) * site["unit_mb"] * per_task,
-            "excluded": excluded,
+            "mem": float(memory) * site["unit_mb"] * {"task": per_host, "host": 1, "": per_task}[counted],
+            "mem_limit": round(int(options["-M"]) * limit_unit * times)
+            if "-M" in options
+            else site["default_mem_limit"],
+            "gpu_mode": gpu.get("mode", site["gpu_mode"]),
+            "excluded": excluded + [host for host in site["hosts"] if host not in hosts_of(name, site)],
             "stat": "PEND",
             "reason": "New job is waiting for scheduling;",
         }
@@ -108,13 +130,36 @@ def submit(options, command):
     return job["id"]
 
 
+def hosts_of(queue_name, site):
+    words = site["queue_hosts"].get(queue_name, "all").split()
+    named = {word: members(word.strip("~/"), site) for word in words}
+    return {host for word in words if word[0] != "~" for host in named[word]}.difference(
+        *(named[word] for word in words if word[0] == "~")
+    )
+
+
+def members(name, site):
+    return site["hosts"] if name == "all" else site["groups"].get(name, [name])
+
+
+def use(quota, jobs):
+    key = {"SLOTS": "slots", "ngpus_physical": "gpus", "MEM": "mem"}.get(quota)
+    return sum(job["hosts"] * (job[key] or 0) if key else 1 for job in jobs)
+
+
 def _check_site(job, gpu, state):
     site, options = state["site"], job["options"]
     if any(name not in site["queues"] for name in options.get("-q", "normal").split()):
         raise Rejected("No such queue")
     if site["needs_project"] and "-P" not in options:
         raise Rejected("A project is required. Request aborted by esub")
-    if job["slots"] > site["cpus"] or job["hosts"] > len(site["hosts"]):
+    if site["strict_esub"]:
+        numbers = [re.findall(rf"mem{sign}(\d+)(?:]|\)| |:)", options["-R"][0]) for sign in ">="]
+        if numbers != [[options.get("-M")]] * 2:
+            raise Rejected("Give one size in -M, select and rusage. Request aborted by esub")
+    if sum(other["stat"] == "PEND" for other in state["jobs"].values()) >= (site["most_pending"] or sys.maxsize):
+        raise Full("User <you>: Pending job threshold reached")
+    if job["slots"] > (site["slots"] or site["cpus"]) or job["hosts"] > len(site["hosts"]):
         raise Rejected("Too many tasks requested")
     if job["gpus"] > site["gpus"]:
         raise Rejected("GPU num not valid in gpu requirement")

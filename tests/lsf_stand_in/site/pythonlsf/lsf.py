@@ -1,6 +1,8 @@
 """A stand-in for the part of pythonlsf that is documented, with its quirks. Unknown fields are refused."""
 
+import getpass
 import os
+from types import SimpleNamespace
 
 import lsf_state
 
@@ -112,7 +114,35 @@ def lsb_readjobinfo(_more):
     _JobInfo.jobId, _JobInfo.submit.jobName = int(job["id"]), job["options"].get("-J", "")
     _JobInfo.status = globals()[f"JOB_STAT_{job['stat']}"] | (JOB_STAT_PDONE if job["stat"] == "DONE" else 0)
     _JobInfo.exitInfo = _TERMS.get(job["reason"].partition(":")[0], 0)
+    _JobInfo.clusterId, _JobInfo.opaque = 0, job["reason"]
     return _JobInfo
+
+
+class jobInfoReq:
+    __slots__ = ("jobId", "options", "reasonLevel", "sourceClusterName", "userName")
+
+
+def ls_getclustername():
+    return "test"
+
+
+def new_intp():
+    return [0]
+
+
+def lsb_openjobinfo_req(query):
+    assert query.userName == getpass.getuser() and query.sourceClusterName == "test"
+    count = lsb_openjobinfo(query.jobId, None, None, None, None, query.options)
+    return SimpleNamespace(jobInfoHead=SimpleNamespace(numJobs=count)) if count > 0 else None
+
+
+def lsb_readjobinfo_cond(more, _listing):
+    return lsb_readjobinfo(more) if _library["open"] else None
+
+
+def lsb_pendreason_ex(level, job, head, cluster):
+    assert level in range(4) and head.numJobs and cluster == job.clusterId
+    return f" {job.opaque};\n"
 
 
 def lsb_closejobinfo():

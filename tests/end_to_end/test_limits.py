@@ -1,0 +1,151 @@
+"""Limits that a real Slurm enforces: read where sacctmgr answers, and inferred where it does not."""
+
+import re
+
+import pytest
+
+from snakemake_gpu_executor.sandbox.config import Cluster, Node
+from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once
+
+SHORT = "gpus=1, runtime=1"
+DENY = "Flags=DenyOnLimit"
+
+
+@pytest.fixture
+def limited(slurm):
+    """One database serves both ways: the second run may not ask it."""
+
+    def projects(limits, **cluster):
+        project = slurm(qos=[f"tight {limits}"], **cluster)
+        yield project, True
+        project.forget()
+        project.add_program("sacctmgr", "echo 'sacctmgr: error: Access/permission denied' >&2; exit 1")
+        yield project, False
+
+    return projects
+
+
+def minutes(project):
+    """The time limits of the allocations that ran jobs."""
+    used = (job["TimeLimit"].split(":") for job in project.site.jobs() if job["JobId"] in allocations(project.seen()))
+    return [60 * int(hours) + int(rest) for hours, rest, _ in used]
+
+
+def test_a_job_without_runtime_gets_the_time_of_its_qos(limited):
+    for project, is_read in limited("MaxWall=90"):
+        output = project.rules(work=(1, "gpus=1", "probe")).run()
+        assert set(minutes(project)) == {90}
+        assert ("will not run" in output) != is_read
+
+
+def test_whole_node_jobs_of_hours_run_under_a_shorter_limit_than_the_partitions(limited):
+    whole = [Cluster.partitions[0] + " OverSubscribe=EXCLUSIVE"]
+    for project, _ in limited(f"MaxWall=4:00:00 {DENY}", partitions=whole):
+        project.rules(**{f"r{time}": (2, f"gpus=4, runtime={time}", "probe") for time in (120, 150, 210)}).run()
+        assert len(project.outputs()) == 6
+
+
+def test_short_jobs_reuse_allocations_under_a_short_limit(limited):
+    for project, _ in limited(f"MaxWall=5 {DENY}", nodes=[Node()]):
+        project.rules(work=(12, SHORT, "probe first=4")).run()
+        assert 1 < max(minutes(project)) <= 5
+        assert len(minutes(project)) <= 3
+
+
+def test_requests_fit_a_budget_in_gpu_minutes(limited):
+    for project, is_read in limited("GrpTRESMins=gres/gpu=30"):
+        at_once = 6 if is_read else 2  # unread, the first request may book more than its part
+        project.rules(work=(12, "gpus=1, runtime=5", f"probe first={at_once}")).run()
+        assert most_at_once(project.seen()) >= at_once
+
+
+@pytest.mark.parametrize(
+    ("limits", "gpus"),
+    [
+        ("MaxJobsPerUser=2 MaxTRESPerJob=gres/gpu=3", 6),
+        ("MaxTRESPerUser=gres/gpu=6", 6),
+        ("MaxSubmitJobsPerUser=1", 4),
+    ],
+)
+def test_all_the_gpus_that_are_allowed_work(limited, limits, gpus):
+    for project, is_read in limited(limits):
+        output = project.rules(work=(12, "gpus=1, runtime=10", f"probe first={gpus}")).run()
+        assert most_at_once(project.seen()) == gpus
+        assert_no_gpu_held_twice(project.seen())
+        assert not (is_read and re.search("will not run|submit limit", output))
+
+
+def test_padding_gives_way_to_a_limit_on_billing(slurm):
+    by_memory = [Cluster.partitions[0] + " TRESBillingWeights=Mem=0.01"]
+    project = slurm(qos=["tight MaxTRESPerUser=billing=200"], partitions=by_memory)
+    project.rules(work=(1, f"{SHORT}, mem_mb=20000", "probe")).run()
+    assert [job["MinMemoryNode"] for job in project.site.jobs()] == ["20680M", "20000M"]
+
+
+def test_an_allocation_that_is_starting_is_kept_when_the_next_meets_the_cap(slurm):
+    project = slurm(qos=["tight MaxTRESPerUser=gres/gpu=4"]).rules(work=(16, SHORT, "probe first=4"))
+    project.add_program("sacctmgr", "exit 1")
+    run = project.start("--gpu-setup", "until [ -e go ]; do sleep 0.1; done")
+    run.wait_until(lambda: any(job["Reason"] == "QOSMaxGRESPerUser" for job in project.site.jobs()))
+    run.wait_until(lambda: "QOSMaxGRESPerUser" in project.journal().folder.journal.read_text())
+    project.open_gate()
+    run.finish()
+    assert allocations(project.seen()) == {project.site.jobs()[0]["JobId"]}
+
+
+def test_an_idle_allocation_makes_way_for_the_runs_own_cpu_job(slurm):
+    project = slurm(qos=["one MaxJobsPerUser=1"]).rules(
+        first=(1, SHORT, "probe"),
+        cpu=(1, "cpus_per_task=8, runtime=1", "probe", "first"),
+        last=(1, SHORT, "probe", "cpu"),
+    )
+    project.run("--gpu-idle-timeout", "3600")
+    assert len(project.outputs()) == 3
+
+
+def test_jobs_with_tasks_move_on_when_an_allocation_has_no_steps_left(slurm):
+    project = slurm(conf=["MaxStepCount=4"], nodes=[Node(gpus=[("a100", 2)])])
+    project.rules(once=(5, "tasks=2, gpus=2, runtime=1, gpu_reruns=0", "snakemake-gpu launch probe")).run()
+    assert len(project.seen()) == 10
+    # The agent cannot count these steps, and does not see what srun says.
+    project.rules(own=(2, 'tasks=2, gpus=2, runtime=1, mpi="srun"', "for _ in 1 2 3; do srun -n2 true 2>&-; done"))
+    assert "had no step left" in project.run("--gpu-max-allocations", "1")
+
+
+def test_limits_of_the_partition_and_the_accounts_count_and_a_job_that_breaks_one_is_told(slurm):
+    partitions = [
+        "PartitionName=quick Nodes=ALL Default=YES QOS=quick",
+        "PartitionName=large Nodes=ALL QOS=large AllowAccounts=lab",
+    ]
+    qos = ["normal", "quick MaxTRESPerUser=gres/gpu=1", "large MinTRESPerJob=gres/gpu=2"]
+    project = slurm(qos=qos, partitions=partitions)
+    project.site.sandbox.administer("modify", "account", "lab", "set", "GrpTRES=cpu=6", "GrpTRESMins=gres/gpu=900")
+    assert "in quick: 1 GPU at once, 6 CPUs at once, 900 GPU-minutes left." in project.tool("doctor")
+    project.rules(
+        wide=(1, "gpus=2, runtime=1", "probe"),
+        over=(1, 'gpus=2, runtime=1, slurm_partition="quick"', "probe"),
+        under=(1, 'gpus=1, runtime=1, slurm_partition="large"', "probe"),
+    )
+    output = project.run("--keep-going", ok=False)
+    assert "QOSMaxGRESPerUser, since you may have 1 GPU at once" in output
+    assert "below the minimum of its QOS" in output
+    assert "Asking for" not in output
+    assert "Rule wide names no partition; using large" in output
+
+
+def test_limits_do_not_hold_once_a_filter_has_chosen_another_qos(slurm):
+    project = slurm(
+        qos=["first MaxSubmitJobsPerUser=1 MaxTRESPerUser=gres/gpu=1", "real"], submit_filter="job.qos = 'real'"
+    )
+    project.rules(work=(3, "gpus=1, gpu_pack=0", "probe meet=3")).run()
+    assert most_at_once(project.seen()) == 3
+
+
+def test_the_cap_on_cpus_holds_for_gpu_and_cpu_jobs_together(slurm):
+    project = slurm().rules(
+        gpu=(4, f"{SHORT}, cpus_per_task=2", "probe first=3 hold=0.3"),
+        cpu=(4, "cpus_per_task=2, runtime=1", "probe hold=0.3"),
+    )
+    assert "--gpu-max-cpus 6 is reached" in project.run("--gpu-max-cpus", "6")
+    assert most_at_once(project.seen()) == 3
+    assert "--gpu-max-cpus" in project.run("--gpu-max-cpus", "1", "--forceall", ok=False).partition("cannot run")[2]

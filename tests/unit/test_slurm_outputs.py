@@ -1,0 +1,205 @@
+"""What Slurm prints, in the layouts of real sites, and what it means for a job."""
+
+import getpass
+import math
+
+import pytest
+
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Trouble
+from snakemake_gpu_executor.model.site import Gres, Size
+from snakemake_gpu_executor.model.terms import Terms
+from snakemake_gpu_executor.policy.fitting import fit
+from snakemake_gpu_executor.schedulers.scheduler import JobRef
+from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
+from snakemake_gpu_executor.schedulers.slurm import nodes, states, text
+from snakemake_gpu_executor.schedulers.slurm.cli import SlurmCli
+from snakemake_gpu_executor.schedulers.slurm.site import Site
+
+ME = getpass.getuser()
+CONFIG = """AccountingStorageEnforce = associations,limits,qos
+ClusterName             = c
+GresTypes               = gpu
+SelectTypeParameters    = CR_CORE_MEMORY
+SLURM_VERSION           = 24.05.3
+"""
+NODE = (
+    "NodeName={} Arch=x86_64 CoresPerSocket=24 CPUAlloc=8 CPUTot=96 AvailableFeatures=ampere,80gb Gres={} "
+    "OS=Linux 5.14.0 #1 SMP RealMemory=1500000 Sockets=2 State={} ThreadsPerCore=2 Partitions={}  CfgTRES=cpu=96"
+)
+PARTITION = "PartitionName={} {} AllowGroups=ALL Default=NO QoS=N/A DefaultTime=NONE MaxTime=2-00:00:00 State=UP"
+
+
+def node(name="n1", gres="gpu:a40:4(S:0-1)", state="MIXED", partitions="p"):
+    return NODE.format(name, gres, state, partitions)
+
+
+def site(partitions=None, listed=None, qos="", associations=(), config=CONFIG, **settings):
+    def ask(*argv):
+        if "qos" in argv:
+            return qos
+        wanted = dict(word.split("=") for word in argv if word.startswith(("user=", "account=")))
+        rows = (row.split("|") + [""] * 17 for row in associations)
+        found = (row for row in rows if row[1] == wanted["user"] and wanted.get("account", row[0]) == row[0])
+        return "\n".join("|".join(row[:17]) for row in found)
+
+    shown = "\n".join(PARTITION.format(*pair) for pair in (partitions or {"p": ""}).items())
+    return Site(config, shown, "\n".join(listed or [node()]), SchedulerSettings(**settings), ask)
+
+
+def fitted(described, options=None, **request):
+    options = options or SubmitOptions()
+    return fit(Request(**{"gpus": 1, "options": options} | request), described.partitions(options), Terms())
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpus"),
+    [
+        ("gpu:2", (("", 2),)),
+        ("gpu:(null):2(IDX:0-1)", (("", 2),)),
+        ("gpu:(null):0(IDX:N/A)", ()),
+        ("(null)", ()),
+        ("gpu:l40:3(S:1,3,5),tmp:fast:no_consume:1,viz:no_consume:1", (("l40", 3),)),
+        ("gpu:l40:2(IDX:0,2),viz:0,tmp:fast:0", (("l40", 2),)),
+        ("tmp:fast:no_consume:1", ()),
+    ],
+)
+def test_gpus_in_a_gres_list(gres, gpus):
+    assert text.gpus(gres) == gpus
+
+
+def test_other_gres_and_free_gpus():
+    assert text.other_gres("gpu:4(S:0-1),gpumem:no_consume:2K,tmp:fast:9") == (
+        Gres("gpumem", 2048, True),
+        Gres("tmp:fast", 9),
+    )
+    listed = [node() + " GresUsed=gpu:(null):3(IDX:0-1,3)", node("n2", state="IDLE+DRAIN") + " GresUsed=gpu:0"]
+    assert nodes.free_gpus("\n".join(listed)) == {"n1": 1, "n2": 0}
+
+
+def test_a_partition_with_defaults_for_each_gpu_and_a_limit_for_each_cpu():
+    described = site({"p": "MaxNodes=2 JobDefaults=DefCpuPerGPU=24 DefMemPerCPU=9000 MaxMemPerCPU=9000"})
+    (partition,) = described.partitions(SubmitOptions())
+    assert (partition.max_time, partition.max_nodes, partition.nodes[0].threads_per_core) == (48 * 3600, 2, 2)
+    assert fitted(described, names_cpus=False)[1].largest == Size(1, 24, 24 * 9000)
+    assert fitted(described, cpus_per_task=2, mem_mb=18000)[1].largest == Size(1, 2, 18000)
+    assert fitted(described, cpus_per_task=2, mem_mb=20000)[1].largest.cpus == 4
+
+
+QOS = """normal|||||||DenyOnLimit
+brief|50||cpu=512,gres/gpu=10,mem=4T||04:00:00||DenyOnLimit
+class||16|cpu=32,gres/gpu=3,mem=120G||||DenyOnLimit
+boss|||gres/gpu=40||7-00:00:00||OverPartQOS,PartitionTimeLimit"""
+
+
+def limits_of(described, **options):
+    return described.partitions(SubmitOptions(**options))[0].limits
+
+
+def test_a_partitions_qos_comes_first_unless_the_jobs_overrides_it():
+    described = site({"p": "QoS=brief"}, qos=QOS, associations=[f"lab|{ME}|||class,boss|class"])
+    limits = limits_of(described)
+    assert limits.user == (10, 512, 4 * 2**20)
+    assert (limits.seconds, limits.submitted_jobs, limits.running_jobs) == (4 * 3600, 50, 16)
+    assert limits_of(described, qos="boss").user[:2] == (40, 512)
+    assert fitted(described, SubmitOptions(qos="boss"), runtime=5 * 86400)[0].limits.seconds == 7 * 86400
+
+
+def test_group_limits_hold_on_every_level_of_accounts():
+    rows = [f"lab|{ME}|||normal||20|5", "lab|||dept|||||||||gres/gpu=12", "dept|||root|||||||||gres/gpu=8,cpu=99"]
+    limits = limits_of(site(qos=QOS, associations=rows))
+    assert (limits.user, limits.submitted_jobs, limits.running_jobs) == ((8, 99, math.inf), 20, 5)
+    unenforced = site(qos=QOS, associations=rows, config=CONFIG.replace("limits,", ""))
+    assert list(limits_of(unenforced).in_words()) == []
+
+
+@pytest.mark.parametrize(("version", "chosen"), [("24.05.3", "theirs"), ("22.05.8", "open")])
+def test_allowed_accounts_include_those_below_them_from_23_02(version, chosen):
+    listed = [node(f"n{number}", partitions="theirs,denied" + ",open" * (number < 1)) for number in range(2)]
+    partitions = {"denied": "DenyAccounts=lab", "open": "", "theirs": "AllowAccounts=dept"}
+    rows = [f"lab|{ME}", "lab|||dept", "dept|||root"]
+    assert fitted(site(partitions, listed, "", rows, CONFIG.replace("24.05.3", version)))[0].partition == chosen
+
+
+def test_a_partition_is_not_closed_for_an_account_that_cannot_be_looked_up():
+    hidden, theirs = CONFIG + "AccountingStorageType = accounting_storage/slurmdbd", {"p": "AllowAccounts=lab"}
+    assert fitted(site(theirs, config=hidden))[0].partition == "p"
+    both = site(theirs | {"open": ""}, [node(partitions="p,open"), node("n2")], config=hidden)
+    assert fitted(both)[0].partition == "open"
+    with pytest.raises(GpuError, match="is for the accounts lab"):
+        fitted(site(theirs, associations=[f"other|{ME}"], config=hidden))
+
+
+def test_padding_does_not_cost_a_job_its_place_under_a_limit_on_memory():
+    described = site({"p": "QoS=class"}, qos=QOS)
+    assert fitted(described, mem_mb=40 * 1024)[1].largest.mem_mb == 40 * 1024
+    assert fitted(described, mem_mb=8000)[1].largest.mem_mb > 8000
+
+
+def test_slices_are_never_taken_for_whole_gpus():
+    sliced, mixed = "gpu:nvidia_a100_1g.10gb:28(S:0-1)", "gpu:a100:2(S:0),gpu:3g.40gb:4(S:1)"
+    nodeset = fitted(site(listed=[node("s", sliced), node("a"), node("h", "gpu:h100:4")]))[0]
+    assert (nodeset.options.exclude, nodeset.capacity) == ({"s"}, 8)
+    nodeset = fitted(site(listed=[node("m", mixed)]))[0]
+    assert (nodeset.options.gpu_model, nodeset.node.gpus) == ("a100", 2)
+    with pytest.raises(GpuError, match="MIG slices"):
+        fitted(site(listed=[node("s", sliced)]))
+    assert fitted(site(listed=[node("s", sliced)]), SubmitOptions("p"))[0].capacity == 28
+
+
+def test_sleeping_nodes_are_not_down_and_a_partition_that_is_must_be_named():
+    assert fitted(site(listed=[node(state="IDLE+CLOUD+POWERED_DOWN")]))[0].partition == "p"
+    dead = site(listed=[node(state="DOWN*+NOT_RESPONDING")])
+    with pytest.raises(GpuError, match="p is down"):
+        fitted(dead)
+    assert fitted(dead, SubmitOptions("p"))[0].partition == "p"
+
+
+@pytest.mark.parametrize(
+    ("reasons", "obstacle", "excess"),
+    [
+        ("QOSGrpCpuLimit MaxNodePerAccount", Obstacle.LIMIT, Excess.SIZE),
+        ("QOSMaxGRESPerUser AssocGrpGRES MaxGRESPerAccount", Obstacle.LIMIT, Excess.GPUS),
+        ("QOSMaxMemoryPerUser AssocGrpMemLimit QOSMaxBillingPerUser AssocGrpBilling", Obstacle.LIMIT, Excess.MEMORY),
+        (
+            "AssocGrpCPUMinutesLimit QOSGrpCPURunMinutesLimit AssocGrpBillingMinutes MaxGRESRunMinsPerUser "
+            "QOSGrpWallLimit",
+            Obstacle.LIMIT,
+            Excess.BUDGET,
+        ),
+        ("QOSMaxJobsPerUserLimit AssocMaxJobsLimit MaxJobsPerAccount QOSJobLimit", Obstacle.JOB_LIMIT, Excess.UNCLEAR),
+        ("QOSMaxCpuMinutesPerJobLimit AssocMaxGRESMinutesPerJob", Obstacle.NEVER, Excess.BUDGET),
+        ("AssocMaxWallDurationPerJobLimit PartitionTimeLimit", Obstacle.NEVER, Excess.TIME),
+        ("AssocMaxCpuPerNode PartitionNodeLimit", Obstacle.NEVER, Excess.SIZE),
+        ("MaxMemPerLimit QOSMaxMemoryPerNode QOSMaxBillingPerJob", Obstacle.NEVER, Excess.MEMORY),
+        ("QOSMinGRES QOSMinCpuNotSatisfied InvalidAccount QOSNotAllowed", Obstacle.NEVER, Excess.NOTHING),
+        ("Resources Priority MaxPoweredUpNodes", Obstacle.BUSY, Excess.UNCLEAR),
+        ("None BeginTime JobHoldMaxRequeue Licenses", Obstacle.OTHER, Excess.UNCLEAR),
+    ],
+)
+def test_pending_reasons(reasons, obstacle, excess):
+    found = {reason: states.status("1", "PENDING", reason) for reason in reasons.split()}
+    assert {reason: (s.obstacle, s.excess) for reason, s in found.items()} == dict.fromkeys(found, (obstacle, excess))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "sbatch: error: lua: By node is not for us. sbatch: error: cli_filter plugin terminated with error",
+        "sbatch: error: --gres is gone, please try again with --gpus",
+        "sbatch: error: invalid partition for this time, timed out. Batch job submission failed: Unspecified error",
+    ],
+)
+def test_a_filters_words_are_not_read(words):
+    assert (states.refusal(words).trouble, states.refusal(words).excess) == (Trouble.UNKNOWN, Excess.UNCLEAR)
+
+
+def test_a_revoked_copy_in_a_federation_ends_nothing():
+    rows = [
+        ["7", "RUNNING", "None", "", "", "a"],
+        ["7", "REVOKED", "None", "", "", "a"],
+        ["8", "REVOKED", "", "", "", "b"],
+    ]
+    found = SlurmCli(SchedulerSettings()).read_rows([JobRef("a", "7"), JobRef("b", "8")], rows)
+    assert {name: status.phase for name, status in found.items()} == {"a": Phase.RUNNING}
