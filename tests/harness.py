@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import importlib.util
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import pytest
 
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.protocol.folders import runs_in
@@ -25,6 +27,7 @@ from tests.forks import ForkedSnakemake
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
+needs_pyslurm = pytest.mark.skipif(not importlib.util.find_spec("pyslurm"), reason="pyslurm cannot be imported")
 
 
 def wait_for(condition, what="a condition", patience=PATIENCE):

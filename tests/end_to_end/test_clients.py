@@ -1,6 +1,5 @@
 """One contract for every client: sbatch, pyslurm, bsub and pythonlsf."""
 
-import importlib.util
 from dataclasses import replace
 
 import pytest
@@ -14,10 +13,8 @@ from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission, SubmitError
-from tests.harness import wait_for
+from tests.harness import needs_pyslurm, wait_for
 
-HAS_PYSLURM = importlib.util.find_spec("pyslurm") is not None
-needs_pyslurm = pytest.mark.skipif(not HAS_PYSLURM, reason="pyslurm cannot be imported")
 SPEC = AllocationSpec(SubmitOptions(), nodes=2, size=Size(4, 3, 5000), walltime=1800)
 CLIENTS = [
     pytest.param(("slurm", "cli"), marks=pytest.mark.slurm, id="sbatch"),
