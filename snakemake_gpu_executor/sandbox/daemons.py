@@ -130,6 +130,8 @@ class Sandbox:
         # A server that starts deletes the temporary tables that it finds, another sandbox's too.
         common += [f"--tmpdir={folder}", "--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0"]
         self.run("mariadb-install-db", *common, "--skip-test-db")
+        # slurmdbd could make its database, but then connects a second time, which some MariaDB 11.8 clients botch.
+        (folder / "db" / "slurm_acct_db").mkdir()
         listen = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/db.sock"]
         self._spawn("mariadbd", ["mariadbd", *common, *listen, "--skip-grant-tables"])
         self._wait_for(lambda: _is_listening("127.0.0.1", port), "the database")
