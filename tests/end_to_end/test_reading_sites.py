@@ -73,6 +73,7 @@ def test_a_gres_that_selects_or_comes_with_each_gpu_packs(slurm):
         own=(1, f'{SHORT}, gres="disk:5"', "probe"),
     )
     assert "because of the gres disk:5, which each job uses up" in project.tool("plan")
+    project.run("--until", "each")  # probes of different rules would meet each other
     project.run()
     assert {job.node for job in project.seen()} == {"n2"}
     assert len(allocations(project.seen("selects"))) == 1
