@@ -151,8 +151,9 @@ class SlurmCli(Scheduler):
     def try_out(self, spec: AllocationSpec) -> Findings:
         site, forms = self.site(spec.options.cluster)
         standings = [(row["Account"], qos) for row in site.accounting.own for qos in ("", *row["QOS"].split(","))]
-        refusals = []
-        for account, qos in [("", ""), *sorted(standings, key=lambda pair: bool(pair[1]))][:MOST_STANDINGS]:
+        default, refusals = site.accounting.default_account(), []
+        standings.sort(key=lambda pair: (bool(pair[1]), pair[0] != default))
+        for account, qos in [("", ""), *standings][:MOST_STANDINGS]:
             tried = replace(spec, options=replace(spec.options, account=account or None, qos=qos or None))
             refusal = self._dry_run(tried, forms.spelling(tried), os.environ)
             if refusal and (refusal := self._negotiate(tried, refusal, os.environ)).trouble is Trouble.MISSPELLED:
