@@ -24,7 +24,7 @@ def search(spec: AllocationSpec, choices: Mapping[str, Sequence[str]], refused: 
     if found is None:
         return None
     # Leaving an amount out would also get round a limit on it, so the better spellings are tried with a small one.
-    for name in ("time", "gpus", "model", "memory"):
+    for name in ("routing", "time", "gpus", "model", "memory"):
         for better in itertools.takewhile(getattr(found, name).__ne__, choices[name]):
             if accepts(smaller := _modest(spec, name), form := found._replace(**{name: better})):
                 spec, found = smaller, form
