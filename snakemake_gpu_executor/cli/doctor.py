@@ -17,7 +17,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.settings import flag
-from snakemake_gpu_executor.model.site import UNLIMITED, NodeKind, Partition
+from snakemake_gpu_executor.model.site import ASSUMED_NODES, UNLIMITED, NodeKind, Partition
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.protocol.folders import runs_in
@@ -81,7 +81,7 @@ def _nodes(partition: Partition, kind: NodeKind, free: Mapping[str, int]) -> dic
     notes += [partition.closed or "", partition.shunned or ""]
     return {
         "partition": partition.name,
-        "nodes": len(kind.names),
+        "nodes": None if kind.names == ASSUMED_NODES else len(kind.names),
         "gpus": ", ".join(f"{count} {model}".strip() for model, count in kind.gpus),
         "free_gpus": sum(free.get(name, 0) for name in kind.names) if free and kind.gpus else None,
         "cpus": kind.cpus if kind.cpus < UNLIMITED else None,

@@ -9,7 +9,8 @@ from snakemake_gpu_executor.model.limits import NO_LIMITS, Limits
 
 _SLICE = re.compile(r"(?<![a-z0-9])\d+g[._-]?\d+g|(?<![a-z])mig(?![a-z])", re.IGNORECASE)  # as in a100_3g.20gb
 UNLIMITED = 10**12  # CPUs or megabytes of a node that does not say
-ASSUMED_NODES = tuple(f"host{number}" for number in range(64))  # of a site that does not say
+# Of a site that does not say. Too few would hold jobs back, while requests for too many only wait.
+ASSUMED_NODES = frozenset(f"host{number}" for number in range(2048))
 
 
 class Size(NamedTuple):

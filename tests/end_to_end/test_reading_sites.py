@@ -1,5 +1,6 @@
 """Real Slurm sites that hide their nodes, do not count their GPUs, or have defaults that a tenant should keep to."""
 
+import json
 import os
 import shutil
 
@@ -10,15 +11,22 @@ from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once
 
 SHORT = "gpus=1, runtime=1"
 PARTITION = Cluster.partitions[0]
+needs_root = pytest.mark.skipif(
+    os.geteuid() != 0, reason="Slurm hides nothing from its own user; only root has another"
+)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="Slurm hides nothing from its own user, and only root can be another")
+def as_an_outsider(project):
+    project.site.sandbox.folder.chmod(0o755)
+    project.add_program("scontrol", f'exec setpriv --reuid=nobody {shutil.which("scontrol")} "$@"')
+
+
+@needs_root
 @pytest.mark.parametrize("hidden", ["nodes", "partitions"])
 def test_a_site_that_hides_its_nodes_needs_one_setting_and_says_so_at_once(slurm, hidden):
     project = slurm(conf=[f"PrivateData={hidden}"], nodes=[Node(threads_per_core=2)] * 2)
     project.rules(work=(3, f"{SHORT}, cpus_per_task=7", "probe first=3"))
-    project.site.sandbox.folder.chmod(0o755)
-    project.add_program("scontrol", f'exec setpriv --reuid=nobody {shutil.which("scontrol")} "$@"')
+    as_an_outsider(project)
     output = project.run(ok=False)
     assert ("--gpu-gpus-per-node" in output, "trying again" in output) == (True, False)
     project.run("--gpu-gpus-per-node", "4")
@@ -28,6 +36,15 @@ def test_a_site_that_hides_its_nodes_needs_one_setting_and_says_so_at_once(slurm
     assert_no_gpu_held_twice(project.seen())
     project.write(project.tool("doctor").partition("config.yaml:")[2], "suggested/config.yaml")
     project.snakemake("--profile", "suggested", "--force", "out/work-0").finish()
+
+
+@needs_root
+def test_nodes_that_cannot_be_counted_hold_no_job_back_and_get_no_number(slurm):
+    project = slurm(conf=["PrivateData=nodes,partitions"]).rules(work=(100, "gpus=1, runtime=600", "probe"))
+    as_an_outsider(project)
+    plan = json.loads(project.tool("plan", "--json", "--gpu-gpus-per-node", "1").splitlines()[-1])
+    assert len(plan["allocations"]) == 100
+    assert [row["nodes"] for row in json.loads(project.tool("doctor", "--json"))["nodes"]] == [None]
 
 
 @pytest.mark.parametrize("sharing", ["EXCLUSIVE", "NO"])
