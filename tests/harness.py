@@ -27,6 +27,7 @@ from tests.forks import ForkedSnakemake
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
+ONE_NODE = ("--gpu-gpus-per-node", "4", "--gpu-max-allocations", "1", "--cores", "8")  # so that jobs are neighbours
 needs_pyslurm = pytest.mark.skipif(not importlib.util.find_spec("pyslurm"), reason="pyslurm cannot be imported")
 
 

@@ -31,6 +31,7 @@ def main(folder: AllocationFolder, clock: Clock) -> None:
                 return
             time.sleep(1)
         else:
+            host.prepare(folder.path)
             Agent(host, folder, run, grant, tokens, clock).serve()
             return
 

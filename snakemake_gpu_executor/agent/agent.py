@@ -21,6 +21,7 @@ from snakemake_gpu_executor.schedulers.host import Host
 BLAME_DELAY = 1.0
 MAX_STEP_FAILURES = 3
 STEP_RETRY = 2.0
+HARMLESS_MB = 50  # of leftovers in shared memory: the steps' padding holds that much
 NO_STEPS = "it has used up the steps that the site allows"
 
 
@@ -42,7 +43,9 @@ class Agent:
         self._ordered: set[str] = set()
         self._sweeps: dict[Step, Sweep] = {}
         self._leaving = False
+        self._is_at_fault = False  # for what goes wrong in its jobs from now on
         self._is_being_ended = False
+        self._leftovers_mb = 0
         self._step_failures = 0
         self._no_steps_before = 0.0
 
@@ -72,7 +75,8 @@ class Agent:
                 self._dispatch()
             run.flush()
 
-    def _leave(self, why: str) -> None:
+    def _leave(self, why: str, is_at_fault: bool = True) -> None:
+        self._is_at_fault = self._is_at_fault or is_at_fault
         if not self._leaving:
             self._leaving = True
             print(f"Leaving: {why}.", flush=True)
@@ -95,7 +99,7 @@ class Agent:
             case messages.RunJob():
                 if message.id not in self._ordered:  # a retried write may arrive twice
                     self._ordered.add(message.id)
-                    self._jobs[message.job] = Assignment(message)
+                    self._jobs[message.job] = Assignment(message, leftovers_mb=self._leftovers_mb)
             case messages.Ping():
                 self._run.send(messages.Pong())
             case messages.Release():
@@ -124,6 +128,7 @@ class Agent:
                     self._leave("the scheduler is ending it")
                 if report.is_out_of_steps:
                     self._leave(NO_STEPS)
+                self._mind_leftovers(self._jobs[job], report.left_mb)
                 self._steps.count_launches(self._jobs[job].order, report.launched_tasks or 0)
                 self._jobs[job].end, self._jobs[job].report_at = report, now + (BLAME_DELAY if report.code else 0)
             case messages.Crashed(job):
@@ -131,6 +136,15 @@ class Agent:
                 self._jobs[job].end, self._jobs[job].report_at = crash, now + BLAME_DELAY
             case _:
                 assert_never(report)
+
+    def _mind_leftovers(self, ended: Assignment, left_mb: int) -> None:
+        """They cannot be removed, since nothing says which files they are, and a new step would not shed them."""
+        running = (other for other in self._jobs.values() if other is not ended and other.sent and other.end is None)
+        if left_mb <= HARMLESS_MB or any(other.step is ended.step or not self._host.limits_steps for other in running):
+            return
+        self._leftovers_mb = left_mb
+        if not self._host.config.is_only_one:
+            self._leave(f"a job of rule {ended.order.rule} left {left_mb} MB in /dev/shm", is_at_fault=False)
 
     def _step_ended(self, step: Step) -> None:
         ours = [a for a in self._jobs.values() if a.step is step]
@@ -208,14 +222,14 @@ class Agent:
 
     def _report(self, assignment: Assignment) -> None:
         order, step = assignment.order, assignment.step
-        result = assignment.result(self._clock.awake(), self._leaving)
+        result = assignment.result(self._clock.awake(), self._is_at_fault)
         is_suspect = any(device in order.suspects for _, device in result.devices)
         is_alone = sum(other.step is step for other in self._jobs.values()) == 1
         if step and not step.retired and result.outcome is Outcome.FAILED and is_suspect and is_alone:
             step.parked, result = True, structs.replace(result, parked=True)
         self._close(assignment)
         # Tasks on a lost node may still be running, so such a job waits for the allocation's end.
-        if result.outcome is not Outcome.INTERRUPTED or len(order.layout.parts) == 1 or not self._leaving:
+        if result.outcome is not Outcome.INTERRUPTED or len(order.layout.parts) == 1 or not self._is_at_fault:
             self._run.send(messages.Ended(order.job, result))
 
     def _close(self, assignment: Assignment) -> None:

@@ -1,14 +1,13 @@
 """A job inside the agent, and what its end means."""
 
 import math
-import signal
 from dataclasses import dataclass
 
 from snakemake_gpu_executor.agent.processes import describe_exit
 from snakemake_gpu_executor.agent.steps import Step
 from snakemake_gpu_executor.model.job import Outcome, Result
 from snakemake_gpu_executor.model.units import format_duration
-from snakemake_gpu_executor.protocol.messages import Exited, RunJob
+from snakemake_gpu_executor.protocol.messages import Blame, Exited, RunJob
 
 
 @dataclass(eq=False)
@@ -21,6 +20,7 @@ class Assignment:
     stop_at: float = math.inf
     warned_of_allocation_end: bool = False
     overran: bool = False
+    leftovers_mb: int = 0  # of earlier jobs, under the same limit
     end: Exited | str | None = None  # its supervisor's report, or why there will be none
     report_at: float = math.inf
 
@@ -39,6 +39,10 @@ class Assignment:
 
     def _verdict(self, end: Exited | str, allocation_is_ending: bool) -> tuple[Outcome, str]:
         """Only the supervisor's report of exit code 0 is a success."""
+        if isinstance(end, Exited) and end.out_of_memory is Blame.OWN:
+            left = f"; earlier jobs had left {self.leftovers_mb} MB in /dev/shm" * bool(self.leftovers_mb)
+            code = f"{describe_exit(end.code)}, " * bool(end.code)
+            return Outcome.FAILED, f"{code}killed for using more than its memory (raise mem_mb){left}"
         if isinstance(end, Exited) and end.code == 0:
             return Outcome.SUCCEEDED, ""
         if self.overran:
@@ -52,9 +56,7 @@ class Assignment:
             return Outcome.INTERRUPTED, "it stopped when warned that its allocation is ending"
         if isinstance(end, str):
             return Outcome.FAILED, end
-        cause = describe_exit(end.code)
-        if end.out_of_memory:
-            cause += ", killed for using more than its memory (raise mem_mb)"
-        elif end.code in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            cause += ", killed, most often for lack of memory (raise mem_mb)"
-        return Outcome.FAILED, cause
+        if end.out_of_memory is Blame.NEIGHBOUR:
+            return Outcome.INTERRUPTED, "it was within its memory, but was killed when that which it shares ran out"
+        why = ", killed when its machine ran out of memory" * (end.out_of_memory is Blame.MACHINE)
+        return Outcome.FAILED, describe_exit(end.code) + why

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from snakemake_gpu_executor.agent.teardown import Teardown
-from snakemake_gpu_executor.compat import warm_start
+from snakemake_gpu_executor.compat import in_job, warm_start
 from snakemake_gpu_executor.protocol import visibility
 from snakemake_gpu_executor.protocol.messages import Command
+from snakemake_gpu_executor.schedulers import job_ids
 
 
 @contextlib.contextmanager
@@ -48,15 +49,25 @@ def run(command: Command, log: str, environ: dict[str, str]) -> NoReturn:
 
     if command.precommand:
         # It may change what Python would load, so it gets a real shell and a new interpreter.
-        snakemake = [sys.executable, "-m", "snakemake", *command.arguments]
-        os.execvp("bash", ["bash", "-c", f'{{\n{command.precommand}\n}} && exec "$@"', "bash", *snakemake])
+        again = [sys.executable, "-m", __name__, str(command.library_threads), str(int(command.is_alone))]
+        os.execvp(
+            "bash", ["bash", "-c", f'{{\n{command.precommand}\n}} && exec "$@"', "bash", *again, *command.arguments]
+        )
+    _be_snakemake(command.arguments, command.library_threads, command.is_alone)
+
+
+def _be_snakemake(arguments: Sequence[str], library_threads: int, is_alone: bool) -> NoReturn:
     with _never_collected():
         main = warm_start.entry_point()
+        in_job.try_once()
+        in_job.move_folders(lambda folder: folder if is_alone else job_ids.private(folder, os.environ))
+        if library_threads:
+            in_job.set_thread_counts(library_threads)
 
-    sys.argv = ["snakemake", *command.arguments]
+    sys.argv = [in_job.main_file(), *arguments]
     teardown = Teardown()
     try:
-        code = main(list(command.arguments))
+        code = main(list(arguments))
     except SystemExit as request:
         code = request.code
     teardown.exit(code)
@@ -68,3 +79,7 @@ def _wait_for_inputs(paths: Sequence[str], patience: float) -> None:
     while (missing := visibility.unseen(missing)) and time.monotonic() < give_up_at:
         time.sleep(0.1)
         visibility.refresh(missing)
+
+
+if __name__ == "__main__":
+    _be_snakemake(sys.argv[3:], int(sys.argv[1]), sys.argv[2] == "1")

@@ -2,22 +2,21 @@
 
 import contextlib
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from snakemake_gpu_executor.agent import rendezvous
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import Device
-from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.protocol import codec, mailbox
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import (
+    Blame,
     FromTask,
     JobShare,
     Kill,
@@ -31,7 +30,6 @@ from snakemake_gpu_executor.schedulers import devices, host_for
 
 SHARE = "SNAKEMAKE_GPU_SHARE"
 LAUNCH = "SNAKEMAKE_GPU_LAUNCH"  # set for all that one launch starts
-PORTS = range(20000, 29500)  # below the ephemeral ports, and below PyTorch's default
 LATE_REPORTS = 10.0
 
 
@@ -63,6 +61,19 @@ class TaskFolder:
         starts = (report for reports in self.reports() for report in reports if isinstance(report, TaskStarted))
         return tuple(sorted({device for start in starts for device in start.devices}))
 
+    def _exits(self) -> list[TaskExited]:
+        return [report for reports in self.reports() for report in reports if isinstance(report, TaskExited)]
+
+    def blame(self) -> Blame | None:
+        return next((end.out_of_memory for end in self._exits() if end.out_of_memory), None)
+
+    def left_mb(self) -> int:
+        """The most on any node. What a task that ended before its peers saw may have been theirs, and is gone."""
+        exits = self._exits()
+        return max(
+            (min(end.left_mb for end in exits if end.node == node) for node in {e.node for e in exits}), default=0
+        )
+
     def end_tasks(self, job: str) -> None:
         """Tasks on other nodes may have outlived their launcher. One that is killed outright never reports."""
         give_up_at = time.monotonic() + LATE_REPORTS
@@ -72,19 +83,6 @@ class TaskFolder:
             time.sleep(0.2)
 
 
-def task_variables(layout: Layout, rank: int, port: int, master: str) -> dict[str, str]:
-    part, local_rank = layout.ranks()[rank]
-    values = {
-        "RANK": rank,
-        "LOCAL_RANK": local_rank,
-        "WORLD_SIZE": len(layout.ranks()),
-        "LOCAL_WORLD_SIZE": part.tasks,
-        "MASTER_ADDR": master,
-        "MASTER_PORT": port,
-    }
-    return {name: str(value) for name, value in values.items()}
-
-
 def launch(command: list[str]) -> int:
     if SHARE not in os.environ:
         raise GpuError("`snakemake-gpu launch` works in a rule's command, under `snakemake --executor gpu`.")
@@ -92,10 +90,10 @@ def launch(command: list[str]) -> int:
         raise GpuError("This is already a launched task. Call `snakemake-gpu launch` from the rule's command.")
     share: JobShare = codec.decode(os.environ[SHARE], JobShare, SHARE)
     layout = share.layout
-    port, claim = _claim_port()
-    master = socket.gethostname() if len(layout.parts) > 1 else "127.0.0.1"
+    port, claim = rendezvous.claim_port()
+    master = rendezvous.master(layout)
     if share.tasks is None:  # one task, and this process already holds its share
-        devices.export(os.environ, task_variables(layout, 0, port, master))
+        devices.export(os.environ, rendezvous.task_variables(layout, 0, port, master, command))
         claim.set_inheritable(True)
         try:
             os.execvp(command[0], command)
@@ -145,18 +143,3 @@ def _wait(starters: list[subprocess.Popen[bytes]], reports: list[Path], tasks: T
                 print(f"snakemake-gpu launch: a task was lost; {sorted(waiting)} never ended.", file=sys.stderr)
                 return 1
         time.sleep(mailbox.poll_interval(time.monotonic() - began) + len(waiting) / 200)
-
-
-def _claim_port() -> tuple[int, socket.socket]:
-    """A free port, and a lock on it that every job on this node respects until the launcher exits."""
-    for port in random.sample(PORTS, 500):
-        claim = socket.socket(socket.AF_UNIX)
-        try:
-            claim.bind(f"\0snakemake-gpu-port-{port}")
-            with socket.socket() as probe:
-                probe.bind(("127.0.0.1", port))
-        except OSError:
-            claim.close()
-        else:
-            return port, claim
-    raise GpuError(f"No port from {PORTS.start} to {PORTS.stop - 1} is free on this node for MASTER_PORT.")

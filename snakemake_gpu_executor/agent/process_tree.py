@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import assert_never
 
@@ -20,7 +20,8 @@ FENCE_POLL = 1.0
 class ProcessTree:
     """Create it before the child."""
 
-    def __init__(self, fence: Path) -> None:
+    def __init__(self, fence: Path, launchers: Collection[str]) -> None:
+        self._launchers = launchers
         processes.adopt_orphans()
         self.wakeup = processes.Wakeup()
         self.fenced = False
@@ -82,7 +83,9 @@ class ProcessTree:
         if self._pass_on_term_at is not None and time.monotonic() >= self._pass_on_term_at:
             self._pass_on_term_at = None
             if not self.wakeup.ending:
-                processes.send_signal(_own_processes(), signal.SIGTERM)
+                # The scheduler's launcher would kill its tasks, which have had the signal and need their grace time.
+                due = (process for process in _own_processes() if processes.name(process) not in self._launchers)
+                processes.send_signal(due, signal.SIGTERM)
 
 
 def _own_processes() -> list[psutil.Process]:

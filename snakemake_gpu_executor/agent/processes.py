@@ -104,6 +104,13 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def name(process: psutil.Process) -> str | None:
+    try:
+        return process.name()
+    except psutil.Error:
+        return None
+
+
 def variable(process: psutil.Process, name: str) -> str | None:
     try:
         return process.environ().get(name)

@@ -23,9 +23,18 @@ class Scratch:
             fcntl.flock(self.lock, fcntl.LOCK_EX)
         self.path = Path(unlocked).with_name(Path(unlocked).name.replace("smk-new-", _prefix()))
         os.rename(unlocked, self.path)
+        self._further: list[Path] = []
+
+    def extend(self, folder: Path) -> bool:
+        """Make a further one, if that is allowed. The site clears away what a killed supervisor leaves of it."""
+        with contextlib.suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            self._further.append(folder)
+        return folder in self._further
 
     def remove(self) -> None:
-        _remove(self.path)
+        for folder in (self.path, *self._further):
+            _remove(folder)
 
 
 def sweep() -> None:

@@ -4,20 +4,20 @@ import os
 import re
 import shutil
 import signal
-import sys
 import time
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from snakemake_gpu_executor.agent import interpreter
+from snakemake_gpu_executor.agent import environment, interpreter, rendezvous
 from snakemake_gpu_executor.agent.channel import Channel
-from snakemake_gpu_executor.agent.launch import SHARE, TaskFolder
+from snakemake_gpu_executor.agent.launch import TaskFolder
+from snakemake_gpu_executor.agent.memory import WATCH_POLL, MemoryGuard
 from snakemake_gpu_executor.agent.process_tree import FENCE_POLL, ProcessTree
 from snakemake_gpu_executor.agent.scratch import Scratch
 from snakemake_gpu_executor.agent.usage import Usage
 from snakemake_gpu_executor.model.job import Device
-from snakemake_gpu_executor.protocol import codec, mailbox, visibility
+from snakemake_gpu_executor.protocol import mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import Exited, FromSupervisor, JobShare, Kill, Order, RunJob, Started
 from snakemake_gpu_executor.schedulers import devices
@@ -36,16 +36,21 @@ class Supervisor:
         self._tokens = list((devices.visible(os.environ) or []) if part.devices is None else part.devices)
         if job.layout.launched and part.devices is None:
             self._tokens = []  # the tasks' step will hold them
-        self._tree = ProcessTree(folder.fence)
+        self._tree = ProcessTree(folder.fence, host.launchers)
         self._scratch = Scratch()
         self._tasks = TaskFolder(folder.path / f"tasks-{job.id}") if job.layout.launched else None
         self._usage = Usage(self._tokens, shares_gpu=bool(job.layout.fraction))
+        fills_step = 0 < part.mem_mb <= job.memory.mb
+        self._memory = MemoryGuard(host, job.memory, shares_step=bool(job.layout.fraction) and not fills_step)
 
     def run(self) -> NoReturn:
         job, node = self._job, self._layout.parts[0].node
         if self._tasks:
             self._tasks.create()
-        environ = self._environment()
+        port, claim = rendezvous.claim_port()
+        tasks = str(self._tasks.path) if self._tasks else None
+        share = JobShare(job.job, job.layout, str(self._folder.path), tasks, job.memory)
+        environ = environment.of_job(job, share, self._host, self._tokens, self._scratch, port)
         held = tuple((node, device) for device in self._host.node_wide(self._tokens))
         began = time.monotonic()
         self._worker.send(Started(job.job, held, self._host.step_id()))
@@ -53,6 +58,9 @@ class Supervisor:
             self._tree.wakeup.close()
             os.close(self._worker.read_end)
             os.close(self._scratch.lock)
+            claim.close()
+            # A command beside its tasks is the one thing for which the allocation has no memory set aside.
+            self._memory.offer_as_victim(first=job.layout.launched)
             interpreter.run(job.command, job.log, environ)
         try:
             code = self._tree.wait(pid, self._orders)
@@ -61,28 +69,14 @@ class Supervisor:
             traceback.print_exc()
         os._exit(0)  # an orderly exit would tear down all of Snakemake's modules, for nothing
 
-    def _environment(self) -> dict[str, str]:
-        job, part = self._job, self._layout.parts[0]
-        environ = self._host.launcher_environment(self._layout, self._scratch.path) if self._tasks else {**os.environ}
-        # A gres such as `shard` brings its own device, and some sites set no variable at all.
-        if self._tokens or self._tasks or not (part.gpus or self._host.config.other_gres):
-            devices.narrow(environ, self._tokens)
-        if job.layout.fraction:
-            devices.share_memory(environ, job.layout.fraction)
-        devices.export(environ, {"SNAKEMAKE_GPU_JOB_ID": job.id, "SNAKEMAKE_GPU_NODE": part.node})
-        tasks = str(self._tasks.path) if self._tasks else None
-        environ[SHARE] = codec.encode(JobShare(job.job, job.layout, str(self._folder.path), tasks)).decode().strip()
-        environ["TMPDIR"] = str(self._scratch.path)
-        if not shutil.which("snakemake-gpu"):
-            environ["PATH"] = os.pathsep.join([environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-        return environ
-
     def _orders(self) -> list[Order]:
         orders: list[Order] = []
-        if self._tree.wakeup.wait([self._worker], FENCE_POLL / 2):
+        if self._tree.wakeup.wait([self._worker], WATCH_POLL if self._memory.is_watching else FENCE_POLL / 2):
             orders = self._worker.receive()
             if self._worker.closed:
                 orders.append(Kill(self._job.job))
+        if self._memory.stops_job():
+            orders.append(Kill(self._job.job))
         if self._tasks and orders:
             mailbox.append(self._tasks.orders, *orders)
         self._usage.sample()
@@ -93,18 +87,20 @@ class Supervisor:
         self._scratch.remove()
         if tasks:
             tasks.end_tasks(job.job)
+        code = code and _command_exit_code(Path(job.log), code)
         report = Exited(
             job=job.job,
-            code=code and _command_exit_code(Path(job.log), code),
+            code=code,
             seconds=round(seconds, 3),
             devices=(tasks and tasks.devices()) or held,
             was_ended=was_ended,
             allocation_is_ending=bool(tasks and code) and not was_ended and self._host.is_ending(),
-            out_of_memory=bool(code) and self._usage.ran_out_of_memory(),
+            out_of_memory=self._memory.blame(code) or (tasks.blame() if tasks else None),
             usage={} if tasks else self._usage.summary(),  # tasks run out of our sight
             outputs=visibility.stamps(job.command.outputs),
             launched_tasks=len(tasks.reports()) if tasks else None,
             is_out_of_steps=bool(tasks and code) and not was_ended and self._host.is_out_of_steps(),
+            left_mb=self._memory.left_mb() + (tasks.left_mb() if tasks else 0),
         )
         if tasks:
             shutil.rmtree(tasks.path, ignore_errors=True)

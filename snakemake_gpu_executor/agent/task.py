@@ -1,17 +1,30 @@
 """Runs as each task of a launch: narrows its GPUs, supervises the user's command and reports."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from snakemake_gpu_executor.agent.launch import LAUNCH, SHARE, TaskFolder, task_variables
+from snakemake_gpu_executor.agent import environment, processes, rendezvous
+from snakemake_gpu_executor.agent.channel import Channel
+from snakemake_gpu_executor.agent.launch import LAUNCH, SHARE, TaskFolder
+from snakemake_gpu_executor.agent.memory import MemoryGuard
 from snakemake_gpu_executor.agent.process_tree import ProcessTree
 from snakemake_gpu_executor.agent.scratch import Scratch
 from snakemake_gpu_executor.protocol import codec, mailbox
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.messages import JobShare, Kill, Launch, Order, TaskExited, TaskStarted, Warn
+from snakemake_gpu_executor.protocol.messages import (
+    JobShare,
+    Kill,
+    Launch,
+    Order,
+    TaskExited,
+    TaskStarted,
+    Terminate,
+    Warn,
+)
 from snakemake_gpu_executor.schedulers import devices, host_for
 
 CANNOT_RUN = 127
@@ -21,6 +34,7 @@ def main() -> None:
     share: JobShare = codec.decode(os.environ[SHARE], JobShare, SHARE)
     launch: Launch = codec.decode(os.environ[LAUNCH], Launch, LAUNCH)
     assert share.tasks
+    parent = _fork_below_the_task(share.job)
     folder, tasks = AllocationFolder(Path(share.allocation)), TaskFolder(Path(share.tasks))
     host, layout = host_for(AgentConfig.read(folder.config)), share.layout
     rank = host.rank(layout)
@@ -31,18 +45,21 @@ def main() -> None:
     report = tasks.report(launch.name, rank)
     mailbox.append(report, TaskStarted(tuple((part.node, device) for device in host.node_wide(tokens))))
 
-    environ, scratch = dict(os.environ), None
+    environ, scratch = host.task_environment(layout, rank), None
     if tokens or not part.gpus:
         devices.narrow(environ, tokens)
-    devices.export(environ, task_variables(layout, rank, launch.port, launch.master))
+    devices.export(environ, rendezvous.task_variables(layout, rank, launch.port, launch.master, launch.command))
     devices.export(environ, {"SNAKEMAKE_GPU_NODE": part.node})
     if part.node != layout.parts[0].node:  # the job's own folder is on its first node
         scratch = Scratch()
         environ |= dict.fromkeys(("TMPDIR", "TMP", "TEMP", "TEMPDIR"), str(scratch.path))
-    tree, reader = ProcessTree(folder.fence), mailbox.Reader[Order](tasks.orders, Order)
+        environment.divide_site_folders(environ, scratch)
+    memory = MemoryGuard(host, share.memory, shares_step=False)
+    tree, reader = ProcessTree(folder.fence, host.launchers), mailbox.Reader[Order](tasks.orders, Order)
 
     def orders() -> list[Order]:
-        tree.wakeup.wait([], 0.25)
+        if tree.wakeup.wait([parent], 0.25):
+            return [*parent.receive(), *[Kill(share.job)] * parent.closed]
         try:
             return [order for order in reader.read() if isinstance(order, Warn) or order.launch in (None, launch.name)]
         except OSError as error:
@@ -50,7 +67,9 @@ def main() -> None:
 
     try:
         # Descriptors stay open, because MPI libraries reach Slurm through one.
-        child = subprocess.Popen(launch.command, env=environ, cwd=launch.directory, close_fds=False)
+        child = subprocess.Popen(
+            launch.command, env=environ, cwd=launch.directory, close_fds=False, preexec_fn=memory.offer_as_victim
+        )
     except OSError as error:
         print(f"snakemake-gpu launch: {error}", file=sys.stderr)
         code = CANNOT_RUN
@@ -60,7 +79,21 @@ def main() -> None:
         scratch.remove()
     # The exit code stays 0: to LSF, a task that fails is a reason to kill the whole allocation.
     if report.exists():
-        mailbox.append(report, TaskExited(code, tree.ending))
+        mailbox.append(report, TaskExited(code, tree.ending, memory.blame(code), part.node, memory.left_mb()))
+
+
+def _fork_below_the_task(job: str) -> Channel[Order, Order]:
+    """Returns in the child. A scheduler signals its task alone or all below it, and only a child can tell which."""
+    ours, theirs = (end.detach() for end in socket.socketpair())
+    if (pid := os.fork()) == 0:
+        os.close(ours)
+        return Channel(theirs, theirs, Order, is_parent=False)
+    wakeup, child = processes.Wakeup(), Channel[Order, Order](ours, ours, Order, is_parent=True)
+    while pid not in (codes := processes.reap()[0]):
+        wakeup.wait([], None)
+        if wakeup.ending:
+            child.send(Terminate(job))
+    os._exit(codes[pid] != 0)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """What a job really used, for the report."""
 
 import contextlib
-import re
 import resource
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -22,7 +20,6 @@ class Usage:
         self._handles: list[Any] | None = None
         self._utilisations: list[int] = []
         self._peaks: dict[str, int] = {}
-        self._oom_kills = oom_kills()
 
     def sample(self) -> None:
         """Often at first, for the sake of short jobs, then twice a minute."""
@@ -66,19 +63,3 @@ class Usage:
         if self._utilisations:
             summary["gpu_percent"] = round(sum(self._utilisations) / len(self._utilisations), 1)
         return summary
-
-    def ran_out_of_memory(self) -> bool:
-        return oom_kills() > self._oom_kills
-
-
-def oom_kills(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
-    """How many processes the kernel has killed for memory in this process's cgroup."""
-    with contextlib.suppress(OSError):
-        for controllers, path in re.findall(r"^\d+:([^:]*):/(.*)$", membership.read_text(), re.MULTILINE):
-            counters = {
-                "memory": root / "memory" / path / "memory.oom_control",
-                "": root / path / "memory.events",
-            }
-            if controllers in counters and counters[controllers].exists():
-                return sum(map(int, re.findall(r"^oom_kill (\d+)", counters[controllers].read_text(), re.MULTILINE)))
-    return 0

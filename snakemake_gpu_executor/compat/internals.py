@@ -1,6 +1,5 @@
 """What we read or change of a running Snakemake beyond the plugin interface. Tests pin each use."""
 
-import os
 import re
 import sys
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any
 from snakemake import cli
 from snakemake.common.configfile import load_configfile
 from snakemake.io import is_flagged
+
+from snakemake_gpu_executor.compat import rule_text
 
 GPU_RESOURCES = ("gpus", "gpu", "nvidia_gpu")
 PACE_RESOURCES = (*GPU_RESOURCES, "gpus_per_task", "gpus_per_node", "tasks", "_cores")
@@ -98,9 +99,7 @@ def own_params(job: Any) -> Any:
 
 def written_as(rule: Any) -> list[Any]:
     """The rule's code, software, params and resources, as the Snakefile gives them."""
-    script = rule.script or rule.notebook
-    source = rule.basedir.join(str(script)).get_path_or_uri(secret_free=True) if script else ""
-    text = Path(source).read_bytes() if os.path.isfile(source) else script
+    text = rule_text.script(rule) or rule.script or rule.notebook
     software = (rule.wrapper, rule.conda_env, rule.container_img)
     resources = {name: resource.raw for name, resource in rule.resources.items() if name in PACE_RESOURCES}
     return [rule.shellcmd, rule.run_func_src, text, *software, list(rule.params), resources]

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -46,7 +47,16 @@ class Request:
     warning: tuple[str, float] | None = None  # a signal, and how many seconds before the end
     options: SubmitOptions = field(default_factory=SubmitOptions)
     names_cpus: bool = True  # else the site's default for each GPU holds
-    unpacked_by: str = ""  # the resource that turns `pack` off
+    unpacked_by: str = ""  # what turns `pack` off
+
+    @property
+    def task_cpus(self) -> int:
+        """As declared. The site may add some."""
+        return math.ceil((self.cpus_per_gpu or 0) * (self.fraction or self.gpus) / self.tasks) or self.cpus_per_task
+
+    @property
+    def names_memory(self) -> bool:
+        return bool(self.mem_mb or self.mem_mb_per_cpu or self.mem_mb_per_gpu)
 
     @property
     def launched(self) -> bool:

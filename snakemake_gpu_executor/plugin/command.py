@@ -8,7 +8,8 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
-from snakemake_gpu_executor.compat import internals
+from snakemake_gpu_executor.compat import internals, rule_text
+from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.requests import members
 from snakemake_gpu_executor.protocol.messages import Command
 
@@ -42,7 +43,7 @@ class Commands:
         ]
         self._shares_files = SharedFSUsage.INPUT_OUTPUT in workflow.storage_settings.shared_fs_usage
 
-    def of(self, job: Any) -> Command:
+    def of(self, job: Any, request: Request, is_alone: bool) -> Command:
         outputs = (path for member in members(job) for path in member.output)
         return Command(
             arguments=tuple(self._arguments(job)),
@@ -51,6 +52,8 @@ class Commands:
             inputs=self._shared_files(job.get_wait_for_files()),
             outputs=self._shared_files(outputs),
             patience=max(self._workflow.execution_settings.latency_wait, FILE_PATIENCE),
+            library_threads=0 if job.is_group() or rule_text.names_threads(job.rule) else request.task_cpus,
+            is_alone=is_alone,
         )
 
     def _arguments(self, job: Any) -> list[str]:

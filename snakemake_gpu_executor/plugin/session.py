@@ -15,7 +15,7 @@ from snakemake_gpu_executor.plugin import official_flags
 from snakemake_gpu_executor.plugin.command import Commands
 from snakemake_gpu_executor.plugin.dag import DagReader
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints
-from snakemake_gpu_executor.plugin.requests import Requests, members, name_of
+from snakemake_gpu_executor.plugin.requests import OTHER_LAUNCHERS, Requests, members, name_of
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from snakemake_gpu_executor.pool.events import JobUnfit
 from snakemake_gpu_executor.protocol.folders import MEMORY
@@ -23,10 +23,6 @@ from snakemake_gpu_executor.runtime import housekeeping
 from snakemake_gpu_executor.runtime.driver import Driver
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.site import Site, Unreadable
-from snakemake_gpu_executor.schedulers.registry import BACKENDS
-
-# With one of these in its command, a rule may start tasks that we never hear of.
-OTHER_LAUNCHERS = ("resources.mpi", "mpirun", "mpiexec", *(name for b in BACKENDS.values() for name in b.launchers))
 
 
 class Session:
@@ -75,7 +71,7 @@ class Session:
                 self._driver.post(JobUnfit(self.dag.numbers(job)))
             else:
                 self._in_hand[spec.key] = job, spec
-                described.append((spec, self._commands.of(job)))
+                described.append((spec, self._commands.of(job, spec.request, spec.kind.nodeset.solo)))
         self._driver.add(described)
         self._name_limit()
 

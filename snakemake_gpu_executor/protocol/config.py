@@ -10,7 +10,7 @@ from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.protocol import codec
 from snakemake_gpu_executor.protocol.messages import Message
 
-PROTOCOL = 2  # raise it with any change to the messages
+PROTOCOL = 3  # raise it with any change to the messages
 
 
 class AgentConfig(Message, frozen=True, omit_defaults=False):
@@ -20,6 +20,7 @@ class AgentConfig(Message, frozen=True, omit_defaults=False):
     gpu_model: str | None = None
     other_gres: tuple[str, ...] = ()
     walltime: float | None = None
+    is_only_one: bool = False  # the run can get no other allocation
     fresh_steps: bool = False
     orphan_timeout: float = 60
     overrun_grace: float = 30

@@ -1,5 +1,7 @@
 """Every message between a run, its agents, their workers, the jobs' supervisors and their tasks."""
 
+import enum
+
 import msgspec
 
 from snakemake_gpu_executor.model.job import Device, Result
@@ -34,6 +36,15 @@ class Command(msgspec.Struct, frozen=True):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     patience: float  # for files to become visible
+    library_threads: int = 0  # for OpenMP and its like, where the rule gives CPUs but no `threads`
+    is_alone: bool = False  # in its allocation, so what is named after that is the job's own
+
+
+class Memory(msgspec.Struct, frozen=True):
+    """A job's own on each node, where several share a step or a limit. 0 if the site does not count it."""
+
+    mb: int = 0
+    is_declared: bool = False
 
 
 class RunJob(Message, frozen=True):
@@ -47,6 +58,7 @@ class RunJob(Message, frozen=True):
     runtime: float | None = None
     warning: tuple[str, float] | None = None  # a signal, and how many seconds before the end
     suspects: tuple[str, ...] = ()  # if the job fails on one of these devices, park its step
+    memory: Memory = Memory()
 
 
 class Ping(Message, frozen=True):
@@ -127,6 +139,14 @@ class Signalled(Message, frozen=True):
     """The scheduler is ending the worker's step."""
 
 
+class Blame(enum.Enum):
+    """Whose lack of memory got a job killed."""
+
+    OWN = "own"
+    NEIGHBOUR = "neighbour"
+    MACHINE = "machine"  # no limit of the site's was reached
+
+
 class Exited(Message, frozen=True):
     """The facts of a job's end, from which the agent draws its outcome."""
 
@@ -136,11 +156,12 @@ class Exited(Message, frozen=True):
     devices: tuple[Device, ...]
     was_ended: bool  # from outside, while it ran
     allocation_is_ending: bool  # which the scheduler told us only when asked
-    out_of_memory: bool
+    out_of_memory: Blame | None
     usage: dict[str, int | float]
     outputs: dict[str, float]
     launched_tasks: int | None
     is_out_of_steps: bool = False  # the allocation, so the job's tasks could not start
+    left_mb: int = 0  # in shared memory, which still counts against the allocation
 
 
 class Crashed(Message, frozen=True):
@@ -161,6 +182,7 @@ class JobShare(Message, frozen=True):
     layout: Layout
     allocation: str  # its folder
     tasks: str | None  # their folder, unless the job is its one task
+    memory: Memory
 
 
 class Launch(Message, frozen=True):
@@ -178,6 +200,9 @@ class TaskStarted(Message, frozen=True):
 class TaskExited(Message, frozen=True):
     code: int
     was_ended: bool
+    out_of_memory: Blame | None
+    node: str
+    left_mb: int
 
 
 FromTask = TaskStarted | TaskExited

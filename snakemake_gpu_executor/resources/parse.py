@@ -32,9 +32,12 @@ WARNING_SIGNALS = ("USR1", "USR2", "URG")
 
 
 def parse_request(
-    resources: Mapping[str, object], threads: int, dialect: Dialect, defaults: Collection[str] = ()
+    resources: Mapping[str, object], threads: int, dialect: Dialect, defaults: Collection[str] = (), loner: str = ""
 ) -> Request:
-    """`defaults` names the resources that come from --default-resources and not from the rule."""
+    """`defaults` names the resources that come from --default-resources and not from the rule.
+
+    `loner` is a reason, beyond its resources, for which the job must have no neighbours.
+    """
     declared, extra = _collect(resources, dialect, defaults)
     declared.drop_defaults("cpus_per_task", "cpus_per_gpu")
     declared.drop_defaults(*MEMORY)
@@ -48,7 +51,7 @@ def parse_request(
     cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off)
     minutes = declared.get("runtime", _minutes)
     options = _options(declared, dialect, extra, request.gpus > 0)
-    is_packed = declared.get("gpu_pack", flag) is not False
+    unpacked_by = _unpacked_by(declared, loner)
     request = replace(
         request,
         cpus_per_task=cpus_per_task or max(threads, 1),
@@ -57,14 +60,27 @@ def parse_request(
         mem_mb_per_cpu=declared.get("mem_mb_per_cpu", amount) or None,
         mem_mb_per_gpu=(declared.get("mem_mb_per_gpu", amount) or None) if request.gpus else None,
         runtime=minutes * 60.0 if minutes else None,
-        pack=is_packed and not declared.all("per_job"),
-        unpacked_by=declared.sources("per_job" if is_packed else "gpu_pack"),
+        pack=not unpacked_by,
+        unpacked_by=unpacked_by,
         names_cpus=bool(cpus_per_task or cpus_per_gpu or threads > 1),
         reruns=declared.get("gpu_reruns", count),
         warning=declared.get("gpu_signal", _warning),
         options=options,
     )
     return dialect.complete(request, declared)
+
+
+def mail_options(resources: Mapping[str, object], dialect: Dialect) -> str:
+    """The resources that ask the scheduler for mail."""
+    return _collect(resources, dialect, ())[0].sources("mail")
+
+
+def _unpacked_by(declared: Declared, loner: str) -> str:
+    """gpu_pack=1 overrules a wish to be alone, but cannot split what the scheduler grants once for each job."""
+    is_packed = declared.get("gpu_pack", flag)
+    if is_packed is False:
+        return declared.sources("gpu_pack")
+    return declared.sources("per_job") or ("" if is_packed else declared.sources("exclusive") or loner)
 
 
 def near_misses(names: Iterable[str], dialect: Dialect) -> Iterator[tuple[str, str]]:

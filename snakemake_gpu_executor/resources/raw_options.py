@@ -1,5 +1,6 @@
 """For reading requests out of `gres` and out of a scheduler's own options."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -36,8 +37,10 @@ def add_gres(declared: Declared, spelling: Spelling) -> None:
 
 
 def split_words(spelling: Spelling) -> Iterator[str]:
+    """As the shell of the official plugins would, except that no command is run and an unset variable stays."""
+    pieces = re.findall(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^'"\\]+|.""", spelling.value, re.DOTALL)
     try:
-        return iter(shlex.split(spelling.value))
+        return iter(shlex.split("".join(p if p[0] in "'\\" else os.path.expandvars(p) for p in pieces)))
     except ValueError:
         raise spelling.error("has a quote that is never closed. Close or remove it.") from None
 

@@ -14,7 +14,7 @@ from snakemake_gpu_executor.model.units import plural, printable
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.protocol import mailbox
 from snakemake_gpu_executor.protocol.folders import RunFolder
-from snakemake_gpu_executor.protocol.messages import Command, RunJob
+from snakemake_gpu_executor.protocol.messages import Command, Memory, RunJob
 from snakemake_gpu_executor.runtime.connection import AgentConnection
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.run import Run
@@ -108,6 +108,7 @@ class Jobs:
             runtime=spec.request.runtime,
             warning=spec.request.warning,
             suspects=start.suspects,
+            memory=Memory(spec.kind.shape.seat.mem_mb, spec.request.names_memory),
         )
         run.retrying(mailbox.append, log)
         relative_log = os.path.relpath(log, run.folder.path)

@@ -47,6 +47,7 @@ def prepare(submission: Submission, run: RunFolder, site: Site) -> None:
         gpu_model=spec.options.gpu_model,
         other_gres=spec.options.gres,
         walltime=None if math.isinf(spec.walltime) else spec.walltime,
+        is_only_one=site.terms.embedded,
         fresh_steps=settings.fresh_steps,
         orphan_timeout=settings.orphan_timeout,
         overrun_grace=settings.overrun_grace,

@@ -18,6 +18,8 @@ class Host:
     """This machine alone, whose GPUs the agent splits. Schedulers override what they do better."""
 
     most_steps = math.inf  # in one allocation
+    limits_steps = False  # whether each step has a memory limit of its own, where the site has any
+    launchers: tuple[str, ...] = ()  # programs that take TERM for an order to kill their tasks
 
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
@@ -28,6 +30,13 @@ class Host:
         name = socket.gethostname()
         grant = Grant(str(os.getpid()), (GrantedNode(name, self.config.size),))
         return grant, {name: devices.visible(os.environ) or []}
+
+    def prepare(self, folder: Path) -> None:
+        """Put into the allocation's folder what its jobs will need."""
+
+    def owns_cgroup(self, name: str) -> bool:
+        """Whether the scheduler made that cgroup."""
+        return False
 
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return dict(environ)
@@ -59,8 +68,11 @@ class Host:
         """The ids under which the node knows the GPUs that this process knows by these tokens."""
         return list(tokens)
 
-    def launcher_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
-        """The environment of a command that starts tasks itself."""
+    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path, folder: Path) -> dict[str, str]:
+        """This process's, with the scheduler's variables speaking of the job's share and not of the allocation."""
+        return dict(os.environ)
+
+    def task_environment(self, layout: Layout, rank: int) -> dict[str, str]:
         return dict(os.environ)
 
     def task_commands(self, layout: Layout, command: list[str]) -> list[list[str]]:

@@ -121,6 +121,7 @@ class StandIn:
                 sum(j[key] for j in (job, *others)) <= most
                 for key, most in (("slots", site["slots"] or site["cpus"]), ("mem", 60000))
             )
+            fits = fits and not (others and any("-x" in j["options"] for j in (job, *others)))
             if fits and len(free) >= job["gpus"] and host not in job["excluded"] and len(held) < job["hosts"]:
                 held[host] = free[: job["gpus"]]
         if len(held) < job["hosts"]:

@@ -6,7 +6,7 @@ import sys
 import pytest
 from snakemake_interface_executor_plugins.utils import format_cli_arg
 
-from snakemake_gpu_executor.agent import usage
+from snakemake_gpu_executor.agent.cgroup import MemoryCgroup
 from snakemake_gpu_executor.model import hostlist, units
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.scheduling import GrantedNode, Obstacle, Phase
@@ -116,7 +116,7 @@ def test_kills_for_memory_are_counted_under_both_cgroup_versions(tmp_path, membe
     (tmp_path / "cgroup").write_text(membership)
     (tmp_path / counters).parent.mkdir(parents=True)
     (tmp_path / counters).write_text("oom_kill_disable 0\noom 5\noom_kill 2\n")
-    assert usage.oom_kills(tmp_path / "cgroup", tmp_path) == 2
+    assert MemoryCgroup(tmp_path / "cgroup", tmp_path).kills() == 2
 
 
 def test_only_an_ordinary_step_number_means_srun():

@@ -31,8 +31,10 @@ REFUSED = {
     "-r": OWN_RERUNS, "-Q": OWN_RERUNS, "-wa": OWN_SIGNAL, "-wt": OWN_SIGNAL,
     "-cwd": OWN_SETTING, "-env": OWN_SETTING,
 }  # fmt: skip
+# Of options that are passed on. Neighbours would have to share the limit that -M sets.
+MEANINGS = {"-M": "per_job", "-x": "exclusive", "-B": "mail", "-N": "mail", "-Ne": "mail", "-u": "mail"}
 # As in -qgpu. Other options begin alike (-We, -nnodes, -Jd, -outdir, -env), so some values must look like one.
-_ATTACHED = re.compile(r"(-(?:[qPMR]|gpu|[Wn](?=\d)|J(?!d$)|(?:oo|eo|[oei])(?=.*[./%])))(.+)", re.DOTALL)
+_ATTACHED = re.compile(r"(-(?:[qPMR]|u(?=.*@)|gpu|[Wn](?=\d)|J(?!d$)|(?:oo|eo|[oei])(?=.*[./%])))(.+)", re.DOTALL)
 GPU_KEYS = ("mode", "mps", "j_exclusive", "gvendor", "glink", "gtile", "aff", "block", "gpack", "mig")
 SPELLINGS = COMMON | {
     "lsf_queue": "partition", "lsf_project": "account", "lsf_extra": EXTRA, "gpu_manufacturer": "vendor",
@@ -71,8 +73,8 @@ class LsfDialect(Dialect):
                     passed += ["-R", rest]
             elif word != "-rn":
                 passed.append(word)
-                if word == "-M":  # neighbours would have to share that limit
-                    declared.add("per_job", spelling)
+                if word in MEANINGS:
+                    declared.add(MEANINGS[word], spelling)
         return passed
 
     def translate(self, declared: Declared, cpus: int) -> int | None:

@@ -5,8 +5,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from snakemake_gpu_executor.model.layout import Part
+from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.schedulers import devices
@@ -40,6 +41,23 @@ class LsfHost(Host):
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         # Our tasks always exit 0. Should one be killed, that must not end its neighbours.
         return {"LSB_DJOB_RTASK_GONE_ACTION": "IGNORE_TASKCRASH", **environ}
+
+    def owns_cgroup(self, name: str) -> bool:
+        return f"/job.{os.environ['LSB_JOBID']}." in name
+
+    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path, folder: Path) -> dict[str, str]:
+        """MPI libraries start a process for each slot that these name."""
+        slots = {part.node: part.tasks * layout.cpus_per_task for part in layout.parts}
+        hosts = [host for host, count in slots.items() for _ in range(count)]
+        hostfile = scratch / ".hosts"
+        hostfile.write_text("".join(f"{host}\n" for host in hosts))
+        return {
+            **os.environ,
+            **dict.fromkeys(("LSB_DJOB_NUMPROC", "LSB_MAX_NUM_PROCESSORS"), str(len(hosts))),
+            **dict.fromkeys(("LSB_DJOB_HOSTFILE", "LSB_DJOB_RANKFILE"), str(hostfile)),
+            "LSB_HOSTS": " ".join(hosts),
+            "LSB_MCPU_HOSTS": " ".join(f"{host} {count}" for host, count in slots.items()),
+        }
 
     def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
         is_here = part.node == os.environ.get("SNAKEMAKE_GPU_NODE", next(iter(_slots())))

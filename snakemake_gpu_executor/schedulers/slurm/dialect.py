@@ -65,6 +65,7 @@ REFUSED = {
     "gpus-per-socket": "use gpus_per_node", "tres-per-task": "use gpus_per_task and cpus_per_task",
 }  # fmt: skip
 PER_JOB = ("licenses", "tmp", "bb", "bbf")
+MAIL = ("mail-type", "mail-user")
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,10 @@ class SlurmDialect(Dialect):
                 raise spelling.error(f"holds {word!r}, which is not an option. Write options as --name=value.")
             if option in PER_JOB:
                 declared.add("per_job", spelling)
-            if word == "--exclusive":
+            if option == "exclusive" and not value:  # =user and =mcs admit the user's own jobs
                 declared.add("exclusive", spelling)
+            if option in MAIL:
+                declared.add("mail", spelling)
             if option != "no-requeue":
                 passed.append(word)
         return passed
@@ -99,7 +102,7 @@ def _option(word: str) -> tuple[str, str]:
     if not word.startswith("--"):
         return (LETTERS.get(word[1:2], ""), word[2:].removeprefix("=")) if word[:1] == "-" else ("", "")
     name, _, value = word[2:].partition("=")
-    known = [*RESOURCES, *REFUSED, *PER_JOB]
+    known = [*RESOURCES, *REFUSED, *PER_JOB, *MAIL, "exclusive"]
     # sbatch accepts any unambiguous abbreviation.
     candidates = [option for option in known if option.startswith(name)]
     return (candidates[0] if name not in known and len(candidates) == 1 else name), value

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,12 +17,15 @@ from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.host import Host
-from snakemake_gpu_executor.schedulers.slurm import text
+from snakemake_gpu_executor.schedulers.slurm import environment, inside, text
 from snakemake_gpu_executor.schedulers.slurm.grant import from_variables, parse_grant
 from snakemake_gpu_executor.schedulers.slurm.spelling import Spelling, typed
 
 
 class SlurmHost(Host):
+    limits_steps = True
+    launchers = ("srun",)
+
     def __init__(self, config: AgentConfig) -> None:
         super().__init__(config)
         self._spelling = Spelling.read(config.backend_settings)
@@ -72,11 +76,18 @@ class SlurmHost(Host):
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         # Where no memory may be asked for, a step gets the site's default for its CPUs, as a plain job would.
         inherited = ["SLURM_MEM_PER_CPU"] * (self._form.memory == "none")
-        return text.without_slurm(environ, keep=("SLURM_JOB_ID", *inherited))
+        return text.without_slurm(environ, keep=(*environment.DESCRIPTIVE, *inherited))
+
+    def prepare(self, folder: Path) -> None:
+        inside.install(folder / "bin", os.environ["SLURM_JOB_ID"])
+
+    def owns_cgroup(self, name: str) -> bool:
+        return bool(re.search(r"/step_\w+", name))
 
     def launcher_command(self, part: Part, name: str) -> list[str]:
-        """Outside any step if possible: preemption sends TERM to all in one, and srun then kills its tasks."""
-        return [] if part.node == os.environ.get("SLURMD_NODENAME") else super().launcher_command(part, name)
+        """Without cgroups a step confines nothing, and preemption's TERM reaches srun in it, which kills its tasks."""
+        is_here, cgroups = part.node == os.environ.get("SLURMD_NODENAME"), Path("/proc/self/cgroup").read_text()
+        return [] if is_here and not self.owns_cgroup(cgroups) else super().launcher_command(part, name)
 
     def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
         placed = self._placed([replace(part, tasks=1)], part.cpus, overlap)
@@ -128,18 +139,36 @@ class SlurmHost(Host):
         seen, real = devices.visible(os.environ) or [], devices.split(os.environ.get("SLURM_STEP_GPUS", ""))
         return devices.translate(tokens, seen, real)
 
-    def launcher_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
+    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path, folder: Path) -> dict[str, str]:
+        environ = self._launcher_environment(layout, scratch) if layout.launched else self._step_environment(mem_mb)
+        path = os.pathsep.join([str(folder / "bin"), *os.get_exec_path()])
+        return environ | environment.of_job(layout) | {"PATH": path}
+
+    def task_environment(self, layout: Layout, rank: int) -> dict[str, str]:
+        return {**os.environ, **environment.of_task(layout, rank)}
+
+    def _step_environment(self, mem_mb: int) -> dict[str, str]:
+        own = {"SLURM_MEM_PER_NODE": str(mem_mb)} if mem_mb and "SLURM_MEM_PER_CPU" not in os.environ else {}
+        if gpus := os.environ.get("SLURM_STEP_GPUS"):
+            own["SLURM_JOB_GPUS"] = gpus
+            own |= dict.fromkeys(("SLURM_GPUS", "SLURM_GPUS_PER_NODE"), str(len(devices.split(gpus))))
+        # Should Slurm's own srun be called by its path, it fails and does not wait for the GPUs that we hold.
+        return {**os.environ, **own, **environment.NOT_SLURMS_RANKS, "SLURM_IMMEDIATE": "5"}
+
+    def _launcher_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
         """Variables under which a plain `srun -n N program` keeps to the job's share."""
         last = layout.parts[-1]  # the smallest: srun takes the same on every node
         hostfile = scratch / ".hosts"
         hostfile.write_text("".join(f"{part.node}\n" for part, _ in layout.ranks()))
         environ = self.step_environment(os.environ) | {
+            inside.STARTS_TASKS: "1",
+            "SLURM_JOB_NAME": "tasks",
             "SLURM_EXACT": "1",
             "SLURM_HOSTFILE": str(hostfile),
             "SLURM_DISTRIBUTION": "arbitrary",
-            "SRUN_CPUS_PER_TASK": str(layout.cpus_per_task),  # read by 22.05
-            "SLURM_CPUS_PER_TASK": str(layout.cpus_per_task),  # read by later releases
+            "SRUN_CPUS_PER_TASK": str(layout.cpus_per_task),  # read by 22.05; later ones read the job's variable
         }
+        environ.pop("ZE_AFFINITY_MASK", None)  # Intel's list, which names all of the allocation's GPUs
         if memory := self._memory(last, last.tasks * layout.cpus_per_task):
             environ["SLURM_MEM_PER_NODE" if self._form.memory == "mem" else "SLURM_MEM_PER_CPU"] = str(memory)
         if self._form.gpus == "none":

@@ -9,7 +9,7 @@ import time
 
 import lsf_state
 
-BSUB_VALUES = ("-J", "-o", "-oo", "-e", "-n", "-R", "-gpu", "-W", "-M", "-q", "-P", "-G", "-U", "-cwd", "-app")
+BSUB_VALUES = ("-J", "-o", "-oo", "-e", "-n", "-R", "-gpu", "-W", "-M", "-q", "-P", "-G", "-U", "-cwd", "-app", "-u")
 
 
 def fail(text, code=255):
@@ -23,7 +23,7 @@ def bsub(words, state):
         option = words.pop(0)
         if option == "-R":
             options.setdefault("-R", []).append(words.pop(0))
-        elif option in (*BSUB_VALUES, "-rn", "-r", "-x", "-hl"):
+        elif option in (*BSUB_VALUES, "-rn", "-r", "-x", "-hl", "-N", "-B"):
             options[option] = words.pop(0) if option in BSUB_VALUES else True
         else:
             fail(f"bsub: illegal option -- {option[1:]}\nJob not submitted.")

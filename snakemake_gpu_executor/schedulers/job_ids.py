@@ -1,0 +1,28 @@
+"""The scheduler's job id, which neighbours share, and folders that are named after it."""
+
+import os
+import re
+import string
+from collections.abc import Mapping
+
+OWN_ID = "SNAKEMAKE_GPU_JOB_ID"
+_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_ARRAY_JOB_ID", "LSB_JOBID", "LSB_BATCH_JID")
+MENTION = re.compile("|".join(_VARIABLES))
+
+
+def is_set(environ: Mapping[str, str]) -> bool:
+    return any(name in environ for name in _VARIABLES)
+
+
+def private(folder: str, environ: Mapping[str, str]) -> str:
+    """The folder, or the job's own inside it if it is named after the id. Beside it, a site may allow none."""
+    if not folder or environ[OWN_ID] in folder:
+        return folder
+    if MENTION.search(folder):
+        # Another scheduler's variable is not set, and would make a shell fail.
+        unset = dict.fromkeys(_VARIABLES, "job")
+        return os.path.join(string.Template(folder).safe_substitute(unset | dict(environ)), environ[OWN_ID])
+    # What leads to the working directory was there before the id, and can hold it only by chance.
+    numbers = re.findall(r"\d+", os.path.relpath(folder))
+    is_shared = any(environ.get(name) in numbers for name in _VARIABLES)
+    return os.path.join(folder, environ[OWN_ID]) if is_shared else folder

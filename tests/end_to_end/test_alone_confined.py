@@ -1,0 +1,138 @@
+"""The fifth promise under real cgroups: memory, the blame for its lack, devices and signals."""
+
+import re
+import shlex
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from snakemake_gpu_executor.sandbox.config import Cluster, Node
+from tests.harness import ONE_NODE, ROOT, allocations
+
+TOLD = "killed for using more than its memory"
+
+
+@pytest.fixture
+def confined(slurm):
+    def make(**settings):
+        project = slurm(confine=True, **{"nodes": [Node()], **settings})
+        project.add_program("hog", f'exec {shlex.join([sys.executable, "-S", str(ROOT / "tests/hog.py")])} "$@"')
+        return project
+
+    return make
+
+
+def causes(output):
+    return dict(re.findall(r"\[gpu\] Error in (\w+).*?\): (.*)", output))
+
+
+def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
+    resources = 'gpus="1/5", mem_mb=300'
+    loaders = "for i in 1 2 3 4 5 6 7 8; do hog 260 sleep 100 & done; wait"
+    project = confined().rules(
+        good=(2, resources, "hog 290 probe meet=5 until=go"),
+        bug=(1, resources, "probe meet=5 until=go exit=7"),
+        killed=(1, resources, "probe meet=5 until=go; kill -9 $$"),
+        greedy=(1, resources, f"probe meet=5; {loaders}"),
+    )
+    run = project.start("--keep-going", "--gpu-max-gpus", "1")
+    run.wait_for_text("Error in greedy")
+    project.open_gate()
+    found = causes(run.finish(ok=False))
+    assert TOLD in found.pop("greedy")
+    assert found == {"bug": "exit code 7.", "killed": "signal SIGKILL."}
+    assert project.outputs() == ["good-0", "good-1"]
+    assert len(allocations(project.seen())) == 1
+
+
+def test_a_sharer_that_the_kernel_kills_within_its_memory_is_run_again(confined, cleanup):
+    """Files in /dev/shm belong to no process, so their writer is not seen to exceed anything."""
+    cleanup.callback((file := Path(f"/dev/shm/{uuid.uuid4()}")).unlink, missing_ok=True)
+    project = confined().rules(
+        good=(1, 'gpus="1/2", mem_mb=400', "[ -e again ] || {{ touch again; exec hog 400 probe meet=2 until=never; }}"),
+        writer=(1, 'gpus="1/2", mem_mb=400', f"probe meet=2; head -c 850M /dev/zero > {file}; rm {file}"),
+    )
+    assert "it was within its memory" in project.run("--gpu-max-gpus", "1")
+    assert project.outputs() == ["good-0", "writer-0"]
+
+
+def test_a_job_of_many_small_processes_fails_for_memory_and_the_next_is_not_blamed(confined):
+    small = "for i in $(seq 20); do hog 30 sleep 5 & done; wait"
+    output = (
+        confined()
+        .rules(
+            small=(1, "gpus=1, mem_mb=200", small),
+            tasks=(1, "tasks=2, mem_mb=200", "snakemake-gpu launch hog 600"),
+            bug=(1, "gpus=1, mem_mb=200", "exit 7"),
+        )
+        .run("--keep-going", "--gpu-max-gpus", "1", "--prioritize", "out/small-0", ok=False)
+    )
+    assert {rule: TOLD in cause for rule, cause in causes(output).items()} == {
+        "small": True,
+        "tasks": True,
+        "bug": False,
+    }
+
+
+def test_the_command_of_a_job_with_tasks_reaches_neither_the_gpus_nor_the_memory_of_its_neighbour(confined):
+    project = confined()
+    look = f"meet=2 devices={project.site.sandbox.folder}"
+    run = project.rules(
+        good=(1, "gpus=1, mem_mb=1000", f"hog 980 probe {look} until=go"),
+        multi=(1, "tasks=2, gpus_per_task=1, mem_mb=300", f"probe {look}; hog 900 && snakemake-gpu launch true"),
+    ).start("--keep-going", *ONE_NODE)
+    run.wait_for_text("Error in multi")
+    project.open_gate()
+    assert TOLD in causes(run.finish(ok=False))["multi"]
+    assert sorted((job.name, len(job.gpus)) for job in project.seen()) == [("good-0", 1), ("multi-0", 0)]
+    assert project.outputs() == ["good-0"]
+    assert len(allocations(project.seen())) == 1
+
+
+@pytest.mark.parametrize("resources", ["gpus=1", "tasks=2, gpus=1"])
+def test_what_a_job_leaves_in_shared_memory_does_not_kill_the_next(confined, cleanup, resources):
+    cleanup.callback((file := Path(f"/dev/shm/{uuid.uuid4()}")).unlink, missing_ok=True)
+    project = confined().rules(
+        first=(1, f"{resources}, mem_mb=500", f"snakemake-gpu launch fallocate -l 400M {file}"),
+        second=(1, f"{resources}, mem_mb=500", "hog 450 probe", "first"),
+    )
+    assert "left 400 MB in /dev/shm" in project.run("--gpu-max-gpus", "1")
+    assert len(project.seen()) == 1
+    assert file.exists()
+
+
+def test_a_site_without_limits_lets_sharers_exceed_their_memory_as_it_does_plain_jobs(anywhere):
+    anywhere.rules(large=(1, 'gpus="1/4", mem_mb=10', f"{sys.executable} {ROOT}/tests/hog.py 400 sleep 1.5")).run()
+    assert anywhere.outputs() == ["large-0"]
+
+
+@pytest.mark.parametrize("confine", [True, False], ids=["cgroups", "none"])
+def test_preemption_reaches_every_task_once_and_each_has_time_to_save(slurm, confine):
+    project = slurm(
+        confine=confine,
+        nodes=[Node(gpus=[("a100", 5)])],
+        conf=["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"],
+        partitions=[
+            f"{Cluster.partitions[0]} GraceTime=60 PriorityTier=1",
+            "PartitionName=owner Nodes=ALL PriorityTier=2",
+        ],
+    )
+    project.add_program(
+        "train",
+        """name=$1$SLURM_PROCID; [ -e up-$name ] && exit 0
+        trap 'echo TERM >> heard-$name; saving=1' TERM; touch up-$name
+        until [ $saving ]; do sleep 0.2 & wait; done
+        for i in $(seq 10); do sleep 0.2 & wait; done; touch saved-$name; exit 1""",
+    )
+    run = project.rules(
+        single=(1, "gpus=1", "train single"),
+        launched=(1, "tasks=2, gpus_per_task=1", "snakemake-gpu launch train launched"),
+        bare=(1, 'tasks=2, gpus_per_task=1, mpi="srun"', "srun train bare"),
+    ).start("--gpu-gpus-per-node", "5", "--gpu-max-allocations", "1")
+    run.wait_until(lambda: len(list(project.path.glob("up-*"))) == 5)
+    project.site.run("sbatch", "-p", "owner", "--gres=gpu:1", "-o", "/dev/null", "--wrap", "true")
+    run.finish()
+    assert len(list(project.path.glob("saved-*"))) == 5
+    assert [path.read_text() for path in project.path.glob("heard-*")] == ["TERM\n"] * 5
