@@ -68,11 +68,7 @@ class TaskFolder:
         return next((end.out_of_memory for end in self._exits() if end.out_of_memory), None)
 
     def left_mb(self) -> int:
-        """The most on any node. What a task that ended before its peers saw may have been theirs, and is gone."""
-        exits = self._exits()
-        return max(
-            (min(end.left_mb for end in exits if end.node == node) for node in {e.node for e in exits}), default=0
-        )
+        return max((end.left_mb for end in self._exits()), default=0)
 
     def end_tasks(self, job: str) -> None:
         """Tasks on other nodes may have outlived their launcher. One that is killed outright never reports."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import signal
 import time
@@ -72,6 +73,14 @@ class MemoryGuard:
     def left_mb(self) -> int:
         """Once the job is over. It includes what running neighbours under the same limit hold."""
         return self._cgroup.shared() >> 20 if self._is_limited else 0
+
+    def left_in_files_mb(self) -> int:
+        """For a task, whose peers may still use what it shared with them. That has no name, and goes with them."""
+        size = 0
+        for file in Path("/dev/shm").rglob("*") if (left := self.left_mb()) else ():
+            with contextlib.suppress(OSError):
+                size += file.lstat().st_blocks * 512 * (file.lstat().st_uid == os.getuid())
+        return min(left, size >> 20)
 
 
 def _rank(pid: int | str, adjustment: int) -> None:

@@ -79,7 +79,7 @@ def main() -> None:
         scratch.remove()
     # The exit code stays 0: to LSF, a task that fails is a reason to kill the whole allocation.
     if report.exists():
-        mailbox.append(report, TaskExited(code, tree.ending, memory.blame(code), part.node, memory.left_mb()))
+        mailbox.append(report, TaskExited(code, tree.ending, memory.blame(code), memory.left_in_files_mb()))
 
 
 def _fork_below_the_task(job: str) -> Channel[Order, Order]:

@@ -42,6 +42,10 @@ def called(rule: Any) -> Iterator[tuple[str, str]]:
                     yield os.path.relpath(path), _without_comments(path.read_text())
 
 
+def with_called(rule: Any) -> str:
+    return "\n".join([own(rule), *(text for _, text in called(rule))])
+
+
 def names_threads(rule: Any) -> bool:
     is_set_by_flag = rule.name in rule.workflow.resource_settings._parsed_overwrite_threads
     return is_set_by_flag or bool(rule.ruleinfo and rule.ruleinfo.threads is not None)

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ class Requests:
     def __init__(self, site: Site, caps: dict[str, int], warn_once: Callable[[str], None]) -> None:
         self._site, self._caps, self._warn = site, caps, warn_once
         self._id_use = functools.cache(shared_ids.use_by)
+        self._all_text = functools.cache(rule_text.with_called)
         self._parsed: dict[tuple[object, ...], Request] = {}
 
     def of(self, job: Any) -> Request:
@@ -84,19 +86,23 @@ class Requests:
                 f"{source} sends mail about allocations, which do not fail when a job in them does. For mail about "
                 "jobs, put a mail command under `onerror:` or `onsuccess:` in the Snakefile."
             )
-        if request.launched and request.gpus:
-            self._check_launch(rule)
-        return request
+        return self._with_launcher(rule, request)
 
-    def _check_launch(self, rule: Any) -> None:
+    def _with_launcher(self, rule: Any, request: Request) -> Request:
         """The GPUs are the tasks'. A command may start those out of our sight, so only a script is refused."""
-        text = " ".join([rule_text.own(rule), *(text for _, text in rule_text.called(rule))])
-        if any(name in text for name in ("snakemake-gpu", *OTHER_LAUNCHERS)):
-            return
+        text, own_step = self._all_text(rule), self._site.backend.own_step
+        if own_step and not request.launched and (found := re.search(own_step, text)):
+            if request.fraction:
+                raise GpuError(f"`{found[0]}` needs a step of its own, which part of a GPU is not. Leave it out.")
+            self._warn(f"Rule {rule.name}: `{found[0]}` gets the job's GPUs, and the rest of the command sees none.")
+            return replace(request, mpi=True)
+        if not (request.launched and request.gpus) or any(name in text for name in ("snakemake-gpu", *OTHER_LAUNCHERS)):
+            return request
         fix = "Start the program with `snakemake-gpu launch` in a `shell:` command, or ask for one task and no mpi."
         if rule.script or rule.notebook:
             raise GpuError(f"Snakemake would run its script once, outside of its tasks and with no GPU. {fix}")
         self._warn(f"Rule {rule.name} names no launcher for its tasks, and its own command sees no GPU. {fix}")
+        return request
 
     def _of_group(self, group: Any) -> Request:
         """Snakemake adds up every number over parallel members, which is wrong for counts per task or GPU."""

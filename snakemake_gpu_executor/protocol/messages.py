@@ -201,7 +201,6 @@ class TaskExited(Message, frozen=True):
     code: int
     was_ended: bool
     out_of_memory: Blame | None
-    node: str
     left_mb: int
 
 

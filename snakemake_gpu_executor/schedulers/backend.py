@@ -34,6 +34,7 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     job_variable: ClassVar[str] = ""  # holds the job's id inside one of the scheduler's jobs
     launchers: ClassVar[tuple[str, ...]] = ()  # its own commands that start tasks
+    own_step: ClassVar[str] = ""  # matches a command that cannot run within the step of a job with one task
     partition_resource: ClassVar[str] = ""
     account_resource: ClassVar[str] = ""
     without_gpus: ClassVar[str] = ""  # cause and fix, if it shows no GPU at all

@@ -25,7 +25,7 @@ def confined(slurm):
 
 
 def causes(output):
-    return dict(re.findall(r"\[gpu\] Error in (\w+).*?\): (.*)", output))
+    return dict(re.findall(r"\[gpu\] Error in job \d+, (\w+).*?\): (.*)", output))
 
 
 def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
@@ -38,7 +38,7 @@ def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
         greedy=(1, resources, f"probe meet=5; {loaders}"),
     )
     run = project.start("--keep-going", "--gpu-max-gpus", "1")
-    run.wait_for_text("Error in greedy")
+    run.wait_for_text("Error in rule greedy")
     project.open_gate()
     found = causes(run.finish(ok=False))
     assert TOLD in found.pop("greedy")
@@ -83,7 +83,7 @@ def test_the_command_of_a_job_with_tasks_reaches_neither_the_gpus_nor_the_memory
         good=(1, "gpus=1, mem_mb=1000", f"hog 980 probe {look} until=go"),
         multi=(1, "tasks=2, gpus_per_task=1, mem_mb=300", f"probe {look}; hog 900 && snakemake-gpu launch true"),
     ).start("--keep-going", *ONE_NODE)
-    run.wait_for_text("Error in multi")
+    run.wait_for_text("Error in rule multi")
     project.open_gate()
     assert TOLD in causes(run.finish(ok=False))["multi"]
     assert sorted((job.name, len(job.gpus)) for job in project.seen()) == [("good-0", 1), ("multi-0", 0)]

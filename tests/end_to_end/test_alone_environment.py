@@ -23,7 +23,7 @@ def documented_differences(*headings):
 @pytest.mark.parametrize(
     ("resources", "options", "section"),
     [
-        ("gpus=2, cpus_per_task=3, mem_mb=600", "--gpus=2 --ntasks=1 --cpus-per-task=3 --mem=600", "With one task"),
+        ("gpus=2, cpus_per_task=3, mem_mb=600", "--gpus=2 --ntasks=1 --cpus-per-task=3 --mem=600", "For every job"),
         (
             'gres="gpu:2", nodes=2, tasks_per_node=2, cpus_per_task=3, mem_mb=600, mpi="srun"',
             "--gres=gpu:2 --nodes=2 --ntasks-per-node=2 --cpus-per-task=3 --mem=600",
@@ -79,27 +79,28 @@ def test_lsf_slots_are_the_jobs_and_not_the_allocations(lsf):
 @pytest.mark.parametrize("confine", [False, True], ids=["open", "confined"])
 def test_srun_in_a_rule_with_one_task_runs_in_its_share(slurm, confine):
     project = slurm(confine=confine)
-    where = f"meet=4 devices={project.site.sandbox.folder}" if confine else "meet=4"
+    where = f"meet=5 devices={project.site.sandbox.folder}" if confine else "meet=5"
     project.add_program("hidden", 'exec srun -K1 --export=ALL,TEST_GIVEN=yes -- "$@"')
     project.rules(
         bare=(1, "gpus=1", f"srun probe {where}"),
         options=(1, "gpus=1", f"srun -n1 -N 1 --gres gpu:1 --cpu-bind=none -u probe {where}"),
+        by_path=(1, "gpus=1", f"{shutil.which('srun')} probe {where}"),
         shared=(2, 'gpus="1/2"', f"hidden probe {where}"),
     ).run(*ONE_NODE)
     assert len(allocations(project.seen())) == 1
-    assert [len(job.gpus) for job in project.seen()] == [1] * 4
-    assert len({gpu for job in project.seen() for gpu in job.gpus}) == 3
+    assert [len(job.gpus) for job in project.seen()] == [1] * 5
+    assert len({gpu for job in project.seen() for gpu in job.gpus}) == 4
     assert {job.env["TEST_GIVEN"] for job in project.seen("shared")} == {"yes"}
 
 
 def test_an_srun_that_cannot_run_in_the_share_fails_and_does_not_hang(slurm):
     output = (
         slurm()
-        .rules(more=(1, "gpus=1", "srun -n 2 true"), by_path=(1, "gpus=1", f"{shutil.which('srun')} true"))
+        .rules(more=(1, "gpus=1", "srun -n 2 true"), by_path=(1, 'gpus="1/2"', f"{shutil.which('srun')} true"))
         .run("--keep-going", "--gpu-max-gpus", "1", ok=False)
     )
     assert 'give the rule the resource mpi="srun"' in output
-    assert "Error in rule by_path" in output
+    assert "needs a step of its own" in output
 
 
 def test_libraries_get_the_tasks_cpus_unless_the_rule_names_threads(anywhere):

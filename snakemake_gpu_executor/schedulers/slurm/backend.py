@@ -37,6 +37,7 @@ class Slurm(Backend):
     name = "slurm"
     job_variable = "SLURM_JOB_ID"
     launchers = ("srun",)
+    own_step = r"\S*/srun(?=\s)|\bsrun\b.*--container\S*"
     partition_resource = "slurm_partition"
     account_resource = "slurm_account"
     without_gpus = (

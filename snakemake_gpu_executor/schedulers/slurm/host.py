@@ -152,8 +152,7 @@ class SlurmHost(Host):
         if gpus := os.environ.get("SLURM_STEP_GPUS"):
             own["SLURM_JOB_GPUS"] = gpus
             own |= dict.fromkeys(("SLURM_GPUS", "SLURM_GPUS_PER_NODE"), str(len(devices.split(gpus))))
-        # Should Slurm's own srun be called by its path, it fails and does not wait for the GPUs that we hold.
-        return {**os.environ, **own, **environment.NOT_SLURMS_RANKS, "SLURM_IMMEDIATE": "5"}
+        return {**os.environ, **own, **environment.NOT_SLURMS_RANKS}
 
     def _launcher_environment(self, layout: Layout, scratch: Path) -> dict[str, str]:
         """Variables under which a plain `srun -n N program` keeps to the job's share."""
