@@ -5,7 +5,7 @@ SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server
 # The tests start hundreds of interpreters, which must not each compile their imports anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
 
-.PHONY: demo test lint benchmark simulate soak test-slurm-versions test-software slurm fuse
+.PHONY: demo test lint benchmark simulate soak test-slurm-versions test-software test-frameworks slurm fuse
 
 demo: $(VENV)/.example
 	cd example_workflow && rm -rf results && \
@@ -22,7 +22,7 @@ demo: $(VENV)/.example
 	cd example_workflow && snakemake-gpu status && snakemake-gpu report
 
 test: $(VENV)/.dev slurm fuse
-	$(PYTEST) -m 'not software' $(ARGS)
+	$(PYTEST) -m 'not software and not frameworks' $(ARGS)
 
 lint: $(VENV)/.dev
 	ruff check .
@@ -48,6 +48,9 @@ test-software: $(VENV)/.dev slurm
 	test -d .venv-software || micromamba create -y -p $(CURDIR)/.venv-software -c conda-forge conda apptainer
 	PATH="$$PATH:$(CURDIR)/.venv-software/bin" pytest -m software $(ARGS)
 
+test-frameworks: $(VENV)/.dev .venv-frameworks/.installed slurm
+	pytest -m frameworks $(ARGS)
+
 # Without Slurm the tests say loudly what they skip, and fail if CI=true.
 slurm:
 	-@(for name in slurmctld slurmd slurmdbd mariadbd; do command -v $$name || exit; done) >/dev/null || tools/apt-install $(SLURM)
@@ -65,6 +68,11 @@ $(VENV)/.example: setup.cfg | $(VENV)/bin/pip
 
 $(VENV)/.dev: setup.cfg | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --editable '.[example,nvml,test,lint]'
+	touch $@
+
+.venv-frameworks/.installed:
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet torch==2.13.0 lightning~=2.6.0 accelerate~=1.16.0 jax~=0.10.0
 	touch $@
 
 .venv-official/.installed:

@@ -1,0 +1,94 @@
+"""The recipes of docs/frameworks.md, with the real frameworks on their CPU back ends."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.harness import ROOT, allocations
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
+HERE = Path(__file__).parent
+BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S)
+JOBS = ("1", "100")
+
+
+def documented(start):
+    (block,) = (block for block in BLOCKS if block.startswith(start))
+    return block
+
+
+def prepare(project, rule, framework, ranks, jobs=JOBS):
+    project.write(f"rule all:\n    input: {[f'models/{job}.pt' for job in jobs]}\n\n{rule}")
+    project.write((HERE / f"with_{framework}.py").read_text(), "train.py")
+    project.write((HERE / "witness.py").read_text(), "witness.py")
+    project.write(f"import signal, sys, lightning\nfrom pathlib import Path\n{documented('class')}", "recipe.py")
+    for name in ("python", "torchrun", "accelerate"):
+        project.add_program(name, f'exec {ROOT}/.venv-frameworks/bin/{name} "$@"')
+    project.environment |= {"TEST_RANKS": str(ranks * len(jobs)), "GLOO_SOCKET_IFNAME": "lo"}
+    return project
+
+
+def testimony(project):
+    return [json.loads(path.read_text()) for path in sorted(project.path.glob("models/*.json"))]
+
+
+def run_as_neighbours(project, ranks, nodes):
+    project.run("--gpu-nodes", str(nodes), "--gpu-gpus-per-node", "4", "--gpu-max-allocations", "1", "--cores", "16")
+    assert [(one["job"], one["rank"], one["total"]) for one in testimony(project)] == [
+        (job, rank, ranks * int(job)) for job in JOBS for rank in range(ranks)
+    ]
+    assert len(allocations(project.seen())) == 1
+    assert len({rank.node for rank in project.seen()}) == nodes
+
+
+@pytest.mark.parametrize(
+    ("rule", "framework"), [("lightning", "lightning"), ("torchrun", "torch"), ("accelerate", "accelerate")]
+)
+def test_on_one_node(anywhere, rule, framework):
+    run_as_neighbours(prepare(anywhere, documented(f"rule {rule}:"), framework, 2), 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "framework"),
+    [("lightning_tasks", "lightning"), ("torchrun_nodes", "torch"), ("accelerate_nodes", "accelerate"), ("jax", "jax")],
+)
+def test_on_two_nodes(on_cluster, rule, framework):
+    on_cluster.environment["TEST_NODES"] = "2"
+    run_as_neighbours(prepare(on_cluster, documented(f"rule {rule}:"), framework, 4), 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("resources", "command", "framework"),
+    [
+        ("tasks=2, gpus=2", "snakemake-gpu launch python", "lightning"),
+        ('tasks=2, gpus=2, mpi="srun"', "srun python", "lightning"),
+        ("gpus=2", "srun python", "lightning"),
+        ("gpus=2", "torchrun --nproc-per-node 2", "lightning"),
+        ("gpus=2", "torchrun --standalone --nproc-per-node 2", "torch"),
+        ("gpus=2", "torchrun --rdzv-backend c10d --nproc-per-node 2", "torch"),
+        ("gpus=2", "torchrun --master-port 29500 --nproc-per-node 2", "torch"),
+        ('tasks=2, gpus=2, mpi="srun"', "srun python", "jax"),
+    ],
+)
+def test_other_ways_to_write_it(slurm, resources, command, framework):
+    rule = f'rule train:\n output: "models/{{name}}.pt"\n resources: {resources}\n shell: "{command} train.py {{output}}"'
+    run_as_neighbours(prepare(slurm(), rule, framework, 2), 2, 1)
+
+
+@pytest.mark.parametrize("cause", ["time", "preemption"])
+def test_lightning_stops_and_resumes_and_leaves_the_allocation_alone(slurm, cause):
+    project = prepare(slurm(), documented("rule lightning_resumes:"), "lightning", 2, jobs=["1"])
+    project.environment["TEST_UNTIL_STOPPED"] = "1"
+    advance = project.give_agents_a_clock()
+    run = project.start("--default-resources", "runtime=20", "mem_mb=0", *["--retries", "1"] * (cause == "time"))
+    run.wait_until(lambda: len(list(project.path.glob("models/*.trains"))) == 2, "both ranks trained")
+    if cause == "time":
+        advance(16 * 60)
+    else:
+        project.site.run("scancel", "--full", "--signal=TERM", *project.site.live())
+    run.finish()
+    assert [(one["total"], one["first_step"] > 0) for one in testimony(project)] == [(2, True)] * 2
+    assert not list(project.path.rglob("*.ckpt"))
+    assert {job["Restarts"] for job in project.site.jobs()} == {"0"}
