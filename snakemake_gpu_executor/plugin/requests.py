@@ -1,25 +1,16 @@
 """From Snakemake's jobs and groups to requests."""
 
-import functools
 import math
-import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from snakemake_gpu_executor.compat import internals, rule_text
+from snakemake_gpu_executor.compat import internals
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
-from snakemake_gpu_executor.plugin import shared_ids
-from snakemake_gpu_executor.resources.declared import clean
-from snakemake_gpu_executor.resources.parse import mail_options, near_misses, parse_request
+from snakemake_gpu_executor.plugin.as_if_alone import AsIfAlone
+from snakemake_gpu_executor.resources.parse import near_misses
 from snakemake_gpu_executor.runtime.site import Site
-from snakemake_gpu_executor.schedulers import job_ids
-from snakemake_gpu_executor.schedulers.registry import BACKENDS
-
-# With one of these in its command, a rule may start tasks that we never hear of.
-OTHER_LAUNCHERS = ("resources.mpi", "mpirun", "mpiexec", *(name for b in BACKENDS.values() for name in b.launchers))
 
 
 def members(job: Any) -> list[Any]:
@@ -34,8 +25,7 @@ def name_of(job: Any) -> str:
 class Requests:
     def __init__(self, site: Site, caps: dict[str, int], warn_once: Callable[[str], None]) -> None:
         self._site, self._caps, self._warn = site, caps, warn_once
-        self._id_use = functools.cache(shared_ids.use_by)
-        self._all_text = functools.cache(rule_text.with_called)
+        self._alone = AsIfAlone(site, warn_once)
         self._parsed: dict[tuple[object, ...], Request] = {}
 
     def of(self, job: Any) -> Request:
@@ -53,7 +43,7 @@ class Requests:
         if key not in self._parsed:
             for name, meant in near_misses((name for name in resources if name not in self._caps), self._site.dialect):
                 self._warn(f"Rule {rule.name}: the resource {name} requests nothing. Did you mean {meant}?")
-            request = self._parse(rule, resources, job.threads)
+            request = self._alone.request_of(rule, resources, job.threads)
             if request.tasks > 1 and job.container_img_url:
                 self._warn(
                     f"Rule {rule.name} has several tasks, but `container:` wraps its whole command in an image that "
@@ -63,46 +53,6 @@ class Requests:
                 self._parsed.clear()
             self._parsed[key] = self._site.localise(request)
         return self._parsed[key]
-
-    def _parse(self, rule: Any, resources: dict[str, object], threads: int) -> Request:
-        """With a word about all that would be different from a job of the rule's own."""
-        site, is_embedded = self._site, self._site.terms.embedded
-        use = self._id_use(rule) if site.backend.job_variable or job_ids.is_set(os.environ) else None
-        loner = f"{use.variable} in its {use.where}" if use and use.is_certain else ""
-        request = parse_request(resources, threads, site.dialect, internals.default_resources(rule), loner)
-        if use and not clean(resources.get("gpu_pack")):
-            fact = f"Rule {rule.name} names {use.variable} in its {use.where}, which all jobs of an allocation share"
-            instead = f"${job_ids.OWN_ID}, which is unique to each job"
-            if is_embedded:
-                self._warn(f"{fact}, and this run has only one. Name files after {instead}.")
-            elif loner:
-                self._warn(f"{fact}, so each of its jobs gets its own. To pack them, use {instead}, or set gpu_pack=1.")
-            elif request.pack:
-                self._warn(f"{fact}. If files are named after it, use {instead}. If not, gpu_pack=1 ends this warning.")
-        if is_embedded and request.options.exclusive and not request.pack:
-            self._warn(f"Rule {rule.name}: {request.unpacked_by} has no effect in an allocation that is already there.")
-        if source := mail_options(resources, site.dialect):
-            self._warn(
-                f"{source} sends mail about allocations, which do not fail when a job in them does. For mail about "
-                "jobs, put a mail command under `onerror:` or `onsuccess:` in the Snakefile."
-            )
-        return self._with_launcher(rule, request)
-
-    def _with_launcher(self, rule: Any, request: Request) -> Request:
-        """The GPUs are the tasks'. A command may start those out of our sight, so only a script is refused."""
-        text, own_step = self._all_text(rule), self._site.backend.own_step
-        if own_step and not request.launched and (found := re.search(own_step, text)):
-            if request.fraction:
-                raise GpuError(f"`{found[0]}` needs a step of its own, which part of a GPU is not. Leave it out.")
-            self._warn(f"Rule {rule.name}: `{found[0]}` gets the job's GPUs, and the rest of the command sees none.")
-            return replace(request, mpi=True)
-        if not (request.launched and request.gpus) or any(name in text for name in ("snakemake-gpu", *OTHER_LAUNCHERS)):
-            return request
-        fix = "Start the program with `snakemake-gpu launch` in a `shell:` command, or ask for one task and no mpi."
-        if rule.script or rule.notebook:
-            raise GpuError(f"Snakemake would run its script once, outside of its tasks and with no GPU. {fix}")
-        self._warn(f"Rule {rule.name} names no launcher for its tasks, and its own command sees no GPU. {fix}")
-        return request
 
     def _of_group(self, group: Any) -> Request:
         """Snakemake adds up every number over parallel members, which is wrong for counts per task or GPU."""

@@ -12,10 +12,11 @@ from snakemake_gpu_executor.compat import internals
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import JobSpec, Result, label
 from snakemake_gpu_executor.plugin import official_flags
+from snakemake_gpu_executor.plugin.as_if_alone import OTHER_LAUNCHERS
 from snakemake_gpu_executor.plugin.command import Commands
 from snakemake_gpu_executor.plugin.dag import DagReader
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints
-from snakemake_gpu_executor.plugin.requests import OTHER_LAUNCHERS, Requests, members, name_of
+from snakemake_gpu_executor.plugin.requests import Requests, members, name_of
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from snakemake_gpu_executor.pool.events import JobUnfit
 from snakemake_gpu_executor.protocol.folders import MEMORY

@@ -1,4 +1,4 @@
-"""The four promises, with faults injected into a real Slurm and into the LSF stand-in."""
+"""The first four promises, with faults injected into a real Slurm and into the LSF stand-in."""
 
 import os
 import shutil

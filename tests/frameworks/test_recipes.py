@@ -73,7 +73,7 @@ def test_on_two_nodes(on_cluster, rule, framework):
     ],
 )
 def test_other_ways_to_write_it(slurm, resources, command, framework):
-    rule = f'rule train:\n output: "models/{{name}}.pt"\n resources: {resources}\n shell: "{command} train.py {{output}}"'
+    rule = documented("rule lightning:").replace("gpus=2", resources).replace("python", command)
     run_as_neighbours(prepare(slurm(), rule, framework, 2), 2, 1)
 
 
