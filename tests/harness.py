@@ -23,11 +23,19 @@ import pytest
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.protocol.folders import runs_in
 from snakemake_gpu_executor.runtime import recording
+from snakemake_gpu_executor.sandbox.config import Cluster
 from tests.forks import ForkedSnakemake
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
 ONE_NODE = ("--gpu-gpus-per-node", "4", "--gpu-max-allocations", "1", "--cores", "8")  # so that jobs are neighbours
+PREEMPTIBLE = {
+    "conf": ["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"],
+    "partitions": [
+        f"{Cluster.partitions[0]} GraceTime=60 PriorityTier=1",
+        "PartitionName=owner Nodes=ALL PriorityTier=2",
+    ],
+}
 needs_pyslurm = pytest.mark.skipif(not importlib.util.find_spec("pyslurm"), reason="pyslurm cannot be imported")
 
 
@@ -71,6 +79,10 @@ class SlurmSite:
 
     def cancel(self, job_id):
         self.run("scancel", job_id)
+
+    def preempt(self):
+        """Takes a GPU of a PREEMPTIBLE site."""
+        self.run("sbatch", "-p", "owner", "--gres=gpu:1", "-o", "/dev/null", "--wrap", "true")
 
     def occupy(self, *options):
         """Another user's job, as far as the plugin can tell."""

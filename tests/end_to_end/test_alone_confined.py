@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import ONE_NODE, ROOT, allocations
+from snakemake_gpu_executor.sandbox.config import Node
+from tests.harness import ONE_NODE, PREEMPTIBLE, ROOT, allocations
 
 TOLD = "killed for using more than its memory"
 
@@ -110,15 +110,7 @@ def test_a_site_without_limits_lets_sharers_exceed_their_memory_as_it_does_plain
 
 @pytest.mark.parametrize("confine", [True, False], ids=["cgroups", "none"])
 def test_preemption_reaches_every_task_once_and_each_has_time_to_save(slurm, confine):
-    project = slurm(
-        confine=confine,
-        nodes=[Node(gpus=[("a100", 5)])],
-        conf=["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"],
-        partitions=[
-            f"{Cluster.partitions[0]} GraceTime=60 PriorityTier=1",
-            "PartitionName=owner Nodes=ALL PriorityTier=2",
-        ],
-    )
+    project = slurm(confine=confine, nodes=[Node(gpus=[("a100", 5)])], **PREEMPTIBLE)
     project.add_program(
         "train",
         """name=$1$SLURM_PROCID; [ -e up-$name ] && exit 0
@@ -132,7 +124,7 @@ def test_preemption_reaches_every_task_once_and_each_has_time_to_save(slurm, con
         bare=(1, 'tasks=2, gpus_per_task=1, mpi="srun"', "srun train bare"),
     ).start("--gpu-gpus-per-node", "5", "--gpu-max-allocations", "1")
     run.wait_until(lambda: len(list(project.path.glob("up-*"))) == 5)
-    project.site.run("sbatch", "-p", "owner", "--gres=gpu:1", "-o", "/dev/null", "--wrap", "true")
+    project.site.preempt()
     run.finish()
     assert len(list(project.path.glob("saved-*"))) == 5
     assert [path.read_text() for path in project.path.glob("heard-*")] == ["TERM\n"] * 5

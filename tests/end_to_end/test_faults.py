@@ -7,8 +7,8 @@ import signal
 import psutil
 import pytest
 
-from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import ROOT, allocations, is_running, wait_for
+from snakemake_gpu_executor.sandbox.config import Node
+from tests.harness import PREEMPTIBLE, ROOT, allocations, is_running, wait_for
 
 ONE_GPU = ("--gpu-max-gpus", "1")
 PATIENT = ("--gpu-orphan-timeout", "1000")  # for agents whose clock is put ahead
@@ -91,19 +91,12 @@ def test_a_hung_agent_is_noticed(slurm):
 
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_preemption_gives_a_training_its_grace_time_and_it_resumes(slurm, tasks):
-    project = slurm(
-        nodes=[Node(gpus=[("a100", 1)])] * tasks,
-        conf=["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"],
-        partitions=[
-            f"{Cluster.partitions[0]} GraceTime=60 PriorityTier=1",
-            "PartitionName=owner Nodes=ALL PriorityTier=2",
-        ],
-    )
+    project = slurm(nodes=[Node(gpus=[("a100", 1)])] * tasks, **PREEMPTIBLE)
     shutil.copy(ROOT / "tests/resumable_training.py", project.path)
     resources = f"tasks={tasks}, gpus={tasks}, runtime=10"
     run = project.rules(train=(1, resources, "snakemake-gpu launch python3 resumable_training.py")).start()
     run.wait_until(lambda: len(list(project.path.glob("training*"))) == tasks)
-    project.site.run("sbatch", "-p", "owner", "--gres=gpu:1", "-o", "/dev/null", "--wrap", "true")
+    project.site.preempt()
     run.finish()
     assert [path.read_text() for path in project.path.glob("resumed*")] == ["SIGTERM"] * tasks
 

@@ -2,11 +2,13 @@
 
 import json
 import re
+import socket
 from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, allocations
+from snakemake_gpu_executor.sandbox.config import Node
+from tests.harness import PREEMPTIBLE, ROOT, allocations
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
 HERE = Path(__file__).parent
@@ -30,13 +32,13 @@ def prepare(project, rule, framework, ranks, jobs=JOBS):
     return project
 
 
-def testimony(project):
+def reports(project):
     return [json.loads(path.read_text()) for path in sorted(project.path.glob("models/*.json"))]
 
 
 def run_as_neighbours(project, ranks, nodes):
     project.run("--gpu-nodes", str(nodes), "--gpu-gpus-per-node", "4", "--gpu-max-allocations", "1", "--cores", "16")
-    assert [(one["job"], one["rank"], one["total"]) for one in testimony(project)] == [
+    assert [(one["job"], one["rank"], one["total"]) for one in reports(project)] == [
         (job, rank, ranks * int(job)) for job in JOBS for rank in range(ranks)
     ]
     assert len(allocations(project.seen())) == 1
@@ -74,12 +76,18 @@ def test_on_two_nodes(on_cluster, rule, framework):
 )
 def test_other_ways_to_write_it(slurm, resources, command, framework):
     rule = documented("rule lightning:").replace("gpus=2", resources).replace("python", command)
-    run_as_neighbours(prepare(slurm(), rule, framework, 2), 2, 1)
+    project = prepare(slurm(), rule, framework, 2)
+    if "mpi" in resources:  # the framework then looks up Slurm's name for the node
+        project.write(f"127.0.0.1 localhost {socket.gethostname()} n1 n2\n", "hosts")
+        program = f'mount --bind hosts /etc/hosts && exec {ROOT}/.venv-frameworks/bin/python "$@"'
+        project.add_program("python", f"exec unshare --map-root-user --mount bash -c '{program}' - \"$@\"")
+    run_as_neighbours(project, 2, 1)
 
 
 @pytest.mark.parametrize("cause", ["time", "preemption"])
 def test_lightning_stops_and_resumes_and_leaves_the_allocation_alone(slurm, cause):
-    project = prepare(slurm(), documented("rule lightning_resumes:"), "lightning", 2, jobs=["1"])
+    project = slurm(**PREEMPTIBLE, nodes=[Node(gpus=[("a100", 2)])])
+    prepare(project, documented("rule lightning_resumes:"), "lightning", 2, jobs=["1"])
     project.environment["TEST_UNTIL_STOPPED"] = "1"
     advance = project.give_agents_a_clock()
     run = project.start("--default-resources", "runtime=20", "mem_mb=0", *["--retries", "1"] * (cause == "time"))
@@ -87,8 +95,8 @@ def test_lightning_stops_and_resumes_and_leaves_the_allocation_alone(slurm, caus
     if cause == "time":
         advance(16 * 60)
     else:
-        project.site.run("scancel", "--full", "--signal=TERM", *project.site.live())
+        project.site.preempt()
     run.finish()
-    assert [(one["total"], one["first_step"] > 0) for one in testimony(project)] == [(2, True)] * 2
+    assert [(one["total"], one["first_step"] > 0) for one in reports(project)] == [(2, True)] * 2
     assert not list(project.path.rglob("*.ckpt"))
     assert {job["Restarts"] for job in project.site.jobs()} == {"0"}
