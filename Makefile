@@ -5,7 +5,7 @@ SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server
 # The tests start hundreds of interpreters, which must not each compile their imports anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
 
-.PHONY: demo test lint benchmark simulate soak test-slurm-versions test-software test-frameworks slurm fuse
+.PHONY: demo test lint benchmark simulate soak test-variants test-slurm-versions test-software test-frameworks slurm fuse
 
 demo: $(VENV)/.example
 	cd example_workflow && rm -rf results && \
@@ -22,7 +22,10 @@ demo: $(VENV)/.example
 	cd example_workflow && snakemake-gpu status && snakemake-gpu report
 
 test: $(VENV)/.dev slurm fuse
-	$(PYTEST) -m 'not software and not frameworks' $(ARGS)
+	$(PYTEST) -m 'not (variant or software or frameworks)' $(ARGS)
+
+test-variants: $(VENV)/.dev slurm
+	$(PYTEST) -m variant $(ARGS)
 
 lint: $(VENV)/.dev
 	ruff check .

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 
 import pytest
 
@@ -23,6 +24,9 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("long_wait"))
     for item in items:
+        case = item.callspec.id if hasattr(item, "callspec") else ""
+        if any(re.search(mark.args[0], case) for mark in item.iter_markers("variants")):
+            item.add_marker("variant")
         for name in {"slurm", "lsf"} & set(item.fixturenames):
             if "anywhere" not in item.fixturenames and "on_cluster" not in item.fixturenames:
                 item.add_marker(name)

@@ -16,7 +16,7 @@ def is_set(environ: Mapping[str, str]) -> bool:
 
 def private(folder: str, environ: Mapping[str, str]) -> str:
     """The folder, or the job's own inside it if it is named after the id. Beside it, a site may allow none."""
-    if not folder or environ[OWN_ID] in folder:
+    if not folder or environ[OWN_ID] in folder or folder == environ.get("TMPDIR"):
         return folder
     if MENTION.search(folder):
         # Another scheduler's variable is not set, and would make a shell fail.

@@ -28,5 +28,6 @@ def test_on_this_machine(local):
 
 
 @pytest.mark.parametrize("client", ["cli", "api"])
+@pytest.mark.variants("api")
 def test_on_lsf(lsf, client):
     run_example(lsf(portable=True), "--gpu-client", client)

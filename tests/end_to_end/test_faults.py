@@ -171,9 +171,7 @@ def test_a_killed_job_fails_alone_and_leaves_its_gpu_clean(anywhere, victim):
     for action in ("suspend", "kill"):
         for process in victims:
             getattr(process, action)()
-    run.wait_for_text(
-        {"command": "signal SIGKILL.", "supervisor": "its supervisor died"}.get(victim, "its worker died")
-    )
+    run.wait_for_text({"command": "exit code 137.", "supervisor": "its supervisor died"}.get(victim, "its worker died"))
     assert not any(is_running(job.pid) for job in doomed)
     assert not os.path.exists(doomed[0].env["TMPDIR"])
     anywhere.open_gate()

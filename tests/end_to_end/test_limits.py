@@ -67,6 +67,7 @@ def test_requests_fit_a_budget_in_gpu_minutes(limited):
         ("MaxSubmitJobsPerUser=1", 4),
     ],
 )
+@pytest.mark.variants("MaxJobs|MaxSubmit")
 def test_all_the_gpus_that_are_allowed_work(limited, limits, gpus):
     for project, is_read in limited(limits):
         output = project.rules(work=(12, "gpus=1, runtime=10", f"probe first={gpus}")).run()
