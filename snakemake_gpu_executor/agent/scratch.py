@@ -9,10 +9,12 @@ import tempfile
 import zlib
 from pathlib import Path
 
+from snakemake_gpu_executor.schedulers.job_ids import OWN_FOLDER
+
 
 def _prefix() -> str:
     """Short, since sockets made inside have a limit on their path. Per host, in case TMPDIR is shared."""
-    return f"smk-gpu-{zlib.crc32(f'{socket.gethostname()} {os.getuid()}'.encode()):08x}-"
+    return f"{OWN_FOLDER}{zlib.crc32(f'{socket.gethostname()} {os.getuid()}'.encode()):08x}-"
 
 
 class Scratch:

@@ -6,6 +6,7 @@ import string
 from collections.abc import Mapping
 
 OWN_ID = "SNAKEMAKE_GPU_JOB_ID"
+OWN_FOLDER = "smk-gpu-"  # how the name of a job's default $TMPDIR starts
 _VARIABLES = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_ARRAY_JOB_ID", "LSB_JOBID", "LSB_BATCH_JID")
 MENTION = re.compile("|".join(_VARIABLES))
 
@@ -16,7 +17,7 @@ def is_set(environ: Mapping[str, str]) -> bool:
 
 def private(folder: str, environ: Mapping[str, str]) -> str:
     """The folder, or the job's own inside it if it is named after the id. Beside it, a site may allow none."""
-    if not folder or environ[OWN_ID] in folder or folder == environ.get("TMPDIR"):
+    if not folder or environ[OWN_ID] in folder or re.search(rf"/{OWN_FOLDER}[0-9a-f]{{8}}-", folder):
         return folder
     if MENTION.search(folder):
         # Another scheduler's variable is not set, and would make a shell fail.

@@ -75,6 +75,12 @@ def test_a_scratch_folder_that_the_site_makes_for_the_allocation_is_divided(on_c
     assert not list(on_cluster.path.glob("site/*/*"))
 
 
+def test_a_tmpdir_that_the_precommand_names_after_the_id_is_divided(lsf):
+    project, precommand = lsf(), "export TMPDIR=$PWD/scratch/$LSB_JOBID; mkdir -p $TMPDIR"
+    project.rules(use=(2, "gpus=1", "probe meet=2")).run("--precommand", precommand, *ONE_NODE)
+    assert len({job.env["TMPDIR"] for job in project.seen()}) == 2
+
+
 def test_a_rule_that_names_the_id_gets_allocations_of_its_own_unless_told_to_pack(on_cluster):
     variable = ID[on_cluster.site.name]
     output = on_cluster.rules(
