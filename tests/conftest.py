@@ -20,12 +20,21 @@ def pytest_addoption(parser):
     parser.addoption("--real-lsf", action="store_true", help="run the LSF tests against the LSF on the PATH")
 
 
+def _is_further_case(item, first_cases):
+    """Each case of an end-to-end test costs seconds, so CI takes the first, or those that `in_ci` names."""
+    if item.path.parent.name != "end_to_end" or not hasattr(item, "callspec"):
+        return False
+    if chosen := item.get_closest_marker("in_ci"):
+        return not re.fullmatch(chosen.args[0], item.callspec.id)
+    return first_cases.setdefault((item.path, item.originalname), item) is not item
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("long_wait"))
+    first_cases = {}
     for item in items:
-        case = item.callspec.id if hasattr(item, "callspec") else ""
-        if any(re.search(mark.args[0], case) for mark in item.iter_markers("variants")):
+        if _is_further_case(item, first_cases):
             item.add_marker("variant")
         for name in {"slurm", "lsf"} & set(item.fixturenames):
             if "anywhere" not in item.fixturenames and "on_cluster" not in item.fixturenames:

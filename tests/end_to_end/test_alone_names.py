@@ -10,6 +10,7 @@ from tests.harness import ONE_NODE, allocations, most_at_once, overlap
 ID = {"slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID", "local": "SLURM_JOB_ID"}
 
 
+@pytest.mark.in_ci(".*")
 def test_folders_named_after_the_schedulers_id_are_each_jobs_own(anywhere):
     variable = ID[anywhere.site.name]
     keep = "echo {wildcards.i} > FOLDER/data; probe RULE meet=6; cat FOLDER/data > {output}"

@@ -30,6 +30,7 @@ def real(program):
 # Allocations that are taken away
 
 
+@pytest.mark.in_ci(".*")
 def test_a_cancelled_allocations_jobs_run_again_from_clean_outputs(on_cluster):
     run = on_cluster.rules(work=(2, "gpus=1", DIRTY)).start(*ONE_GPU)
     (old,) = on_cluster.wait_for_probes(1)
@@ -274,6 +275,7 @@ def test_a_permanent_refusal_fails_only_the_jobs_it_concerns(slurm):
 # Stopping
 
 
+@pytest.mark.in_ci(".*")
 def test_ctrl_c_cancels_running_and_pending_allocations(on_cluster):
     on_cluster.rules(
         work=(2, "gpus=4", "trap '' TERM; probe until=never"), queued=(1, "gpus=1, gpu_pack=0", "probe until=never")
@@ -321,6 +323,7 @@ def test_stopping_finishes_running_jobs_and_leaves_waiting_ones_untouched(on_clu
     assert not on_cluster.site.live()
 
 
+@pytest.mark.in_ci("slurm|local")
 def test_after_kill_9_jobs_finish_agents_leave_and_a_new_run_does_not_race_them(anywhere):
     anywhere.rules(work=(2, "gpus=1", "probe until=go"))
     run = anywhere.start("--gpu-orphan-timeout", "4", *ONE_GPU)

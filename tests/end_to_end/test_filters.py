@@ -52,6 +52,7 @@ def forbid_in_steps(project, pattern):
     ],
     ids=["memory by node", "any memory", "gres", "no model", "time", "partition", "three at once"],
 )
+@pytest.mark.in_ci("three at once")
 def test_a_form_is_found_in_a_few_tries_said_once_and_remembered(slurm, conditions, in_steps, said):
     project = slurm(submit_filter=refusing(*conditions)).rules(work=WORK)
     calls = count_sbatch(project)

@@ -13,7 +13,6 @@ from tests.harness import ROOT
 
 
 @pytest.mark.parametrize("how", ["wheel", "git", "editable"])
-@pytest.mark.variants("git|editable")
 def test_install(local, tmp_path, how):
     source, home = tmp_path / "source", tmp_path / "venv"
     for package in ("snakemake_gpu_executor", "snakemake_executor_plugin_gpu"):

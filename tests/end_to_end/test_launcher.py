@@ -24,6 +24,7 @@ def test_tasks_learn_their_ranks_and_packed_jobs_get_different_ports(anywhere):
     assert_no_gpu_held_twice(anywhere.seen())
 
 
+@pytest.mark.in_ci(".*")
 def test_an_uneven_step_leaves_its_neighbours_gpus_alone(on_cluster):
     on_cluster.rules(
         wide=(1, "tasks=2, gpus=5", "snakemake-gpu launch probe meet=5 && touch wide-ran"),

@@ -52,6 +52,7 @@ def test_short_jobs_reuse_allocations_under_a_short_limit(limited):
         assert len(minutes(project)) <= 3
 
 
+@pytest.mark.variant
 def test_requests_fit_a_budget_in_gpu_minutes(limited):
     for project, is_read in limited("GrpTRESMins=gres/gpu=30"):
         at_once = 6 if is_read else 2  # unread, the first request may book more than its part
@@ -67,7 +68,7 @@ def test_requests_fit_a_budget_in_gpu_minutes(limited):
         ("MaxSubmitJobsPerUser=1", 4),
     ],
 )
-@pytest.mark.variants("MaxJobs|MaxSubmit")
+@pytest.mark.in_ci("MaxTRESPerUser.*")
 def test_all_the_gpus_that_are_allowed_work(limited, limits, gpus):
     for project, is_read in limited(limits):
         output = project.rules(work=(12, "gpus=1, runtime=10", f"probe first={gpus}")).run()

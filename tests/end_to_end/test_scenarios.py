@@ -46,7 +46,7 @@ def check(project, number, *flags):
 
 @pytest.mark.parametrize("number", SCENARIOS)
 @pytest.mark.parametrize("flags", [(), ("--gpu-fresh-steps",)], ids=["warm", "fresh"])
-@pytest.mark.variants("fresh-[^79]|warm-[23]")
+@pytest.mark.in_ci("warm-(7|8|10)|fresh-9")
 def test_on_slurm(slurm, number, flags):
     project = slurm()
     check(project, number, *flags)
@@ -55,6 +55,6 @@ def test_on_slurm(slurm, number, flags):
 
 
 @pytest.mark.parametrize("number", SCENARIOS)
-@pytest.mark.variants("^(2|3|5|6|9|10)$")
+@pytest.mark.in_ci("7")
 def test_on_lsf(lsf, number):
     check(lsf(portable=True), number)

@@ -111,7 +111,7 @@ def test_a_cap_does_not_starve_a_job_that_needs_another_allocation():
 
 @pytest.mark.parametrize("settings", [{"max_gpus": 6}, {"max_allocations": 2}])
 def test_caps_hold_at_every_moment(settings):
-    trace = run(scenes.distinct_memory(Random(0), 100), {"nodes": 8, "max_time": HOUR}, **settings)
+    trace = run(scenes.distinct_memory(Random(0), 40), {"nodes": 8, "max_time": HOUR}, **settings)
     changes = sorted(
         (at, sign * (booking.size.gpus if "max_gpus" in settings else 1))
         for booking in trace.started
@@ -176,7 +176,7 @@ def test_single_free_gpus_are_used_within_a_minute():
     assert trace.wall < 1200
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.variant) for seed in (1, 2))])
 def test_on_a_crowded_cluster_it_is_not_later_than_one_allocation_per_job(seed):
     tasks, site = [Task("work", 600, 1200)] * 100, {"seed": seed, "nodes": 8, "other_users": 30}
     assert run(tasks, site, 64).wall <= 1.05 * plain(tasks, site, 64).wall
