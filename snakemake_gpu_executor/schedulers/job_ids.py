@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 OWN_ID = "SNAKEMAKE_GPU_JOB_ID"
 OWN_FOLDER = "smk-gpu-"  # how the name of a job's default $TMPDIR starts
-_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_ARRAY_JOB_ID", "LSB_JOBID", "LSB_BATCH_JID")
+_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_JOB_SLUID", "SLURM_ARRAY_JOB_ID", "LSB_JOBID", "LSB_BATCH_JID")
 MENTION = re.compile("|".join(_VARIABLES))
 
 
@@ -24,6 +24,6 @@ def private(folder: str, environ: Mapping[str, str]) -> str:
         unset = dict.fromkeys(_VARIABLES, "job")
         return os.path.join(string.Template(folder).safe_substitute(unset | dict(environ)), environ[OWN_ID])
     # What leads to the working directory was there before the id, and can hold it only by chance.
-    numbers = re.findall(r"\d+", os.path.relpath(folder))
-    is_shared = any(environ.get(name) in numbers for name in _VARIABLES)
+    ids = (re.escape(environ[name]) for name in _VARIABLES if environ.get(name))
+    is_shared = any(re.search(rf"(?<!\d){one}(?!\d)", os.path.relpath(folder)) for one in ids)
     return os.path.join(folder, environ[OWN_ID]) if is_shared else folder

@@ -51,11 +51,14 @@ def test_variables_in_raw_options_are_expanded_as_by_a_shell(monkeypatch, typed,
         ("/scratch/4711/own", "/scratch/4711/own"),
         ("/tmp/smk-gpu-4711abcd-x", "/tmp/smk-gpu-4711abcd-x"),
         ("/scratch/4711/smk-gpu-0123abcd-x/inner", "/scratch/4711/smk-gpu-0123abcd-x/inner"),
+        ("/scratch/$SLURM_JOB_SLUID", "/scratch/s1CHMB08G18600/own"),
+        ("/scratch/job.s1CHMB08G18600", "/scratch/job.s1CHMB08G18600/own"),
         ("", ""),
     ],
 )
 def test_a_folder_named_after_the_id_is_divided_once(folder, own):
-    assert private(folder, {"SLURM_JOB_ID": "4711", "SNAKEMAKE_GPU_JOB_ID": "own"}) == own
+    environ = {"SLURM_JOB_ID": "4711", "SLURM_JOB_SLUID": "s1CHMB08G18600", "SNAKEMAKE_GPU_JOB_ID": "own"}
+    assert private(folder, environ) == own
 
 
 def test_a_cgroup_of_version_2_has_the_least_limit_above_it(tmp_path):
