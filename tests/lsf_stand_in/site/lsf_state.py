@@ -46,15 +46,16 @@ class Full(Rejected):
 
 @contextlib.contextmanager
 def queue(folder=None):
-    with open(Path(folder or os.environ["LSF_ENVDIR"], "queue.json"), "r+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        text = file.read()
+    path = Path(folder or os.environ["LSF_ENVDIR"], "queue.json")
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        text = path.read_text()
         state = json.loads(text)
         yield state
         if (changed := json.dumps(state)) != text:
-            file.seek(0)
-            file.truncate()
-            file.write(changed)
+            # A command may be killed at any moment, as when a run ends during a poll.
+            (draft := path.with_suffix(".new")).write_text(changed)
+            draft.replace(path)
 
 
 def pairs(text, grammar, complaint):
