@@ -75,6 +75,9 @@ class Jobs:
         is_last = result.outcome is Outcome.INTERRUPTED and job.interruptions >= self._reruns(job)
         if is_last and allocation.fault and allocation.stage is not Stage.ENDED:
             return  # its error should give the scheduler's reason, which comes with the allocation's end
+        if result.outcome is Outcome.INTERRUPTED and allocation.stage is Stage.RELEASED and allocation.fault:
+            # An agent that wakes as it is cancelled cannot know why we gave it up.
+            result = structs.replace(result, cause=f"{result.cause} ({allocation.fault})")
         del allocation.jobs[key]
         share, job.share = job.share, None
         assert share

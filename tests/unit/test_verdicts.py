@@ -2,9 +2,11 @@
 
 import pytest
 
+from snakemake_gpu_executor.model.job import Outcome, Result
 from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
 from snakemake_gpu_executor.pool import events
 from snakemake_gpu_executor.pool.actions import Cancel, Fence, Gone, Notice, Reject, Release, Requeue, Submit
+from snakemake_gpu_executor.protocol.messages import Ended
 from snakemake_gpu_executor.schedulers.lsf import states as lsf
 from snakemake_gpu_executor.schedulers.slurm import states as slurm
 from tests.unit.scripted import Scripted
@@ -50,6 +52,15 @@ def test_what_stays_unknown_and_silent_is_cancelled_as_it_is_given_up(site, has_
     order = [type(action) for action in site.wait(60).done(Release | Cancel | Fence | Requeue | Gone)]
     assert order == [Release, Cancel, *[Fence, Requeue] * has_started, Gone]
     assert site.pending() == [2]
+
+
+def test_a_hung_agent_that_wakes_as_it_is_cancelled_does_not_hide_the_cause(site):
+    site.add_jobs(1, runtime=HOUR).start(1)
+    site.speaking.clear()
+    while not site.done(Fence) and site.now < HOUR:
+        site.wait(0.1)
+    site.tell(events.Reported(1, Ended("0.1", Result(Outcome.INTERRUPTED, cause="its allocation is being ended"))))
+    assert "its agent was silent" in site.done(Requeue)[0].result.cause
 
 
 @pytest.mark.parametrize(("round_trip", "wait"), [(30, 35), (HOUR, 305)])
