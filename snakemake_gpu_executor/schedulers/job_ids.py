@@ -24,6 +24,7 @@ def private(folder: str, environ: Mapping[str, str]) -> str:
         unset = dict.fromkeys(_VARIABLES, "job")
         return os.path.join(string.Template(folder).safe_substitute(unset | dict(environ)), environ[OWN_ID])
     # What leads to the working directory was there before the id, and can hold it only by chance.
+    relative = os.path.relpath(folder)
     ids = (re.escape(environ[name]) for name in _VARIABLES if environ.get(name))
-    is_shared = any(re.search(rf"(?<!\d){one}(?!\d)", os.path.relpath(folder)) for one in ids)
+    is_shared = any(re.search(rf"(?<!\d){one}(?!\d)", relative) for one in ids)
     return os.path.join(folder, environ[OWN_ID]) if is_shared else folder
