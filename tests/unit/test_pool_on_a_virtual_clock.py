@@ -111,7 +111,7 @@ def test_a_cap_does_not_starve_a_job_that_needs_another_allocation():
 
 @pytest.mark.parametrize("settings", [{"max_gpus": 6}, {"max_allocations": 2}])
 def test_caps_hold_at_every_moment(settings):
-    trace = run(scenes.distinct_memory(Random(0), 40), {"nodes": 8, "max_time": HOUR}, **settings)
+    trace = run(scenes.distinct_memory(Random(0), 100), {"nodes": 8, "max_time": HOUR}, **settings)
     changes = sorted(
         (at, sign * (booking.size.gpus if "max_gpus" in settings else 1))
         for booking in trace.started
