@@ -1,4 +1,4 @@
-"""Makes a job's own Snakemake keep to the job's share. Tests pin each private name."""
+"""Makes a job's own Snakemake keep to the job's share. `needs` checks each name."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""The text of what a rule runs, as far as it can be known without running it. Tests pin each private name."""
+"""The text of what a rule runs, as far as it can be known without running it."""
 
 import contextlib
 import inspect
@@ -10,21 +10,25 @@ from typing import Any
 
 from snakemake.shell import shell
 
+from snakemake_gpu_executor.compat import declarations
+
 LARGEST_SCRIPT = 1 << 20
 
 
 def script(rule: Any) -> bytes | None:
     """The content of its `script:` or `notebook:`, if that is a file here."""
-    name = rule.script or rule.notebook
-    source = rule.basedir.join(str(name)).get_path_or_uri(secret_free=True) if name else ""
+    if not (name := rule.script or rule.notebook):
+        return None
+    locate = rule.basedir.join(str(name)).get_path_or_uri
+    source = locate(secret_free=True) if "secret_free" in inspect.signature(locate).parameters else locate()
     return Path(source).read_bytes() if os.path.isfile(source) else None
 
 
 def own(rule: Any) -> str:
     """Its command or script, with the params, resources, config values and globals that it uses."""
-    resources = [resource.raw for name, resource in rule.resources.items() if name != "tmpdir"]
-    texts = [rule.shellcmd or rule.run_func_src or "", *map(_source, [*rule.params, *resources])]
-    texts += [shell._process_prefix or "", shell._process_suffix or ""]
+    resources = [given for name, given in declarations.as_written(rule).items() if name != "tmpdir"]
+    texts = [_command(rule), *map(_source, [*rule.params, *resources])]
+    texts += [getattr(shell, name, None) or "" for name in ("_process_prefix", "_process_suffix")]
     texts += _definitions(rule, "\n".join(texts), set())
     return _without_comments("\n".join([*texts, (script(rule) or b"").decode(errors="replace")]))
 
@@ -32,7 +36,7 @@ def own(rule: Any) -> str:
 def called(rule: Any) -> Iterator[tuple[str, str]]:
     """The name and text of each script whose path its command, params or input give in full."""
     given = (str(item) for item in (*rule.params, *rule.input) if isinstance(item, str | Path))
-    words = re.findall(r"[\w./-]+", " ".join([rule.shellcmd or rule.run_func_src or "", *given]))
+    words = re.findall(r"[\w./-]+", " ".join([_command(rule), *given]))
     for word in dict.fromkeys(words):
         # The second is for `{workflow.basedir}/scripts/…`.
         for path in {Path(word), Path(rule.workflow.basedir, word.lstrip("/"))}:
@@ -46,9 +50,9 @@ def with_called(rule: Any) -> str:
     return "\n".join([own(rule), *(text for _, text in called(rule))])
 
 
-def names_threads(rule: Any) -> bool:
-    is_set_by_flag = rule.name in rule.workflow.resource_settings._parsed_overwrite_threads
-    return is_set_by_flag or bool(rule.ruleinfo and rule.ruleinfo.threads is not None)
+def _command(rule: Any) -> str:
+    """Before 9.11, Snakemake does not keep the text of a `run:`."""
+    return rule.shellcmd or getattr(rule, "run_func_src", _source(rule.run_func)) or ""
 
 
 def _source(value: Any) -> str:

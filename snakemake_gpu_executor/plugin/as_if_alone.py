@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from snakemake_gpu_executor.compat import internals, rule_text
+from snakemake_gpu_executor.compat import declarations, rule_text
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin import shared_ids
@@ -31,7 +31,7 @@ class AsIfAlone:
         site, is_embedded = self._site, self._site.terms.embedded
         use = self._id_use(rule) if site.backend.job_variable or job_ids.is_set(os.environ) else None
         loner = f"{use.variable} in its {use.where}" if use and use.is_certain else ""
-        request = parse_request(resources, threads, site.dialect, internals.default_resources(rule), loner)
+        request = parse_request(resources, threads, site.dialect, declarations.defaults(rule), loner)
         if use and not clean(resources.get("gpu_pack")):
             fact = f"Rule {rule.name} names {use.variable} in its {use.where}, which all jobs of an allocation share"
             instead = f"${job_ids.OWN_ID}, which is unique to each job"

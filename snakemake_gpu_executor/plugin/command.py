@@ -8,7 +8,7 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
-from snakemake_gpu_executor.compat import internals, rule_text
+from snakemake_gpu_executor.compat import declarations, internals
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.requests import members
 from snakemake_gpu_executor.protocol.messages import Command
@@ -31,7 +31,7 @@ class Commands:
         self._workflow = workflow
         factory = workflow.spawned_job_args_factory
         self._precommand: str = factory.precommand(executor_common_settings=common_settings)
-        caps = [f"{name}={cap}" for name, cap in internals.resource_caps(workflow).items()]
+        caps = [f"{name}={cap}" for name, cap in declarations.caps(workflow).items()]
         self._general = [
             *("--snakefile", str(workflow.main_snakefile)),
             *split(factory.general_args(executor_common_settings=common_settings)),
@@ -52,7 +52,7 @@ class Commands:
             inputs=self._shared_files(job.get_wait_for_files()),
             outputs=self._shared_files(outputs),
             patience=max(self._workflow.execution_settings.latency_wait, FILE_PATIENCE),
-            library_threads=0 if job.is_group() or rule_text.names_threads(job.rule) else request.task_cpus,
+            library_threads=0 if job.is_group() or declarations.names_threads(job.rule) else request.task_cpus,
             is_alone=is_alone,
         )
 

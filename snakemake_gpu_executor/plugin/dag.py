@@ -41,7 +41,7 @@ class DagReader:
     def snapshot(self) -> DagChanged:
         """The jobs that are yet to end, and what their rules took in earlier runs."""
         jobs = set(self._dag.needrun_jobs())
-        needs = {job: [other for other in self._dag.job_dependencies(job) if other in jobs] for job in jobs}
+        needs = {job: [other for other in self._dag.dependencies.get(job, ()) if other in jobs] for job in jobs}
         self._checkpoints = [job for job in jobs if job.is_checkpoint]
         vertices = [self._vertex(job, needs[job]) for job in graphlib.TopologicalSorter(needs).static_order()]
         return DagChanged(tuple(vertices), dict(self._earlier_runs))

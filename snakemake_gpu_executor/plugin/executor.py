@@ -25,10 +25,13 @@ PREVIEW: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("preview")
 
 class Executor(RealExecutor):
     def __post_init__(self) -> None:
-        from snakemake_gpu_executor.plugin.session import Session
+        from snakemake_gpu_executor.compat import needs
 
         with _as_workflow_errors():
-            self._session = Session(self, _STARTED_IN)
+            support = needs.check()  # before the imports that depend on it
+            from snakemake_gpu_executor.plugin.session import Session
+
+            self._session = Session(self, _STARTED_IN, support)
             if preview := PREVIEW.get(None):
                 preview(self._session, self.workflow)
             self._session.tidy_up()

@@ -42,7 +42,7 @@ def preview(words: list[str]) -> dict[str, Any]:
 
 def _plan(session: Session, workflow: Any) -> None:
     site, errors = session.site, []
-    news: list[Event] = [session.dag.snapshot()]
+    news: list[Event] = [session.dag.snapshot()] if session.looks_ahead else []
     ready = sorted((job for job in workflow.dag.ready_jobs if not job.is_local), key=lambda job: -job.priority)
     for job in ready[: workflow.nodes]:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from snakemake_gpu_executor.compat import internals
+from snakemake_gpu_executor.compat import declarations
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.as_if_alone import AsIfAlone
@@ -32,8 +32,8 @@ class Requests:
         return self._of_group(job) if job.is_group() else self._of_job(job)
 
     def _of_job(self, job: Any) -> Request:
-        rule, resources = job.rule, dict(job.resources.items())
-        for name, given in internals.unrounded_gpus(job).items():
+        rule, resources = job.rule, declarations.resources(job)
+        for name, given in declarations.unrounded_gpus(job).items():
             resources[name] = given
             self._warn(
                 f"Rule {rule.name}: Snakemake rounds {name}={given} to {job.resources[name]}. The plugin goes by "
@@ -84,7 +84,7 @@ class Requests:
             return max(sum(map(amount, level)) for level in levels)
 
         gpus = math.ceil(peak(lambda request: float(request.fraction or request.gpus)))
-        caps = (self._caps.get(name, gpus) for name in internals.GPU_RESOURCES)
+        caps = (self._caps.get(name, gpus) for name in declarations.GPU_RESOURCES)
         beyond_threads = any(_cpus(self._of_job(member)) > member.threads for member in members(group))
         return replace(
             shared,

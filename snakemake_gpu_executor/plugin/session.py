@@ -3,12 +3,14 @@
 import itertools
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from snakemake_gpu_executor.compat import internals
+from snakemake_gpu_executor.compat import declarations, internals
+from snakemake_gpu_executor.compat.needs import Extra, Support
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import JobSpec, Result, label
 from snakemake_gpu_executor.plugin import official_flags
@@ -27,7 +29,7 @@ from snakemake_gpu_executor.runtime.site import Site, Unreadable
 
 
 class Session:
-    def __init__(self, executor: Any, started_in: str) -> None:
+    def __init__(self, executor: Any, started_in: str, support: Support) -> None:
         self._executor, self._workflow = executor, executor.workflow
         workflow = self._workflow
         if workflow.remote_execution_settings.immediate_submit:
@@ -38,11 +40,16 @@ class Session:
         self._said: set[str] = set()
         settings = workflow.executor_settings or ExecutorSettings()
         settings = official_flags.adopt(settings, official_flags.given(started_in), self.say)
+        if support.warning:
+            self.say(support.warning, True)
+        if Extra.WARM_START in support.lacks:
+            settings = replace(settings, fresh_steps=True)
+        self.looks_ahead = Extra.LOOK_AHEAD not in support.lacks
         self.site = site = Site(settings, workflow.nodes or math.inf, internals.cores(workflow), self.warn_once)
         self.say(f"Using the {site.backend.name} backend ({site.why}).")
         if not site.terms.embedded and site.backend.is_in_job_with_gpus():
             self.say("Snakemake runs in a job that holds GPUs. To use those, add --gpu-current-allocation.", True)
-        self._requests = Requests(site, internals.resource_caps(workflow), self.warn_once)
+        self._requests = Requests(site, declarations.caps(workflow), self.warn_once)
         self.earlier = EarlierRuns()
         if notice := self.earlier.load(MEMORY):
             self.say(notice, True)
@@ -50,7 +57,7 @@ class Session:
         self._driver: Driver | None = None
         self._commands: Commands | None = None
         self._in_hand: dict[str, tuple[Any, JobSpec]] = {}  # Snakemake's own job, by our key
-        self._has_named_limit = False
+        self._may_name_limit = Extra.LIMIT_HINT not in support.lacks
 
     # On Snakemake's thread
 
@@ -61,7 +68,7 @@ class Session:
         # Made late: a run with nothing to do is never shut down.
         self._commands = self._commands or Commands(self._workflow, self._executor.common_settings)
         self._driver = self._driver or Driver(self.site, self, {**os.environ, **self._executor.envvars()}, self.earlier)
-        if self.dag.is_stale(jobs):
+        if self.looks_ahead and self.dag.is_stale(jobs):
             self._driver.post(self.dag.snapshot())
         described = []
         for job in jobs:
@@ -100,7 +107,7 @@ class Session:
         )
 
     def _name_limit(self) -> None:
-        if self._has_named_limit or not (limit := internals.limit_in_force(self._workflow)):
+        if not self._may_name_limit or not (limit := internals.limit_in_force(self._workflow)):
             return
         shapes = [spec.kind.shape for _, spec in list(self._in_hand.values())]
         in_hand = sum(shape.weight for shape in shapes if shape.gpus)
@@ -110,7 +117,7 @@ class Session:
             except GpuError:
                 continue
             if shape.gpus and in_hand + shape.weight <= min(nodeset.capacity, self.site.terms.max_gpus or math.inf):
-                self._has_named_limit = True
+                self._may_name_limit = False
                 self.say(f"{limit} holds back GPU jobs that are ready and could be packed. Raise it.", True)
                 return
 
