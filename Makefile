@@ -4,8 +4,10 @@ export PATH := $(VENV)/bin:$(PATH):/usr/sbin
 SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server
 # The tests start hundreds of interpreters, which must not each compile their imports anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
+IN_CI := -m 'not (variant or software or frameworks)'
+SNAKEMAKES ?= 8.20.0 8.30.0 9.0.0 9.11.9 9.16.3
 
-.PHONY: demo test lint benchmark simulate soak test-variants test-slurm-versions test-software test-frameworks slurm fuse
+.PHONY: demo test lint benchmark simulate soak test-variants test-oldest test-snakemake-versions test-slurm-versions test-software test-frameworks slurm fuse
 
 demo: $(VENV)/.example
 	cd example_workflow && rm -rf results && \
@@ -22,10 +24,19 @@ demo: $(VENV)/.example
 	cd example_workflow && snakemake-gpu status && snakemake-gpu report
 
 test: $(VENV)/.dev slurm fuse
-	$(PYTEST) -m 'not (variant or software or frameworks)' $(ARGS)
+	$(PYTEST) $(IN_CI) $(ARGS)
 
 test-variants: $(VENV)/.dev slurm
 	$(PYTEST) -m variant $(ARGS)
+
+# The newest Snakemake is the one that `make test` gets.
+test-oldest: .venv-snakemake-$(firstword $(SNAKEMAKES))/.installed slurm
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" pytest tests/end_to_end/test_example.py::test_on_slurm
+
+test-snakemake-versions: $(SNAKEMAKES:%=.venv-snakemake-%/.installed) slurm fuse
+	for version in $(SNAKEMAKES); do \
+		PATH="$(CURDIR)/.venv-snakemake-$$version/bin:$$PATH" $(PYTEST) $(IN_CI) $(ARGS) || failed="$$failed $$version"; \
+	done; test -z "$$failed" || { echo "Failed on Snakemake$$failed"; exit 1; }
 
 lint: $(VENV)/.dev
 	ruff check .
@@ -71,6 +82,11 @@ $(VENV)/.example: setup.cfg | $(VENV)/bin/pip
 
 $(VENV)/.dev: setup.cfg | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --editable '.[example,nvml,test,lint]'
+	touch $@
+
+.venv-snakemake-%/.installed: setup.cfg | $(VENV)/bin/pip
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet snakemake==$* --editable '.[example,nvml,test]'
 	touch $@
 
 .venv-frameworks/.installed:

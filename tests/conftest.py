@@ -7,7 +7,7 @@ import pytest
 from snakemake_gpu_executor.sandbox import cgroups
 from snakemake_gpu_executor.sandbox.config import Cluster
 from snakemake_gpu_executor.sandbox.daemons import DATABASE_PROGRAMS, PROGRAMS, Sandbox, missing_programs
-from tests.harness import LocalSite, LsfSite, Project, RealLsfSite, SlurmSite
+from tests.harness import SNAKEMAKE, LocalSite, LsfSite, Project, RealLsfSite, SlurmSite
 from tests.lsf_stand_in import StandIn
 
 # Snakemake imports NumPy, whose idle threads would spin for a quarter of each start.
@@ -36,6 +36,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _is_further_case(item, first_cases):
             item.add_marker("variant")
+        if (needed := item.get_closest_marker("since_snakemake")) and needed.args > SNAKEMAKE:
+            item.add_marker(pytest.mark.skip(f"Snakemake itself can do this only since {needed.args}"))
         for name in {"slurm", "lsf"} & set(item.fixturenames):
             if "anywhere" not in item.fixturenames and "on_cluster" not in item.fixturenames:
                 item.add_marker(name)

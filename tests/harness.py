@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import importlib.metadata
 import importlib.util
 import itertools
 import json
@@ -28,6 +29,7 @@ from tests.forks import ForkedSnakemake
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 200
+SNAKEMAKE = tuple(map(int, importlib.metadata.version("snakemake").split(".")[:2]))
 ONE_NODE = ("--gpu-gpus-per-node", "4", "--gpu-max-allocations", "1", "--cores", "8")  # so that jobs are neighbours
 PREEMPTIBLE = {
     "conf": ["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"],

@@ -12,7 +12,9 @@ from snakemake_gpu_executor.compat import database
 # Snakemake imports these only once it has a job.
 _LAZY_IMPORTS = (
     "smart_open",
+    "yaml",
     "snakemake.storage",
+    "snakemake.scheduler",
     "snakemake.scheduling.job_scheduler",
     "graphlib",
     "getpass",

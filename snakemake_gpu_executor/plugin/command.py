@@ -46,7 +46,7 @@ class Commands:
     def of(self, job: Any, request: Request, is_alone: bool) -> Command:
         outputs = (path for member in members(job) for path in member.output)
         return Command(
-            arguments=tuple(self._arguments(job)),
+            arguments=tuple(self._arguments(job, request)),
             directory=self._workflow.workdir_init,
             precommand=self._precommand,
             inputs=self._shared_files(job.get_wait_for_files()),
@@ -56,13 +56,14 @@ class Commands:
             is_alone=is_alone,
         )
 
-    def _arguments(self, job: Any) -> list[str]:
+    def _arguments(self, job: Any, request: Request) -> list[str]:
         rules = sorted(job.rules)
         arguments = [*self._general, "--allowed-rules", *rules, "--attempt", str(job.attempt)]
         if unneeded := [str(path) for path in self._workflow.dag.get_unneeded_temp_files(job)]:
             arguments += ["--unneeded-temp-files", *(p for p in unneeded if not p.startswith("-"))]
         if job.is_group():
-            arguments += ["--local-groupid", str(job.jobid), "--cores", str(max(job.threads, 1))]
+            # Snakemake 8 caps a group's threads at the cores of the login node.
+            arguments += ["--local-groupid", str(job.jobid), "--cores", str(max(job.threads, request.task_cpus, 1))]
         else:
             arguments += ["--cores", str(max(job.threads, 1)), "--set-threads", f"{job.name}={job.threads}"]
             # One job needs no solver, and no rate limiter, whose timer would delay the exit by a second.

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.harness import ONE_NODE, allocations, most_at_once, overlap
+from tests.harness import ONE_NODE, SNAKEMAKE, allocations, most_at_once, overlap
 
 ID = {"slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID", "local": "SLURM_JOB_ID"}
 
@@ -92,7 +92,8 @@ def test_a_rule_that_names_the_id_gets_allocations_of_its_own_unless_told_to_pac
     packed = allocations(on_cluster.seen("insists") + on_cluster.seen("plain"))
     assert len(packed) == 1
     assert len(allocations(on_cluster.seen("names")) - packed) == 2
-    assert all(job.env["TMPDIR"] == f"scratch/{job.allocation}" for job in on_cluster.seen("names"))
+    if SNAKEMAKE >= (9, 17):  # which expands variables in tmpdir
+        assert all(job.env["TMPDIR"] == f"scratch/{job.allocation}" for job in on_cluster.seen("names"))
     (said,) = [line for line in output.splitlines() if "$SNAKEMAKE_GPU_JOB_ID" in line]
     assert f"Rule names names {variable} in its command" in said
 

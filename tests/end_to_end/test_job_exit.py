@@ -132,9 +132,16 @@ def test_what_a_job_leaves_open_is_written(local):
     assert not list((local.path / "litter").iterdir())
 
 
-def test_a_plain_job_needs_no_teardown_and_loads_the_database_only_on_demand(local):
+def test_a_plain_job_needs_no_teardown(local):
+    blocks = {"plain": "ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).abort)"}
+    local.write(snakefile(blocks, "import ctypes\nwith open('Snakefile') as closed: pass")).run()
+    assert local.outputs() == ["plain"]
+
+
+@pytest.mark.since_snakemake(9, 17)
+def test_a_job_loads_the_database_only_on_demand(local):
     blocks = {
-        "plain": "assert 'sqlalchemy' not in sys.modules; ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).abort)",
+        "plain": "assert 'sqlalchemy' not in sys.modules",
         "record": "assert persistence.MetadataRecord.model_validate({'rule': 'a'})['rule'] == 'a'",
         "database": (
             "db = sys.modules['snakemake.workflow'].DbPersistence(dag=workflow.dag, db_url='sqlite://'); "
@@ -142,6 +149,6 @@ def test_a_plain_job_needs_no_teardown_and_loads_the_database_only_on_demand(loc
             "assert db._read_record('key').input == ['a']"
         ),
     }
-    preamble = "import ctypes, sys\nfrom snakemake import persistence\nwith open('Snakefile') as closed: pass"
+    preamble = "import sys\nfrom snakemake import persistence"
     local.write(snakefile(blocks, preamble)).run("--persistence-backend", "db")
     assert local.outputs() == sorted(blocks)

@@ -179,6 +179,7 @@ def test_priorities_order_the_jobs_that_wait(local):
     assert [job.name for job in local.seen()] == ["3", "2", "1"]
 
 
+@pytest.mark.since_snakemake(9, 17)
 def test_a_priority_may_be_any_kind_of_number(local):
     priority = "priority: lambda wildcards: __import__('numpy').float64(1.5)"
     local.write(f'rule work:\n    output: touch("made")\n    {priority}\n    shell: "probe work"').run()
