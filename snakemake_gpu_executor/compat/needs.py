@@ -44,7 +44,8 @@ _ESSENTIAL = {
 _FOR_EXTRAS = {
     Extra.LOOK_AHEAD: {
         "snakemake.dag:DAG": "needrun_jobs dependencies finished",
-        "snakemake.jobs:Job": "is_checkpoint",
+        "snakemake.jobs:Job": "is_checkpoint is_norun",
+        "snakemake.workflow:Workflow": "is_local",
     },
     Extra.WARM_START: {"snakemake.cli": "get_argument_parser"},
     Extra.LIMIT_HINT: {

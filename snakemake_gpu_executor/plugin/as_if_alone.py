@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from snakemake_gpu_executor.compat import declarations, rule_text
+from snakemake_gpu_executor.compat import rule_text
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin import shared_ids
-from snakemake_gpu_executor.resources.declared import clean
-from snakemake_gpu_executor.resources.parse import mail_options, parse_request
+from snakemake_gpu_executor.resources.declared import Declared, count_or_off
+from snakemake_gpu_executor.resources.parse import request_from
+from snakemake_gpu_executor.resources.submit_command import SETTING
 from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.schedulers.registry import BACKENDS
@@ -27,12 +28,12 @@ class AsIfAlone:
         self._id_use = functools.cache(shared_ids.use_by)
         self._all_text = functools.cache(rule_text.with_called)
 
-    def request_of(self, rule: Any, resources: dict[str, object], threads: int) -> Request:
+    def request_of(self, rule: Any, declared: Declared, threads: int) -> Request:
         site, is_embedded = self._site, self._site.terms.embedded
         use = self._id_use(rule) if site.backend.job_variable or job_ids.is_set(os.environ) else None
         loner = f"{use.variable} in its {use.where}" if use and use.is_certain else ""
-        request = parse_request(resources, threads, site.dialect, declarations.defaults(rule), loner)
-        if use and not clean(resources.get("gpu_pack")):
+        request = request_from(declared, threads, site.dialect, loner)
+        if use and not declared.all("gpu_pack"):
             fact = f"Rule {rule.name} names {use.variable} in its {use.where}, which all jobs of an allocation share"
             instead = f"${job_ids.OWN_ID}, which is unique to each job"
             if is_embedded:
@@ -43,12 +44,25 @@ class AsIfAlone:
                 self._warn(f"{fact}. If files are named after it, use {instead}. If not, gpu_pack=1 ends this warning.")
         if is_embedded and request.options.exclusive and not request.pack:
             self._warn(f"Rule {rule.name}: {request.unpacked_by} has no effect in an allocation that is already there.")
-        if source := mail_options(resources, site.dialect):
+        if source := declared.sources("mail"):
             self._warn(
                 f"{source} sends mail about allocations, which do not fail when a job in them does. For mail about "
                 "jobs, put a mail command under `onerror:` or `onsuccess:` in the Snakefile."
             )
+        if declared.sources("tasks", "tasks_per_node").startswith(SETTING) and request.tasks > 1:
+            request = self._with_tasks_as_submitted(rule, request, declared)
         return self._with_launcher(rule, request)
+
+    def _with_tasks_as_submitted(self, rule: Any, request: Request, declared: Declared) -> Request:
+        """A submit command's tasks have one CPU each, and if the rule starts none, they only stand for its CPUs."""
+        request = replace(request, cpus_per_task=declared.get("cpus_per_task", count_or_off) or 1)
+        if request.mpi or (request.nodes or 1) > 1 or self._names_launcher(rule):
+            return request
+        cpus = request.cpus_per_task * request.tasks
+        return replace(request, tasks=1, tasks_per_node=None, gpus_per_task=None, cpus_per_task=cpus, names_cpus=True)
+
+    def _names_launcher(self, rule: Any) -> bool:
+        return any(name in self._all_text(rule) for name in ("snakemake-gpu", *OTHER_LAUNCHERS))
 
     def _with_launcher(self, rule: Any, request: Request) -> Request:
         """The GPUs are the tasks'. A command may start those out of our sight, so only a script is refused."""
@@ -58,7 +72,7 @@ class AsIfAlone:
                 raise GpuError(f"`{found[0]}` needs a step of its own, which part of a GPU is not. Leave it out.")
             self._warn(f"Rule {rule.name}: `{found[0]}` gets the job's GPUs, and the rest of the command sees none.")
             return replace(request, mpi=True)
-        if not (request.launched and request.gpus) or any(name in text for name in ("snakemake-gpu", *OTHER_LAUNCHERS)):
+        if not (request.launched and request.gpus) or self._names_launcher(rule):
             return request
         fix = "Start the program with `snakemake-gpu launch` in a `shell:` command, or ask for one task and no mpi."
         if rule.script or rule.notebook:

@@ -1,7 +1,8 @@
-"""Honours the keys that a profile still has from a scheduler's official plugin."""
+"""Honours the keys that a profile still has from a scheduler's official plugin, or from cluster-generic."""
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, replace
@@ -12,12 +13,40 @@ from snakemake_gpu_executor.compat import internals
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.settings import flag
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
-from snakemake_gpu_executor.schedulers.registry import BACKENDS
+from snakemake_gpu_executor.schedulers.backend import OfficialPlugin
+from snakemake_gpu_executor.schedulers.registry import BACKENDS, choose
 
-PLUGINS = [backend.official_plugin for backend in BACKENDS.values() if backend.official_plugin]
+SUBMIT_COMMAND = "cluster_generic_submit_cmd"
+_FOLLOWING_JOBS = tuple(
+    f"cluster_generic_{name}" for name in ("status_cmd", "cancel_cmd", "cancel_nargs", "sidecar_cmd")
+)
+PLUGINS = [
+    *(backend.official_plugin for backend in BACKENDS.values() if backend.official_plugin),
+    OfficialPlugin("snakemake_executor_plugin_cluster_generic", "cluster_generic_", {}, _FOLLOWING_JOBS),
+    OfficialPlugin("snakemake_executor_plugin_cluster_sync", "cluster_sync_", {}, ()),
+]
+_FIXES = {
+    "jobscript": "Put what it does before a job into --gpu-setup or --precommand.",
+    "jobname": "Allocations are named after their rules; see --gpu-job-name-prefix.",
+}
 
 
-def given(started_in: str) -> dict[str, Any]:
+def given(started_in: str, workflow: Any, settings: ExecutorSettings) -> dict[str, Any]:
+    """By the name of each flag, or of the variable that stands for it."""
+    flags, remote = _of_other_plugins(started_in), workflow.remote_execution_settings
+    if remote.jobscript:
+        flags["jobscript"] = remote.jobscript
+    if not remote.jobname.startswith("snakejob.{"):
+        flags["jobname"] = remote.jobname
+    for plugin in PLUGINS:
+        for variable, name in plugin.variables.items():
+            is_set = os.environ.get(variable) and name not in flags
+            if is_set and choose(settings.as_if_parsed())[0].official_plugin is plugin:
+                flags[variable] = Path(started_in, os.environ[variable])
+    return flags
+
+
+def _of_other_plugins(started_in: str) -> dict[str, Any]:
     """Snakemake hands an executor only its own settings, so the command line is read once more."""
     if not (prefixes := tuple(plugin.prefix for plugin in PLUGINS if plugin.module in sys.modules)):
         return {}
@@ -33,13 +62,15 @@ def given(started_in: str) -> dict[str, Any]:
 
 
 def adopt(settings: ExecutorSettings, flags: Mapping[str, Any], say: Callable[[str, bool], None]) -> ExecutorSettings:
-    for name, value in flags.items():
-        (plugin,) = (plugin for plugin in PLUGINS if name.startswith(plugin.prefix))
-        old, ours = "--" + name.replace("_", "-"), plugin.equivalents.get(name)
-        if name in plugin.always_so:
-            say(f"{old} is not needed: this executor always works that way.", False)
-        elif ours is None:
-            say(f"{old} has no effect with --executor gpu. Remove it from your profile.", True)
+    equivalents = {name: ours for plugin in PLUGINS for name, ours in plugin.equivalents.items()}
+    variables = {variable: name for plugin in PLUGINS for variable, name in plugin.variables.items()}
+    needless = [name for plugin in PLUGINS for name in plugin.always_so if name in flags]
+    if needless:
+        say(f"Not needed, as this executor sees to that itself: {', '.join(map(_as_typed, needless))}.", False)
+    for name, value in ((name, value) for name, value in flags.items() if name not in needless):
+        old, ours = _as_typed(name), equivalents.get(variables.get(name, name))
+        if ours is None:
+            say(f"{old} has no effect with --executor gpu. {_FIXES.get(name, 'Remove it from your profile.')}", True)
         elif getattr(settings, ours) != getattr(ExecutorSettings(), ours):
             say(f"{old} has no effect, because {flag(ours)} is set.", True)
         else:
@@ -53,9 +84,13 @@ def adopt(settings: ExecutorSettings, flags: Mapping[str, Any], say: Callable[[s
     return settings
 
 
+def _as_typed(name: str) -> str:
+    return name if name.isupper() else "--" + name.replace("_", "-")
+
+
 def _partition_names(old_flag: str, config: Path) -> str:
     """Only the names: the scheduler itself tells us the limits."""
     try:
         return ",".join(internals.read_config(config)["partitions"])
     except Exception as error:
-        raise GpuError(f"{old_flag} {config} cannot be read ({error}). Use --gpu-partitions.") from None
+        raise GpuError(f"{old_flag} {config} cannot be read ({error}). Remove it, or use --gpu-partitions.") from None

@@ -9,7 +9,11 @@ from snakemake_gpu_executor.compat import declarations
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.as_if_alone import AsIfAlone
-from snakemake_gpu_executor.resources.parse import near_misses
+from snakemake_gpu_executor.plugin.submit_template import SubmitTemplate
+from snakemake_gpu_executor.resources import other_names
+from snakemake_gpu_executor.resources.collect import collect
+from snakemake_gpu_executor.resources.declared import clean
+from snakemake_gpu_executor.resources.parse import request_from
 from snakemake_gpu_executor.runtime.site import Site
 
 
@@ -23,13 +27,24 @@ def name_of(job: Any) -> str:
 
 
 class Requests:
-    def __init__(self, site: Site, caps: dict[str, int], warn_once: Callable[[str], None]) -> None:
-        self._site, self._caps, self._warn = site, caps, warn_once
-        self._alone = AsIfAlone(site, warn_once)
+    def __init__(self, site: Site, caps: dict[str, int], template: str, say_once: Callable[[str, bool], None]) -> None:
+        self._site, self._caps, self._say = site, caps, say_once
+        self._alone = AsIfAlone(site, self._warn)
+        self._template = SubmitTemplate(template, site.dialect, say_once)
         self._parsed: dict[tuple[object, ...], Request] = {}
 
     def of(self, job: Any) -> Request:
         return self._of_group(job) if job.is_group() else self._of_job(job)
+
+    def gpus_of_local(self, job: Any) -> int:
+        """For a job that we do not run, so nothing is said about its resources."""
+        resources, call = declarations.resources(job) | declarations.unrounded_gpus(job), self._template.call_for(job)
+        dialect, defaults = self._site.dialect, declarations.defaults(job.rule)
+        declared = collect(self._template.other_resources(job.rule, resources), dialect, defaults, call)
+        return request_from(declared, job.threads, dialect).gpus
+
+    def _warn(self, text: str) -> None:
+        self._say(text, True)
 
     def _of_job(self, job: Any) -> Request:
         rule, resources = job.rule, declarations.resources(job)
@@ -39,11 +54,18 @@ class Requests:
                 f"Rule {rule.name}: Snakemake rounds {name}={given} to {job.resources[name]}. The plugin goes by "
                 f'{given}, but {{resources.{name}}} does not. To keep it, make it a string: {name}="{given}".'
             )
-        key = (rule.name, job.threads, *(item for item in resources.items() if item[0] in self._site.dialect.known))
+        dialect, call = self._site.dialect, self._template.call_for(job)
+        resources = self._template.other_resources(rule, resources)
+        asking = (name for name, value in resources.items() if value)
+        key = (rule.name, job.threads, call, *asking, *(item for item in resources.items() if item[0] in dialect.known))
         if key not in self._parsed:
-            for name, meant in near_misses((name for name in resources if name not in self._caps), self._site.dialect):
-                self._warn(f"Rule {rule.name}: the resource {name} requests nothing. Did you mean {meant}?")
-            request = self._alone.request_of(rule, resources, job.threads)
+            declared = collect(resources, dialect, declarations.defaults(rule), call)
+            for text in filter(None, declared.notices):
+                self._say(text, False)
+            for text in declared.warnings:
+                self._warn(text)
+            request = self._alone.request_of(rule, declared, job.threads)
+            self._warn_of_unread(rule, resources, request)
             if request.tasks > 1 and job.container_img_url:
                 self._warn(
                     f"Rule {rule.name} has several tasks, but `container:` wraps its whole command in an image that "
@@ -53,6 +75,22 @@ class Requests:
                 self._parsed.clear()
             self._parsed[key] = self._site.localise(request)
         return self._parsed[key]
+
+    def _warn_of_unread(self, rule: Any, resources: dict[str, Any], request: Request) -> None:
+        dialect = self._site.dialect
+        for name, value in resources.items():
+            if name in dialect.spellings or name in dialect.aliases or clean(value).lower() in ("", "0", "none"):
+                continue
+            where = "default-resources" if name in declarations.defaults(rule) else f"Rule {rule.name}"
+            meant, is_cap = other_names.probably_meant(name, dialect.known), name in self._caps
+            if name not in dialect.known and other_names.is_about_gpus(name, value):
+                if not (is_cap and request.gpus):  # where it only holds jobs back, as it should
+                    fix = f"Did you mean {meant}?" if meant else "For GPUs, use gpus and gpu_model."
+                    self._warn(f"{where}: the resource {name} requests nothing. {fix}")
+            elif meant and not is_cap:
+                self._warn(f"{where}: the resource {name} requests nothing. Did you mean {meant}?")
+            elif dialect.program and not is_cap and (ours := other_names.to_use_instead(name, dialect)):
+                self._warn(f"The resource {name} is not read. Use {ours}.")
 
     def _of_group(self, group: Any) -> Request:
         """Snakemake adds up every number over parallel members, which is wrong for counts per task or GPU."""

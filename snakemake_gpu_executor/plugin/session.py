@@ -1,5 +1,6 @@
 """One Snakemake run: takes its jobs to the driver, and the driver's answers back."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -39,7 +40,9 @@ class Session:
             )
         self._said: set[str] = set()
         settings = workflow.executor_settings or ExecutorSettings()
-        settings = official_flags.adopt(settings, official_flags.given(started_in), self.say)
+        flags = official_flags.given(started_in, workflow, settings)
+        template = flags.pop(official_flags.SUBMIT_COMMAND, "")
+        settings = official_flags.adopt(settings, flags, self.say)
         if support.warning:
             self.say(support.warning, True)
         if Extra.WARM_START in support.lacks:
@@ -49,7 +52,7 @@ class Session:
         self.say(f"Using the {site.backend.name} backend ({site.why}).")
         if not site.terms.embedded and site.backend.is_in_job_with_gpus():
             self.say("Snakemake runs in a job that holds GPUs. To use those, add --gpu-current-allocation.", True)
-        self._requests = Requests(site, declarations.caps(workflow), self.warn_once)
+        self._requests = Requests(site, declarations.caps(workflow), template, self._say_once)
         self.earlier = EarlierRuns()
         if notice := self.earlier.load(MEMORY):
             self.say(notice, True)
@@ -58,6 +61,9 @@ class Session:
         self._commands: Commands | None = None
         self._in_hand: dict[str, tuple[Any, JobSpec]] = {}  # Snakemake's own job, by our key
         self._may_name_limit = Extra.LIMIT_HINT not in support.lacks
+        self._local_rules: set[str] = set()
+        if self.looks_ahead:
+            self._warn_of_local_gpu_jobs()
 
     # On Snakemake's thread
 
@@ -69,6 +75,7 @@ class Session:
         self._commands = self._commands or Commands(self._workflow, self._executor.common_settings)
         self._driver = self._driver or Driver(self.site, self, {**os.environ, **self._executor.envvars()}, self.earlier)
         if self.looks_ahead and self.dag.is_stale(jobs):
+            self._warn_of_local_gpu_jobs()
             self._driver.post(self.dag.snapshot())
         described = []
         for job in jobs:
@@ -105,6 +112,21 @@ class Session:
             wildcards=_wildcards(job),
             fingerprint=fingerprint,
         )
+
+    def _warn_of_local_gpu_jobs(self) -> None:
+        for job in self._workflow.dag.needrun_jobs():
+            if job.name in self._local_rules or not job.is_local or job.is_norun:
+                continue
+            self._local_rules.add(job.name)
+            with contextlib.suppress(Exception):  # its resources may need inputs that are not there yet
+                if self._requests.gpus_of_local(job):
+                    is_declared = self._workflow.is_local(job.rule)
+                    cause = "it is a local rule" if is_declared else "it has local() files that nodes cannot see"
+                    self.say(
+                        f"Rule {job.name} asks for a GPU, but Snakemake will run it on this machine, where it is given "
+                        f"none, because {cause}. Change that to have it submitted.",
+                        True,
+                    )
 
     def _name_limit(self) -> None:
         if not self._may_name_limit or not (limit := internals.limit_in_force(self._workflow)):

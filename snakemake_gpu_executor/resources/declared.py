@@ -79,16 +79,26 @@ def flag(spelling: Spelling) -> bool:
 
 
 class Declared:
-    """Every spelling found for each resource."""
+    """Every spelling found for each resource, and what else came of reading them."""
 
     def __init__(self) -> None:
         self._spellings: defaultdict[str, list[Spelling]] = defaultdict(list)
+        self.passed: list[str] = []  # the scheduler's own options that are not read
+        self.notices: list[str] = []
+        self.warnings: list[str] = []
 
     def add(self, name: str, spelling: Spelling) -> None:
         self._spellings[name].append(spelling)
 
     def all(self, name: str) -> list[Spelling]:
         return self._spellings.get(name, [])
+
+    def names(self) -> list[str]:
+        return [name for name, spellings in self._spellings.items() if spellings]
+
+    def forget(self, *names: str) -> None:
+        for name in names:
+            self._spellings.pop(name, None)
 
     def drop_defaults(self, *names: str) -> None:
         """Among resources that say the same thing, what the rule says beats a mere default."""

@@ -1,6 +1,6 @@
 """The resources that every back end knows, and the points at which one adds its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
@@ -16,24 +16,34 @@ _PLAIN = (
 )  # fmt: skip
 COMMON = {name: name for name in _PLAIN} | {"gpu": "gpus", "nvidia_gpu": "gpus"}
 EXTRA = "extra"  # the meaning of a resource that holds a scheduler's own options
+ALIASES = {"mem_gb": "mem_mb"}
 
 
 @dataclass(frozen=True)
 class Dialect:
     spellings: ClassVar[Mapping[str, str]] = COMMON  # each resource, and the name under which it is declared
+    aliases: ClassVar[Mapping[str, str]] = {}  # names of workflows' own, read only where their meaning is certain
+    program: ClassVar[str] = ""  # that submits a job
 
     defaults: SubmitOptions = field(default_factory=SubmitOptions)  # from the settings, for what a rule leaves open
     foreign: tuple["Dialect", ...] = ()  # those of the other schedulers
 
     @cached_property
     def known(self) -> frozenset[str]:
-        return frozenset(name for dialect in (self, *self.foreign) for name in dialect.spellings)
+        return frozenset(name for dialect in (self, *self.foreign) for name in (*dialect.spellings, *dialect.aliases))
+
+    def resource_for(self, name: str) -> str | None:
+        return next((resource for resource, meaning in self.spellings.items() if meaning == name), None)
 
     def add(self, declared: Declared, name: str, spelling: Spelling) -> None:
         declared.add(name, spelling)
 
-    def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> list[str]:
-        """Move what the options request into `declared`, and return the other options."""
+    def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> None:
+        """Declare what the options request, and pass on the others."""
+        raise NotImplementedError
+
+    def without_replaced(self, words: Iterable[str]) -> tuple[list[str], str]:
+        """Without the options whose work the plugin does itself, and a notice of those."""
         raise NotImplementedError
 
     def translate(self, declared: Declared, cpus: int) -> int | None:

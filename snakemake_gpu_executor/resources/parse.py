@@ -1,44 +1,41 @@
 """From a job's resources to its `Request`."""
 
-import difflib
-import functools
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from snakemake_gpu_executor.model import hostlist
+from snakemake_gpu_executor.model import hostlist, units
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources import raw_options
+from snakemake_gpu_executor.resources.collect import MEMORY, collect
 from snakemake_gpu_executor.resources.declared import (
     MAX_COUNT,
     Declared,
     Spelling,
     amount,
-    clean,
     count,
     count_or_off,
     flag,
     gpu_count,
     text,
 )
-from snakemake_gpu_executor.resources.dialect import EXTRA, GPU_COUNTS, Dialect
+from snakemake_gpu_executor.resources.dialect import GPU_COUNTS, Dialect
 
-# A dialect declares `site_mem` for a size that only the site's conventions explain.
-MEMORY = ("mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "site_mem")
 WARNING_SIGNALS = ("USR1", "USR2", "URG")
 
 
 def parse_request(
-    resources: Mapping[str, object], threads: int, dialect: Dialect, defaults: Collection[str] = (), loner: str = ""
+    resources: Mapping[str, object], threads: int, dialect: Dialect, defaults: Collection[str] = ()
 ) -> Request:
-    """`defaults` names the resources that come from --default-resources and not from the rule.
+    """`defaults` names the resources that come from --default-resources and not from the rule."""
+    return request_from(collect(resources, dialect, defaults, None), threads, dialect)
 
-    `loner` is a reason, beyond its resources, for which the job must have no neighbours.
-    """
-    declared, extra = _collect(resources, dialect, defaults)
+
+def request_from(declared: Declared, threads: int, dialect: Dialect, loner: str = "") -> Request:
+    """`loner` is a reason, beyond its resources, for which the job must have no neighbours."""
     declared.drop_defaults("cpus_per_task", "cpus_per_gpu")
     declared.drop_defaults(*MEMORY)
     cpus_per_task = declared.get("cpus_per_task", count_or_off)
@@ -50,7 +47,7 @@ def parse_request(
         request = _layout(declared)
     cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off)
     minutes = declared.get("runtime", _minutes)
-    options = _options(declared, dialect, extra, request.gpus > 0)
+    options = _options(declared, dialect, request.gpus > 0)
     unpacked_by = _unpacked_by(declared, loner)
     request = replace(
         request,
@@ -70,61 +67,12 @@ def parse_request(
     return dialect.complete(request, declared)
 
 
-def mail_options(resources: Mapping[str, object], dialect: Dialect) -> str:
-    """The resources that ask the scheduler for mail."""
-    return _collect(resources, dialect, ())[0].sources("mail")
-
-
 def _unpacked_by(declared: Declared, loner: str) -> str:
     """gpu_pack=1 overrules a wish to be alone, but cannot split what the scheduler grants once for each job."""
     is_packed = declared.get("gpu_pack", flag)
     if is_packed is False:
         return declared.sources("gpu_pack")
     return declared.sources("per_job") or ("" if is_packed else declared.sources("exclusive") or loner)
-
-
-def near_misses(names: Iterable[str], dialect: Dialect) -> Iterator[tuple[str, str]]:
-    """Resource names that look like a slip of the pen, each with the name probably meant."""
-    return ((name, meant) for name in names if (meant := _meant(name, dialect.known)))
-
-
-@functools.cache
-def _meant(name: str, known: frozenset[str]) -> str | None:
-    if name in known or not re.search("gpu|gres|task", name, re.IGNORECASE):
-        return None
-    return next(iter(difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.72)), None)
-
-
-def _collect(
-    resources: Mapping[str, object], dialect: Dialect, defaults: Collection[str]
-) -> tuple[Declared, list[str]]:
-    declared, extra = Declared(), []
-    foreign = []
-    for key, raw in resources.items():
-        value = clean(raw) if key in dialect.known else ""
-        if not value:
-            continue
-        spelling = Spelling(value, f"{key}={raw!r}", key in defaults)
-        name = dialect.spellings.get(key)
-        if name in GPU_COUNTS:
-            raw_options.add_gpus(declared, name, spelling)
-        elif name == "gres":
-            raw_options.add_gres(declared, spelling)
-        elif name == EXTRA:
-            extra = dialect.add_extra(declared, spelling)
-        elif name:
-            dialect.add(declared, name, spelling)
-        else:
-            foreign += [(other, spelling) for other in dialect.foreign if other.spellings.get(key) == EXTRA]
-    # A rule that asks for GPUs only in another scheduler's options still needs them here.
-    for reader, spelling in foreign:
-        if not any(not found.default for name in GPU_COUNTS for found in declared.all(name)):
-            other = Declared()
-            reader.add_extra(other, spelling, submitted=False)
-            for name in (*GPU_COUNTS, "some_gpu"):
-                for found in other.all(name):
-                    declared.add(name, found)
-    return declared, extra
 
 
 def _layout(declared: Declared) -> Request:
@@ -185,7 +133,7 @@ def _implies_a_gpu(declared: Declared) -> bool:
     return bool(declared.all("some_gpu")) and not zeros
 
 
-def _options(declared: Declared, dialect: Dialect, extra: list[str], has_gpus: bool) -> SubmitOptions:
+def _options(declared: Declared, dialect: Dialect, has_gpus: bool) -> SubmitOptions:
     base, gpu_options = dialect.defaults, dialect.gpu_options(declared)
     if gpu_memory := declared.get("gpu_mem_mb", amount):
         gpu_options["gmem"] = f"{gpu_memory}M"
@@ -200,7 +148,7 @@ def _options(declared: Declared, dialect: Dialect, extra: list[str], has_gpus: b
         exclude=base.exclude.union(*(hostlist.expand(text(given)) for given in declared.all("exclude"))),
         gres=tuple(dict.fromkeys(map(text, declared.all("other_gres")))),
         gpu_options=tuple((key, value) for key, value in gpu_options.items() if value and has_gpus),
-        extra=tuple(extra),
+        extra=tuple(declared.passed),
         exclusive=bool(declared.all("exclusive")),
     )
 
@@ -208,6 +156,10 @@ def _options(declared: Declared, dialect: Dialect, extra: list[str], has_gpus: b
 def _minutes(spelling: Spelling) -> int:
     if match := re.fullmatch(r"(\d{1,6}):(\d\d)(?::(\d\d))?", spelling.value):
         return int(match[1]) * 60 + int(match[2]) + (int(match[3] or 0) > 0)
+    if re.fullmatch(r"\d+-[\d:]+|[\d.]+ ?(s|sec|m|min|h|d)", spelling.value.lower()):
+        return amount(
+            raw_options.converted(spelling, lambda time: math.ceil(units.duration_seconds(time.lower()) / 60))
+        )
     return amount(spelling)
 
 

@@ -3,18 +3,26 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean, text
 
 # Why an option cannot be passed on.
 OWN_LOGS = "each job has a log of its own (see `snakemake-gpu logs`)"
+OWN_INPUT = "a job reads no input from the scheduler"
 ONE_JOB = "the plugin submits and follows the allocation itself"
-OWN_NAME = "use --gpu-job-name-prefix"
+OWN_NAME = "allocations are named after their rules (see --gpu-job-name-prefix)"
 OWN_RERUNS = "the plugin runs interrupted jobs again itself (see --gpu-max-reruns)"
 OWN_SIGNAL = "use the resource gpu_signal"
 OWN_SETTING = "jobs need Snakemake's directory and environment"
+
+
+def notice_of(replaced: Mapping[str, str]) -> str:
+    """From each option that was left out, and why."""
+    if not replaced:
+        return ""
+    return f"Leaving out {', '.join(replaced)}: {'; '.join(dict.fromkeys(replaced.values()))}."
 
 
 def add_gpus(declared: Declared, name: str, spelling: Spelling) -> None:

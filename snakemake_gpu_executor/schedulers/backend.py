@@ -4,7 +4,7 @@ import abc
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from snakemake_gpu_executor.model import hostlist
@@ -28,6 +28,7 @@ class OfficialPlugin:
     prefix: str
     equivalents: Mapping[str, str]  # its settings, and ours
     always_so: tuple[str, ...]
+    variables: Mapping[str, str] = field(default_factory=dict)  # that name a file for one of its settings
 
 
 class Backend(abc.ABC):

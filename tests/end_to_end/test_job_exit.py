@@ -6,6 +6,8 @@ import lzma
 import tarfile
 import zipfile
 
+import pytest
+
 HELPER = """
     import atexit, bz2, csv, ctypes, gc, gzip, io, logging.handlers, lzma, multiprocessing, os
     import signal, sys, tarfile, tempfile, threading, time, weakref, zipfile

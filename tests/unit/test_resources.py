@@ -6,7 +6,8 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.policy.fitting import fit
-from snakemake_gpu_executor.resources.parse import near_misses, parse_request
+from snakemake_gpu_executor.resources.other_names import probably_meant
+from snakemake_gpu_executor.resources.parse import parse_request
 from snakemake_gpu_executor.schedulers import registry
 from snakemake_gpu_executor.schedulers.lsf.dialect import LsfDialect
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
@@ -166,10 +167,10 @@ def test_the_official_lsf_plugins_resources():
         ({"slurm_extra": "--comment='open"}, "never closed"),
         ({"slurm_extra": "script.sh"}, "not an option"),
         ({"slurm_extra": "--gres"}, "no value"),
-        *(({"slurm_extra": f"--{name}=x"}, f"cannot hold --{name}") for name in ("output", "array", "wrap", "requeue")),
-        ({"slurm_extra": "-o x"}, "cannot hold --output"),
-        ({"slurm_extra": "--out=x"}, "cannot hold --output"),
-        ({"backend": "lsf", "lsf_extra": "-J x[1-5]"}, "cannot hold -J"),
+        *(({"slurm_extra": f"--{name}=x"}, f"cannot hold --{name}") for name in ("input", "array", "wrap", "export")),
+        ({"slurm_extra": "-a 1-5"}, "cannot hold --array"),
+        ({"slurm_extra": "--arr=1-5"}, "cannot hold --array"),
+        ({"backend": "lsf", "lsf_extra": "-Is"}, "cannot hold -Is"),
         ({"backend": "lsf", "lsf_extra": "-gpu nmu=1"}, "unknown -gpu key 'nmu'"),
         ({"backend": "lsf", "gpus": "1/2", "lsf_gpu_mode": "exclusive_process"}, "admits one process"),
     ],
@@ -198,9 +199,8 @@ def test_the_other_schedulers_options_count_only_for_their_gpus():
 
 
 def test_near_misses():
-    found = dict(
-        near_misses(["gpu_per_task", "GPUs", "ngpus", "gpus", "disk_mb", "api_calls", "tmpdir"], dialect("local"))
-    )
+    names = ["gpu_per_task", "GPUs", "ngpus", "gpus", "disk_mb", "api_calls", "tmpdir"]
+    found = {name: meant for name in names if (meant := probably_meant(name, dialect("local").known))}
     assert found == {"gpu_per_task": "gpus_per_task", "GPUs": "gpus", "ngpus": "gpus"}
 
 
@@ -218,10 +218,8 @@ def test_lsf_values_may_be_attached(attached, apart):
 
 
 def test_lsf_options_that_only_begin_alike_are_passed_on():
-    words = ("-We", "10", "-nnodes", "2", "-Jd", "text", "-outdir", "/x", "-ext", "y", "-network", "z")
+    words = ("-We", "10", "-nnodes", "2", "-outdir", "/x", "-ext", "y", "-network", "z")
     assert parse("lsf", lsf_extra=" ".join(words)).options.extra == words
-    with pytest.raises(GpuError, match="cannot hold -o"):
-        parse("lsf", lsf_extra="-ologs/%J.out")
 
 
 def test_only_a_rule_that_says_nothing_of_cpus_leaves_them_to_the_site():

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -10,26 +10,30 @@ from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean, count_or_off
-from snakemake_gpu_executor.resources.dialect import COMMON, EXTRA, Dialect
+from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON, EXTRA, Dialect
 from snakemake_gpu_executor.resources.raw_options import (
     ONE_JOB,
+    OWN_INPUT,
     OWN_LOGS,
     OWN_NAME,
     OWN_RERUNS,
     OWN_SETTING,
     OWN_SIGNAL,
     converted,
+    notice_of,
     single_name,
     split_words,
     value_of,
 )
 
 RESOURCES = {"-q": "partition", "-P": "account", "-W": "runtime", "-n": "cpus_per_task"}
+REPLACED = {
+    "-J": OWN_NAME, "-Jd": OWN_NAME, "-o": OWN_LOGS, "-oo": OWN_LOGS, "-e": OWN_LOGS, "-eo": OWN_LOGS,
+    "-r": OWN_RERUNS, "-Q": OWN_RERUNS, "-cwd": OWN_SETTING,
+}  # fmt: skip
 REFUSED = {
-    "-o": OWN_LOGS, "-oo": OWN_LOGS, "-e": OWN_LOGS, "-eo": OWN_LOGS, "-i": OWN_LOGS,
-    "-I": ONE_JOB, "-Is": ONE_JOB, "-Ip": ONE_JOB, "-K": ONE_JOB, "-J": OWN_NAME,
-    "-r": OWN_RERUNS, "-Q": OWN_RERUNS, "-wa": OWN_SIGNAL, "-wt": OWN_SIGNAL,
-    "-cwd": OWN_SETTING, "-env": OWN_SETTING,
+    "-I": ONE_JOB, "-Is": ONE_JOB, "-Ip": ONE_JOB, "-K": ONE_JOB, "-i": OWN_INPUT,
+    "-wa": OWN_SIGNAL, "-wt": OWN_SIGNAL, "-env": OWN_SETTING,
 }  # fmt: skip
 # Of options that are passed on. Neighbours would have to share the limit that -M sets.
 MEANINGS = {"-M": "per_job", "-x": "exclusive", "-B": "mail", "-N": "mail", "-Ne": "mail", "-u": "mail"}
@@ -45,6 +49,8 @@ SPELLINGS = COMMON | {
 @dataclass(frozen=True)
 class LsfDialect(Dialect):
     spellings: ClassVar[Mapping[str, str]] = SPELLINGS
+    aliases: ClassVar[Mapping[str, str]] = ALIASES | {"queue": "partition", "project": "account"}
+    program: ClassVar[str] = "bsub"
 
     unit_mb: float = 1.0
     mem_per_slot: bool = False  # what a bare rusage[mem=] means at this site
@@ -55,9 +61,26 @@ class LsfDialect(Dialect):
         else:
             declared.add(name, spelling)
 
-    def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> list[str]:
-        passed: list[str] = []
-        words = (part for word in split_words(spelling) for part in _detached(word))
+    def without_replaced(self, words: Iterable[str]) -> tuple[list[str], str]:
+        kept, replaced, rest = [], {}, [part for word in words for part in _detached(word)]
+        while rest:
+            word = rest.pop(0)
+            # A resource that is filled into a submit command may be empty.
+            value = rest[0] if word != "-r" and rest and rest[0][:1] != "-" else None
+            if word in REPLACED:
+                replaced[word] = REPLACED[word]
+                rest = rest[value is not None :]
+            elif word == "-env" and value and value.lower() == "all":
+                del rest[0]
+            elif word != "-rn":
+                kept.append(word)
+        return kept, notice_of(replaced)
+
+    def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> None:
+        passed = declared.passed
+        kept, notice = self.without_replaced(split_words(spelling))
+        declared.notices.append(notice)
+        words = iter(kept)
         for word in words:
             if word in REFUSED and submitted:
                 raise spelling.error(f"cannot hold {word}: {REFUSED[word]}. Remove that option.")
@@ -65,17 +88,18 @@ class LsfDialect(Dialect):
                 given = replace(spelling, value=clean(value_of(word, words, spelling)))
                 if word == "-gpu":
                     _add_gpu(declared, given)
+                elif not given.value:
+                    continue
                 elif word == "-n":  # of a range, the job can do with the least
                     declared.add(RESOURCES[word], replace(given, value=given.value.partition(",")[0].strip()))
                 elif word != "-R":
                     declared.add(RESOURCES[word], given)
                 elif rest := _strip_requirement(declared, given):
                     passed += ["-R", rest]
-            elif word != "-rn":
+            else:
                 passed.append(word)
                 if word in MEANINGS:
                     declared.add(MEANINGS[word], spelling)
-        return passed
 
     def translate(self, declared: Declared, cpus: int) -> int | None:
         slots_are_tasks = _read_slots(declared, cpus)

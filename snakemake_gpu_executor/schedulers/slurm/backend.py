@@ -30,6 +30,7 @@ OFFICIAL_PLUGIN = OfficialPlugin(
         "slurm_partition_config": "partitions",
     },
     always_so=("slurm_no_account", "slurm_no_requeue"),
+    variables={"SNAKEMAKE_SLURM_PARTITIONS": "slurm_partition_config"},
 )
 
 

@@ -2,15 +2,16 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean
-from snakemake_gpu_executor.resources.dialect import COMMON, EXTRA, Dialect
+from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON, EXTRA, Dialect
 from snakemake_gpu_executor.resources.raw_options import (
     ONE_JOB,
+    OWN_INPUT,
     OWN_LOGS,
     OWN_NAME,
     OWN_RERUNS,
@@ -19,6 +20,7 @@ from snakemake_gpu_executor.resources.raw_options import (
     add_gpus,
     add_gres,
     converted,
+    notice_of,
     split_words,
     value_of,
 )
@@ -57,13 +59,16 @@ LETTERS = {
     "N": "nodes", "n": "ntasks", "o": "output", "p": "partition", "q": "qos", "t": "time", "W": "wait",
     "x": "exclude",
 }  # fmt: skip
+REPLACED = {
+    "job-name": OWN_NAME, "output": OWN_LOGS, "error": OWN_LOGS, "open-mode": OWN_LOGS, "requeue": OWN_RERUNS,
+    "chdir": OWN_SETTING,
+}  # fmt: skip
 REFUSED = {
-    "output": OWN_LOGS, "error": OWN_LOGS, "input": OWN_LOGS, "open-mode": OWN_LOGS,
     "array": ONE_JOB, "wrap": ONE_JOB, "wait": ONE_JOB, "test-only": ONE_JOB, "no-kill": ONE_JOB,
-    "job-name": OWN_NAME, "requeue": OWN_RERUNS, "signal": OWN_SIGNAL,
-    "chdir": OWN_SETTING, "export": OWN_SETTING, "export-file": OWN_SETTING,
+    "input": OWN_INPUT, "signal": OWN_SIGNAL, "export": OWN_SETTING, "export-file": OWN_SETTING,
     "gpus-per-socket": "use gpus_per_node", "tres-per-task": "use gpus_per_task and cpus_per_task",
 }  # fmt: skip
+ALWAYS_SO = ("--parsable", "--no-requeue", "--export=all")
 PER_JOB = ("licenses", "tmp", "bb", "bbf")
 MAIL = ("mail-type", "mail-user")
 
@@ -71,17 +76,40 @@ MAIL = ("mail-type", "mail-user")
 @dataclass(frozen=True)
 class SlurmDialect(Dialect):
     spellings: ClassVar[Mapping[str, str]] = SPELLINGS
+    aliases: ClassVar[Mapping[str, str]] = ALIASES | {
+        "partition": "partition", "account": "account", "time": "runtime", "walltime": "runtime", "time_min": "runtime",
+    }  # fmt: skip
+    program: ClassVar[str] = "sbatch"
 
-    def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> list[str]:
-        passed: list[str] = []
-        words = split_words(spelling)
+    def without_replaced(self, words: Iterable[str]) -> tuple[list[str], str]:
+        kept, replaced, rest = [], {}, list(words)
+        while rest:
+            word = rest.pop(0)
+            option, value = _option(word)
+            # A resource that is filled into a submit command may be empty.
+            has_value = option != "requeue" and not value and "=" not in word and rest and rest[0][:1] != "-"
+            if option in REPLACED:
+                replaced[f"--{option}"] = REPLACED[option]
+                rest = rest[bool(has_value) :]
+            elif option == "export" and has_value:
+                rest[0] = f"--export={rest[0]}"
+            elif word.lower() not in ALWAYS_SO and not re.fullmatch(r"--[\w-]+=", word):
+                kept.append(word)
+        return kept, notice_of(replaced)
+
+    def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> None:
+        passed = declared.passed
+        kept, notice = self.without_replaced(split_words(spelling))
+        declared.notices.append(notice)
+        words = iter(kept)
         for word in words:
             option, value = _option(word)
             if option in REFUSED and submitted:
                 raise spelling.error(f"cannot hold --{option}: {REFUSED[option]}. Remove that option.")
             if option in RESOURCES:
                 given = replace(spelling, value=clean(value or value_of(word, words, spelling)))
-                _add_resource(declared, RESOURCES[option], given)
+                if given.value:
+                    _add_resource(declared, RESOURCES[option], given)
                 continue
             # sbatch would take a word that follows no option for the script to run.
             if not word.startswith("-") and not (passed and re.fullmatch(r"-\w|--[\w-]+", passed[-1])):
@@ -92,9 +120,7 @@ class SlurmDialect(Dialect):
                 declared.add("exclusive", spelling)
             if option in MAIL:
                 declared.add("mail", spelling)
-            if option != "no-requeue":
-                passed.append(word)
-        return passed
+            passed.append(word)
 
 
 def _option(word: str) -> tuple[str, str]:
@@ -102,7 +128,7 @@ def _option(word: str) -> tuple[str, str]:
     if not word.startswith("--"):
         return (LETTERS.get(word[1:2], ""), word[2:].removeprefix("=")) if word[:1] == "-" else ("", "")
     name, _, value = word[2:].partition("=")
-    known = [*RESOURCES, *REFUSED, *PER_JOB, *MAIL, "exclusive"]
+    known = [*RESOURCES, *REPLACED, *REFUSED, *PER_JOB, *MAIL, "exclusive"]
     # sbatch accepts any unambiguous abbreviation.
     candidates = [option for option in known if option.startswith(name)]
     return (candidates[0] if name not in known and len(candidates) == 1 else name), value
