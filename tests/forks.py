@@ -9,7 +9,6 @@ import sys
 import tempfile
 
 _SERVER = multiprocessing.get_context("forkserver")
-# Not the executor itself, which notes the directory that it is imported in.
 _SERVER.set_forkserver_preload(
     [
         __name__,

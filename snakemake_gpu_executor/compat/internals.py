@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,12 @@ def parse_arguments(words: list[str]) -> tuple[Any, Any]:
     """Snakemake's parser, and what it makes of a command line and its profile."""
     parser, arguments = cli.parse_args(words)
     return parser, arguments
+
+
+def arguments_in_force() -> dict[str, Any]:
+    """Snakemake hands an executor only its own settings. The others are with the function that started the run."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "args_to_api")
+    return next((dict(vars(frame.f_locals[frame.f_code.co_varnames[0]])) for frame in frames), {})
 
 
 def run_command_line(parser: Any, arguments: Any) -> None:

@@ -30,7 +30,7 @@ _ESSENTIAL = {
     _SCHEDULER: "_user_kill _errors keepgoing _lock running failed _free_resources _open_jobs",
     _FLAGS: "--snakefile --resources --directory --mode --allowed-rules --attempt --unneeded-temp-files "
     "--local-groupid --cores --set-threads --force-use-threads --scheduler --max-jobs-per-timespan --target-jobs",
-    "snakemake.cli": "main parse_args",
+    "snakemake.cli": "main parse_args args_to_api",
     "snakemake.io": "is_flagged",
     "snakemake.jobs:Job": "wildcards_dict restart_times priority container_img_url",
     "snakemake.jobs:GroupJob": "restart_times priority",

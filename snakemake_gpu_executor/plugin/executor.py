@@ -1,7 +1,6 @@
 """Snakemake's plugin interface. Every Snakemake start imports this, so the rest is imported on use."""
 
 import contextlib
-import os
 import signal
 import sys
 import threading
@@ -18,7 +17,6 @@ from snakemake_gpu_executor.model.errors import GpuError
 if TYPE_CHECKING:
     from snakemake_gpu_executor.plugin.session import Session
 
-_STARTED_IN = os.getcwd()  # plugins are imported before --directory takes effect
 # `snakemake-gpu plan` sets this, to look at the built DAG and leave before anything runs.
 PREVIEW: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("preview")
 
@@ -31,7 +29,7 @@ class Executor(RealExecutor):
             support = needs.check()  # before the imports that depend on it
             from snakemake_gpu_executor.plugin.session import Session
 
-            self._session = Session(self, _STARTED_IN, support)
+            self._session = Session(self, support)
             if preview := PREVIEW.get(None):
                 preview(self._session, self.workflow)
             self._session.tidy_up()

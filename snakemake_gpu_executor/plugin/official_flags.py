@@ -1,9 +1,6 @@
 """Honours the keys that a profile still has from a scheduler's official plugin, or from cluster-generic."""
 
-import contextlib
-import io
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, replace
 from pathlib import Path
@@ -22,43 +19,31 @@ _FOLLOWING_JOBS = tuple(
 )
 PLUGINS = [
     *(backend.official_plugin for backend in BACKENDS.values() if backend.official_plugin),
-    OfficialPlugin("snakemake_executor_plugin_cluster_generic", "cluster_generic_", {}, _FOLLOWING_JOBS),
-    OfficialPlugin("snakemake_executor_plugin_cluster_sync", "cluster_sync_", {}, ()),
+    OfficialPlugin("cluster_generic_", {}, _FOLLOWING_JOBS),
+    OfficialPlugin("cluster_sync_", {}, ()),
 ]
+_DEFAULT_JOBNAME = "snakejob.{name}.{jobid}.sh"
 _FIXES = {
     "jobscript": "Put what it does before a job into --gpu-setup or --precommand.",
     "jobname": "Allocations are named after their rules; see --gpu-job-name-prefix.",
 }
 
 
-def given(started_in: str, workflow: Any, settings: ExecutorSettings) -> dict[str, Any]:
+def given(settings: ExecutorSettings) -> dict[str, Any]:
     """By the name of each flag, or of the variable that stands for it."""
-    flags, remote = _of_other_plugins(started_in), workflow.remote_execution_settings
-    if remote.jobscript:
-        flags["jobscript"] = remote.jobscript
-    if not remote.jobname.startswith("snakejob.{"):
-        flags["jobname"] = remote.jobname
+    flags = {
+        name: value
+        for name, value in internals.arguments_in_force().items()
+        if name.startswith((*(plugin.prefix for plugin in PLUGINS), *_FIXES))
+        and not any(value is unset for unset in (MISSING, None, False))
+        and value != _DEFAULT_JOBNAME
+    }
     for plugin in PLUGINS:
         for variable, name in plugin.variables.items():
             is_set = os.environ.get(variable) and name not in flags
             if is_set and choose(settings.as_if_parsed())[0].official_plugin is plugin:
-                flags[variable] = Path(started_in, os.environ[variable])
+                flags[variable] = os.environ[variable]
     return flags
-
-
-def _of_other_plugins(started_in: str) -> dict[str, Any]:
-    """Snakemake hands an executor only its own settings, so the command line is read once more."""
-    if not (prefixes := tuple(plugin.prefix for plugin in PLUGINS if plugin.module in sys.modules)):
-        return {}
-    with contextlib.suppress(Exception, SystemExit), contextlib.chdir(started_in):
-        with contextlib.redirect_stderr(io.StringIO()):
-            _, arguments = internals.parse_arguments(sys.argv[1:])
-        return {
-            name: value
-            for name, value in vars(arguments).items()
-            if name.startswith(prefixes) and value is not MISSING and value is not None and value is not False
-        }
-    return {}
 
 
 def adopt(settings: ExecutorSettings, flags: Mapping[str, Any], say: Callable[[str, bool], None]) -> ExecutorSettings:

@@ -22,7 +22,7 @@ class _Planned(BaseException):
 
 
 def preview(words: list[str]) -> dict[str, Any]:
-    sys.argv = ["snakemake", *words]
+    sys.argv = ["snakemake", *words]  # some releases read this instead of what they are given
     parser, arguments = internals.parse_arguments(words)
     if action := next((name for name in _ACTIONS if getattr(arguments, name, None)), None):
         raise GpuError(f"plan changes nothing, so it does not take --{action.replace('_', '-')}. Leave that out.")

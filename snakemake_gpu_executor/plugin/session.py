@@ -30,7 +30,7 @@ from snakemake_gpu_executor.runtime.site import Site, Unreadable
 
 
 class Session:
-    def __init__(self, executor: Any, started_in: str, support: Support) -> None:
+    def __init__(self, executor: Any, support: Support) -> None:
         self._executor, self._workflow = executor, executor.workflow
         workflow = self._workflow
         if workflow.remote_execution_settings.immediate_submit:
@@ -40,7 +40,7 @@ class Session:
             )
         self._said: set[str] = set()
         settings = workflow.executor_settings or ExecutorSettings()
-        flags = official_flags.given(started_in, workflow, settings)
+        flags = official_flags.given(settings)
         template = flags.pop(official_flags.SUBMIT_COMMAND, "")
         settings = official_flags.adopt(settings, flags, self.say)
         if support.warning:

@@ -16,7 +16,7 @@ class SubmitTemplate:
     def __init__(self, template: str, dialect: Dialect, say_once: Callable[[str, bool], None]) -> None:
         self._template, self._dialect, self._say = template, dialect, say_once
         self._readers = {reader.program: reader for reader in (dialect, *dialect.foreign) if reader.program}
-        self._unfilled = call = self._call(template.replace("{{", "{").replace("}}", "}")) if template else None
+        self._unfilled = call = self._call(template.replace("{{", "{").replace("}}", "}"))
         self._named = set(re.findall(r"\{resources[.\[](\w+)", " ".join(call.words))) if call else set()
         if call:
             self._introduce(call)
@@ -35,7 +35,7 @@ class SubmitTemplate:
         else:
             self._say(f"{SETTING} calls {call.program}, which this backend lacks. Only its GPUs are read.", True)
         for option in call.unread:
-            self._say(f"`{option}` in {SETTING} needs a shell, so it is left out. Give its value in a resource.", True)
+            self._say(f"`{option}` in {SETTING} needs a shell, so it is left out. Use the resource for it.", True)
 
     def call_for(self, job: Any) -> Call | None:
         if not self._unfilled:
@@ -43,8 +43,8 @@ class SubmitTemplate:
         try:
             filled = job.format_wildcards(self._template, dependencies="")
         except Exception as error:
-            cause = str(error).strip().splitlines()[0]
-            raise GpuError(f"{SETTING} cannot be filled in: {cause} Add what it lacks to default-resources.") from None
+            cause = re.split(r", when formatting|\n", str(error).strip())[0]
+            raise GpuError(f"{SETTING} cannot be filled in ({cause}). Add what it lacks to the rule.") from None
         if not (call := self._call(filled)):
             raise GpuError(f"{SETTING} has no single submit call once it is filled in: `{filled}`. Fix the resource.")
         if sum(PENDING not in option for option in call.unread) > len(self._unfilled.unread):

@@ -14,7 +14,7 @@ _GPU_OPTION = re.compile(r"\bgres[= ]gpu|(^|\s)--?gpus?\b|\bngpus_")
 _INSTEAD = {
     r"(wall|run|max)?_?time(_?limit|_(h|hr|hrs|hours?|m|mins?|minutes|s|sec))?|hours?|days?": "runtime",
     r"v?mem(ory)?(_?g|_?gb|_gib|_per_(cpu|core|thread))?|memory_mb|mem_gb_per_cpu": "mem_mb",
-    r"n?_?(cpu|core)s?": "cpus_per_task",
+    r"(n|n_|num_)?(cpu|core)s?": "cpus_per_task",
     r"partition|queue": "partition",
     r"account|project": "account",
 }

@@ -24,7 +24,6 @@ from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 class OfficialPlugin:
     """Snakemake's own executor for the scheduler, whose keys a profile may still have."""
 
-    module: str
     prefix: str
     equivalents: Mapping[str, str]  # its settings, and ours
     always_so: tuple[str, ...]

@@ -20,7 +20,7 @@ cluster-generic-submit-cmd:
     $(if [[ '{resources.qos}' ]]; then echo '-q {resources.qos}'; fi)
 cluster-generic-status-cmd: status.sh
 cluster-generic-cancel-cmd: scancel
-default-resources: [where=other, cards=0, time=3, qos=]
+default-resources: {where: other, cards: 0, time: 3, qos: "''"}
 set-threads: [train=2]
 """
 FOR_LSF = """
@@ -47,7 +47,7 @@ def test_a_cluster_generic_profile_for_slurm(slurm):
     project = slurm(conf=partitions).rules(
         train=(2, 'cards=1, where="cards"', "probe meet=2"), after=(1, "", "probe", "train")
     )
-    output = run_profile(project, FOR_SLURM.replace("qos=]", "qos='\"\"']"))
+    output = run_profile(project, FOR_SLURM)
     saw = {job.name: (len(job.gpus), job.env["SLURM_JOB_PARTITION"]) for job in project.seen()}
     assert saw == {"train-0": (1, "cards"), "train-1": (1, "cards"), "after-0": (0, "other")}
     assert [job.env["SLURM_CPUS_PER_TASK"] for job in project.seen("train")] == ["2", "2"]

@@ -17,7 +17,6 @@ from snakemake_gpu_executor.schedulers.slurm.dialect import SlurmDialect
 from snakemake_gpu_executor.schedulers.slurm.forms import pins
 
 OFFICIAL_PLUGIN = OfficialPlugin(
-    module="snakemake_executor_plugin_slurm",
     prefix="slurm_",
     equivalents={
         "slurm_qos": "qos",
