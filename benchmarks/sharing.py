@@ -18,7 +18,7 @@ def run(folder, gpus, epochs):
     shutil.rmtree(folder / "results", ignore_errors=True)
     argv = [sys.executable, "-m", "snakemake", "results/scores.json", "--profile", "profiles/local"]
     began = time.monotonic()
-    argv += ["--gpu-max-gpus", "1", "--config", f"gpus={gpus}", f"epochs={epochs}"]
+    argv += ["--gpu-max-gpus", "1", "--config", f"gpus={gpus}", f"epochs={epochs}", "--gpu-keep-successful-logs"]
     subprocess.run(argv, cwd=folder, check=True, capture_output=True)
     seconds, record = time.monotonic() - began, RunRecord(runs_in(folder)[-1])
     logs = [(record.folder.path / job.starts[-1].log).read_text() for job in record.jobs.values() if job.gpus]

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -307,6 +308,9 @@ class Project:
             print(run.output[-6000:])
         for log in self.path.glob(".snakemake/gpu/*/*/agent.log"):
             print(log.parent.name, log.read_text()[-1500:])
+        for packed in self.path.glob(".snakemake/gpu/*/allocations.zip"):
+            for folder in zipfile.Path(packed).iterdir():
+                print(folder.name, (folder / "agent.log").read_text()[-1500:])
         for agent in self.processes("agent"):
             with contextlib.suppress(psutil.Error):
                 agent.kill()

@@ -16,6 +16,6 @@ def main(arguments: Namespace) -> int:
         elif record.unended():
             for allocation in housekeeping.cancel(record):
                 cancelled.append({"run": name, "job_id": allocation.job_id, "name": allocation.name})
-                lines.append(f"Cancelled {allocation.job_id or allocation.name} of run {name}.")
+                lines.append(f"Cancelled allocation {allocation.job_id or allocation.name} of run {name}.")
     common.show(lines or ["No allocation is left."], {"cancelled": cancelled, "live_runs": live}, arguments.json)
     return 1 if live and not cancelled else 0

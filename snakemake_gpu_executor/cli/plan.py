@@ -14,7 +14,7 @@ def main(arguments: Namespace) -> int:
         rules = ", ".join(f"{count} of {rule}" for rule, count in allocation["jobs"].items())
         lines += [
             "",
-            f"Allocation {allocation['allocation']}: {allocation['request']}" + f", for {rules}" * bool(rules),
+            f"An allocation: {allocation['request']}" + f", for {rules}" * bool(rules),
             f"Why: {allocation['why']}",
         ]
         lines += [f"$ {shlex.join(allocation['command'])}", allocation["script"].rstrip()]

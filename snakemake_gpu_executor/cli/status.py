@@ -67,10 +67,10 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
     shown = listed if everything else listed[: MOST_ROWS + sum(job["state"] == "running" for job in listed)]
     blocks += [
         Table(
-            ("allocation", "job id", "state", "nodes", "time left", "request", "reason"),
+            ("allocation", "state", "nodes", "time left", "request", "reason"),
             [
                 (
-                    *(a["allocation"], a["job_id"], a["state"], ",".join(a["nodes"])),
+                    *(record.shown_id(a["allocation"]), a["state"], ",".join(a["nodes"])),
                     *(a["seconds_left"] and format_duration(a["seconds_left"]), a["request"], a["reason"]),
                 )
                 for a in allocations
@@ -84,7 +84,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
                     j["jobid"],
                     j["label"],
                     j["state"],
-                    j["allocation"],
+                    j["allocation"] and record.shown_id(j["allocation"]),
                     j["where"],
                     format_duration(j["seconds"]),
                     j["why"],
@@ -122,7 +122,9 @@ def _job(job: JobRecord, run_state: str, now: float, why_waiting: str) -> dict[s
 def _why_jobs_wait(record: RunRecord) -> str:
     if pending := [allocation for allocation in record.allocations.values() if allocation.state == "pending"]:
         first = pending[0]
-        return f"allocation {first.number} is pending" + f" ({first.reason})" * bool(first.reason)
+        return f"allocation {record.shown_id(first.number) or first.name} is pending" + f" ({first.reason})" * bool(
+            first.reason
+        )
     latest_request = max((a.requested for a in record.allocations.values() if a.job_id), default=0.0)
     if record.holdups and record.holdups[-1].time > latest_request - 1:
         return record.holdups[-1].text

@@ -87,6 +87,7 @@ class Job(Base, frozen=True):
     mem_mb: int | None
     runtime: float | None
     gpus_alone: int | None = None  # what an allocation of its own would be billed for
+    rule_logs: tuple[str, ...] = ()  # the files under `log:`, relative to the working directory
 
 
 class Placed(Base, frozen=True):

@@ -32,6 +32,7 @@ class AllocationRecord:
     expires: float | None = None
     released: float | None = None
     ended: float | None = None
+    is_faulty: bool = False
 
     @property
     def state(self) -> str:
@@ -54,6 +55,7 @@ class AllocationRecord:
                 self.released, self.reason = self.released or at, event.reason
             case events.Ended() | events.Cancelled():
                 self.ended, self.reason = at, event.reason or self.reason
+                self.is_faulty |= bool(event.reason)
             case _:
                 assert_never(event)
 
@@ -84,6 +86,7 @@ class JobRecord:
         self.rule, self.wildcards, self.label = event.rule, event.wildcards, label(event.rule, event.wildcards)
         self.gpus, self.mem_mb, self.runtime = event.gpus, event.mem_mb, event.runtime
         self.gpus_alone = math.ceil(event.gpus) if event.gpus_alone is None else event.gpus_alone
+        self.rule_logs = event.rule_logs
         self.state = "waiting"  # or starting, running, succeeded, failed, rejected, withdrawn
         self.cause = ""
         self.starts: list[Start] = []
@@ -126,6 +129,10 @@ class RunRecord:
                 self._apply(codec.decode(line, events.Event, folder.journal))
             except codec.NewerRecord as error:
                 self.left_out = f"{error} Until then, such records are left out."
+
+    def shown_id(self, number: int) -> str | None:
+        """As the scheduler shows the allocation, where there is one."""
+        return str(number) if self.header.embedded else self.allocations[number].job_id
 
     def is_alive(self) -> bool:
         """On another host this takes a few seconds: only a pulse that advances is proof."""

@@ -53,13 +53,14 @@ def _plan(session: Session, workflow: Any) -> None:
     notes = [action.text for action in [*pool.handle(0.0, news), *pool.handle(1.0)] if isinstance(action, Notice)]
     run, allocations = housekeeping.new_folder(), []
     for allocation in pool.state.allocations.values():
-        submission = submissions.describe(allocation.number, allocation.spec, run, site, {})
+        rules = [kind.rule for kind in allocation.sized_for]
+        submission = submissions.describe(allocation.number, allocation.spec, rules, run, site, {})
         allocations.append(
             {
                 "allocation": allocation.number,
                 "request": site.scheduler.in_words(allocation.spec),
                 "gpus": allocation.spec.gpus,
-                "jobs": Counter(kind.rule for kind in allocation.sized_for),
+                "jobs": Counter(rules),
                 "why": allocation.why,
                 "command": site.scheduler.command(submission),
                 "script": submissions.script(submission, site.settings.setup),

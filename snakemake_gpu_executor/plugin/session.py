@@ -36,7 +36,7 @@ class Session:
         if workflow.remote_execution_settings.immediate_submit:
             raise GpuError(
                 "--immediate-submit cannot work with --executor gpu, which places each job only once it is ready "
-                "and so needs Snakemake to keep running. Leave the flag out; Snakemake itself can run in a job."
+                "and so needs Snakemake to keep running. Leave the flag out; Snakemake itself can be submitted."
             )
         self._said: set[str] = set()
         settings = workflow.executor_settings or ExecutorSettings()
@@ -51,7 +51,9 @@ class Session:
         self.site = site = Site(settings, workflow.nodes or math.inf, internals.cores(workflow), self.warn_once)
         self.say(f"Using the {site.backend.name} backend ({site.why}).")
         if not site.terms.embedded and site.backend.is_in_job_with_gpus():
-            self.say("Snakemake runs in a job that holds GPUs. To use those, add --gpu-current-allocation.", True)
+            self.say(
+                "Snakemake runs in an allocation that holds GPUs. To use those, add --gpu-current-allocation.", True
+            )
         self._requests = Requests(site, declarations.caps(workflow), template, self._say_once)
         self.earlier = EarlierRuns()
         if notice := self.earlier.load(MEMORY):
@@ -86,7 +88,8 @@ class Session:
                 self._driver.post(JobUnfit(self.dag.numbers(job)))
             else:
                 self._in_hand[spec.key] = job, spec
-                described.append((spec, self._commands.of(job, spec.request, spec.kind.nodeset.solo)))
+                logs = tuple(str(path) for member in members(job) for path in member.log)
+                described.append((spec, self._commands.of(job, spec.request, spec.kind.nodeset.solo), logs))
         self._driver.add(described)
         self._name_limit()
 
@@ -98,7 +101,9 @@ class Session:
         request = self._requests.of(job)
         kind, fingerprint = self.dag.classify(job, request)
         if kind.nodeset.partition and not request.options.partition:
-            self._say_once(f"Rule {kind.rule} names no partition; using {kind.nodeset.partition}.", False)
+            self._say_once(
+                f"Using {kind.nodeset.partition} for rules with no {self.site.terms.partition_resource}.", False
+            )
         will_retry = job.restart_times >= job.attempt
         return JobSpec(
             key=f"{str(job.jobid)[:8] if job.is_group() else job.jobid}.{job.attempt}",
@@ -170,7 +175,7 @@ class Session:
         info = SubmittedJobInfo(self._ran(job, result), job_id)
         # Snakemake's own report leaves the message out for a group.
         self._executor.logger.error(f"[gpu] Error in {job.label}. {message}")
-        self._executor.report_job_error(info, message.partition("\n")[0], aux_logs=[log])
+        self._executor.report_job_error(info, "see the [gpu] error above", aux_logs=[log])
 
     def rejected(self, job: JobSpec, message: str) -> None:
         self._reject(self._in_hand.pop(job.key)[0], message)

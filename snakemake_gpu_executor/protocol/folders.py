@@ -47,6 +47,10 @@ class RunFolder:
         return self.path.name
 
     @property
+    def workdir(self) -> Path:
+        return self.path.parents[len(RUNS.parts)]
+
+    @property
     def journal(self) -> Path:
         return self.path / "journal.jsonl"
 
@@ -62,6 +66,14 @@ class RunFolder:
     @property
     def logs(self) -> Path:
         return self.path / "logs"
+
+    @property
+    def packed_logs(self) -> Path:
+        return self.path / "logs.zip"
+
+    @property
+    def packed_allocations(self) -> Path:
+        return self.path / "allocations.zip"
 
     def allocation(self, number: int) -> AllocationFolder:
         return AllocationFolder(self.path / f"allocation-{number}")

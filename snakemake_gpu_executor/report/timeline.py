@@ -49,7 +49,7 @@ def build(record: RunRecord, now: float) -> dict[str, Any]:
                 {
                     "name": name,
                     "gpu": not isinstance(lane, int),
-                    "allocation": f"Allocation {allocation.number} (job {allocation.job_id}): {allocation.description}",
+                    "allocation": f"Allocation {record.shown_id(allocation.number)}: {allocation.description}",
                     "requested": since(allocation.requested),
                     "started": since(allocation.started),
                     "ended": since(allocation.held_until(now)),

@@ -20,7 +20,14 @@ from snakemake_gpu_executor.schedulers.scheduler import JobRef, SubmitError
 
 
 class Allocations:
-    def __init__(self, run: Run, environ: Mapping[str, str], post: Callable[[events.Event], None]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        environ: Mapping[str, str],
+        post: Callable[[events.Event], None],
+        rules_of: Callable[[int], list[str]],
+    ) -> None:
+        self._rules_of = rules_of
         self._run, self._scheduler, self._environ, self._post = run, run.site.scheduler, environ, post
         self._submitting, self._asking = Errands("submit", run.fail), Errands("ask", run.fail)
         self.connections: dict[int, AgentConnection] = {}
@@ -60,7 +67,7 @@ class Allocations:
                 self._said.add(note)
                 self._run.say(note)
         if not self._run.site.terms.embedded:
-            self._run.say(f"Allocation {number} requested as job {job_id}: {connection.submission.spec.describe()}.")
+            self._run.say(f"Allocation {job_id} requested: {connection.submission.spec.describe()}.")
 
     def stop_asking(self) -> None:
         teardown.dismiss(self.connections.values())
@@ -82,7 +89,7 @@ class Allocations:
 
     def _submit(self, number: int, spec: AllocationSpec, alone: AllocationSpec) -> None:
         run = self._run
-        submission = submissions.describe(number, spec, run.folder, run.site, self._environ)
+        submission = submissions.describe(number, spec, self._rules_of(number), run.folder, run.site, self._environ)
         run.retrying(submissions.prepare, submission, run.folder, run.site)
         described = self._scheduler.in_words(spec)
         run.journal.add(journal.Requested(number, submission.name, described, spec.gpus, spec.options.cluster))
@@ -121,20 +128,25 @@ class Allocations:
         wait = None if action.was_held_up else round(action.waited, 3)
         add(journal.Granted(number, grant.job_id, nodes, _finite(grant.seconds_left)))
         add(journal.Queue(for_gpus, wait, action.most_gpus if for_gpus else None, _finite(action.most_jobs)))
-        where = f"{', '.join(nodes)} with {plural(sum(nodes.values()), 'GPU')}"
-        self._run.say(f"Allocation {number} started on {where}, after {format_duration(action.waited)}.")
+        gpus = sum(nodes.values())
+        where = ", ".join(nodes) + f" with {plural(gpus, 'GPU')}" * bool(gpus)
+        if self._run.site.terms.embedded:
+            self._run.say(f"Running jobs on {where}.")
+        else:
+            self._run.say(f"Allocation {grant.job_id} started on {where}, after {format_duration(action.waited)}.")
 
     def _released(self, connection: AgentConnection, reason: str) -> None:
         connection.is_released = True
         self._run.journal.add(journal.Released(connection.number, reason))
-        if not connection.is_faulty:
-            self._run.say(f"Allocation {connection.number} given back: {reason}.")
+        if connection.job_id and not connection.is_faulty and not self._run.site.terms.embedded:
+            self._run.say(f"Allocation {connection.job_id} given back: {reason}.")
 
     def _gone(self, connection: AgentConnection, fault: str | None = None) -> None:
         del self.connections[connection.number]
         self._run.journal.add(journal.Ended(connection.number, fault or ""))
         if fault and connection.job_id:
-            self._run.say(f"Allocation {connection.number} (job {connection.job_id}) ended: {fault}.", True)
+            subject = "The agent" if self._run.site.terms.embedded else f"Allocation {connection.job_id}"
+            self._run.say(f"{subject} ended: {fault}.", True)
 
 
 def _finite(number: float) -> float | None:

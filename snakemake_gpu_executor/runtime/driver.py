@@ -6,8 +6,9 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 
+from snakemake_gpu_executor.journal import archive
 from snakemake_gpu_executor.journal import events as journal
-from snakemake_gpu_executor.journal.reader import PULSE
+from snakemake_gpu_executor.journal.reader import PULSE, RunRecord
 from snakemake_gpu_executor.model.job import JobSpec
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import mailbox
@@ -31,7 +32,7 @@ class Driver:
         self._earlier, self._remember_at = earlier, time.monotonic() + REMEMBER_EVERY
         self._recorded = RecordedPool(run.folder.recording, site.terms, dict(earlier.waits))
         self._inbox: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
-        self._allocations = Allocations(run, environ, self.post)
+        self._allocations = Allocations(run, environ, self.post, self._rules_of)
         self._connections = self._allocations.connections
         self._jobs = Jobs(run, self._connections, earlier)
         self._pulse_at = self._beat_at = self._handled_at = 0.0
@@ -44,15 +45,18 @@ class Driver:
     def post(self, *news: events.Event) -> None:
         self._inbox.put(list(news))
 
-    def add(self, jobs: list[tuple[JobSpec, Command]]) -> None:
-        for spec, command in jobs:
-            self._jobs.expect(spec, command)
-        self.post(*(events.JobArrived(spec) for spec, _ in jobs))
+    def add(self, jobs: list[tuple[JobSpec, Command, tuple[str, ...]]]) -> None:
+        for spec, command, rule_logs in jobs:
+            self._jobs.expect(spec, command, rule_logs)
+        self.post(*(events.JobArrived(spec) for spec, *_ in jobs))
 
     def close(self, hurry: bool) -> None:
         self._run.exit_patience = self._run.exit_patience or (HURRIED_EXIT if hurry else CALM_EXIT)
         self.post()
         self._thread.join(2 * CALM_EXIT)
+        if not hurry and not self._thread.is_alive():
+            with contextlib.suppress(OSError):
+                archive.pack(RunRecord(self._run.folder))
 
     # On the pool's thread
 
@@ -127,6 +131,10 @@ class Driver:
             self._jobs.perform(action)
         else:
             self._allocations.perform(action)
+
+    def _rules_of(self, number: int) -> list[str]:
+        allocation = self._recorded.pool.state.allocations.get(number)
+        return [kind.rule for kind in allocation.sized_for] if allocation else []
 
     def _show_life(self, now: float) -> None:
         run = self._run

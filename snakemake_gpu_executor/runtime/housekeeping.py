@@ -8,7 +8,7 @@ import socket
 import time
 from pathlib import Path
 
-from snakemake_gpu_executor.journal import events
+from snakemake_gpu_executor.journal import archive, events
 from snakemake_gpu_executor.journal.reader import AllocationRecord, RunRecord
 from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
@@ -58,10 +58,9 @@ def _settle(record: RunRecord) -> bool:
             f"Run {record.folder.name} died here and left allocations whose jobs may still write outputs: {names}. "
             "Wait for them to end, or remove them with `snakemake-gpu cancel`."
         )
-    if not record.header.keep_logs:
-        for start in (start for job in record.jobs.values() for start in job.starts):
-            if start.outcome == "succeeded":
-                (record.folder.path / start.log).unlink(missing_ok=True)
+    for path in (*archive.spare_logs(record), record.folder.packed_logs):
+        path.unlink(missing_ok=True)
+    archive.pack(record)
     (record.folder.path / SETTLED).touch()
     return True
 

@@ -12,7 +12,7 @@ from snakemake_gpu_executor.model.job import JobSpec, Outcome, Result
 from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import plural, printable
 from snakemake_gpu_executor.pool import actions
-from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol import mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.protocol.messages import Command, Memory, RunJob
 from snakemake_gpu_executor.runtime.connection import AgentConnection
@@ -28,6 +28,7 @@ TAIL_BYTES = 8192
 class _InHand:
     spec: JobSpec
     command: Command
+    rule_logs: tuple[str, ...]
     order: RunJob | None = None  # of its latest start
     job_id: str = ""  # of the allocation that it went to
     may_have_resumed: bool = False  # from a checkpoint, so that its runtime says little
@@ -44,9 +45,9 @@ class Jobs:
         self._in_hand: dict[str, _InHand] = {}
         self._telling, self._outputs = Errands("tell", run.fail), OutputWatch(run.fail)
 
-    def expect(self, spec: JobSpec, command: Command) -> None:
+    def expect(self, spec: JobSpec, command: Command, rule_logs: tuple[str, ...]) -> None:
         """From any thread."""
-        self._in_hand[spec.key] = _InHand(spec, command)
+        self._in_hand[spec.key] = _InHand(spec, command, rule_logs)
 
     def arrived(self, spec: JobSpec) -> None:
         request, shape = spec.request, spec.kind.shape
@@ -63,6 +64,7 @@ class Jobs:
                 mem_mb=request.mem_mb,
                 runtime=request.runtime,
                 gpus_alone=max(shape.gpus, spec.kind.nodeset.whole_node_gpus * len(shape.parts)),
+                rule_logs=self._in_hand[spec.key].rule_logs,
             )
         )
 
@@ -136,10 +138,14 @@ class Jobs:
         else:
             self._done(job, "failed", result)
             where = describe_devices(result.devices, job.order.layout.nodes)
-            summary = f"Failed on {where} (allocation {job.job_id}): {result.cause}."
-            self._telling.add(
-                lambda: self._owner.failed(spec, result, job.job_id, f"{summary}\n{_tail(Path(log))}", log)
-            )
+            where += f" (allocation {job.job_id})" * (not self._run.site.terms.embedded)
+            self._telling.add(partial(self._tell_failure, job, result, f"Failed on {where}: {result.cause}.", log))
+
+    def _tell_failure(self, job: _InHand, result: Result, summary: str, log: str) -> None:
+        visibility.refresh(job.rule_logs)
+        written = (Path(path) for path in job.rule_logs if os.path.isfile(path) and os.path.getsize(path))
+        tails = [_tail(Path(log)), *(_tail(path, "The rule's log") for path in written)]
+        self._owner.failed(job.spec, result, job.job_id, "\n".join([summary, *tails]), log)
 
     def _done(self, job: _InHand, state: journal.JobState, result: Result) -> None:
         key = job.spec.key
@@ -150,13 +156,14 @@ class Jobs:
             del self._in_hand[key]
 
 
-def _tail(path: Path) -> str:
+def _tail(path: Path, whose: str = "Its log") -> str:
+    subject = f"{whose}, {printable(os.path.relpath(path))},"
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - TAIL_BYTES))
             lines = file.read().decode(errors="replace").splitlines()[-TAIL_LINES:]
     except OSError as error:
-        return f"Its log, {os.path.relpath(path)}, cannot be read: {error.strerror}."
+        return f"{subject} cannot be read: {error.strerror}."
     if not lines:
-        return f"Its log, {os.path.relpath(path)}, is empty. Can the nodes see and write this directory?"
-    return "\n".join([f"Its log, {os.path.relpath(path)}, ends:", *(f"  | {printable(line)}" for line in lines)])
+        return f"{subject} is empty. Can the nodes see and write this directory?"
+    return "\n".join([f"{subject} ends:", *(f"  | {printable(line)}" for line in lines)])

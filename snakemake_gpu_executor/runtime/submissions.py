@@ -3,7 +3,8 @@
 import math
 import shlex
 import sys
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
@@ -13,9 +14,15 @@ from snakemake_gpu_executor.protocol.folders import RunFolder, safe_name
 from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers.scheduler import Submission
 
+RULES_IN_NAME = 3
 
-def describe(number: int, spec: AllocationSpec, run: RunFolder, site: Site, environ: Mapping[str, str]) -> Submission:
-    name = f"{safe_name(site.settings.job_name_prefix)}-{run.name}-{number}"
+
+def describe(
+    number: int, spec: AllocationSpec, rules: Iterable[str], run: RunFolder, site: Site, environ: Mapping[str, str]
+) -> Submission:
+    """`rules` has an entry for each job that the allocation is requested for."""
+    commonest = "+".join(safe_name(rule) for rule, _ in Counter(rules).most_common(RULES_IN_NAME))[:64]
+    name = f"{safe_name(site.settings.job_name_prefix)}-{run.name}-{number}" + f"-{commonest}" * bool(commonest)
     return Submission(name, spec, run.allocation(number), environ, site.scheduler.spelling(spec))
 
 

@@ -68,7 +68,7 @@ class Backend(abc.ABC):
         if self.settings.devices is not None:
             raise GpuError(f"--gpu-devices is for the local backend, and this is {self.name}. Remove one of the two.")
         if self.settings.current_allocation:
-            return Embedded(self.current_allocation(), "the job that Snakemake runs in")
+            return Embedded(self.current_allocation(), "the allocation that Snakemake runs in")
         return self.client()
 
     def agent_settings(self) -> dict[str, str]:

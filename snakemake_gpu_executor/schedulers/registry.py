@@ -25,10 +25,10 @@ def choose(settings: SchedulerSettings) -> tuple[Backend, str]:
             if step := backend.current_step():
                 return Local(settings, within=backend), step
             if backend.job_variable in os.environ and settings.backend in ("auto", backend.name):
-                return backend, f"inside job {os.environ[backend.job_variable]}"
+                return backend, f"inside allocation {os.environ[backend.job_variable]}"
         raise GpuError(
-            "--gpu-current-allocation needs Snakemake to run inside a Slurm or LSF job. Start it from a "
-            "batch script or an interactive allocation, or leave the flag out."
+            "--gpu-current-allocation needs Snakemake to run inside a Slurm or LSF allocation. Start it from a "
+            "batch script or an interactive shell there, or leave the flag out."
         )
     if settings.backend != "auto":
         if settings.backend not in BACKENDS:

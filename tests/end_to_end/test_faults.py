@@ -343,7 +343,7 @@ def test_an_agent_that_starts_after_its_run_died_exits_at_once(slurm):
     project = slurm(nodes=[Node()]).rules(work=(1, "gpus=1", "probe"))
     blocker = project.site.occupy("--gres=gpu:4")
     run = project.start()
-    run.wait_for_text("requested as job")
+    run.wait_for_text(" requested: ")
     run.kill()
     os.utime(project.journal().folder.allocation(1).to_agent, (0, 0))  # its last word was long ago
     project.site.cancel(blocker)

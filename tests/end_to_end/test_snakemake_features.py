@@ -164,7 +164,9 @@ def test_a_failed_job_fails_alone_with_a_full_message(anywhere):
     anywhere.open_gate()
     output = run.finish(ok=False)
     (bad,) = anywhere.seen("bad")
-    assert f"Failed on {bad.node} GPU {bad.gpus[0]} (allocation" in output
+    assert (
+        f"Failed on {bad.node} GPU {bad.gpus[0]}" + f" (allocation {bad.allocation})" * bool(bad.allocation) in output
+    )
     assert "| the-cause" in output
     assert "/logs/bad-" in output
     assert anywhere.outputs() == ["good-0", "later-0"]

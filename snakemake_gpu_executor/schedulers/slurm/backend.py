@@ -80,7 +80,7 @@ class Slurm(Backend):
         if not text.is_srun_step(os.environ):
             return None
         if os.environ.get("SLURM_JOB_NUM_NODES") == "1":
-            return f"inside a step of job {os.environ[self.job_variable]}"
+            return f"inside a step of allocation {os.environ[self.job_variable]}"
         raise GpuError(
             "Snakemake runs in an srun step, which keeps further steps from the job's GPUs. For "
             "--gpu-current-allocation on several nodes, start it under sbatch or salloc, without srun."
