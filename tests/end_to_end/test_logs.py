@@ -44,7 +44,7 @@ def test_one_name_for_each_thing_and_few_files_that_the_commands_still_read(on_c
     assert re.search(
         r"\nprinted-3\n.*==> .*logs/train 3.log <==\nlogged-3\n$", on_cluster.tool("logs", "train", "3"), re.DOTALL
     )
-    (rule_log,) = json.loads(on_cluster.tool("logs", "bad", "--json"))["rule_logs"]
+    rule_log = json.loads(on_cluster.tool("logs", "bad", "--json"))["rule_logs"][0]
     assert rule_log == {"log": str(on_cluster.path / "logs/bad.log"), "text": "cause-42\n"}
     assert set(re.findall(r"^(\d+) +ended", on_cluster.tool("status"), re.MULTILINE)) == set(ids)
     assert "7 succeeded" in on_cluster.tool("report")

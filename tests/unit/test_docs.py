@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import pytest
 
+from snakemake_gpu_executor.compat.needs import NEWEST, OLDEST
 from snakemake_gpu_executor.model.settings import flag
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from snakemake_gpu_executor.schedulers import registry
@@ -32,11 +33,18 @@ def test_every_flag_that_a_page_or_profile_names_exists():
 
 
 def test_every_resource_refused_option_and_official_flag_is_documented():
-    assert [name for known in registry.DIALECTS for name in known.spellings if f"`{name}`" not in MANUAL] == []
-    assert [name for name in dialect.REFUSED if f"`--{name}`" not in PAGES["docs/slurm.md"]] == []
+    names = [name for known in registry.DIALECTS for name in (*known.spellings, *known.aliases)]
+    assert [name for name in names if f"`{name}`" not in MANUAL] == []
+    assert [name for name in dialect.REFUSED | dialect.REPLACED if f"`--{name}`" not in PAGES["docs/slurm.md"]] == []
     for theirs, ours in OFFICIAL_PLUGIN.equivalents.items():
         theirs = theirs.removeprefix("slurm_").replace("_", "-")
         assert re.search(f"`{theirs}`.*`{flag(ours)}`", PAGES["docs/migrating.md"])
+
+
+def test_the_supported_snakemakes_are_those_installed_tested_and_documented():
+    assert f"snakemake>={OLDEST}," in (ROOT / "setup.cfg").read_text()
+    assert f"SNAKEMAKES ?= {OLDEST}." in (ROOT / "Makefile").read_text()
+    assert f"Snakemake {OLDEST} to {NEWEST}" in PAGES["docs/migrating.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
