@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 _PLAIN_FILES = {io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper}
 _FILES = {*_PLAIN_FILES, gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile, zipfile.ZipFile}
 # Whose weak references only keep a container tidy. None is the interpreter itself.
-_BOOKKEEPING = (None, "weakref", "_weakrefset")
+_BOOKKEEPING = (None, "weakref", "_weakrefset", "logging")
 
 
 class Teardown:

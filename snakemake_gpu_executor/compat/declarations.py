@@ -1,7 +1,9 @@
 """A rule's resources as they were declared. From 9.16 on, Snakemake wraps each in an object."""
 
+import contextlib
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 GPU_RESOURCES = ("gpus", "gpu", "nvidia_gpu")
@@ -39,6 +41,24 @@ def defaults(rule: Any) -> frozenset[str]:
 def names_threads(rule: Any) -> bool:
     is_set_by_flag = rule.name in rule.workflow.resource_settings.overwrite_threads
     return is_set_by_flag or bool(rule.ruleinfo and rule.ruleinfo.threads is not None)
+
+
+def lowered_threads(job: Any) -> int | None:
+    """Those that the rule states, if --cores has lowered them."""
+    stated = as_written(job.rule).get("_cores")
+    is_lowered = isinstance(stated, int) and stated > job.threads == job.rule.workflow.resource_settings.cores
+    return stated if is_lowered else None
+
+
+@contextlib.contextmanager
+def as_if_ready(job: Any) -> Iterator[None]:
+    """Before 9.16 a job calls no resource function until it is reset. That works only once, so it is undone."""
+    before = job._resources, job._params, job._params_and_resources_resetted
+    job.reset_params_and_resources()
+    try:
+        yield
+    finally:
+        job._resources, job._params, job._params_and_resources_resetted = before
 
 
 def resources(job: Any) -> dict[str, Any]:

@@ -32,7 +32,7 @@ _ESSENTIAL = {
     "--local-groupid --cores --set-threads --force-use-threads --scheduler --max-jobs-per-timespan --target-jobs",
     "snakemake.cli": "main parse_args args_to_api",
     "snakemake.io": "is_flagged",
-    "snakemake.jobs:Job": "wildcards_dict restart_times priority container_img_url",
+    "snakemake.jobs:Job": "wildcards_dict restart_times priority container_img_url reset_params_and_resources",
     "snakemake.jobs:GroupJob": "restart_times priority",
     "snakemake.rules:Rule": "resources ruleinfo workflow restart_times expand_resources apply_input_function "
     "shellcmd script notebook run_func params input basedir snakefile",
@@ -44,7 +44,7 @@ _ESSENTIAL = {
 _FOR_EXTRAS = {
     Extra.LOOK_AHEAD: {
         "snakemake.dag:DAG": "needrun_jobs dependencies finished",
-        "snakemake.jobs:Job": "is_checkpoint is_norun",
+        "snakemake.jobs:Job": "is_checkpoint is_norun _resources _params _params_and_resources_resetted",
         "snakemake.workflow:Workflow": "is_local",
     },
     Extra.WARM_START: {"snakemake.cli": "get_argument_parser"},

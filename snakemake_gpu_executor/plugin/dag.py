@@ -5,6 +5,7 @@ import graphlib
 from collections.abc import Iterable
 from typing import Any
 
+from snakemake_gpu_executor.compat import declarations
 from snakemake_gpu_executor.model.job import Fingerprint, Kind, Run, kind_of
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints
@@ -49,7 +50,7 @@ class DagReader:
     def _vertex(self, job: Any, needs: list[Any]) -> Foreseen:
         needed, kind = tuple(self._numbers[other] for other in needs), kind_of(job.name)
         # The user's resource functions may fail while inputs are missing. If it lasts, it is reported then.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), declarations.as_if_ready(job):
             kind = self._kind(job)
         return Foreseen(self.numbers(job)[0], kind, needed, job.is_checkpoint)
 

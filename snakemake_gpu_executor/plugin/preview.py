@@ -46,6 +46,7 @@ def _plan(session: Session, workflow: Any) -> None:
     ready = sorted((job for job in workflow.dag.ready_jobs if not job.is_local), key=lambda job: -job.priority)
     for job in ready[: workflow.nodes]:
         try:
+            job.reset_params_and_resources()  # as the scheduler would, now that the inputs are there
             news.append(JobArrived(session.describe(job)))
         except GpuError as error:
             errors.append(f"Rule {job.name} cannot run. {error}")

@@ -66,6 +66,11 @@ class Requests:
                 self._warn(text)
             request = self._alone.request_of(rule, declared, job.threads)
             self._warn_of_unread(rule, resources, request)
+            if dialect.program and (stated := declarations.lowered_threads(job)):
+                self._warn(
+                    f"Rule {rule.name}: Snakemake lowers its {stated} threads to {job.threads}, the value of --cores, "
+                    "which before Snakemake 9.2 is this machine's cores unless you give it. Raise --cores."
+                )
             if request.tasks > 1 and job.container_img_url:
                 self._warn(
                     f"Rule {rule.name} has several tasks, but `container:` wraps its whole command in an image that "

@@ -45,6 +45,8 @@ class Session:
         settings = official_flags.adopt(settings, flags, self.say)
         if support.warning:
             self.say(support.warning, True)
+        if internals.arguments_in_force().get("precommand") and not workflow.remote_execution_settings.precommand:
+            self.say("This release of Snakemake ignores --precommand, with any executor. Use --gpu-setup.", True)
         if Extra.WARM_START in support.lacks:
             settings = replace(settings, fresh_steps=True)
         self.looks_ahead = Extra.LOOK_AHEAD not in support.lacks
@@ -123,7 +125,8 @@ class Session:
             if job.name in self._local_rules or not job.is_local or job.is_norun:
                 continue
             self._local_rules.add(job.name)
-            with contextlib.suppress(Exception):  # its resources may need inputs that are not there yet
+            # Its resources may need inputs that are not there yet.
+            with contextlib.suppress(Exception), declarations.as_if_ready(job):
                 if self._requests.gpus_of_local(job):
                     is_declared = self._workflow.is_local(job.rule)
                     cause = "it is a local rule" if is_declared else "it has local() files that nodes cannot see"

@@ -76,6 +76,7 @@ def test_a_scratch_folder_that_the_site_makes_for_the_allocation_is_divided(on_c
     assert not list(on_cluster.path.glob("site/*/*"))
 
 
+@pytest.mark.since_snakemake(9, 6)
 def test_a_tmpdir_that_the_precommand_names_after_the_id_is_divided(lsf):
     project, precommand = lsf(), "export TMPDIR=$PWD/scratch/$LSB_JOBID; mkdir -p $TMPDIR"
     project.rules(use=(2, "gpus=1", "probe meet=2")).run("--precommand", precommand, *ONE_NODE)
@@ -92,7 +93,7 @@ def test_a_rule_that_names_the_id_gets_allocations_of_its_own_unless_told_to_pac
     packed = allocations(on_cluster.seen("insists") + on_cluster.seen("plain"))
     assert len(packed) == 1
     assert len(allocations(on_cluster.seen("names")) - packed) == 2
-    if SNAKEMAKE >= (9, 17):  # which expands variables in tmpdir
+    if SNAKEMAKE >= (9, 14):  # which expands variables in tmpdir
         assert all(job.env["TMPDIR"] == f"scratch/{job.allocation}" for job in on_cluster.seen("names"))
     (said,) = [line for line in output.splitlines() if "$SNAKEMAKE_GPU_JOB_ID" in line]
     assert f"Rule names names {variable} in its command" in said

@@ -70,7 +70,7 @@ def test_what_has_no_effect_is_named_before_anything_is_submitted(slurm):
     project = slurm(conf=["PartitionName=cards Nodes=n2"])
     project.rules(
         work=(2, 'gpus=1, time="0:02:00", cpus=4, gpu_kind="big", slurm_extra="--requeue"', "probe"),
-        here=(1, "gpus=1", "true"),
+        here=(1, "gpus=lambda wildcards: 1", "true"),
     )
     project.write((project.path / "Snakefile").read_text() + "\nlocalrules: here\n")
     project.write("{exec_job}", "job.sh").write("partitions: {cards: {max_gpu: 4}}", "partitions.yaml")
@@ -88,6 +88,11 @@ def test_what_has_no_effect_is_named_before_anything_is_submitted(slurm):
     ):
         assert before.count(text) == output.count(text) == 1, text
     assert {job.env["SLURM_JOB_PARTITION"] for job in project.seen()} == {"cards"}
+
+
+def test_threads_that_snakemake_lowers_are_named(lsf):
+    project = lsf().write('rule wide:\n output: touch("o")\n threads: 4\n shell: "probe wide"')
+    assert "Rule wide: Snakemake lowers its 4 threads to 2" in project.run("--cores", "2")
 
 
 @pytest.mark.variant

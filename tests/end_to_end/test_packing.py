@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once
+from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, most_at_once
 
 
 def test_a_burst_fills_every_gpu_in_at_most_two_allocations(anywhere):
@@ -60,7 +60,7 @@ def test_eight_quarter_jobs_run_at_once_on_two_gpus(anywhere):
 def test_a_whole_gpu_job_never_shares_and_rounded_fractions_are_caught(local):
     local.rules(
         whole=(1, "gpus=1", "probe meet=7"),
-        literal=(2, "gpus=0.5", "probe meet=7"),
+        literal=(2, "gpus=0.5" if SNAKEMAKE >= (9, 17) else "gpus='0.5'", "probe meet=7"),
         computed=(2, "gpus=lambda wildcards: 1 / 2", "probe meet=7"),
         flagged=(2, "gpus=1", "probe meet=7"),
     )

@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once, wait_for
+from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, most_at_once, wait_for
 
 WHOLE = Cluster.partitions[0] + " OverSubscribe=EXCLUSIVE"
 SMALL, CPU_ONLY = Node(gpus=[("v100", 2)], cpus=8, memory=32000), Node(gpus=[])
@@ -49,7 +49,7 @@ def test_one_process_sees_its_two_gpus_and_four_threads_without_any_account(slur
     project.add_program(
         "sbatch", f'echo "Welcome, 2026 users"; echo 42; echo "$({shutil.which("sbatch")} "$@");sandbox"'
     )
-    project.run()
+    project.run(*["--cores", "4"] * (SNAKEMAKE < (9, 2)))  # whose default is this machine's cores
     (job,) = project.seen()
     assert (len(job.gpus), job.env["SLURM_CPUS_PER_TASK"], (project.path / "o").read_text()) == (2, "4", "4\n")
     assert [job["Account"] for job in project.site.jobs()] == ["(null)"]

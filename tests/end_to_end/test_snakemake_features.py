@@ -8,7 +8,7 @@ import pytest
 from snakemake.common import tests as stock
 
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
-from tests.harness import most_at_once
+from tests.harness import SNAKEMAKE, most_at_once
 
 ONE_GPU = ("--gpu-devices", "7")
 
@@ -36,6 +36,9 @@ def test_directives(anywhere):
     anywhere.write("import os\nopen(snakemake.output[0], 'w').write(os.environ['SNAKEMAKE_GPU_NODE'])", "script.py")
     anywhere.write("open(snakemake.output[0], 'w').write(snakemake.params.word)", "tool/wrapper.py")
     anywhere.write("dependencies: []", "tool/environment.yaml")
+    if SNAKEMAKE < (9, 0):  # which asks conda about a wrapper's environment even where it uses none
+        info = """echo '{"platform": "linux-64", "conda_prefix": "/none", "get": {}}'"""
+        anywhere.add_program("conda", f'if [ "$1" = --version ]; then echo conda 25.1.0; else {info}; fi')
     anywhere.write(
         """
         import os
@@ -204,8 +207,9 @@ def test_a_group_gets_one_share_computed_from_its_members(slurm):
 
 
 def test_a_precommand_runs_before_each_job(local):
-    local.rules(work=(1, "gpus=1", "probe")).run("--precommand", "export TEST_BEFORE=yes")
-    assert local.seen()[0].env["TEST_BEFORE"] == "yes"
+    output = local.rules(work=(1, "gpus=1", "probe")).run("--precommand", "export TEST_BEFORE=yes")
+    is_passed_on = SNAKEMAKE >= (9, 6)
+    assert ("TEST_BEFORE" in local.seen()[0].env) == ("ignores --precommand" not in output) == is_passed_on
 
 
 def test_immediate_submit_is_refused(local):
