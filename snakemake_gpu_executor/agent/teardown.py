@@ -65,7 +65,8 @@ def _acts_when_destroyed(leftover: Any) -> bool:
     if not (destructor := getattr(kind, "__del__", None)):
         return kind in weakref.ProxyTypes
     only_closes = issubclass(kind, io.IOBase) and not inspect.isfunction(destructor)
-    return not (kind in _FILES or (only_closes and leftover.closed))
+    is_part_of_a_file = kind.__module__ == gzip.__name__  # its write buffer, from Python 3.12 on
+    return not (kind in _FILES or is_part_of_a_file or (only_closes and leftover.closed))
 
 
 def _close(files: list[Any]) -> None:
