@@ -40,6 +40,7 @@ class Teardown:
                         stream.flush()
                     _close([leftover for leftover in gc.get_objects() if type(leftover) in _FILES])
                     ctypes.PyDLL(None).exit(code)  # unlike os._exit, it lets C and Fortran flush their files
+        gc.unfreeze()  # or the job's objects would be destroyed in another order than in a process of its own
         sys.exit(code)
 
     def _is_needed(self) -> bool:

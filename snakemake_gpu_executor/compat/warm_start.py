@@ -13,6 +13,7 @@ from snakemake_gpu_executor.compat import database
 _LAZY_IMPORTS = (
     "smart_open",
     "yaml",
+    "csv",
     "snakemake.storage",
     "snakemake.scheduler",
     "snakemake.scheduling.job_scheduler",

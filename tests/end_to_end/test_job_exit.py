@@ -134,6 +134,17 @@ def test_what_a_job_leaves_open_is_written(local):
     assert not list((local.path / "litter").iterdir())
 
 
+def test_a_full_teardown_saves_what_it_saves_without_us(local):
+    """Which is up to the order in which Python destroys things, and differs between releases of Snakemake."""
+    blocks = {name: WRITERS[name] for name in ("bz", "text")}
+    local.write(HELPER, "helper.py").write(snakefile(blocks, "from helper import *\nimport _lsprof"))
+    (written := local.path / "written").mkdir()
+    local.snakemake("--cores", "2").finish()
+    plain = {name: (written / name).read_bytes() for name in blocks}
+    local.run("--forceall")
+    assert {name: (written / name).read_bytes() for name in blocks} == plain
+
+
 def test_a_plain_job_needs_no_teardown(local):
     blocks = {"plain": "ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).abort)"}
     local.write(snakefile(blocks, "import ctypes\nwith open('Snakefile') as closed: pass")).run()
