@@ -14,6 +14,7 @@ _LAZY_IMPORTS = (
     "smart_open",
     "yaml",
     "csv",
+    "datrie",
     "snakemake.storage",
     "snakemake.scheduler",
     "snakemake.scheduling.job_scheduler",

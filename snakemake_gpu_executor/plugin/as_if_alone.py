@@ -45,6 +45,7 @@ class AsIfAlone:
         if is_embedded and request.options.exclusive and not request.pack:
             self._warn(f"Rule {rule.name}: {request.unpacked_by} has no effect in an allocation that is already there.")
         if source := declared.sources("mail"):
+            source = SETTING if source.startswith(SETTING) else source  # whose other options differ from job to job
             self._warn(
                 f"{source} sends mail about allocations, which do not fail when a job in them does. For mail about "
                 "jobs, put a mail command under `onerror:` or `onsuccess:` in the Snakefile."

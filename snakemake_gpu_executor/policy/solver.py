@@ -53,10 +53,11 @@ def _solve(costs: Mapping[Column, float], jobs: Counter[Kind], most_allocations:
 
 def _solver(pulp: Any) -> Any:
     """PyPI's PuLP bundles CBC; conda's finds it on the PATH."""
-    steps = {"PULP_CBC_CMD": "maxNodes", "COIN_CMD": "maxNodes", "HiGHS": "mip_max_nodes"}
+    cbc = {"options": [f"maxNodes {MOST_STEPS}"]}  # for which PuLP 2.8 has no argument
+    steps: dict[str, Any] = {"PULP_CBC_CMD": cbc, "COIN_CMD": cbc, "HiGHS": {"mip_max_nodes": MOST_STEPS}}
     solvers = (
-        getattr(pulp, name)(msg=False, timeLimit=TIME_LIMIT, gapRel=0.002, **{option: MOST_STEPS})
-        for name, option in steps.items()
+        getattr(pulp, name)(msg=False, timeLimit=TIME_LIMIT, gapRel=0.002, **options)
+        for name, options in steps.items()
         if hasattr(pulp, name)
     )
     return next(solver for solver in solvers if solver.available())

@@ -28,6 +28,7 @@ def causes(output):
     return dict(re.findall(r"\[gpu\] Error in job \d+, (\w+).*?\): (.*)", output))
 
 
+@pytest.mark.since_snakemake(8, 29)
 def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
     resources = 'gpus="1/5", mem_mb=300'
     loaders = "for i in 1 2 3 4 5 6 7 8; do hog 260 sleep 100 & done; wait"
@@ -47,6 +48,7 @@ def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
     assert len(allocations(project.seen())) == 1
 
 
+@pytest.mark.since_snakemake(8, 29)
 def test_a_sharer_that_the_kernel_kills_within_its_memory_is_run_again(confined, cleanup):
     """Files in /dev/shm belong to no process, so their writer is not seen to exceed anything."""
     cleanup.callback((file := Path(f"/dev/shm/{uuid.uuid4()}")).unlink, missing_ok=True)

@@ -154,6 +154,7 @@ def test_a_job_that_overruns_is_stopped_alone_and_retried_with_more_time(slurm):
 
 
 @pytest.mark.parametrize("victim", ["command", "supervisor", "worker", "all"])
+@pytest.mark.since_snakemake(8, 29)
 def test_a_killed_job_fails_alone_and_leaves_its_gpu_clean(anywhere, victim):
     if victim in ("command", "supervisor") and anywhere.site.name != "slurm":
         pytest.skip("the same on every backend")

@@ -39,6 +39,7 @@ def test_an_uneven_step_leaves_its_neighbours_gpus_alone(on_cluster):
     assert not list(on_cluster.tmp.glob("smk-*"))
 
 
+@pytest.mark.since_snakemake(8, 29)
 def test_one_failing_task_ends_the_others_and_fails_only_its_job(on_cluster):
     on_cluster.add_program(
         "task", "if [ $RANK = 1 ]; then exec probe bad meet=3 exit=5; fi; exec probe peer meet=3 until=never"

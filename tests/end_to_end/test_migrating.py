@@ -10,7 +10,7 @@ jobs: 20
 cluster-generic-submit-cmd:
   mkdir -p logs/{rule} && touch was-run &&
   sbatch
-    --parsable
+    --parsable --export=ALL,TEST_WHERE={resources.where} --mail-type=FAIL
     --partition={resources.where}
     --ntasks={threads}
     --gres=gpu:{resources.cards}
@@ -52,6 +52,8 @@ def test_a_cluster_generic_profile_for_slurm(slurm):
     assert saw == {"train-0": (1, "cards"), "train-1": (1, "cards"), "after-0": (0, "other")}
     assert [job.env["SLURM_CPUS_PER_TASK"] for job in project.seen("train")] == ["2", "2"]
     assert len(allocations(project.seen("train"))) == 1
+    assert {job.env["TEST_WHERE"] for job in project.seen("train")} == {"cards"}
+    assert output.count("sends mail") == 1
     assert not (project.path / "was-run").exists()
     assert output.count("Leaving out --job-name, --output") == output.count("needs a shell") == 1
 

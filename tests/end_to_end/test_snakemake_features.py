@@ -13,6 +13,7 @@ from tests.harness import SNAKEMAKE, most_at_once
 ONE_GPU = ("--gpu-devices", "7")
 
 
+@pytest.mark.since_snakemake(8, 21)
 class TestStockWorkflows(stock.TestWorkflowsLocalStorageBase):
     __test__ = True
 
@@ -156,6 +157,7 @@ def test_retries_see_their_attempts_resources(anywhere):
     assert [len(job.gpus) for job in anywhere.seen()] == [1, 2]
 
 
+@pytest.mark.since_snakemake(8, 29)
 def test_a_failed_job_fails_alone_with_a_full_message(anywhere):
     anywhere.rules(
         bad=(1, "gpus=1", "echo the-cause; probe meet=2 exit=7"),

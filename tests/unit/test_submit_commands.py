@@ -71,6 +71,17 @@ def test_a_call_means_what_the_resources_would(backend, command, resources):
     assert read(backend, command).request == parse(backend, **resources)
 
 
+@pytest.mark.parametrize(
+    ("backend", "command", "passed"),
+    [
+        ("slurm", "sbatch --export all,A=1", ("--export=all,A=1",)),
+        ("lsf", "bsub -env 'ALL, A=1'", ("-env", "ALL, A=1")),
+    ],
+)
+def test_variables_may_be_added_to_the_environment(backend, command, passed):
+    assert read(backend, command).request.options.extra == passed
+
+
 def test_the_call_comes_before_resources_and_says_so():
     found = read("slurm", "sbatch --gres=gpu:0 --mem-per-cpu=1G", ["mem_mb"], gpus=1, mem_mb=5, runtime=3)
     assert found.request == parse(mem_mb_per_cpu=1024, runtime=3)

@@ -83,7 +83,11 @@ class LsfDialect(Dialect):
         words = iter(kept)
         for word in words:
             if word in REFUSED and submitted:
-                raise spelling.error(f"cannot hold {word}: {REFUSED[word]}. Remove that option.")
+                variables = next(words, "") if word == "-env" else ""
+                if not re.match(r"all *,", variables, re.IGNORECASE):
+                    raise spelling.error(f"cannot hold {word}: {REFUSED[word]}. Remove that option.")
+                passed += [word, variables]
+                continue
             if word in (*RESOURCES, "-gpu", "-R"):
                 given = replace(spelling, value=clean(value_of(word, words, spelling)))
                 if word == "-gpu":

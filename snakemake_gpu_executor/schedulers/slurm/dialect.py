@@ -104,7 +104,8 @@ class SlurmDialect(Dialect):
         words = iter(kept)
         for word in words:
             option, value = _option(word)
-            if option in REFUSED and submitted:
+            only_adds_variables = option == "export" and value.lower().startswith("all,")
+            if option in REFUSED and submitted and not only_adds_variables:
                 raise spelling.error(f"cannot hold --{option}: {REFUSED[option]}. Remove that option.")
             if option in RESOURCES:
                 given = replace(spelling, value=clean(value or value_of(word, words, spelling)))
