@@ -69,6 +69,12 @@ def resources(job: Any) -> dict[str, Any]:
     return values
 
 
+def resources_in_group(job: Any, group: Any, missing_amount: str) -> Any:
+    """The job's own, and for those that it lacks the group's names. The group's amounts are other members'."""
+    others = {name: value if isinstance(value, str) else missing_amount for name, value in group.resources.items()}
+    return type(job.resources)(fromdict=others | dict(job.resources.items()))
+
+
 def unrounded_gpus(job: Any) -> dict[str, str]:
     """GPU counts that Snakemake rounded to whole numbers, as the user gave them."""
     rule, found = job.rule, {}

@@ -46,7 +46,7 @@ class Requests:
     def _warn(self, text: str) -> None:
         self._say(text, True)
 
-    def _of_job(self, job: Any) -> Request:
+    def _of_job(self, job: Any, group: Any = None) -> Request:
         rule, resources = job.rule, declarations.resources(job)
         for name, given in declarations.unrounded_gpus(job).items():
             resources[name] = given
@@ -54,7 +54,7 @@ class Requests:
                 f"Rule {rule.name}: Snakemake rounds {name}={given} to {job.resources[name]}. The plugin goes by "
                 f'{given}, but {{resources.{name}}} does not. To keep it, make it a string: {name}="{given}".'
             )
-        dialect, call = self._site.dialect, self._template.call_for(job)
+        dialect, call = self._site.dialect, self._template.call_for(job, group)
         resources = self._template.other_resources(rule, resources)
         asking = (name for name, value in resources.items() if value)
         key = (rule.name, job.threads, call, *asking, *(item for item in resources.items() if item[0] in dialect.known))
@@ -99,7 +99,7 @@ class Requests:
 
     def _of_group(self, group: Any) -> Request:
         """Snakemake adds up every number over parallel members, which is wrong for counts per task or GPU."""
-        levels = [[self._of_job(member) for member in level] for level in group.toposorted]
+        levels = [[self._of_job(member, group) for member in level] for level in group.toposorted]
         requests = [request for level in levels for request in level]
         if any(sum(request.gpus > 0 for request in level) > 1 for level in levels):
             self._warn(
@@ -128,7 +128,7 @@ class Requests:
 
         gpus = math.ceil(peak(lambda request: float(request.fraction or request.gpus)))
         caps = (self._caps.get(name, gpus) for name in declarations.GPU_RESOURCES)
-        beyond_threads = any(_cpus(self._of_job(member)) > member.threads for member in members(group))
+        beyond_threads = any(_cpus(self._of_job(member, group)) > member.threads for member in members(group))
         return replace(
             shared,
             gpus=min(gpus, *caps),

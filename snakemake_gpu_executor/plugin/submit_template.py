@@ -37,11 +37,12 @@ class SubmitTemplate:
         for option in call.unread:
             self._say(f"`{option}` in {SETTING} needs a shell, so it is left out. Use the resource for it.", True)
 
-    def call_for(self, job: Any) -> Call | None:
+    def call_for(self, job: Any, group: Any = None) -> Call | None:
         if not self._unfilled:
             return None
         try:
-            filled = job.format_wildcards(self._template, dependencies="")
+            resources = job.resources if group is None else declarations.resources_in_group(job, group, PENDING)
+            filled = job.format_wildcards(self._template, dependencies="", resources=resources)
         except Exception as error:
             cause = re.split(r", when formatting|\n", str(error).strip())[0]
             raise GpuError(f"{SETTING} cannot be filled in ({cause}). Add what it lacks to the rule.") from None

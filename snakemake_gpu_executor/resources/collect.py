@@ -50,6 +50,7 @@ def collect(
         if not any(not found.default for name in GPU_COUNTS for found in declared.all(name)):
             other = Declared()
             reader.add_extra(other, spelling, submitted=False)
+            declared.warnings += other.warnings
             for name in _GPUS:
                 for found in other.all(name):
                     declared.add(name, found)
@@ -92,3 +93,4 @@ def _add_call(declared: Declared, spelling: Spelling, dialect: Dialect) -> None:
             declared.add(name, found)
     declared.passed += called.passed
     declared.notices += called.notices
+    declared.warnings += called.warnings

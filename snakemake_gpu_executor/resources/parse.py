@@ -138,7 +138,7 @@ def _options(declared: Declared, dialect: Dialect, has_gpus: bool) -> SubmitOpti
     if gpu_memory := declared.get("gpu_mem_mb", amount):
         gpu_options["gmem"] = f"{gpu_memory}M"
     return SubmitOptions(
-        partition=declared.get("partition", lambda given: text(given).replace(" ", "")) or base.partition,
+        partition=declared.get("partition", lambda given: re.sub("[ ,]+", ",", text(given))) or base.partition,
         account=declared.get("account", text) or base.account,
         qos=declared.get("qos", text) or base.qos,
         reservation=declared.get("reservation", text) or base.reservation,

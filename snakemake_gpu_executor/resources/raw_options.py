@@ -55,7 +55,7 @@ def split_words(spelling: Spelling) -> Iterator[str]:
 
 def value_of(option: str, words: Iterator[str], spelling: Spelling) -> str:
     value = next(words, None)
-    if value is None:
+    if value is None or re.match(r"--?[A-Za-z]", value):
         raise spelling.error(f"gives {option} no value. Add one.")
     return value
 

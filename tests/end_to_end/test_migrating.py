@@ -92,6 +92,15 @@ def test_what_has_no_effect_is_named_before_anything_is_submitted(slurm):
     assert {job.env["SLURM_JOB_PARTITION"] for job in project.seen()} == {"cards"}
 
 
+def test_a_submit_command_is_filled_in_from_a_whole_group_and_may_ask_for_all_memory(slurm):
+    project = slurm(conf=["PartitionName=cards Nodes=n2"])
+    project.rules(first=(1, "cards=1", "probe"), then=(1, 'where="cards"', "probe", "first"))
+    template = "sbatch --gres=gpu:{resources.cards} -p {resources.where} --mem=0"
+    project.run("--cluster-generic-submit-cmd", template, "--groups", "first=both", "then=both")
+    assert [(len(job.gpus), job.env["SLURM_JOB_PARTITION"]) for job in project.seen()] == [(1, "cards")] * 2
+    assert [job["MinMemoryNode"] for job in project.site.jobs()] == ["0"]
+
+
 def test_threads_that_snakemake_lowers_are_named(lsf):
     project = lsf().write('rule wide:\n output: touch("o")\n threads: 4\n shell: "probe wide"')
     assert "Rule wide: Snakemake lowers its 4 threads to 2" in project.run("--cores", "2")

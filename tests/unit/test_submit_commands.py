@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.resources.collect import collect
 from snakemake_gpu_executor.resources.parse import request_from
 from snakemake_gpu_executor.resources.submit_command import Call, find_call, settled
@@ -65,6 +66,10 @@ def read(backend, command, defaults=(), **resources):
         ("slurm", "sbatch -J -o x --error= --requeue -D . -c2", {"cpus_per_task": 2}),
         ("lsf", "bsub -J x -oo x -r -env all -q gpu -gpu num=1", {"lsf_queue": "gpu", "gpus_per_node": 1}),
         ("local", "bsub -q gpu -gpu num=1", {"gpus_per_node": 1}),
+        ("lsf", "bsub -R rusage[ngpus_excl_p=2]", {"gpus_per_node": 2, "lsf_gpu_mode": "exclusive_process"}),
+        ("slurm", "bsub -R rusage[ngpus_shared=1]", {"gpus_per_node": 1}),
+        ("lsf", "bsub -q 'short long'", {"lsf_queue": "short,long"}),
+        ("slurm", "sbatch --nodes=1-2 -t UNLIMITED", {"nodes": 1}),
     ],
 )
 def test_a_call_means_what_the_resources_would(backend, command, resources):
@@ -80,6 +85,17 @@ def test_a_call_means_what_the_resources_would(backend, command, resources):
 )
 def test_variables_may_be_added_to_the_environment(backend, command, passed):
     assert read(backend, command).request.options.extra == passed
+
+
+@pytest.mark.parametrize("backend", ["lsf", "slurm"])
+def test_a_gpu_under_a_name_of_the_sites_own_is_warned_of(backend):
+    assert "rusage[gpu_k80]" in read(backend, "bsub -R rusage[gpu_k80=1]").warnings
+    assert not read(backend, "bsub -R rusage[gpu_k80=0]").warnings
+
+
+def test_an_option_does_not_take_the_next_one_for_its_value():
+    with pytest.raises(GpuError, match="gives -q no value"):
+        read("lsf", "bsub -q -gpu num=1")
 
 
 def test_the_call_comes_before_resources_and_says_so():

@@ -11,6 +11,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean, count_or_off
 from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON, EXTRA, Dialect
+from snakemake_gpu_executor.resources.other_names import is_about_gpus
 from snakemake_gpu_executor.resources.raw_options import (
     ONE_JOB,
     OWN_INPUT,
@@ -40,6 +41,7 @@ MEANINGS = {"-M": "per_job", "-x": "exclusive", "-B": "mail", "-N": "mail", "-Ne
 # As in -qgpu. Other options begin alike (-We, -nnodes, -Jd, -outdir, -env), so some values must look like one.
 _ATTACHED = re.compile(r"(-(?:[qPMR]|u(?=.*@)|gpu|[Wn](?=\d)|J(?!d$)|(?:oo|eo|[oei])(?=.*[./%])))(.+)", re.DOTALL)
 GPU_KEYS = ("mode", "mps", "j_exclusive", "gvendor", "glink", "gtile", "aff", "block", "gpack", "mig")
+LEGACY_MODES = {"ngpus_shared": "shared", "ngpus_excl_p": "exclusive_process", "ngpus_excl_t": "exclusive_process"}
 SPELLINGS = COMMON | {
     "lsf_queue": "partition", "lsf_project": "account", "lsf_extra": EXTRA, "gpu_manufacturer": "vendor",
     "time": "runtime", "walltime": "runtime", "time_min": "runtime", "ptile": "ptile", "span": "span",
@@ -167,6 +169,9 @@ def _add_gpu_key(declared: Declared, key: str, spelling: Spelling) -> bool:
     if key in ("num", "ngpus_physical"):
         number, _, scope = spelling.value.partition("/")
         declared.add("gpus_per_task" if scope == "task" else "gpus_per_node", replace(spelling, value=number))
+    elif key in LEGACY_MODES:
+        declared.add("gpus_per_node", spelling)
+        declared.add("lsf_gpu_mode", replace(spelling, value=LEGACY_MODES[key]))
     elif key == "gmodel":
         declared.add("gpu_model", spelling)
     elif key == "gmem":
@@ -196,6 +201,8 @@ def _strip_requirement(declared: Declared, spelling: Spelling) -> str:
             elif not _add_gpu_key(declared, key, given):
                 kept.append(item.strip())
                 declared.add("per_job", given)
+                if is_about_gpus(key, "") and value.strip() != "0":
+                    declared.warnings.append(f"{section[1]}[{key}] gives a job no GPU here. For GPUs, use gpus.")
         return f"{section[1]}[{':'.join(kept)}]" if kept else ""
 
     return re.sub(r"\b(rusage|span)\[([^]]*)\]", strip, spelling.value).strip()

@@ -141,7 +141,14 @@ def _add_resource(declared: Declared, name: str, spelling: Spelling) -> None:
     elif name.startswith("gpus"):
         add_gpus(declared, name, spelling)
     elif name.startswith("mem"):
-        declared.add(name, converted(spelling, units.megabytes))
+        declared.add(name, size := converted(spelling, units.megabytes))
+        if (name, size.value) == ("mem_mb", "0"):  # all of the node's
+            declared.add("per_job", spelling)
+            declared.passed.append("--mem=0")
+    elif name == "nodes":  # of a range, the job can do with the least
+        declared.add(name, replace(spelling, value=re.sub(r"(?<=\d)-\d+$", "", spelling.value)))
+    elif name == "runtime" and spelling.value.lower() in ("unlimited", "infinite"):
+        declared.add(name, replace(spelling, value="0"))
     elif name == "runtime":
         declared.add(name, converted(spelling, lambda text: math.ceil(units.clock_seconds(text) / 60)))
     else:
