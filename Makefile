@@ -6,8 +6,9 @@ SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server
 PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
 IN_CI := -m 'not (variant or software or frameworks)'
 SNAKEMAKES ?= 8.20.0 8.30.0 9.0.0 9.11.9 9.16.3
+OLDEST := .venv-snakemake-$(firstword $(SNAKEMAKES))
 
-.PHONY: demo test lint benchmark simulate soak test-variants test-oldest test-snakemake-versions test-slurm-versions test-software test-frameworks slurm fuse
+.PHONY: demo test lint benchmark simulate soak test-variants test-oldest test-snakemake-versions test-slurm-versions test-software test-frameworks slurm fuse oldest
 
 demo: $(VENV)/.example
 	cd example_workflow && rm -rf results && \
@@ -30,8 +31,10 @@ test-variants: $(VENV)/.dev slurm
 	$(PYTEST) -m variant $(ARGS)
 
 # The newest Snakemake is the one that `make test` gets.
-test-oldest: .venv-snakemake-$(firstword $(SNAKEMAKES))/.installed slurm
-	PATH="$(CURDIR)/$(<D)/bin:$$PATH" pytest tests/end_to_end/test_example.py::test_on_slurm
+test-oldest: oldest slurm
+	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" pytest tests/end_to_end/test_example.py::test_on_slurm
+
+oldest: $(OLDEST)/.installed
 
 test-snakemake-versions: $(SNAKEMAKES:%=.venv-snakemake-%/.installed) slurm fuse
 	for version in $(SNAKEMAKES); do \

@@ -44,6 +44,7 @@ class Sandbox:
         self._cluster = cluster
         self.daemons: dict[str, subprocess.Popen[bytes]] = {}
         self._prefix: list[str] = []
+        self._reservations = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         if missing := missing_programs(PROGRAMS + DATABASE_PROGRAMS * self._cluster.has_database):
@@ -80,6 +81,7 @@ class Sandbox:
         processes.end_all(
             lambda: [p for p in psutil.process_iter() if p.pid not in ancestry and self._is_ours(p, conf)]
         )
+        self._reservations.close()
         cgroups.remove(self.folder)
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -101,7 +103,7 @@ class Sandbox:
     def _start(self) -> None:
         cluster, folder = self._cluster, self.folder
         host, address = self._loopback_name()
-        ports = _free_ports(address, 3 + len(cluster.nodes))
+        ports = _reserve_ports(address, 3 + len(cluster.nodes), self._reservations)
         release = int(re.findall(r"\d+", subprocess.check_output([_which("slurmd"), "-V"], text=True))[0])
         config.write(cluster, folder, host, address, ports, release)
         if cluster.confine:
@@ -207,12 +209,15 @@ def _is_listening(address: str, port: int) -> bool:
     return any(c.laddr == (address, port) and c.status == "LISTEN" for c in psutil.net_connections("tcp4"))
 
 
-def _free_ports(address: str, count: int) -> list[int]:
+def _reserve_ports(address: str, count: int, held: contextlib.ExitStack) -> list[int]:
     """From below the ephemeral range, where no outgoing connection can take one meanwhile."""
     ports: list[int] = []
     for port in random.sample(range(10000, 20000), 1000):
-        with socket.socket() as probe, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            probe = held.enter_context(socket.socket())
             probe.bind((address, port))
+            # From now on a daemon can listen there, but another sandbox's probe fails, even before the daemon is up.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             ports.append(port)
         if len(ports) == count:
             break

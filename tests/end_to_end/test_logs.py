@@ -35,7 +35,8 @@ def test_one_name_for_each_thing_and_few_files_that_the_commands_still_read(on_c
     assert set(re.findall(r"[Aa]llocation (\d+)", said)) == set(ids)
     assert "train" in "".join(ids[job.allocation] for job in on_cluster.seen("train"))
     assert " 0 GPUs" not in said
-    assert said.count("for rules with no") == output.count("Failed on") == 1
+    assert said.count("for rules with no") == (on_cluster.site.name == "slurm")  # LSF picks the queue itself
+    assert output.count("Failed on") == 1
     assert "The rule's log, logs/bad.log, ends:\n  | cause-42" in output
 
     folder = on_cluster.journal().folder.path

@@ -101,6 +101,7 @@ def test_a_submit_command_is_filled_in_from_a_whole_group_and_may_ask_for_all_me
     assert [job["MinMemoryNode"] for job in project.site.jobs()] == ["0"]
 
 
+@pytest.mark.variant
 def test_threads_that_snakemake_lowers_are_named(lsf):
     project = lsf().write('rule wide:\n output: touch("o")\n threads: 4\n shell: "probe wide"')
     assert "Rule wide: Snakemake lowers its 4 threads to 2" in project.run("--cores", "2")
