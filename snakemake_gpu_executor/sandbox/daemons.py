@@ -103,7 +103,7 @@ class Sandbox:
     def _start(self) -> None:
         cluster, folder = self._cluster, self.folder
         host, address = self._loopback_name()
-        ports = _reserve_ports(address, 3 + len(cluster.nodes), self._reservations)
+        ports = reserve_ports(address, 3 + len(cluster.nodes), self._reservations)
         release = int(re.findall(r"\d+", subprocess.check_output([_which("slurmd"), "-V"], text=True))[0])
         config.write(cluster, folder, host, address, ports, release)
         if cluster.confine:
@@ -209,7 +209,7 @@ def _is_listening(address: str, port: int) -> bool:
     return any(c.laddr == (address, port) and c.status == "LISTEN" for c in psutil.net_connections("tcp4"))
 
 
-def _reserve_ports(address: str, count: int, held: contextlib.ExitStack) -> list[int]:
+def reserve_ports(address: str, count: int, held: contextlib.ExitStack) -> list[int]:
     """From below the ephemeral range, where no outgoing connection can take one meanwhile."""
     ports: list[int] = []
     for port in random.sample(range(10000, 20000), 1000):
