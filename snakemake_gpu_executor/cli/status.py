@@ -122,9 +122,8 @@ def _job(job: JobRecord, run_state: str, now: float, why_waiting: str) -> dict[s
 def _why_jobs_wait(record: RunRecord) -> str:
     if pending := [allocation for allocation in record.allocations.values() if allocation.state == "pending"]:
         first = pending[0]
-        return f"allocation {record.shown_id(first.number) or first.name} is pending" + f" ({first.reason})" * bool(
-            first.reason
-        )
+        name = record.shown_id(first.number) or first.name
+        return f"allocation {name} is pending" + f" ({first.reason})" * bool(first.reason)
     latest_request = max((a.requested for a in record.allocations.values() if a.job_id), default=0.0)
     if record.holdups and record.holdups[-1].time > latest_request - 1:
         return record.holdups[-1].text
