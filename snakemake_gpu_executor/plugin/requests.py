@@ -60,7 +60,7 @@ class Requests:
         key = (rule.name, job.threads, call, *asking, *(item for item in resources.items() if item[0] in dialect.known))
         if key not in self._parsed:
             declared = collect(resources, dialect, declarations.defaults(rule), call)
-            for text in filter(None, declared.notices):
+            for text in declared.notices:
                 self._say(text, False)
             for text in declared.warnings:
                 self._warn(text)

@@ -8,8 +8,9 @@ from typing import Any
 from snakemake_gpu_executor.compat import declarations
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.resources import other_names
+from snakemake_gpu_executor.resources.declared import TBD
 from snakemake_gpu_executor.resources.dialect import Dialect
-from snakemake_gpu_executor.resources.submit_command import PENDING, SETTING, Call, find_call, settled
+from snakemake_gpu_executor.resources.submit_command import SETTING, Call, find_call, settled
 
 
 class SubmitTemplate:
@@ -41,14 +42,14 @@ class SubmitTemplate:
         if not self._unfilled:
             return None
         try:
-            resources = job.resources if group is None else declarations.resources_in_group(job, group, PENDING)
+            resources = job.resources if group is None else declarations.resources_in_group(job, group, TBD)
             filled = job.format_wildcards(self._template, dependencies="", resources=resources)
         except Exception as error:
             cause = re.split(r", when formatting|\n", str(error).strip())[0]
             raise GpuError(f"{SETTING} cannot be filled in ({cause}). Add what it lacks to the rule.") from None
         if not (call := self._call(filled)):
             raise GpuError(f"{SETTING} has no single submit call once it is filled in: `{filled}`. Fix the resource.")
-        if sum(PENDING not in option for option in call.unread) > len(self._unfilled.unread):
+        if sum(TBD not in option for option in call.unread) > len(self._unfilled.unread):
             self._say(f"Rule {job.rule.name}: an option that it adds to {SETTING} needs a shell and is left out.", True)
         return replace(call, unread=())
 

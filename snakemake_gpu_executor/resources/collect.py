@@ -61,12 +61,15 @@ def _rivals(name: str) -> tuple[str, ...]:
     return next((names for names in _RIVALS if name in names), (name,))
 
 
+def _stated(declared: Declared, name: str) -> list[Spelling]:
+    return [found for rival in _rivals(name) for found in declared.all(rival)]
+
+
 def _add_alias(declared: Declared, key: str, spelling: Spelling, dialect: Dialect) -> None:
     """Our own name for the resource comes first."""
     name = dialect.aliases[key]
-    stated = [found for rival in _rivals(name) for found in declared.all(rival)]
     # The default mem_mb is mostly Snakemake's own guess.
-    if any(not found.default or (spelling.default and name != "mem_mb") for found in stated):
+    if any(not found.default or (spelling.default and name != "mem_mb") for found in _stated(declared, name)):
         return
     ours = dialect.resource_for(name)
     if certain := other_names.as_certain(name, spelling, key.rpartition("_")[2]):
@@ -84,7 +87,7 @@ def _add_call(declared: Declared, spelling: Spelling, dialect: Dialect) -> None:
     for name in called.names():
         if name not in _ADD_UP:
             last = called.all(name)[-1]  # which is the one that the scheduler takes
-            for found in (found for rival in _rivals(name) for found in declared.all(rival)):
+            for found in _stated(declared, name):
                 if not found.default and found.value != last.value:
                     declared.warnings.append(f"The resource {found.source.partition('=')[0]} gives way to {SETTING}.")
             declared.forget(*_rivals(name))

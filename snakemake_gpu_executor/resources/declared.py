@@ -14,6 +14,8 @@ T = TypeVar("T")
 MAX_COUNT = 100_000
 MAX_AMOUNT = 10**9  # of megabytes or minutes
 MAX_SHARERS = 64
+TBD = "<TBD>"  # Snakemake's value for a resource whose inputs are not there yet
+TIME_WITH_UNIT = r"[\d.]+ ?(s|sec|m|min|h|d)"
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def clean(value: object) -> str:
     text = "" if value is None else str(value).strip()
     while len(text) > 1 and text[0] in "'\"" and text[0] == text[-1] and text[0] not in text[1:-1]:
         text = text[1:-1].strip()
-    return "" if text == "<TBD>" else text
+    return "" if text == TBD else text
 
 
 def text(spelling: Spelling) -> str:

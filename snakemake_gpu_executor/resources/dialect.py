@@ -1,12 +1,13 @@
 """The resources that every back end knows, and the points at which one adds its own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources.declared import Declared, Spelling
+from snakemake_gpu_executor.resources.raw_options import split_words
 
 GPU_COUNTS = ("gpus", "gpus_per_task", "gpus_per_node")
 _PLAIN = (
@@ -45,6 +46,13 @@ class Dialect:
     def without_replaced(self, words: Iterable[str]) -> tuple[list[str], str]:
         """Without the options whose work the plugin does itself, and a notice of those."""
         raise NotImplementedError
+
+    def words_to_read(self, declared: Declared, spelling: Spelling) -> Iterator[str]:
+        """Those of raw options, with a notice in `declared` of any that are left out."""
+        kept, notice = self.without_replaced(split_words(spelling))
+        if notice:
+            declared.notices.append(notice)
+        return iter(kept)
 
     def translate(self, declared: Declared, cpus: int) -> int | None:
         """Declare in common terms what only it can read. Returns the CPUs of each task, if that changes them."""

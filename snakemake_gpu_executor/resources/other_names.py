@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import replace
 
-from snakemake_gpu_executor.resources.declared import Spelling, clean
+from snakemake_gpu_executor.resources.declared import TIME_WITH_UNIT, Spelling, clean
 from snakemake_gpu_executor.resources.dialect import Dialect
 
 _FOR_GPUS = re.compile(r"gpu|cuda|nvidia|vram|(?<![a-z])gres", re.IGNORECASE)
@@ -26,7 +26,7 @@ def as_certain(meaning: str, spelling: Spelling, unit: str) -> Spelling | None:
     if meaning == "mem_mb":
         return replace(spelling, value=str(math.ceil(float(value) * 1024))) if is_number else None
     if meaning == "runtime":
-        is_clear = re.fullmatch(r"\d+:\d\d:\d\d|\d+-\d+(:\d\d){0,2}|[\d.]+ ?(s|sec|m|min|h|d)", value.lower())
+        is_clear = re.fullmatch(r"\d+:\d\d:\d\d|\d+-\d+(:\d\d){0,2}|" + TIME_WITH_UNIT, value.lower())
         return spelling if is_clear or (is_number and unit == "min") else None
     return None if is_number else spelling
 

@@ -13,6 +13,7 @@ from snakemake_gpu_executor.resources import raw_options
 from snakemake_gpu_executor.resources.collect import MEMORY, collect
 from snakemake_gpu_executor.resources.declared import (
     MAX_COUNT,
+    TIME_WITH_UNIT,
     Declared,
     Spelling,
     amount,
@@ -156,7 +157,7 @@ def _options(declared: Declared, dialect: Dialect, has_gpus: bool) -> SubmitOpti
 def _minutes(spelling: Spelling) -> int:
     if match := re.fullmatch(r"(\d{1,6}):(\d\d)(?::(\d\d))?", spelling.value):
         return int(match[1]) * 60 + int(match[2]) + (int(match[3] or 0) > 0)
-    if re.fullmatch(r"\d+-[\d:]+|[\d.]+ ?(s|sec|m|min|h|d)", spelling.value.lower()):
+    if re.fullmatch(rf"\d+-[\d:]+|{TIME_WITH_UNIT}", spelling.value.lower()):
         return amount(
             raw_options.converted(spelling, lambda time: math.ceil(units.duration_seconds(time.lower()) / 60))
         )

@@ -5,17 +5,16 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from snakemake_gpu_executor.resources.declared import Spelling
+from snakemake_gpu_executor.resources.declared import TBD, Spelling
 from snakemake_gpu_executor.resources.raw_options import split_words
 
 SETTING = "cluster-generic-submit-cmd"
-PENDING = "<TBD>"  # Snakemake's value for a resource whose inputs are not there yet
 
 _BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
-_PIECE = rf"""'[^']*'|"(?:\${_BRACKETS}|\\.|[^"\\])*+"|\${_BRACKETS}|`[^`]*`|{PENDING}|\\.|[^\s;&|<>()\\]"""
-_TOKEN = re.compile(rf"#[^\n]*|(?P<end>(?!{PENDING})\d*[;&|<>()\n])|(?P<word>(?:{_PIECE})++)", re.DOTALL)
+_PIECE = rf"""'[^']*'|"(?:\${_BRACKETS}|\\.|[^"\\])*+"|\${_BRACKETS}|`[^`]*`|{TBD}|\\.|[^\s;&|<>()\\]"""
+_TOKEN = re.compile(rf"#[^\n]*|(?P<end>(?!{TBD})\d*[;&|<>()\n])|(?P<word>(?:{_PIECE})++)", re.DOTALL)
 _BEFORE_PROGRAM = re.compile(r"\w+=.*|exec|env|command|eval|then|else|\{", re.DOTALL)
-_OPEN = re.compile(rf"\$[({{\w]|`|{PENDING}")
+_OPEN = re.compile(rf"\$[({{\w]|`|{TBD}")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from snakemake_gpu_executor.journal import archive
 from snakemake_gpu_executor.journal import events as journal
-from snakemake_gpu_executor.journal.reader import PULSE, RunRecord
+from snakemake_gpu_executor.journal.reader import PULSE
 from snakemake_gpu_executor.model.job import JobSpec
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import mailbox
@@ -54,9 +54,8 @@ class Driver:
         self._run.exit_patience = self._run.exit_patience or (HURRIED_EXIT if hurry else CALM_EXIT)
         self.post()
         self._thread.join(2 * CALM_EXIT)
-        if not hurry and not self._thread.is_alive():
-            with contextlib.suppress(OSError):
-                archive.pack(RunRecord(self._run.folder))
+        if not hurry and not self._thread.is_alive() and self._run.final_record:
+            archive.pack(self._run.final_record)
 
     # On the pool's thread
 

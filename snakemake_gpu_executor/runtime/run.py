@@ -28,6 +28,7 @@ class Run:
         self.folder = housekeeping.new_folder()
         housekeeping.create(self.folder)
         self.journal = Journal(self.folder.journal)
+        self.final_record: RunRecord | None = None
         process = socket.gethostname(), os.getpid(), psutil.Process().create_time()
         keep_logs = settings.keep_successful_logs or bool(settings.logdir)
         self.journal.add(events.Run(site.backend.name, site.terms.embedded, *process, keep_logs))
@@ -45,7 +46,8 @@ class Run:
     def finish(self) -> None:
         self.journal.add(events.Finished())
         self.journal.flush()
-        record, now = RunRecord(self.folder), time.time()
+        self.final_record = record = RunRecord(self.folder)
+        now = time.time()
         for line in [*record.summary(now), *yardstick.in_words(record, now)]:
             self.say(line)
         self.say("For the timeline and advice: snakemake-gpu report")

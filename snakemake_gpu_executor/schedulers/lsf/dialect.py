@@ -23,7 +23,6 @@ from snakemake_gpu_executor.resources.raw_options import (
     converted,
     notice_of,
     single_name,
-    split_words,
     value_of,
 )
 
@@ -79,10 +78,7 @@ class LsfDialect(Dialect):
         return kept, notice_of(replaced)
 
     def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> None:
-        passed = declared.passed
-        kept, notice = self.without_replaced(split_words(spelling))
-        declared.notices.append(notice)
-        words = iter(kept)
+        passed, words = declared.passed, self.words_to_read(declared, spelling)
         for word in words:
             if word in REFUSED and submitted:
                 variables = next(words, "") if word == "-env" else ""

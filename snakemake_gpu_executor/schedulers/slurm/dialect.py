@@ -21,7 +21,6 @@ from snakemake_gpu_executor.resources.raw_options import (
     add_gres,
     converted,
     notice_of,
-    split_words,
     value_of,
 )
 
@@ -98,10 +97,7 @@ class SlurmDialect(Dialect):
         return kept, notice_of(replaced)
 
     def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> None:
-        passed = declared.passed
-        kept, notice = self.without_replaced(split_words(spelling))
-        declared.notices.append(notice)
-        words = iter(kept)
+        passed, words = declared.passed, self.words_to_read(declared, spelling)
         for word in words:
             option, value = _option(word)
             only_adds_variables = option == "export" and value.lower().startswith("all,")
