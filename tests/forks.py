@@ -1,6 +1,7 @@
 """Starts Snakemake from a process that has done its imports, which would take a third of the suite's time."""
 
 import gc
+import importlib
 import multiprocessing
 import os
 import signal
@@ -17,7 +18,7 @@ _SERVER.set_forkserver_preload(
         "snakemake.report.html_reporter",
         "snakemake.storage",
         "smart_open",
-        "snakemake_gpu_executor.plugin.session",
+        "snakemake_gpu_executor.cli.resume",
     ]
 )
 
@@ -25,10 +26,10 @@ _SERVER.set_forkserver_preload(
 class ForkedSnakemake:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, arguments, directory, environment, log):
+    def __init__(self, arguments, directory, environment, log, module="snakemake.cli"):
         umask = os.umask(0)
         os.umask(umask)
-        self._process = _SERVER.Process(target=_run, args=(arguments, directory, dict(environment), log, umask))
+        self._process = _SERVER.Process(target=_run, args=(arguments, directory, dict(environment), log, umask, module))
         self._process.start()
         self.pid = self._process.pid
 
@@ -52,9 +53,7 @@ class ForkedSnakemake:
         self._process.kill()
 
 
-def _run(arguments, directory, environment, log, umask):
-    from snakemake.cli import main
-
+def _run(arguments, directory, environment, log, umask, module):
     gc.freeze()
     os.setsid()
     os.umask(umask)
@@ -68,4 +67,4 @@ def _run(arguments, directory, environment, log, umask):
     tempfile.tempdir = None
     sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv = ["snakemake", *arguments]
-    main()
+    sys.exit(importlib.import_module(module).main())

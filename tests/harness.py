@@ -11,6 +11,7 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -23,6 +24,7 @@ import psutil
 import pytest
 
 from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.protocol import mailbox
 from snakemake_gpu_executor.protocol.folders import runs_in
 from snakemake_gpu_executor.runtime import recording
 from snakemake_gpu_executor.sandbox.config import Cluster
@@ -253,10 +255,29 @@ class Project:
     def start(self, *flags):
         return self.snakemake(*self.command(*flags)[3:])
 
-    def snakemake(self, *arguments):
+    def snakemake(self, *arguments, module="snakemake.cli"):
         log = self._new_log()
-        self.runs.append(Run(ForkedSnakemake(arguments, self.path, self.environment, log), log))
+        self.runs.append(Run(ForkedSnakemake(arguments, self.path, self.environment, log, module), log))
         return self.runs[-1]
+
+    def command_line(self, *words):
+        """`snakemake-gpu`, without the time of its imports."""
+        return self.snakemake(*words, module="snakemake_gpu_executor.cli")
+
+    def resume(self):
+        return self.command_line("resume")
+
+    def status(self):
+        return json.loads(self.command_line("status", "--json").finish().splitlines()[-1])
+
+    def move_to_another_host(self):
+        """As if the last run's processes had been on another login node."""
+        folder = self.journal().folder
+        for path in (folder.journal, *folder.path.glob("claim-*")):
+            with path.open("r+b") as file:  # in place and at the same length, since its writer may live
+                first, name = file.readline(), socket.gethostname().encode()
+                file.seek(0)
+                file.write(first.replace(b'"host":"' + name, b'"host":"' + b"_" * len(name)))
 
     def run(self, *flags, ok=True):
         output = self.start(*flags).finish(ok)
@@ -268,8 +289,7 @@ class Project:
 
     def forget(self):
         """So that the next run is a first one."""
-        for run in runs_in(self.path):
-            assert_replays(run.recording)
+        self.assert_replays()
         for name in ("seen", "out", ".snakemake"):
             shutil.rmtree(self.path / name)
         (self.path / "seen").mkdir()
@@ -314,9 +334,12 @@ class Project:
         for agent in self.processes("agent"):
             with contextlib.suppress(psutil.Error):
                 agent.kill()
-        for run in runs_in(self.path):
-            if run.recording.exists() and run.recording.stat().st_size:
-                assert_replays(run.recording)
+        self.assert_replays()
+
+    def assert_replays(self):
+        for path in self.path.glob(".snakemake/gpu/*/pool*.jsonl"):
+            if mailbox.whole_lines(path):
+                assert_replays(path)
 
 
 def assert_replays(path):

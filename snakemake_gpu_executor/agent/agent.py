@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import assert_never
 
 from msgspec import structs
@@ -43,13 +44,15 @@ class Agent:
         self._ordered: set[str] = set()
         self._sweeps: dict[Step, Sweep] = {}
         self._leaving = False
+        self._successor: AllocationFolder | None = None
         self._is_at_fault = False  # for what goes wrong in its jobs from now on
         self._is_being_ended = False
         self._leftovers_mb = 0
         self._step_failures = 0
         self._no_steps_before = 0.0
 
-    def serve(self) -> None:
+    def serve(self) -> AllocationFolder | None:
+        """Returns the folder of the next run's allocation, if this one is to become that."""
         run = self._run
         run.greet(messages.Hello(self._grant))
         while not self._leaving or self._jobs or self._steps.live:
@@ -68,12 +71,13 @@ class Agent:
             self._mind_steps()
             self._mind_jobs()
             if run.is_orphaned and not self._jobs:
-                self._leave("Snakemake has fallen silent")
-            if self._leaving:
+                self._leave("no run came while it lingered" if run.is_lingering else "Snakemake has fallen silent")
+            if self._leaving or run.is_lingering:
                 self._retire_unused()
             else:
                 self._dispatch()
             run.flush()
+        return None if self._is_being_ended else self._successor
 
     def _leave(self, why: str, is_at_fault: bool = True) -> None:
         self._is_at_fault = self._is_at_fault or is_at_fault
@@ -89,17 +93,24 @@ class Agent:
             for job in self._jobs:
                 self._order(messages.Terminate(job))
 
-    def _order(self, order: messages.Order) -> None:
+    def _order(self, order: messages.ToJob) -> None:
         assignment = self._jobs[order.job]
         if assignment.sent and assignment.step and not assignment.step.retired:
             assignment.step.channel.send(order)
 
-    def _hear_run(self, message: messages.ToAgent) -> None:
+    def _hear_run(self, message: messages.ToAgent | messages.FromUser) -> None:
         match message:
             case messages.RunJob():
                 if message.id not in self._ordered:  # a retried write may arrive twice
                     self._ordered.add(message.id)
                     self._jobs[message.job] = Assignment(message, leftovers_mb=self._leftovers_mb)
+            case messages.Kill(job) | messages.Exec(job):
+                if job in self._jobs:
+                    self._jobs[job].was_stopped |= isinstance(message, messages.Kill)
+                    self._order(message)
+            case messages.HandOver(folder):
+                self._successor = None if self._leaving else AllocationFolder(Path(folder))
+                self._leave("the next run takes it over", is_at_fault=False)
             case messages.Ping():
                 self._run.send(messages.Pong())
             case messages.Release():
@@ -107,7 +118,7 @@ class Agent:
                 self._is_being_ended = True
                 for job in self._jobs:
                     self._order(messages.Kill(job))
-            case messages.Beat():
+            case messages.Beat() | messages.Linger():
                 pass
             case _:
                 assert_never(message)
@@ -208,7 +219,7 @@ class Agent:
             if assignment.end is not None:
                 if now >= assignment.report_at:
                     self._report(assignment)
-            elif not assignment.sent and (self._leaving or self._run.is_orphaned):
+            elif not assignment.sent and (self._leaving or self._run.is_orphaned or assignment.was_stopped):
                 self._close(assignment)
                 self._run.send(messages.Ended(job, Result(Outcome.UNSTARTED, cause="its allocation is ending")))
             elif now >= assignment.stop_at:

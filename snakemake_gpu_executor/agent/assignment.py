@@ -20,6 +20,7 @@ class Assignment:
     stop_at: float = math.inf
     warned_of_allocation_end: bool = False
     overran: bool = False
+    was_stopped: bool = False  # on request
     leftovers_mb: int = 0  # of earlier jobs, under the same limit
     end: Exited | str | None = None  # its supervisor's report, or why there will be none
     report_at: float = math.inf
@@ -45,6 +46,8 @@ class Assignment:
             return Outcome.FAILED, f"{code}killed for using more than its memory (raise mem_mb){left}"
         if isinstance(end, Exited) and end.code == 0:
             return Outcome.SUCCEEDED, ""
+        if self.was_stopped:
+            return Outcome.INTERRUPTED, "it was stopped on request"
         if self.overran:
             limit = format_duration(self.order.runtime or math.inf)
             return Outcome.FAILED, f"it overran its runtime of {limit} and was stopped"

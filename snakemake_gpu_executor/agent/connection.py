@@ -5,9 +5,10 @@ import contextlib
 from snakemake_gpu_executor.agent.clock import Clock
 from snakemake_gpu_executor.protocol import mailbox
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.messages import BEAT, Beat, FromAgent, Hello, ToAgent
+from snakemake_gpu_executor.protocol.messages import BEAT, Beat, FromAgent, FromUser, Hello, Linger, Release, ToAgent
 
 FIRST_ANSWER = 3.0
+USER_POLL = 1.0
 
 
 class RunConnection:
@@ -15,8 +16,11 @@ class RunConnection:
         self.active_at = 0.0
         self._folder, self._orphan_timeout, self._now = folder, orphan_timeout, clock.awake
         self._inbox = mailbox.Reader[ToAgent](folder.to_agent, ToAgent)
+        self._from_user = mailbox.Reader[FromUser](folder.from_user, FromUser)
+        self._unread: list[ToAgent] = []
+        self.is_lingering = False
         self._unsent: list[FromAgent] = []
-        self._beat_at = 0.0
+        self._beat_at = self._user_due = 0.0
         self._orphaned_at = orphan_timeout
 
     def greet(self, hello: Hello) -> None:
@@ -39,13 +43,27 @@ class RunConnection:
                 mailbox.append(self._folder.to_pool, *self._unsent)
                 self._unsent, self._beat_at = [], self._now() + BEAT
 
-    def receive(self) -> list[ToAgent]:
-        messages = self._inbox.poll()
-        if messages:
-            self._orphaned_at = self._now() + self._orphan_timeout
+    def is_released(self) -> bool:
+        """Before the agent serves. An allocation that was handed over has its first jobs by then."""
+        self._listen()
+        return Release() in self._unread
+
+    def receive(self) -> list[ToAgent | FromUser]:
+        self._listen()
+        messages: list[ToAgent | FromUser] = [*self._unread]
+        self._unread = []
+        if self._now() >= self._user_due:
+            self._user_due = self._now() + USER_POLL
+            messages += self._from_user.poll()
         if any(message != Beat() for message in messages):
             self.active_at = self._now()
         return messages
+
+    def _listen(self) -> None:
+        for message in self._inbox.poll():
+            self._unread.append(message)
+            self.is_lingering = isinstance(message, Linger)
+            self._orphaned_at = self._now() + (message.seconds if isinstance(message, Linger) else self._orphan_timeout)
 
     @property
     def is_orphaned(self) -> bool:

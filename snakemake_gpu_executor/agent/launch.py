@@ -21,10 +21,11 @@ from snakemake_gpu_executor.protocol.messages import (
     JobShare,
     Kill,
     Launch,
-    Order,
     TaskExited,
     TaskStarted,
     Terminate,
+    ToJob,
+    Warn,
 )
 from snakemake_gpu_executor.schedulers import devices, host_for
 
@@ -55,7 +56,12 @@ class TaskFolder:
 
     def is_winding_up(self) -> bool:
         """Whether the tasks have been told that their time is ending."""
-        return any(not isinstance(order, Kill) for order in mailbox.Reader[Order](self.orders, Order).poll())
+        return any(isinstance(order, Warn | Terminate) for order in mailbox.Reader[ToJob](self.orders, ToJob).poll())
+
+    def running_launch(self) -> str | None:
+        """One whose first task has started, and not ended."""
+        firsts = (path for path in self.path.glob("rank-0-*") if len(mailbox.whole_lines(path)) == 1)
+        return next((path.stem.removeprefix("rank-0-") for path in firsts), None)
 
     def devices(self) -> tuple[Device, ...]:
         starts = (report for reports in self.reports() for report in reports if isinstance(report, TaskStarted))

@@ -19,6 +19,7 @@ from snakemake_gpu_executor.agent.channel import Channel
 # Slurm ends a job with TERM; LSF begins with INT, or with USR2 at the run limit.
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)
 TERM_GRACE = 3.0
+CANNOT_RUN = 127  # as a shell's exit code
 _PR_SET_CHILD_SUBREAPER = 36
 
 

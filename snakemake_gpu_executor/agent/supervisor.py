@@ -9,7 +9,9 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from snakemake_gpu_executor.agent import environment, interpreter, rendezvous
+from msgspec import structs
+
+from snakemake_gpu_executor.agent import environment, interpreter, rendezvous, visitor
 from snakemake_gpu_executor.agent.channel import Channel
 from snakemake_gpu_executor.agent.launch import TaskFolder
 from snakemake_gpu_executor.agent.memory import WATCH_POLL, MemoryGuard
@@ -19,7 +21,17 @@ from snakemake_gpu_executor.agent.usage import Usage
 from snakemake_gpu_executor.model.job import Device
 from snakemake_gpu_executor.protocol import mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.messages import Exited, FromSupervisor, JobShare, Kill, Order, RunJob, Started
+from snakemake_gpu_executor.protocol.messages import (
+    Exec,
+    Exited,
+    FromSupervisor,
+    JobShare,
+    Kill,
+    Order,
+    RunJob,
+    Started,
+    ToJob,
+)
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.host import Host
 
@@ -28,7 +40,7 @@ LOG_TAIL = 1 << 16
 
 class Supervisor:
     def __init__(
-        self, job: RunJob, worker: Channel[FromSupervisor, Order], host: Host, folder: AllocationFolder
+        self, job: RunJob, worker: Channel[FromSupervisor, ToJob], host: Host, folder: AllocationFolder
     ) -> None:
         self._job, self._worker, self._host, self._folder = job, worker, host, folder
         self._layout = job.layout
@@ -63,16 +75,20 @@ class Supervisor:
             self._memory.offer_as_victim(first=job.layout.launched)
             interpreter.run(job.command, job.log, environ)
         try:
-            code = self._tree.wait(pid, self._orders)
+            code = self._tree.wait(pid, lambda: self._orders(environ))
             self._worker.send(self._report(code, time.monotonic() - began, held))
         except Exception:
             traceback.print_exc()
         os._exit(0)  # an orderly exit would tear down all of Snakemake's modules, for nothing
 
-    def _orders(self) -> list[Order]:
+    def _orders(self, environ: dict[str, str]) -> list[Order]:
         orders: list[Order] = []
         if self._tree.wakeup.wait([self._worker], WATCH_POLL if self._memory.is_watching else FENCE_POLL / 2):
-            orders = self._worker.receive()
+            for order in self._worker.receive():
+                if isinstance(order, Exec):
+                    self._let_in(order, environ)
+                else:
+                    orders.append(order)
             if self._worker.closed:
                 orders.append(Kill(self._job.job))
         if self._memory.stops_job():
@@ -81,6 +97,13 @@ class Supervisor:
             mailbox.append(self._tasks.orders, *orders)
         self._usage.sample()
         return orders
+
+    def _let_in(self, order: Exec, environ: dict[str, str]) -> None:
+        """While a job's tasks run, its GPUs are theirs."""
+        if self._tasks and (launch := self._tasks.running_launch()):
+            mailbox.append(self._tasks.orders, structs.replace(order, launch=launch))
+        else:
+            visitor.start(order, self._folder, environ)
 
     def _report(self, code: int, seconds: float, held: tuple[Device, ...]) -> Exited:
         job, tasks, was_ended = self._job, self._tasks, self._tree.ending

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from snakemake_gpu_executor.agent import environment, processes, rendezvous
+from snakemake_gpu_executor.agent import environment, processes, rendezvous, visitor
 from snakemake_gpu_executor.agent.channel import Channel
 from snakemake_gpu_executor.agent.launch import LAUNCH, SHARE, TaskFolder
 from snakemake_gpu_executor.agent.memory import MemoryGuard
@@ -16,6 +16,7 @@ from snakemake_gpu_executor.protocol import codec, mailbox
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import (
+    Exec,
     JobShare,
     Kill,
     Launch,
@@ -23,11 +24,10 @@ from snakemake_gpu_executor.protocol.messages import (
     TaskExited,
     TaskStarted,
     Terminate,
+    ToJob,
     Warn,
 )
 from snakemake_gpu_executor.schedulers import devices, host_for
-
-CANNOT_RUN = 127
 
 
 def main() -> None:
@@ -39,7 +39,7 @@ def main() -> None:
     host, layout = host_for(AgentConfig.read(folder.config)), share.layout
     rank = host.rank(layout)
     part, local_rank = layout.ranks()[rank]
-    tokens = list((devices.visible(os.environ) or []) if part.devices is None else part.devices)[: part.gpus]
+    tokens = on_node = list((devices.visible(os.environ) or []) if part.devices is None else part.devices)[: part.gpus]
     if count := layout.gpus_per_task:
         tokens = tokens[local_rank * count : (local_rank + 1) * count]
     report = tasks.report(launch.name, rank)
@@ -55,15 +55,19 @@ def main() -> None:
         environ |= dict.fromkeys(("TMPDIR", "TMP", "TEMP", "TEMPDIR"), str(scratch.path))
         environment.divide_site_folders(environ, scratch)
     memory = MemoryGuard(host, share.memory, shares_step=False)
-    tree, reader = ProcessTree(folder.fence, host.launchers), mailbox.Reader[Order](tasks.orders, Order)
+    tree, reader = ProcessTree(folder.fence, host.launchers), mailbox.Reader[ToJob](tasks.orders, ToJob)
 
     def orders() -> list[Order]:
         if tree.wakeup.wait([parent], 0.25):
             return [*parent.receive(), *[Kill(share.job)] * parent.closed]
         try:
-            return [order for order in reader.read() if isinstance(order, Warn) or order.launch in (None, launch.name)]
+            ours = [order for order in reader.read() if isinstance(order, Warn) or order.launch in (None, launch.name)]
         except OSError as error:
             return [Kill(share.job)] if isinstance(error, FileNotFoundError) else []  # the job is over
+        for order in (order for order in ours if isinstance(order, Exec) and rank == 0):
+            devices.narrow(beside := dict(environ), on_node)
+            visitor.start(order, folder, beside)
+        return [order for order in ours if not isinstance(order, Exec)]
 
     try:
         # Descriptors stay open, because MPI libraries reach Slurm through one.
@@ -72,7 +76,7 @@ def main() -> None:
         )
     except OSError as error:
         print(f"snakemake-gpu launch: {error}", file=sys.stderr)
-        code = CANNOT_RUN
+        code = processes.CANNOT_RUN
     else:
         code = tree.wait(child.pid, orders)
     if scratch:

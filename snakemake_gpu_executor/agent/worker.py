@@ -16,7 +16,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.messages import FromSupervisor, FromWorker, Order, RunJob, ToWorker
+from snakemake_gpu_executor.protocol.messages import FromSupervisor, FromWorker, Order, RunJob, ToJob, ToWorker
 from snakemake_gpu_executor.schedulers import host_for
 
 
@@ -27,7 +27,7 @@ class Worker:
         self._agent = Channel[FromWorker, ToWorker](os.dup(0), os.dup(1), ToWorker, is_parent=False)
         os.dup2(2, 1)  # whatever an import prints must not reach the agent
         self._wakeup = Wakeup()
-        self._supervisors: dict[str, tuple[int, Channel[Order, FromSupervisor]]] = {}
+        self._supervisors: dict[str, tuple[int, Channel[ToJob, FromSupervisor]]] = {}
 
     def serve(self) -> None:
         processes.adopt_orphans()
@@ -71,11 +71,11 @@ class Worker:
             others = [channel.read_end for _, channel in self._supervisors.values()]
             for descriptor in (ours, self._agent.read_end, self._agent.write_end, *others):
                 os.close(descriptor)
-            Supervisor(order, Channel(theirs, theirs, Order, is_parent=False), self._host, self._folder).run()
+            Supervisor(order, Channel(theirs, theirs, ToJob, is_parent=False), self._host, self._folder).run()
         os.close(theirs)
         self._supervisors[order.job] = pid, Channel(ours, ours, FromSupervisor, is_parent=True)
 
-    def _hear_supervisor(self, job: str, channel: Channel[Order, FromSupervisor]) -> None:
+    def _hear_supervisor(self, job: str, channel: Channel[ToJob, FromSupervisor]) -> None:
         reports: list[FromWorker] = [*channel.receive()]
         has_exited = any(isinstance(report, messages.Exited) for report in reports)
         if has_exited or channel.closed:

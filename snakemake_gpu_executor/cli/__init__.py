@@ -10,6 +10,7 @@ from snakemake_gpu_executor.schedulers.settings import CHOICES
 
 # Everything after these belongs to another program.
 PASS_THROUGH = ("launch", "plan")
+JOB = "a job id, or a rule and wildcards: train lr=0.1"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,11 +30,17 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("--watch", action="store_true", help="keep it up to date until the run ends")
     status.add_argument("--all", action="store_true", help="also list finished jobs and ended allocations")
     logs = add("logs", "Print a job's log.", True)
-    logs.add_argument("job", nargs="+", metavar="JOB", help="a job id, or a rule and wildcards: train lr=0.1")
+    logs.add_argument("job", nargs="+", metavar="JOB", help=JOB)
     logs.add_argument("-f", "--follow", action="store_true", help="keep printing until the job ends")
     report = add("report", "Write an HTML report: a timeline for each GPU, usage by rule, and advice.", True)
     report.add_argument("-o", "--output", type=Path, default=Path("gpu-report.html"), help="default: %(default)s")
-    add("cancel", "Remove the allocations that dead runs left in this directory.", True)
+    cancel = add("cancel", "Stop one job or, without JOB, remove the allocations that earlier runs left here.", True)
+    cancel.add_argument("job", nargs="*", metavar="JOB", help=JOB)
+    resume = add("resume", "Go on with the last run after its Snakemake died, and adopt its jobs.", json=False)
+    resume.add_argument("-d", "--directory", type=Path, default=Path(), help="the workflow's directory")
+    beside = add("exec", "Run CMD beside a running job, on its node and GPUs.", True, json=False)
+    beside.add_argument("job", nargs="+", metavar="JOB", help=JOB)
+    beside.add_argument("rest", nargs="*", metavar="-- CMD")
     add(
         "plan",
         "Show the allocations that would be requested now. Takes Snakemake's arguments; submits nothing.",
@@ -60,6 +67,9 @@ def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     if words[:1] and words[0] in PASS_THROUGH and words[1:2] not in (["-h"], ["--help"]):
         arguments = argparse.Namespace(command=words[0], rest=words[1:])
+    elif words[:1] == ["exec"] and "--" in words:
+        arguments = _parser().parse_args(words[: words.index("--")])
+        arguments.rest = words[words.index("--") :]
     else:
         arguments = _parser().parse_args(words)
     if getattr(arguments, "rest", [])[:1] == ["--"]:

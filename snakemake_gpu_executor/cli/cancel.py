@@ -1,21 +1,67 @@
+import contextlib
+import time
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import PLACED, UNDER_WAY
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.job import CANCELLED
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.messages import CancelJob, Kill
 from snakemake_gpu_executor.runtime import housekeeping
+from snakemake_gpu_executor.runtime.tenure import Taken, Tenure
+
+POLL = 0.5
 
 
 def main(arguments: Namespace) -> int:
-    cancelled, live, lines = [], [], []
+    return _cancel_job(arguments) if arguments.job else _cancel_allocations(arguments)
+
+
+def _cancel_allocations(arguments: Namespace) -> int:
+    cancelled, live, lines, is_foreign = [], [], [], False
     unsettled = (run for run in common.runs(arguments) if not (run.path / housekeeping.SETTLED).exists())
     for record in map(common.read, unsettled):
         name = record.folder.name
-        if record.is_alive():
+        try:
+            if not record.unended():
+                if record.is_alive():
+                    raise Taken
+            elif not record.folder.is_ours:
+                is_foreign = True
+                lines.append(f"Run {name} is another user's, so it was left alone.")
+            else:
+                with contextlib.closing(Tenure.claim(record)):
+                    for allocation in housekeeping.cancel(RunRecord(record.folder)):
+                        cancelled.append({"run": name, "job_id": allocation.job_id, "name": allocation.name})
+                        lines.append(f"Cancelled allocation {allocation.job_id or allocation.name} of run {name}.")
+        except Taken:
             live.append(name)
-            where = f"process {record.header.pid} on {record.header.host}"
+            where = f"process {record.holder.pid} on {record.holder.host}"
             lines.append(f"Run {name} is live, so it was left alone. To cancel it, interrupt Snakemake ({where}).")
-        elif record.unended():
-            for allocation in housekeeping.cancel(record):
-                cancelled.append({"run": name, "job_id": allocation.job_id, "name": allocation.name})
-                lines.append(f"Cancelled allocation {allocation.job_id or allocation.name} of run {name}.")
     common.show(lines or ["No allocation is left."], {"cancelled": cancelled, "live_runs": live}, arguments.json)
-    return 1 if live and not cancelled else 0
+    return 1 if (live or is_foreign) and not cancelled else 0
+
+
+def _cancel_job(arguments: Namespace) -> int:
+    record, job, is_live = common.job_under_way(arguments)
+    run, give_up_at = record.folder, time.monotonic() + housekeeping.CANCEL_PATIENCE
+    mailbox.append(run.control, CancelJob(job.members))  # a resume finds it there too
+    if not is_live and job.state in PLACED:
+        mailbox.append(run.allocation(job.starts[-1].allocation).from_user, Kill(job.key))
+    while job.state in (UNDER_WAY if is_live else PLACED):
+        if time.monotonic() > give_up_at:
+            raise GpuError(
+                f"Job {job.jobid}, {job.label}, has not stopped yet. `snakemake-gpu status` shows when it has."
+            )
+        time.sleep(POLL)
+        record = RunRecord(run)
+        if not is_live:
+            common.catch_up(record)
+        job = record.latest.get(job.members[0]) or record.jobs[job.key]
+    if job.state == "succeeded":
+        raise GpuError(f"Job {job.jobid}, {job.label}, succeeded before it could be stopped.")
+    data = {"run": run.name, "jobid": job.jobid, "rule": job.rule, "wildcards": job.wildcards}
+    common.show([f"Job {job.jobid}, {job.label}, has failed: {CANCELLED}."], data, arguments.json)
+    return 0

@@ -1,5 +1,6 @@
 """Finding a run, and printing: with Rich on a terminal, as plain text in a pipe."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -7,15 +8,21 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import UNDER_WAY, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
+from snakemake_gpu_executor.protocol import invocation, visibility
 from snakemake_gpu_executor.protocol.folders import RunFolder, runs_in
+from snakemake_gpu_executor.runtime import housekeeping, tenure
+from snakemake_gpu_executor.runtime.aftermath import Aftermath
+from snakemake_gpu_executor.runtime.jobs import last_lines
 
 STYLES = {"running": "green", "succeeded": "green", "pending": "yellow", "waiting": "yellow", "failed": "red"}
 
@@ -26,7 +33,7 @@ def runs(arguments: Namespace) -> list[RunFolder]:
     if not found:
         raise GpuError(
             f"No run of `snakemake --executor gpu` is recorded in {arguments.directory.absolute()}. "
-            "Go to the workflow's directory, or name it with --directory."
+            "Go to the workflow's directory, or name it with --directory. Another user's runs are closed to you."
         )
     if matching := [run for run in found if run.name.startswith(arguments.run or "")]:
         return matching
@@ -38,6 +45,63 @@ def read(run: RunFolder) -> RunRecord:
     if record.left_out:
         _warn_once(record.left_out)
     return record
+
+
+def find_job(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
+    """The latest attempt, in the latest run that has such a job."""
+    name, *pairs = arguments.job
+    for run in reversed(runs(arguments)):
+        record = read(run)
+        matches = {
+            job.members or job.jobid: job
+            for job in record.jobs.values()
+            if name in (job.jobid, job.rule) and all(_has_wildcard(job, pair) for pair in pairs)
+        }
+        if len(matches) > 1:
+            some = "; ".join(f"{job.jobid}: {job.label}" for job in list(matches.values())[:10])
+            raise GpuError(f"{len(matches)} jobs match. Add wildcards as name=value, or give a job id. {some}")
+        if matches:
+            return record, matches.popitem()[1]
+    raise GpuError(f"No job matches {' '.join(arguments.job)}. `snakemake-gpu status --all` lists them.")
+
+
+def _has_wildcard(job: JobRecord, word: str) -> bool:
+    return any(word in (value, f"{name}={value}") for name, value in job.wildcards.items())
+
+
+def job_under_way(arguments: Namespace) -> tuple[RunRecord, JobRecord, bool]:
+    """One to act on, and whether its run is live."""
+    record, job = find_job(arguments)
+    tenure.check_owner(record.folder)
+    if not (is_live := record.is_alive()):
+        catch_up(record)
+    if job.state not in UNDER_WAY or record.finished:
+        raise GpuError(
+            f"Job {job.jobid}, {job.label}, neither runs nor waits. `snakemake-gpu status` lists those that do."
+        )
+    if not invocation.read(record.folder):
+        raise GpuError(
+            f"Run {record.folder.name} was started by another release, which takes no orders for single jobs."
+        )
+    return record, job, is_live
+
+
+def catch_up(record: RunRecord) -> list[int]:
+    """Adds what has happened since the run stopped writing its journal. Returns the allocations that are left."""
+    left = [allocation.number for allocation in housekeeping.survivors(record)]
+    Aftermath(record).catch_up(left)
+    return left
+
+
+def last_line(record: RunRecord, job: JobRecord) -> str:
+    """Of whichever of its logs was written last. A progress bar's last state counts as a line."""
+    logs = [record.folder.path / job.starts[-1].log, *(record.folder.workdir / log for log in job.rule_logs)]
+    stamps = visibility.stamps(map(str, logs))
+    for path in sorted(stamps, key=lambda path: (stamps[path], path != str(logs[0])), reverse=True):
+        with contextlib.suppress(OSError):
+            if lines := [line for line in last_lines(Path(path)) if line.strip()]:
+                return lines[-1].strip()
+    return ""
 
 
 @functools.cache

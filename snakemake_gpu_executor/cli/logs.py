@@ -11,12 +11,12 @@ from typing import IO, NamedTuple
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.journal import archive
-from snakemake_gpu_executor.journal.reader import JobRecord, RunRecord
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import UNDER_WAY, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
 
 POLL = 0.5
-UNDER_WAY = ("waiting", "starting", "running")
 
 
 class Piece(NamedTuple):
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
 
 def main(arguments: Namespace) -> int:
-    record, job = _find(arguments)
+    record, job = common.find_job(arguments)
     if not job.starts and not (arguments.follow and job.state == "waiting"):
         raise GpuError(f"Job {job.jobid}, {job.label}, has no log: it is {job.state}. {job.cause}".strip())
     shown = ""
@@ -39,28 +39,6 @@ def main(arguments: Namespace) -> int:
                 shown = log
         sys.stdout.flush()
     return 0
-
-
-def _find(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
-    """The latest attempt, in the latest run that has such a job."""
-    name, *pairs = arguments.job
-    for run in reversed(common.runs(arguments)):
-        record = common.read(run)
-        matches = {
-            job.jobid: job
-            for job in record.jobs.values()
-            if name in (job.jobid, job.rule) and all(_has_wildcard(job, pair) for pair in pairs)
-        }
-        if len(matches) > 1:
-            some = "; ".join(f"{job.jobid}: {job.label}" for job in list(matches.values())[:10])
-            raise GpuError(f"{len(matches)} jobs match. Add wildcards as name=value, or give a job id. {some}")
-        if matches:
-            return record, matches.popitem()[1]
-    raise GpuError(f"No job matches {' '.join(arguments.job)}. `snakemake-gpu status --all` lists them.")
-
-
-def _has_wildcard(job: JobRecord, word: str) -> bool:
-    return any(word in (value, f"{name}={value}") for name, value in job.wildcards.items())
 
 
 class _Growing:
@@ -100,4 +78,4 @@ def _news(record: RunRecord, job: JobRecord, follow: bool) -> Iterator[tuple[Pie
             return
         time.sleep(POLL)
         record = RunRecord(record.folder)
-        job = record.jobs[job.key]
+        job = record.jobs.get(job.key) or record.latest.get(job.members[0], job)  # a resume hands it over anew

@@ -7,14 +7,17 @@ from rich.live import Live
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
-from snakemake_gpu_executor.journal.reader import JobRecord, RunRecord
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import PLACED, UNDER_WAY, JobRecord
 from snakemake_gpu_executor.model.layout import describe_devices
-from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.model.units import format_duration, format_moment, plural
+from snakemake_gpu_executor.protocol import invocation
 from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.runtime import housekeeping
 
 REFRESH = 2.0
 MOST_ROWS = 40
+LINE_WIDTH = 100
 
 
 def main(arguments: Namespace) -> int:
@@ -38,8 +41,9 @@ def main(arguments: Namespace) -> int:
 def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Block]]:
     record = common.read(run)
     state, now = common.condition(record)
-    # A dead run's journal has stopped, so the scheduler is asked what is left.
-    orphans = [a.number for a in housekeeping.survivors(record)] if state != "live" else []
+    orphans = common.catch_up(record) if state != "live" else []
+    if state == "dead":
+        now = time.time() if orphans else max(now, record.last_seen)
     allocations: list[dict[str, Any]] = []
     for a in record.allocations.values():
         is_gone = state != "live" and a.number not in orphans
@@ -47,19 +51,39 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
             {
                 "allocation": a.number,
                 "job_id": a.job_id,
-                "state": "ended" if is_gone else "orphaned" if a.number in orphans else a.state,
+                "state": "ended" if is_gone else "orphaned" if a.number in orphans and not a.lingers_until else a.state,
                 "request": a.description,
                 "nodes": a.nodes,
                 "seconds_left": max(a.expires - time.time(), 0) if a.expires and not (is_gone or a.ended) else None,
                 "reason": a.reason,
+                "lingers_until": None if is_gone else a.lingers_until,
             }
         )
     why = _why_jobs_wait(record)
-    jobs = [_job(job, state, now, why) for job in record.jobs.values()]
-    data = {"run": run.name, "state": state, "allocations": allocations, "jobs": jobs, "totals": record.totals(now)}
+    is_known = state == "live" or (state == "dead" and invocation.read(run) is not None)
+    jobs = [_job(record, job, state, is_known, now, why) for job in record.jobs.values()]
+    end = _end(record) if state == "live" else None
+    data = {
+        "run": run.name,
+        "state": state,
+        "allocations": allocations,
+        "jobs": jobs,
+        "totals": record.totals(now),
+        "end": end,
+    }
 
     blocks: list[Block] = [f"Run {run.name} ({record.header.backend}) is {state}.", *record.summary(now)]
-    if orphans:
+    if end:
+        soonest, latest = (format_duration(end[bound] - now) for bound in ("earliest", "latest"))
+        later = " Further jobs are not known yet, or too far ahead, so it may end later." * end["is_partial"]
+        blocks.append(f"Estimated end: in {soonest} to {latest}, by {format_moment(end['latest'])}.{later}")
+    if state == "dead":
+        running = sum(job["state"] in PLACED for job in jobs)
+        left = f"{plural(len(orphans), 'allocation')} left" + f", with {plural(running, 'job')} running" * is_known
+        blocks.append(f"It has {left}. {housekeeping.ways_on(record)}")
+    elif until := max((a["lingers_until"] or 0 for a in allocations), default=0):
+        blocks.append(f"It holds allocations until {format_moment(until)}. `snakemake-gpu cancel` gives them back.")
+    elif orphans:
         blocks.append("It left allocations behind. `snakemake-gpu cancel` removes them.")
     everything = everything or (state != "live" and len(jobs) <= MOST_ROWS)
     listed = [job for job in jobs if everything or job["state"] not in ("succeeded", "withdrawn")]
@@ -78,7 +102,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
             ],
         ),
         Table(
-            ("job", "rule", "state", "allocation", "where", "time", "why"),
+            ("job", "rule", "state", "allocation", "where", "time", "why, or last log line"),
             [
                 (
                     j["jobid"],
@@ -87,7 +111,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
                     j["allocation"] and record.shown_id(j["allocation"]),
                     j["where"],
                     format_duration(j["seconds"]),
-                    j["why"],
+                    j["why"] or (j["last_line"] or "")[:LINE_WIDTH],
                 )
                 for j in shown
             ],
@@ -98,10 +122,21 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
     return data, blocks
 
 
-def _job(job: JobRecord, run_state: str, now: float, why_waiting: str) -> dict[str, Any]:
+def _end(record: RunRecord) -> dict[str, Any] | None:
+    if not (forecast := record.forecast):
+        return None
+    earliest, latest = (max(bound, time.time()) for bound in (forecast.earliest, forecast.latest))
+    return {"earliest": earliest, "latest": latest, "is_partial": forecast.is_partial}
+
+
+def _job(
+    record: RunRecord, job: JobRecord, run_state: str, is_known: bool, now: float, why_waiting: str
+) -> dict[str, Any]:
     state, start = job.state, job.starts[-1] if job.starts and job.state != "waiting" else None
     why = why_waiting if state == "waiting" else job.cause
-    if run_state != "live" and state in ("waiting", "starting", "running"):
+    if run_state != "live" and state == "waiting" and job.starts and job.starts[-1].began:
+        state, why = "interrupted", job.cause
+    elif run_state != "live" and state in UNDER_WAY and not (is_known and state in PLACED):
         state, why = ("not started" if state == "waiting" else "unknown"), "the run ended first"
     return {
         "jobid": job.jobid,
@@ -116,6 +151,7 @@ def _job(job: JobRecord, run_state: str, now: float, why_waiting: str) -> dict[s
         "where": start and describe_devices(start.devices, start.nodes),
         "seconds": start.seconds(now) if start else now - job.queued,
         "why": why,
+        "last_line": common.last_line(record, job) if state == "running" else None,
     }
 
 

@@ -1,9 +1,12 @@
 """What we read or change of a running Snakemake beyond the plugin interface. `needs` checks each name."""
 
+import os
 import pkgutil
 import sys
 import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from snakemake import cli, io
@@ -21,12 +24,25 @@ def parse_arguments(words: list[str]) -> tuple[Any, Any]:
 
 def arguments_in_force() -> dict[str, Any]:
     """Snakemake hands an executor only its own settings. The others are with the function that started the run."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "args_to_api")
-    return next((dict(vars(frame.f_locals[frame.f_code.co_varnames[0]])) for frame in frames), {})
+    return next((dict(vars(frame.f_locals[frame.f_code.co_varnames[0]])) for frame in _frames("args_to_api")), {})
 
 
-def run_command_line(parser: Any, arguments: Any) -> None:
-    cli.args_to_api(arguments, parser)
+def command_line() -> tuple[tuple[str, ...] | None, str]:
+    """Snakemake's arguments, unless a program drives its API, and the directory that they are meant for."""
+    given = (frame.f_locals.get("argv") for frame in _frames("main"))
+    words = next((tuple(sys.argv[1:] if argv is None else argv) for argv in given), None)
+    apis = (frame.f_locals.get("workflow_api") for frame in _frames("args_to_api"))
+    changed_from = (getattr(getattr(api, "_workdir_handler", None), "olddir", None) for api in apis)
+    return words, str(next(changed_from, None) or "")
+
+
+def _frames(function: str) -> Iterator[FrameType]:
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame for frame in stack if frame.f_code.co_name == function and frame.f_globals is vars(cli))
+
+
+def run_command_line(parser: Any, arguments: Any) -> bool:
+    return bool(cli.args_to_api(arguments, parser))
 
 
 def read_config(path: Path) -> Any:
@@ -56,6 +72,37 @@ def take_back(workflow: Any, job: Any, as_failed: bool) -> None:
         scheduler._open_jobs.release()
 
 
+class _KeepGoing:
+    """In place of the scheduler's flag: true for as long as only jobs have failed that the user has cancelled."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self.excused = scheduler, set[Any]()
+
+    def __bool__(self) -> bool:
+        return bool(self._scheduler.failed <= self.excused)
+
+
+def excuse(workflow: Any, job: Any) -> None:
+    """Its failure is not to stop other jobs, even without --keep-going."""
+    scheduler = workflow.scheduler
+    with scheduler._lock:
+        if not isinstance(scheduler.keepgoing, _KeepGoing) and not scheduler.keepgoing:
+            scheduler.keepgoing = _KeepGoing(scheduler)
+        if isinstance(scheduler.keepgoing, _KeepGoing):
+            scheduler.keepgoing.excused.add(job)
+
+
+def on_conclusion(workflow: Any, note: Callable[[Any], None]) -> None:
+    """Calls `note` with each job, local ones too, once its metadata is written and before any job can follow it."""
+    finish = workflow.dag.finish
+
+    async def noting(job: Any, *arguments: object, **options: object) -> object:
+        note(job)
+        return await finish(job, *arguments, **options)
+
+    workflow.dag.finish = noting
+
+
 def abort(workflow: Any, error: Exception) -> None:
     workflow.scheduler.executor_error_callback(error)
 
@@ -80,9 +127,34 @@ def own_params(job: Any) -> Any:
     return job.non_derived_params if hasattr(type(job), "non_derived_params") else job.params
 
 
-def written_as(rule: Any) -> list[Any]:
-    """The rule's code, software, params and resources, as the Snakefile gives them."""
+def lasting_name(path: Any) -> str:
+    """The same in another process, which the copy of a source file or of something in storage is not."""
+    if getattr(path, "is_storage", False):
+        return str(path.storage_object.query)
+    return str(io.get_flag_value(path, "sourcecache_entry") or path)
+
+
+def watched_file(path: Any) -> str | None:
+    """The file by whose time Snakemake would tell that the input has changed."""
+    if not is_plain_file(path) or io.is_flagged(path, "ancient") or lasting_name(path) != path:
+        return None
+    return os.path.join(path, ".snakemake_timestamp") if os.path.isdir(path) else str(path)
+
+
+def code_of(rule: Any) -> list[Any]:
+    """The rule's code and software, as the Snakefile gives them."""
     text = rule_text.script(rule) or rule.script or rule.notebook
-    software = (rule.wrapper, rule.conda_env, rule.container_img)
+    return [
+        rule.shellcmd,
+        getattr(rule, "run_func_src", rule.run_func),
+        text,
+        rule.wrapper,
+        rule.conda_env,
+        rule.container_img,
+    ]
+
+
+def written_as(rule: Any) -> list[Any]:
+    """With its params, and the resources that set its pace."""
     resources = {name: given for name, given in declarations.as_written(rule).items() if name in PACE_RESOURCES}
-    return [rule.shellcmd, getattr(rule, "run_func_src", rule.run_func), text, *software, list(rule.params), resources]
+    return [*code_of(rule), list(rule.params), resources]

@@ -13,6 +13,7 @@ from snakemake_interface_executor_plugins.scheduler import JobSchedulerExecutorI
 from snakemake_gpu_executor.model.errors import GpuError
 
 OLDEST, NEWEST = "8.20", "9.27"  # that the tests have run on
+_FIX = f"Upgrade snakemake-executor-plugin-gpu, or use a Snakemake from {OLDEST} to {NEWEST}."
 _SCHEDULER, _FLAGS = "scheduler", "command line"
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
@@ -31,7 +32,8 @@ _ESSENTIAL = {
     _FLAGS: "--snakefile --resources --directory --mode --allowed-rules --attempt --unneeded-temp-files "
     "--local-groupid --cores --set-threads --force-use-threads --scheduler --max-jobs-per-timespan --target-jobs",
     "snakemake.cli": "main parse_args args_to_api",
-    "snakemake.io": "is_flagged",
+    "snakemake.io": "is_flagged get_flag_value",
+    "snakemake.dag:DAG": "finish",
     "snakemake.jobs:Job": "wildcards_dict restart_times priority container_img_url reset_params_and_resources",
     "snakemake.jobs:GroupJob": "restart_times priority",
     "snakemake.rules:Rule": "resources ruleinfo workflow restart_times expand_resources apply_input_function "
@@ -40,6 +42,14 @@ _ESSENTIAL = {
     "snakemake.shell": "shell",
     "snakemake.sourcecache:LocalSourceFile": "join get_path_or_uri",
     "snakemake.workflow:Workflow": "config global_resources nodes overwrite_workdir",
+}
+_FOR_RESUMING = {
+    _SCHEDULER: "schedule job_selector update_available_resources resources workflow",
+    "snakemake.dag:DAG": "init update_needrun _update_group_components sanitize_local_storage_copies ready_jobs "
+    "register_running forcefiles omitforce _finished _group",
+    "snakemake.jobs:Job": "check_protected_output is_norun",
+    "snakemake.jobs:GroupJob": "merge finalize",
+    "snakemake.workflow:Workflow": "_onstart",
 }
 _FOR_EXTRAS = {
     Extra.LOOK_AHEAD: {
@@ -64,13 +74,24 @@ class Support:
 
 def check() -> Support:
     """Raises if no run is possible."""
-    this = f"Snakemake {importlib.metadata.version('snakemake')}"
-    fix = f"Upgrade snakemake-executor-plugin-gpu, or use a Snakemake from {OLDEST} to {NEWEST}."
-    if missing := _missing(_ESSENTIAL):
-        raise GpuError(f"--executor gpu cannot work with {this}, which lacks {', '.join(missing)}. Nothing ran. {fix}")
+    _require(_ESSENTIAL, "--executor gpu")
     gaps = {extra: missing for extra, names in _FOR_EXTRAS.items() if (missing := _missing(names))}
     names, effects = ", ".join(name for gap in gaps.values() for name in gap), "; ".join(e.value for e in gaps)
-    return Support(frozenset(gaps), f"{this} lacks {names}. The run goes on, but {effects}. {fix}" * bool(gaps))
+    return Support(frozenset(gaps), f"{_this()} lacks {names}. The run goes on, but {effects}. {_FIX}" * bool(gaps))
+
+
+def check_resuming() -> None:
+    pkgutil.resolve_name("snakemake.api")  # which defines the scheduler
+    _require(_FOR_RESUMING, "resume")
+
+
+def _require(needs: dict[str, str], what: str) -> None:
+    if missing := _missing(needs):
+        raise GpuError(f"{what} cannot work with {_this()}, which lacks {', '.join(missing)}. Nothing ran. {_FIX}")
+
+
+def _this() -> str:
+    return f"Snakemake {importlib.metadata.version('snakemake')}"
 
 
 def _missing(needs: dict[str, str]) -> list[str]:

@@ -1,11 +1,13 @@
 """The journal's events. docs/formats.md describes the format, which every later release must read."""
 
+import math
 import time
 from typing import Literal
 
 import msgspec
 
-from snakemake_gpu_executor.model.job import Device, Outcome
+from snakemake_gpu_executor.model.job import Device, Outcome, Result
+from snakemake_gpu_executor.model.scheduling import Grant
 
 FORMAT = 1
 
@@ -22,6 +24,15 @@ class Run(Base, frozen=True):
     process_started: float
     keep_logs: object  # a truth value, which the first release stored as a program gave it
     format: int = FORMAT
+
+
+class Resumed(Base, frozen=True):
+    """Another Snakemake goes on with the run. Jobs that waited are handed over anew."""
+
+    session: int
+    host: str
+    pid: int
+    process_started: float
 
 
 class Requested(Base, frozen=True):
@@ -63,6 +74,16 @@ class Released(Base, frozen=True):
     reason: str
 
 
+class Lingering(Base, frozen=True):
+    allocation: int
+    until: float
+
+
+class HandedOver(Base, frozen=True, tag="handed_over"):
+    allocation: int
+    run: str
+
+
 class Ended(Base, frozen=True):
     allocation: int
     reason: str
@@ -88,6 +109,8 @@ class Job(Base, frozen=True):
     runtime: float | None
     gpus_alone: int | None = None  # what an allocation of its own would be billed for
     rule_logs: tuple[str, ...] = ()  # the files under `log:`, relative to the working directory
+    members: tuple[str, ...] = ()  # a digest of the rule and wildcards of each, which any Snakemake finds again
+    signature: str = ""  # of their code, params and files
 
 
 class Placed(Base, frozen=True):
@@ -116,6 +139,18 @@ class Done(Base, frozen=True):
     usage: dict[str, int | float]
 
 
+class Concluded(Base, frozen=True):
+    """Snakemake has checked the outputs and written their metadata. It does that for local jobs too."""
+
+    members: tuple[str, ...]
+
+
+class Forecast(Base, frozen=True):
+    earliest: float
+    latest: float
+    is_partial: bool
+
+
 class Holdup(Base, frozen=True):
     text: str  # why jobs wait
 
@@ -128,6 +163,19 @@ class Finished(Base, frozen=True):
     pass
 
 
-OfAllocation = Submitted | Pending | Granted | Released | Ended | Cancelled
+OfAllocation = Submitted | Pending | Granted | Released | Lingering | HandedOver | Ended | Cancelled
 OfJob = Placed | Running | Done
-Event = Run | Requested | OfAllocation | Queue | Job | OfJob | Holdup | RoundTrip | Finished
+OfRun = Run | Resumed | Queue | Forecast | Holdup | RoundTrip | Finished
+Event = OfRun | Requested | OfAllocation | Job | OfJob | Concluded
+
+
+def finite(number: float) -> float | None:
+    return None if math.isinf(number) else number
+
+
+def granted(allocation: int, grant: Grant) -> Granted:
+    return Granted(allocation, grant.job_id, {n.name: n.size.gpus for n in grant.nodes}, finite(grant.seconds_left))
+
+
+def done(job: str, state: JobState, result: Result) -> Done:
+    return Done(job, state, result.outcome, result.cause, result.seconds, result.devices, result.usage)

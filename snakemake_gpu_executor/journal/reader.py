@@ -1,113 +1,20 @@
 """A run as its journal tells it: while it lasts, after it ended, or after a crash."""
 
-import math
+import functools
 import socket
 import time
-from dataclasses import dataclass, field
-from typing import Any, assert_never
+from typing import Any
 
 import psutil
+from msgspec import structs
 
 from snakemake_gpu_executor.journal import events
-from snakemake_gpu_executor.model.job import Device, label
+from snakemake_gpu_executor.journal.records import AllocationRecord, JobRecord
 from snakemake_gpu_executor.model.units import plural
-from snakemake_gpu_executor.protocol import codec, mailbox, visibility
+from snakemake_gpu_executor.protocol import claims, codec, mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import RunFolder
 
 PULSE = 2.0  # how often a live run adds to its pulse file
-
-
-@dataclass
-class AllocationRecord:
-    number: int
-    name: str
-    description: str
-    gpus: int
-    cluster: str | None
-    requested: float
-    job_id: str | None = None
-    reason: str = ""  # why it is pending, or why it ended
-    nodes: dict[str, int] = field(default_factory=dict)  # with the GPUs granted on each
-    started: float | None = None
-    expires: float | None = None
-    released: float | None = None
-    ended: float | None = None
-    is_faulty: bool = False
-
-    @property
-    def state(self) -> str:
-        stages = (("ended", self.ended), ("ending", self.released), ("running", self.started))
-        return next((name for name, at in stages if at is not None), "pending")
-
-    def held_until(self, now: float) -> float:
-        return self.released or self.ended or now
-
-    def apply(self, event: events.OfAllocation, at: float) -> None:
-        match event:
-            case events.Submitted():
-                self.job_id = event.job_id
-            case events.Pending():
-                self.reason = event.reason
-            case events.Granted():
-                self.job_id, self.nodes, self.reason = event.job_id, event.nodes, ""
-                self.started, self.expires = at, event.seconds_left and at + event.seconds_left
-            case events.Released():
-                self.released, self.reason = self.released or at, event.reason
-            case events.Ended() | events.Cancelled():
-                self.ended, self.reason = at, event.reason or self.reason
-                self.is_faulty |= bool(event.reason)
-            case _:
-                assert_never(event)
-
-
-@dataclass
-class Start:
-    """One time that a job was placed."""
-
-    allocation: int
-    nodes: list[str]
-    log: str
-    placed: float
-    began: float | None = None
-    ended: float | None = None
-    step: str = ""
-    devices: tuple[Device, ...] = ()
-    outcome: str | None = None
-    cause: str = ""
-    usage: dict[str, float] = field(default_factory=dict)
-
-    def seconds(self, now: float) -> float:
-        return 0.0 if self.began is None else (self.ended or now) - self.began
-
-
-class JobRecord:
-    def __init__(self, event: events.Job) -> None:
-        self.key, self.jobid, self.attempt, self.queued = event.job, event.jobid, event.attempt, event.time
-        self.rule, self.wildcards, self.label = event.rule, event.wildcards, label(event.rule, event.wildcards)
-        self.gpus, self.mem_mb, self.runtime = event.gpus, event.mem_mb, event.runtime
-        self.gpus_alone = math.ceil(event.gpus) if event.gpus_alone is None else event.gpus_alone
-        self.rule_logs = event.rule_logs
-        self.state = "waiting"  # or starting, running, succeeded, failed, rejected, withdrawn
-        self.cause = ""
-        self.starts: list[Start] = []
-
-    def apply(self, event: events.OfJob) -> None:
-        match event:
-            case events.Placed():
-                self.state = "starting"
-                self.starts.append(Start(event.allocation, event.nodes, event.log, event.time))
-            case events.Running():
-                self.state, start = "running", self.starts[-1]
-                start.began, start.step, start.devices = event.time, event.step, event.devices
-            case events.Done():
-                self.state, self.cause = event.state, event.cause
-                if self.starts and (start := self.starts[-1]).ended is None:
-                    start.outcome, start.cause, start.usage = event.outcome, event.cause, event.usage
-                    start.devices = event.devices or start.devices
-                    # The node's own measure is better than two polls here.
-                    start.ended = start.began + event.seconds if start.began and event.seconds else event.time
-            case _:
-                assert_never(event)
 
 
 class RunRecord:
@@ -116,6 +23,12 @@ class RunRecord:
         self.header = events.Run("", False, "", 0, 0, False)  # until the journal's first line is written
         self.allocations: dict[int, AllocationRecord] = {}
         self.jobs: dict[str, JobRecord] = {}
+        self.session = 1
+        # By member. Each job is in `latest` from its handing over, and in `begun` from its start, to its conclusion.
+        self.latest: dict[str, JobRecord] = {}
+        self.begun: set[str] = set()
+        self.concluded: set[str] = set()
+        self.forecast: events.Forecast | None = None
         self.holdups: list[events.Holdup] = []
         self.round_trips: list[float] = []
         self.queues: list[events.Queue] = []
@@ -126,7 +39,7 @@ class RunRecord:
             if not self.header.backend:
                 codec.check_format(line, events.FORMAT, folder.journal)
             try:
-                self._apply(codec.decode(line, events.Event, folder.journal))
+                self.apply(codec.decode(line, events.Event, folder.journal))
             except codec.NewerRecord as error:
                 self.left_out = f"{error} Until then, such records are left out."
 
@@ -134,14 +47,23 @@ class RunRecord:
         """As the scheduler shows the allocation, where there is one."""
         return str(number) if self.header.embedded else self.allocations[number].job_id
 
+    @functools.cached_property
+    def holder(self) -> claims.Claim:
+        """The last process to act for the run."""
+        header = self.header
+        return claims.latest(self.folder) or claims.Claim(1, header.host, header.pid, header.process_started)
+
     def is_alive(self) -> bool:
+        return not self.finished and self.is_held()
+
+    def is_held(self) -> bool:
         """On another host this takes a few seconds: only a pulse that advances is proof."""
-        if self.finished or not self.header.backend:
+        if not self.header.backend or (self.finished and self.holder.session == self.session):
             return False
-        if self.header.host == socket.gethostname():
+        if self.holder.host == socket.gethostname():
             try:
-                process = psutil.Process(self.header.pid)
-                is_same = abs(process.create_time() - self.header.process_started) < 2
+                process = psutil.Process(self.holder.pid)
+                is_same = abs(process.create_time() - self.holder.process_started) < 2
                 return is_same and process.status() != psutil.STATUS_ZOMBIE
             except psutil.Error:
                 return False
@@ -151,15 +73,22 @@ class RunRecord:
         return self._pulse() != before
 
     def died_at(self) -> float:
-        return max(self.last_seen, self.folder.pulse.stat().st_mtime if self.folder.pulse.exists() else 0)
+        pulse = self.folder.pulse_of(self.session)
+        return max(self.last_seen, pulse.stat().st_mtime if pulse.exists() else 0)
 
     def _pulse(self) -> int:
-        visibility.forget_attributes(self.folder.pulse)
-        with self.folder.pulse.open("rb") as file:
+        visibility.forget_attributes(pulse := self.folder.pulse_of(self.holder.session))
+        with pulse.open("rb") as file:
             return file.seek(0, 2)
 
     def unended(self) -> list[AllocationRecord]:
         return [allocation for allocation in self.allocations.values() if allocation.ended is None]
+
+    def lingering(self) -> list[AllocationRecord]:
+        return [a for a in self.unended() if self.finished and (a.lingers_until or 0) > time.time()]
+
+    def gpu_seconds_lingered(self, now: float) -> float:
+        return sum(sum(a.nodes.values()) * a.lingered(now) for a in self.allocations.values())
 
     def totals(self, now: float) -> dict[str, Any]:
         started = [a for a in self.allocations.values() if a.started is not None]
@@ -179,21 +108,34 @@ class RunRecord:
         held, used = totals["gpu_hours_held"], totals["gpu_hours_used"]
         counts = ", ".join(f"{count} {state}" for state, count in totals["jobs"].items()) or "none"
         share = f" ({used / held:.0%})" if held else ""
+        lingered = self.gpu_seconds_lingered(now)
+        idle = f" Of those held, {lingered / 3600:.3f} lingered after the run." * (lingered > 1)
         return [
             f"Jobs: {counts}, in {plural(totals['allocations'], 'allocation')}.",
-            f"GPU-hours: {held:.3f} held, {used:.3f} used{share}.",
+            f"GPU-hours: {held:.3f} held, {used:.3f} used{share}.{idle}",
         ]
 
-    def _apply(self, event: events.Event) -> None:
-        if not isinstance(event, events.Cancelled):
+    def apply(self, event: events.Event) -> None:
+        if not isinstance(event, events.Cancelled | events.HandedOver):
             self.last_seen = event.time
         match event:
             case events.Run():
                 self.header = event
             case events.Requested(number, name, description, gpus, cluster):
                 self.allocations[number] = AllocationRecord(number, name, description, gpus, cluster, event.time)
+            case events.Resumed():
+                self._resume(event)
             case events.Job():
-                self.jobs[event.job] = JobRecord(event)
+                job = self.jobs.setdefault(event.job, JobRecord(event))
+                job.jobid = event.jobid  # an adopted one may have another
+                self.latest |= dict.fromkeys(event.members, job)
+            case events.Concluded(members):
+                self.begun.difference_update(members)
+                self.concluded.update(members)
+                for member in members:
+                    self.latest.pop(member, None)
+            case events.Forecast():
+                self.forecast = event
             case events.Queue():
                 self.queues.append(event)
             case events.Holdup():
@@ -204,6 +146,18 @@ class RunRecord:
                 self.finished = event.time
             case events.Placed() | events.Running() | events.Done():
                 self.jobs[event.job].apply(event)
+                self.begun.update(self.jobs[event.job].members * isinstance(event, events.Placed))
             case _:
-                at = self.died_at() if isinstance(event, events.Cancelled) else event.time
-                self.allocations[event.allocation].apply(event, at)
+                allocation = self.allocations[event.allocation]
+                is_late = isinstance(event, events.Cancelled) and not allocation.lingers_until
+                allocation.apply(event, self.died_at() if is_late else event.time)
+
+    def _resume(self, event: events.Resumed) -> None:
+        self.session, self.forecast = event.session, None
+        self.header = structs.replace(self.header, host=event.host)
+        for job in [job for job in self.jobs.values() if job.state in ("waiting", "withdrawn")]:
+            job.state = "withdrawn"
+            if not job.starts:
+                del self.jobs[job.key]
+        for allocation in self.allocations.values():
+            allocation.lingers_since = allocation.lingers_until = None

@@ -1,3 +1,4 @@
+import threading
 from pathlib import Path
 
 from snakemake_gpu_executor.journal.events import Event
@@ -5,16 +6,19 @@ from snakemake_gpu_executor.protocol import mailbox
 
 
 class Journal:
-    """Collects events and writes them in batches."""
+    """Collects events and writes them in batches, from any thread."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._unwritten: list[Event] = []
+        self._lock = threading.Lock()
 
     def add(self, event: Event) -> None:
-        self._unwritten.append(event)
+        with self._lock:
+            self._unwritten.append(event)
 
     def flush(self) -> None:
-        if self._unwritten:
-            mailbox.append(self._path, *self._unwritten)
-            self._unwritten.clear()
+        with self._lock:
+            if self._unwritten:
+                mailbox.append(self._path, *self._unwritten)
+                self._unwritten.clear()

@@ -55,6 +55,7 @@ class Allocation:
     placements: int = 0
     has_run_a_job: bool = False
     draining: bool = False
+    is_spare: bool = False  # only --gpu-linger keeps it
     fault: str | None = None  # why it is ending against our will
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from snakemake_gpu_executor.model.units import printable
 Rank = tuple[float, bool, float, int]
 Device = tuple[str, str]  # a node, and the id under which it knows the GPU
 Run = tuple[float, float | None]  # how long a job took, and the runtime that it declared
+CANCELLED = "it was cancelled with `snakemake-gpu cancel`"
 NOWHERE = NodeSet(SubmitOptions(), None, Size(), frozenset(), 0), Shape((Size(),))
 
 
@@ -86,7 +87,7 @@ class Fingerprint(NamedTuple):
 class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """One attempt at a Snakemake job or group."""
 
-    key: str  # Snakemake's job id, a dot and the attempt
+    key: str  # Snakemake's job id and the attempt, and after a resume the session, with dots between
     kind: Kind
     request: Request
     members: tuple[int, ...] = ()  # its vertices in the DAG
@@ -96,10 +97,11 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     attempt: int = 1
     wildcards: dict[str, str] = msgspec.field(default_factory=dict)
     fingerprint: Fingerprint | None = None
+    new_jobid: str = ""  # an adopted job keeps its key
 
     @property
     def jobid(self) -> str:
-        return self.key.partition(".")[0]
+        return self.new_jobid or self.key.partition(".")[0]
 
     @property
     def label(self) -> str:
@@ -119,6 +121,7 @@ class Job:
     share: Share | None = None
     starts: int = 0
     interruptions: int = 0
+    is_cancelled: bool = False
 
     @property
     def key(self) -> str:

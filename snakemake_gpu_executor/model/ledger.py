@@ -52,7 +52,7 @@ class Ledger:
         self.cpus = self.free_cpus = sum(node.size.cpus for node in self.nodes)
         self.worth = sum(worth(*node.size) for node in self.nodes)
         self.shared: list[Share] = []
-        self._shares_made = 0
+        self._last_number = 0
 
     def copy(self) -> "Ledger":
         twin, nodes = copy.copy(self), {node: copy.copy(node) for node in self.nodes}
@@ -78,8 +78,8 @@ class Ledger:
 
     def take(self, share: Share, shape: Shape) -> None:
         if not share.occupants:
-            self._shares_made += 1
-            share.number = self._shares_made
+            share.number = share.number or self._last_number + 1
+            self._last_number = max(self._last_number, share.number)
             for node, part in zip(share.nodes, share.shape.parts, strict=True):
                 node.free = node.free.minus(part)
                 self.free_gpus -= part.gpus

@@ -77,6 +77,7 @@ class Settings:
     _: KW_ONLY  # so that the positions of the released ones stay
     prefer: str = choice("balanced|time|cost", "How much idle GPU time an earlier end is worth.", "balanced")
     max_cpus: int | None = option(int, "N", "Most CPUs held or queued at once, by GPU and CPU allocations together.")
+    linger: str | None = option(str, "TIME", "Keep the allocations this long for the next run here. Unset: none.")
 
     @property
     def partition_names(self) -> tuple[str, ...]:

@@ -41,6 +41,7 @@ class Terms:
     drain_after: float = 600
     max_reruns: int = 3
     agent_timeout: float = 300
+    linger: float = 0
     # One allocation that is already there takes every job: this machine, or the current job's nodes.
     embedded: bool = False
     # Nothing confines CPUs on a workstation, and one with few cores should still fill its GPUs.

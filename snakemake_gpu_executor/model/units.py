@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import datetime
 
 
 def clock_seconds(text: str) -> float:
@@ -17,7 +18,7 @@ def clock_seconds(text: str) -> float:
 
 def duration_seconds(text: str) -> float:
     """Read minutes (`90`), a time with a unit (`2h`) or on a clock (`1-12:00:00`)."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h|d)", text.strip()):
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h|d)", text.strip().lower()):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]]
     return clock_seconds(text.strip())
 
@@ -36,6 +37,10 @@ def name_and_count(text: str) -> tuple[str, int]:
     if match := re.fullmatch(r"(.+):(\d{1,30})(?:([KMGTP])B?)?", text, re.IGNORECASE):
         return match[1], int(match[2]) << 10 * " KMGTP".index((match[3] or " ").upper())
     return text, 1
+
+
+def format_moment(unix_time: float) -> str:
+    return f"{datetime.fromtimestamp(unix_time).astimezone():%a %d %b %H:%M:%S %Z}"
 
 
 def format_duration(seconds: float) -> str:

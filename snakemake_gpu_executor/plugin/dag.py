@@ -39,11 +39,12 @@ class DagReader:
         remembered = self._earlier.of_job(fingerprint) if fingerprint else None
         return kind_of(name_of(job), fitted, request.runtime, remembered, float(job.priority)), fingerprint
 
-    def snapshot(self) -> DagChanged:
+    def snapshot(self, succeeded: Iterable[Any] = ()) -> DagChanged:
         """The jobs that are yet to end, and what their rules took in earlier runs."""
         jobs = set(self._dag.needrun_jobs())
-        needs = {job: [other for other in self._dag.dependencies.get(job, ()) if other in jobs] for job in jobs}
         self._checkpoints = [job for job in jobs if job.is_checkpoint]
+        jobs.difference_update(*map(members, succeeded))
+        needs = {job: [other for other in self._dag.dependencies.get(job, ()) if other in jobs] for job in jobs}
         vertices = [self._vertex(job, needs[job]) for job in graphlib.TopologicalSorter(needs).static_order()]
         return DagChanged(tuple(vertices), dict(self._earlier_runs))
 

@@ -12,6 +12,7 @@ from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.real import RealExecutor
 from snakemake_interface_executor_plugins.settings import ExecMode
 
+from snakemake_gpu_executor.compat import advice
 from snakemake_gpu_executor.model.errors import GpuError
 
 if TYPE_CHECKING:
@@ -19,29 +20,43 @@ if TYPE_CHECKING:
 
 # `snakemake-gpu plan` sets this, to look at the built DAG and leave before anything runs.
 PREVIEW: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("preview")
+# `snakemake-gpu resume` sets this, to go on with a run in place of beginning one.
+RESUME: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("resume")
+
+
+def _advice_on_dead_run() -> str:
+    from snakemake_gpu_executor.runtime import housekeeping
+
+    return housekeeping.advice_on_dead_run()
+
+
+advice.add(_advice_on_dead_run)
 
 
 class Executor(RealExecutor):
     def __post_init__(self) -> None:
         from snakemake_gpu_executor.compat import needs
 
-        with _as_workflow_errors():
+        with as_workflow_errors():
             support = needs.check()  # before the imports that depend on it
             from snakemake_gpu_executor.plugin.session import Session
 
             self._session = Session(self, support)
             if preview := PREVIEW.get(None):
                 preview(self._session, self.workflow)
-            self._session.tidy_up()
+            if resume := RESUME.get(None):
+                resume(self._session, self.workflow)
+            else:
+                self._session.begin()
 
     def run_jobs(self, jobs: list[Any]) -> None:
         for job in jobs:
             self.run_job_pre(job)
-        with _as_workflow_errors():
+        with as_workflow_errors():
             self._session.run(jobs)
 
     def run_job(self, job: Any) -> None:
-        with _as_workflow_errors():
+        with as_workflow_errors():
             self._session.run([job])
 
     def shutdown(self) -> None:
@@ -63,7 +78,7 @@ class Executor(RealExecutor):
 
 
 @contextlib.contextmanager
-def _as_workflow_errors() -> Iterator[None]:
+def as_workflow_errors() -> Iterator[None]:
     """Snakemake prints its own kind of error without a traceback."""
     try:
         yield

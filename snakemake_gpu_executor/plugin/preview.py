@@ -64,7 +64,7 @@ def _plan(session: Session, workflow: Any) -> None:
                 "jobs": Counter(rules),
                 "why": allocation.why,
                 "command": site.scheduler.command(submission),
-                "script": submissions.script(submission, site.settings.setup),
+                "script": submissions.script(submission, site),
             }
         )
     raise _Planned({"ready": len(ready), "allocations": allocations, "notes": notes, "errors": sorted(set(errors))})

@@ -4,29 +4,40 @@ import contextlib
 import itertools
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
 from snakemake_gpu_executor.compat import declarations, internals
 from snakemake_gpu_executor.compat.needs import Extra, Support
+from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import JobSpec, Result, label
+from snakemake_gpu_executor.model.job import CANCELLED, JobSpec, Result, label
+from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.plugin import official_flags
 from snakemake_gpu_executor.plugin.as_if_alone import OTHER_LAUNCHERS
 from snakemake_gpu_executor.plugin.command import Commands
 from snakemake_gpu_executor.plugin.dag import DagReader
-from snakemake_gpu_executor.plugin.fingerprints import Fingerprints
+from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures, identities
 from snakemake_gpu_executor.plugin.requests import Requests, members, name_of
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from snakemake_gpu_executor.pool.events import JobUnfit
 from snakemake_gpu_executor.protocol.folders import MEMORY
+from snakemake_gpu_executor.protocol.invocation import Invocation
 from snakemake_gpu_executor.runtime import housekeeping
 from snakemake_gpu_executor.runtime.driver import Driver
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
+from snakemake_gpu_executor.runtime.jobs import InHand
+from snakemake_gpu_executor.runtime.run import Run
 from snakemake_gpu_executor.runtime.site import Site, Unreadable
+from snakemake_gpu_executor.runtime.takeover import Takeover
+from snakemake_gpu_executor.runtime.tenure import Tenure
+
+PROFILE = "SNAKEMAKE_PROFILE"
 
 
 class Session:
@@ -56,11 +67,14 @@ class Session:
             self.say(
                 "Snakemake runs in an allocation that holds GPUs. To use those, add --gpu-current-allocation.", True
             )
+        if site.terms.embedded and settings.linger is not None:
+            self.say("--gpu-linger has no effect here, since nothing is submitted and so nothing waits in a queue.")
         self._requests = Requests(site, declarations.caps(workflow), template, self._say_once)
         self.earlier = EarlierRuns()
         if notice := self.earlier.load(MEMORY):
             self.say(notice, True)
         self.dag = DagReader(workflow.dag, self._requests, site, self.earlier, Fingerprints(workflow.config))
+        self._run: Run | None = None
         self._driver: Driver | None = None
         self._commands: Commands | None = None
         self._in_hand: dict[str, tuple[Any, JobSpec]] = {}  # Snakemake's own job, by our key
@@ -71,29 +85,74 @@ class Session:
 
     # On Snakemake's thread
 
-    def tidy_up(self) -> None:
+    def begin(self) -> None:
         housekeeping.tidy_up(self.site.settings)
+        # Early, so that it can be resumed from its first local job on. A run with nothing to do is never shut down.
+        if self.looks_ahead and any(not job.is_local for job in self._workflow.dag.needrun_jobs()):
+            self._open()
+
+    def go_on(self, takeover: Takeover, adopted: Mapping[JobRecord, Any]) -> None:
+        """With the dead run's jobs that Snakemake has again, running or ended."""
+        signatures, record = Signatures(), takeover.record
+        specs = {
+            old: structs.replace(self.describe(job), key=old.key, new_jobid=_jobid(job)) for old, job in adopted.items()
+        }
+        driver = self._open(takeover.tenure)
+        if self.looks_ahead:
+            driver.post(self.dag.snapshot(job for old, job in adopted.items() if old.state == "succeeded"))
+        running = {old.key: spec for old, spec in specs.items() if old.state in PLACED}
+        takeover.bequeath(driver.inheritance, running)
+        self.say(
+            f"Resuming run {record.folder.name} with {plural(len(driver.inheritance.allocations), 'allocation')}: "
+            f"{plural(len(running), 'job')} adopted, and {len(adopted) - len(running)} ended meanwhile."
+        )
+        for old, job in adopted.items():
+            self._executor.run_job_pre(job)
+            held, start = self._hold(job, specs[old], signatures), old.starts[-1]
+            held.log, held.nodes = os.path.normpath(record.folder.path / start.log), start.nodes
+            held.job_id, held.may_have_resumed = record.allocations[start.allocation].job_id or "", len(old.starts) > 1
+            if old.state == "failed" and not specs[old].will_retry:
+                driver.post(JobUnfit(specs[old].members))
+            driver.adopt(held, None if old.key in running else takeover.result(old))
+        driver.start()
 
     def run(self, jobs: list[Any]) -> None:
-        # Made late: a run with nothing to do is never shut down.
-        self._commands = self._commands or Commands(self._workflow, self._executor.common_settings)
-        self._driver = self._driver or Driver(self.site, self, {**os.environ, **self._executor.envvars()}, self.earlier)
+        driver, signatures, described = self._driver or self._open(), Signatures(), []
         if self.looks_ahead and self.dag.is_stale(jobs):
             self._warn_of_local_gpu_jobs()
-            self._driver.post(self.dag.snapshot())
-        described = []
+            driver.post(self.dag.snapshot())
         for job in jobs:
             try:
-                spec = self.describe(job)
+                if self._is_cancelled(job):  # and Snakemake would retry it
+                    raise GpuError(CANCELLED)
+                described.append(self._hold(job, self.describe(job), signatures))
             except GpuError as error:
                 self._reject(job, str(error), is_its_own_fault=not isinstance(error, Unreadable))
-                self._driver.post(JobUnfit(self.dag.numbers(job)))
-            else:
-                self._in_hand[spec.key] = job, spec
-                logs = tuple(str(path) for member in members(job) for path in member.log)
-                described.append((spec, self._commands.of(job, spec.request, spec.kind.nodeset.solo), logs))
-        self._driver.add(described)
+                driver.post(JobUnfit(self.dag.numbers(job)))
+        driver.add(described)
+        driver.start()
         self._name_limit()
+
+    def _open(self, held: Tenure | None = None) -> Driver:
+        if held:
+            self._run = Run(self.site, self, held)
+        else:
+            arguments, directory = internals.command_line()
+            started = Invocation(arguments, directory or str(self._workflow.workdir_init), os.environ.get(PROFILE))
+            self._run = Run.begin(self.site, self, started)
+        self._driver = driver = Driver(self._run, {**os.environ, **self._executor.envvars()}, self.earlier)
+        internals.on_conclusion(self._workflow, lambda job: driver.concluded(identities(job)))
+        return driver
+
+    def _hold(self, job: Any, spec: JobSpec, signatures: Signatures) -> InHand:
+        self._commands = self._commands or Commands(self._workflow, self._executor.common_settings)
+        command = self._commands.of(job, spec.request, spec.kind.nodeset.solo)
+        logs = tuple(str(path) for member in members(job) for path in member.log)
+        self._in_hand[spec.key] = job, spec
+        return InHand(spec, command, logs, identities(job), signatures.of(job))
+
+    def _is_cancelled(self, job: Any) -> bool:
+        return bool(self._run and self._run.tenure.cancelled and identities(job) in self._run.tenure.cancelled)
 
     def close(self, hurry: bool) -> None:
         if self._driver:
@@ -106,9 +165,9 @@ class Session:
             self._say_once(
                 f"Using {kind.nodeset.partition} for rules with no {self.site.terms.partition_resource}.", False
             )
-        will_retry = job.restart_times >= job.attempt
+        will_retry, session = job.restart_times >= job.attempt, self._run.tenure.session if self._run else 1
         return JobSpec(
-            key=f"{str(job.jobid)[:8] if job.is_group() else job.jobid}.{job.attempt}",
+            key=f"{_jobid(job)}.{job.attempt}" + f".{session}" * (session > 1),
             kind=kind,
             request=request,
             members=self.dag.numbers(job),
@@ -176,6 +235,8 @@ class Session:
 
     def failed(self, job: JobSpec, result: Result, job_id: str, message: str, log: str) -> None:
         info = SubmittedJobInfo(self._ran(job, result), job_id)
+        if self._is_cancelled(info.job):
+            internals.excuse(self._workflow, info.job)
         # Snakemake's own report leaves the message out for a group.
         self._executor.logger.error(f"[gpu] Error in {job.label}. {message}")
         self._executor.report_job_error(info, "see the [gpu] error above", aux_logs=[log])
@@ -202,12 +263,19 @@ class Session:
         return job
 
     def _reject(self, job: Any, message: str, is_its_own_fault: bool = True) -> None:
+        if self._is_cancelled(job):
+            internals.excuse(self._workflow, job)
+            self._executor.logger.error(f"[gpu] {label(name_of(job), _wildcards(job))} does not run: {CANCELLED}.")
         # A thousand jobs of one rule usually share one mistake.
-        if (said := f"{name_of(job)} " * is_its_own_fault + message) not in self._said:
+        elif (said := f"{name_of(job)} " * is_its_own_fault + message) not in self._said:
             self._said.add(said)
             subject = f"Rule {label(name_of(job), _wildcards(job))} cannot run. " * is_its_own_fault
             self._executor.logger.error(f"[gpu] {subject}{message}")
         internals.take_back(self._workflow, job, as_failed=True)
+
+
+def _jobid(job: Any) -> str:
+    return str(job.jobid)[: 8 if job.is_group() else None]
 
 
 def _wildcards(job: Any) -> dict[str, str]:

@@ -87,6 +87,8 @@ class Trial:
         reuse = max(fmean(last_starts), min(max(last_starts), SHORT_REQUEST))
         walltime = min(max(least, reuse + longest + (least - max(kind.limit for kind in draft.kinds))), most)
         walltime = most if math.isnan(walltime) else walltime
+        if linger := snapshot.terms.linger:  # with room for the next run's job
+            walltime = max(min(walltime + linger + least, draft.walltimes(snapshot, math.inf, size)[1]), walltime)
         spec = draft.spec(self._snapshot, size, walltime)
         return Order(
             draft.nodeset, spec, draft.kinds, why(draft.nodeset, len(draft.kinds)), draft.bulk(size, least, walltime)

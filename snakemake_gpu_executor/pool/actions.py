@@ -80,6 +80,11 @@ class Running(Base, frozen=True):
     step: str
 
 
+class Stop(Base, frozen=True):
+    job: str
+    allocation: int
+
+
 class Finish(Base, frozen=True):
     """The job ran, and this is its final result."""
 
@@ -113,5 +118,5 @@ class Notice(Base, frozen=True):
 
 
 OnAllocation = Submit | Accepted | Pending | Granted | Query | Release | Cancel | Fence | Gone
-OnJob = Start | Running | Finish | Requeue | Reject | Withdraw
+OnJob = Start | Running | Stop | Finish | Requeue | Reject | Withdraw
 Action = OnAllocation | OnJob | Notice

@@ -1,5 +1,6 @@
 """Asks the policy, no more often than its answer could change, and goes on without it if it fails."""
 
+import contextlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from snakemake_gpu_executor.model.limits import NO_LIMITS
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
 from snakemake_gpu_executor.policy import decide, plain
 from snakemake_gpu_executor.policy.estimates import Runtimes
+from snakemake_gpu_executor.policy.forecast import Forecast, forecast
 from snakemake_gpu_executor.policy.snapshot import Plan, QueueEstimate, Snapshot
 from snakemake_gpu_executor.pool.state import BY_RANK, State
 
@@ -77,12 +79,24 @@ class Consultant:
         state = self._state
         if review or len(self._queues) < len(state.queues):
             self._runtimes, self._queues = None, self._read_queues()
+        snapshot = self._snapshot(self._estimates(), self._queues, review)
+        return self._guarded(lambda: decide.decide(snapshot)) or plain.one_for_each_job(snapshot)
+
+    def forecast(self) -> Forecast | None:
+        """It changes nothing, so that a replay need not know when it was asked for."""
+        state = self._state
+        with contextlib.suppress(Exception):  # no run may fail for its sake
+            runtimes = state.experience.runtimes(state.running_jobs(), state.now)
+            return forecast(self._snapshot(runtimes, self._read_queues(), True))
+        return None
+
+    def _snapshot(self, runtimes: Runtimes, queues: dict[NodeSet, QueueEstimate], review: bool) -> Snapshot:
+        state = self._state
         dag, avoided = state.dag, frozenset(n for n, until in state.avoided_nodes.items() if until > state.now)
-        snapshot = Snapshot(
-            *(state.now, state.terms, self._estimates(), self._queues, state.allocations.values(), state.waiting),
+        return Snapshot(
+            *(state.now, state.terms, runtimes, queues, state.allocations.values(), state.waiting),
             *(dag.vertices, dag.withheld, dag.coming, dag.is_changing, avoided, review),
         )
-        return self._guarded(lambda: decide.decide(snapshot)) or plain.one_for_each_job(snapshot)
 
     def reviewed(self, plan: Plan) -> None:
         state = self._state

@@ -3,7 +3,9 @@
 import msgspec
 
 from snakemake_gpu_executor.model.job import JobSpec, Kind, Run
-from snakemake_gpu_executor.model.scheduling import Refusal, Status
+from snakemake_gpu_executor.model.layout import Layout
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant, Refusal, Status
+from snakemake_gpu_executor.model.shapes import NodeSet, Shape
 from snakemake_gpu_executor.protocol.messages import News
 
 
@@ -36,8 +38,50 @@ class JobUnfit(Base, frozen=True):
     members: tuple[int, ...]
 
 
+class JobCancelled(Base, frozen=True):
+    job: str
+
+
 class Stopping(Base, frozen=True):
     """Let running jobs finish, and start nothing more."""
+
+
+# From an earlier Snakemake, of this run or of one that lingers
+
+
+class Booked(msgspec.Struct, frozen=True):
+    """What an allocation was requested as."""
+
+    nodeset: NodeSet
+    spec: AllocationSpec
+    sized_for: tuple[tuple[str, Shape, float | None], ...]  # each job's rule, shape and runtime
+    bulk: float
+
+
+class Adopted(msgspec.Struct, frozen=True):
+    spec: JobSpec
+    share: int
+    layout: Layout
+    starts: int
+    age: float
+    has_started: bool
+
+
+class Inherited(msgspec.Struct, frozen=True, omit_defaults=True):
+    number: int
+    booked: Booked
+    age: float  # since it started, or else was requested
+    grant: Grant | None = None  # with the time that is left now
+    jobs: tuple[Adopted, ...] = ()
+    placements: int = 0
+    is_confirmed: bool = True  # its submission was answered
+    is_draining: bool = False
+    is_released: bool = False
+
+
+class TookOver(Base, frozen=True):
+    allocations: tuple[Inherited, ...]
+    numbers_used: int
 
 
 # From the scheduler
@@ -86,7 +130,9 @@ Event = (
     DagChanged
     | JobArrived
     | JobUnfit
+    | JobCancelled
     | Stopping
+    | TookOver
     | Submitted
     | Refused
     | Answered

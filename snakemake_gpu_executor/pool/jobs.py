@@ -6,11 +6,11 @@ import math
 from msgspec import structs
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
-from snakemake_gpu_executor.model.job import Job, JobSpec, Outcome, Result
+from snakemake_gpu_executor.model.job import CANCELLED, Job, JobSpec, Outcome, Result
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import DefaultMemory
 from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.pool.actions import Finish, Reject, Requeue, Running, Start, Withdraw
+from snakemake_gpu_executor.pool.actions import Finish, Reject, Requeue, Running, Start, Stop, Withdraw
 from snakemake_gpu_executor.pool.consulting import GATHER, Consultant
 from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.state import State
@@ -26,10 +26,26 @@ class Jobs:
         self._arrivals = itertools.count()
 
     def add(self, spec: JobSpec) -> None:
+        self._enqueue(self.admit(spec))
+
+    def admit(self, spec: JobSpec) -> Job:
+        job = Job(spec, spec.kind, next(self._arrivals), self._state.now)
+        self._state.dag.hand_over(job, self._state.now)
+        return job
+
+    def adopt(self, job: Job, allocation: Allocation, since: float, has_started: bool) -> None:
+        allocation.jobs[job.key] = job
+        job.placed_at, job.started_at = since, since if has_started else None
+        self._consultant.rank(job)
+
+    def cancel(self, key: str) -> None:
         state = self._state
-        job = Job(spec, spec.kind, next(self._arrivals), state.now)
-        state.dag.hand_over(job, state.now)
-        self._enqueue(job)
+        for job in [job for job in state.waiting_jobs() if job.key == key]:
+            job.is_cancelled = True
+            self.drop(job, CANCELLED)
+        for allocation in (allocation for allocation in state.allocations.values() if key in allocation.jobs):
+            allocation.jobs[key].is_cancelled = True
+            state.actions.append(Stop(key, allocation.number))
 
     def reshape(self, nodeset: NodeSet | None = None) -> None:
         for job in self._state.waiting_jobs(nodeset):
@@ -43,7 +59,7 @@ class Jobs:
         state.take_out(job)
         allocation.ledger.take(share, shape)
         allocation.jobs[job.key] = job
-        allocation.placements += 1
+        allocation.placements, allocation.is_spare = allocation.placements + 1, False
         if not allocation.ledger.free_gpus:
             allocation.gpu_idle_since = None
         elif allocation.gpu_idle_since is None:
@@ -87,7 +103,9 @@ class Jobs:
             allocation.gpu_idle_since = state.now
         self._health.record(job, share, result)
         state.should_place = True
-        if result.outcome in (Outcome.INTERRUPTED, Outcome.UNSTARTED):
+        if job.is_cancelled and result.outcome is not Outcome.SUCCEEDED:
+            self._finish(job, structs.replace(result, outcome=Outcome.FAILED, cause=CANCELLED))
+        elif result.outcome in (Outcome.INTERRUPTED, Outcome.UNSTARTED):
             self._run_again(job, allocation, result)
         else:
             self._finish(job, result)
@@ -137,10 +155,10 @@ class Jobs:
             state.dag.succeeded(job, state.now)
             self._consultant.learn(job, result.seconds)
         else:
-            state.dag.failed(job.spec.members, job.spec.will_retry, state.now)
+            state.dag.failed(job.spec.members, job.spec.will_retry and not job.is_cancelled, state.now)
             state.review_within(GATHER)
             # Snakemake takes a moment to notice, and the freed share must not start another job meanwhile.
-            state.halted = state.halted or job.spec.stops_run
+            state.halted = state.halted or (job.spec.stops_run and not job.is_cancelled)
         state.actions.append(Finish(job.key, result))
 
     def _reruns(self, job: Job) -> int:

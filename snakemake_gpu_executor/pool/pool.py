@@ -10,8 +10,9 @@ from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.policy.forecast import Forecast
 from snakemake_gpu_executor.policy.snapshot import Plan
-from snakemake_gpu_executor.pool import events
+from snakemake_gpu_executor.pool import events, inheriting, spares
 from snakemake_gpu_executor.pool.actions import Action, Granted
 from snakemake_gpu_executor.pool.consulting import GATHER, Consultant
 from snakemake_gpu_executor.pool.jobs import Jobs
@@ -43,6 +44,13 @@ class Pool:
         actions, state.actions = state.actions, []
         return actions
 
+    def forecast(self) -> Forecast | None:
+        return None if self.state.halted else self._consultant.forecast()
+
+    def worth_keeping(self) -> list[Allocation]:
+        """For the next run."""
+        return [a for a in self.state.allocations.values() if spares.is_worth_keeping(self.state, a)]
+
     # Events
 
     def _apply(self, event: events.Event) -> None:
@@ -55,6 +63,10 @@ class Pool:
             case events.JobUnfit(members):
                 state.dag.failed(members, False, state.now)
                 state.review_within(GATHER)
+            case events.JobCancelled(job):
+                self._jobs.cancel(job)
+            case events.TookOver():
+                inheriting.take_in(state, self._jobs, event)
             case events.Stopping():
                 state.halted = self._stopping = True
             case events.Answered(statuses):
@@ -146,14 +158,14 @@ class Pool:
         if self._stopping:
             for job in state.waiting_jobs():
                 self._jobs.drop(job)
-        if state.now < state.awaits_answer_until:
-            wake_at = min(wake_at, state.awaits_answer_until)
+        if state.now < (until := max(state.awaits_answer_until, state.gathers_until)):
+            wake_at = min(wake_at, until)
         elif not state.halted:
             self._consult()
             wake_at = min(wake_at, self._consultant.due)
         for allocation in [a for a in state.allocations.values() if (a.draining or state.halted) and not a.jobs]:
-            state.release(allocation, "the run is stopping" if state.halted else "it takes no more jobs")
-        return min(wake_at, self._submitter.submit_next(), self._watcher.ask_if_due())
+            spares.give_back(state, allocation, "the run is stopping" if state.halted else "it takes no more jobs")
+        return min(wake_at, spares.mind(state), self._submitter.submit_next(), self._watcher.ask_if_due())
 
     def _consult(self) -> None:
         state, consultant = self.state, self._consultant
@@ -175,7 +187,7 @@ class Pool:
     def _carry_out(self, plan: Plan) -> None:
         state = self.state
         for allocation, reason in plan.releases:
-            state.release(allocation, reason)
+            spares.give_back(state, allocation, reason)
         for allocation in state.allocations.values():
             state.should_place |= allocation.outdated and allocation.stage is Stage.RUNNING
             allocation.outdated = False

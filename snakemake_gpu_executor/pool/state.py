@@ -1,7 +1,6 @@
 """Everything the pool knows, and the small changes that all its parts make to it."""
 
 import bisect
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -35,9 +34,9 @@ class State:
         self.should_place = False  # a waiting job may have found room
         self.avoided_nodes: dict[str, float] = {}  # until when
         self.default_memory: dict[object, DefaultMemory] = {}  # by place, where it turns out that none may be asked for
-        self.review_at = self.awaits_answer_until = 0.0
+        self.review_at = self.awaits_answer_until = self.gathers_until = 0.0
         self._said: set[str] = set()
-        self._numbers = itertools.count(1)
+        self.numbers_used = 0
 
     def queue(self, nodeset: NodeSet) -> QueueState:
         if (queue := self.queues.get(nodeset)) is None:
@@ -98,8 +97,9 @@ class State:
 
     def plan(self, order: Order) -> None:
         revision = self.queue(order.nodeset).concessions.revision
+        self.numbers_used += 1
         allocation = Allocation(
-            next(self._numbers), order.nodeset, order.spec, order.sized_for, order.why, order.bulk, revision
+            self.numbers_used, order.nodeset, order.spec, order.sized_for, order.why, order.bulk, revision
         )
         self.move(allocation, Stage.PLANNED)
         self.allocations[allocation.number] = allocation

@@ -10,7 +10,8 @@ from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.protocol import codec
 from snakemake_gpu_executor.protocol.messages import Message
 
-PROTOCOL = 3  # raise it with any change to the messages
+PROTOCOL = 4  # raise it with any change to the messages
+FIRST_ENVIRONMENT = "SNAKEMAKE_GPU_FIRST_ENVIRONMENT"  # the descriptor from which an agent that may linger reads that
 
 
 class AgentConfig(Message, frozen=True, omit_defaults=False):

@@ -1,11 +1,35 @@
 """Where a run keeps its files."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 RUNS = Path(".snakemake/gpu")
 MEMORY = Path(".snakemake/gpu-memory.json")
+
+
+@dataclass(frozen=True)
+class VisitFolder:
+    """Of one `snakemake-gpu exec`."""
+
+    path: Path
+
+    @property
+    def output(self) -> Path:
+        return self.path / "output"
+
+    @property
+    def errors(self) -> Path:
+        return self.path / "errors"
+
+    @property
+    def to_node(self) -> Path:
+        return self.path / "to-node.jsonl"
+
+    @property
+    def to_caller(self) -> Path:
+        return self.path / "to-caller.jsonl"
 
 
 @dataclass(frozen=True)
@@ -31,6 +55,19 @@ class AllocationFolder:
     @property
     def to_pool(self) -> Path:
         return self.path / "to-pool.jsonl"
+
+    @property
+    def from_user(self) -> Path:
+        """What commands ask of the agent, whether or not the run is alive."""
+        return self.path / "from-user.jsonl"
+
+    @property
+    def booking(self) -> Path:
+        return self.path / "booking.json"
+
+    @property
+    def changes(self) -> Path:
+        return self.path / "changes.jsonl"
 
     @property
     def fence(self) -> Path:
@@ -59,6 +96,15 @@ class RunFolder:
         return self.path / "pool.jsonl"
 
     @property
+    def invocation(self) -> Path:
+        return self.path / "invocation.json"
+
+    @property
+    def control(self) -> Path:
+        """What commands ask of the run."""
+        return self.path / "control.jsonl"
+
+    @property
     def pulse(self) -> Path:
         """Grows for as long as the run is alive."""
         return self.path / "pulse.jsonl"
@@ -74,6 +120,17 @@ class RunFolder:
     @property
     def packed_allocations(self) -> Path:
         return self.path / "allocations.zip"
+
+    @property
+    def is_ours(self) -> bool:
+        return self.path.stat().st_uid == os.getuid()
+
+    def recording_of(self, session: int) -> Path:
+        return self.recording if session == 1 else self.path / f"pool-{session}.jsonl"
+
+    def pulse_of(self, session: int) -> Path:
+        """A later session's begins with its claim."""
+        return self.pulse if session == 1 else self.path / f"claim-{session}.jsonl"
 
     def allocation(self, number: int) -> AllocationFolder:
         return AllocationFolder(self.path / f"allocation-{number}")

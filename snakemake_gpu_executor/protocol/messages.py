@@ -9,6 +9,7 @@ from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.scheduling import Grant
 
 BEAT = 5.0  # seconds between signs of life, in both directions
+VISIT_BEAT, VISIT_SILENCE = 0.5, 30.0  # the same for `snakemake-gpu exec`, and for how long they may be missing
 SLOW_ROUND_TRIP = 5.0
 WHY_SLOW = (
     "The shared file system shows writes late, most often because a FUSE mount caches attributes, and every job will "
@@ -73,7 +74,61 @@ class Fence(Message, frozen=True):
     """In a file of its own, which every supervisor reads."""
 
 
-ToAgent = RunJob | Ping | Release | Beat
+class Kill(Message, frozen=True):
+    job: str
+    launch: str | None = None  # for the tasks of that launch alone
+
+
+class Linger(Message, frozen=True):
+    """Wait so long for a further word."""
+
+    seconds: float
+
+
+class HandOver(Message, frozen=True):
+    """From the next run: become the script in that folder."""
+
+    folder: str
+
+
+class Changes(Message, frozen=True):
+    """How the next run's environment differs. In a file of its own, which the agent removes."""
+
+    variables: dict[str, str]
+    removed: tuple[str, ...]
+    umask: int
+
+
+ToAgent = RunJob | Kill | Ping | Release | Linger | HandOver | Beat
+
+
+# From a command to a run or an agent, and back
+
+
+class CancelJob(Message, frozen=True):
+    members: tuple[str, ...]
+
+
+class Superseded(Message, frozen=True):
+    """Whoever held the run before was taken for dead."""
+
+    session: int
+
+
+class Exec(Message, frozen=True):
+    job: str
+    folder: str  # within the allocation's
+    command: tuple[str, ...]
+    launch: str | None = None  # whose first task is to run it
+
+
+class Left(Message, frozen=True):
+    code: int
+    written: tuple[int, int]  # bytes of output and of errors
+
+
+ToRun = CancelJob | Superseded
+FromUser = Kill | Exec
 
 
 # From an agent to the run
@@ -116,16 +171,12 @@ class Warn(Message, frozen=True):
 
 class Terminate(Message, frozen=True):
     job: str
-    launch: str | None = None  # for the tasks of that launch alone
-
-
-class Kill(Message, frozen=True):
-    job: str
     launch: str | None = None
 
 
 Order = Warn | Terminate | Kill
-ToWorker = RunJob | Order
+ToJob = Order | Exec
+ToWorker = RunJob | ToJob
 
 
 # From a supervisor by way of its worker, or from the worker, to the agent

@@ -5,7 +5,8 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from snakemake_gpu_executor.journal.reader import JobRecord, RunRecord
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import JobRecord
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration
 
@@ -65,9 +66,11 @@ def advice_on_idleness(record: RunRecord, now: float) -> list[str]:
         for placed, ended in sorted((start.placed, start.ended or now) for start, _ in starts[allocation.number]):
             empty, at = empty + gpus * max(placed - at, 0), max(at, ended)
         empty += gpus * max(allocation.held_until(now) - at, 0)
+    lingered = record.gpu_seconds_lingered(now)
     causes = {
         "jobs were starting. Fewer and longer jobs would use more of it": starting,
-        "allocations were empty, between jobs. --gpu-prefer cost gives them back at once": empty,
+        "allocations were empty, between jobs. --gpu-prefer cost gives them back at once": empty - lingered,
+        "allocations lingered for a next run. Shorten --gpu-linger, or end it with `snakemake-gpu cancel`": lingered,
         "other jobs of the allocation still ran. On shared nodes, --gpu-prefer cost asks for narrower ones": (
             held - used - starting - empty
         ),

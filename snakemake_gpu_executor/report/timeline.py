@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from snakemake_gpu_executor.journal.reader import AllocationRecord, JobRecord, RunRecord, Start
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import AllocationRecord, JobRecord, Start
 from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import format_duration
 
@@ -55,7 +56,8 @@ def build(record: RunRecord, now: float) -> dict[str, Any]:
                     "ended": since(allocation.held_until(now)),
                 }
             )
-    return {"seconds": max(now - zero, 1), "rules": list(rules), "lanes": lanes, "bars": bars}
+    end = max((allocation.held_until(now) for allocation in record.allocations.values()), default=now)
+    return {"seconds": max(now - zero, end - zero, 1), "rules": list(rules), "lanes": lanes, "bars": bars}
 
 
 def _gpu_lanes(allocation: AllocationRecord, starts: list[Start]) -> dict[object, str]:

@@ -1,12 +1,13 @@
 """Carries out the pool's actions on allocations, and brings it the scheduler's answers."""
 
 import contextlib
-import math
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import assert_never
 
 from snakemake_gpu_executor.journal import events as journal
+from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Trouble
 from snakemake_gpu_executor.model.units import format_duration, plural
 from snakemake_gpu_executor.pool import actions, events
@@ -25,9 +26,9 @@ class Allocations:
         run: Run,
         environ: Mapping[str, str],
         post: Callable[[events.Event], None],
-        rules_of: Callable[[int], list[str]],
+        planned: Mapping[int, Allocation],
     ) -> None:
-        self._rules_of = rules_of
+        self._planned = planned
         self._run, self._scheduler, self._environ, self._post = run, run.site.scheduler, environ, post
         self._submitting, self._asking = Errands("submit", run.fail), Errands("ask", run.fail)
         self.connections: dict[int, AgentConnection] = {}
@@ -69,6 +70,16 @@ class Allocations:
         if not self._run.site.terms.embedded:
             self._run.say(f"Allocation {job_id} requested: {connection.submission.spec.describe()}.")
 
+    def linger(self, kept: Iterable[Allocation]) -> None:
+        """From here on they are their agents' business, and the next run's."""
+        run = self._run
+        for allocation in kept:
+            seconds = min(run.site.terms.linger, allocation.ends_at - time.monotonic())
+            with contextlib.suppress(OSError):
+                self.connections[allocation.number].send(messages.Linger(seconds))
+                run.journal.add(journal.Lingering(allocation.number, time.time() + seconds))
+                del self.connections[allocation.number]
+
     def stop_asking(self) -> None:
         teardown.dismiss(self.connections.values())
         self._submitting.close(timeout=1.0)  # a submission that is nearly through brings its job id
@@ -88,9 +99,11 @@ class Allocations:
             )
 
     def _submit(self, number: int, spec: AllocationSpec, alone: AllocationSpec) -> None:
-        run = self._run
-        submission = submissions.describe(number, spec, self._rules_of(number), run.folder, run.site, self._environ)
-        run.retrying(submissions.prepare, submission, run.folder, run.site)
+        run, planned = self._run, self._planned[number]
+        jobs = tuple((kind.rule, kind.shape, kind.runtime) for kind in planned.sized_for)
+        submission = submissions.describe(number, spec, (job[0] for job in jobs), run.folder, run.site, self._environ)
+        booked = events.Booked(planned.nodeset, spec, jobs, planned.bulk)
+        run.retrying(submissions.prepare, submission, booked, run.folder, run.site)
         described = self._scheduler.in_words(spec)
         run.journal.add(journal.Requested(number, submission.name, described, spec.gpus, spec.options.cluster))
         run.retrying(run.journal.flush)  # now, so that a crash leaves no unknown allocation
@@ -126,8 +139,8 @@ class Allocations:
         nodes = {node.name: node.size.gpus for node in grant.nodes}
         for_gpus = self.connections[number].submission.spec.gpus > 0
         wait = None if action.was_held_up else round(action.waited, 3)
-        add(journal.Granted(number, grant.job_id, nodes, _finite(grant.seconds_left)))
-        add(journal.Queue(for_gpus, wait, action.most_gpus if for_gpus else None, _finite(action.most_jobs)))
+        add(journal.granted(number, grant))
+        add(journal.Queue(for_gpus, wait, action.most_gpus if for_gpus else None, journal.finite(action.most_jobs)))
         gpus = sum(nodes.values())
         where = ", ".join(nodes) + f" with {plural(gpus, 'GPU')}" * bool(gpus)
         if self._run.site.terms.embedded:
@@ -143,11 +156,9 @@ class Allocations:
 
     def _gone(self, connection: AgentConnection, fault: str | None = None) -> None:
         del self.connections[connection.number]
+        with contextlib.suppress(OSError):
+            connection.submission.folder.changes.unlink()  # if its agent never did
         self._run.journal.add(journal.Ended(connection.number, fault or ""))
         if fault and connection.job_id:
             subject = "The agent" if self._run.site.terms.embedded else f"Allocation {connection.job_id}"
             self._run.say(f"{subject} ended: {fault}.", True)
-
-
-def _finite(number: float) -> float | None:
-    return None if math.isinf(number) else number

@@ -13,13 +13,19 @@ QUEUED_POLL = 0.25
 
 
 class AgentConnection:
-    def __init__(self, number: int, submission: Submission, retrying: tenacity.Retrying) -> None:
+    def __init__(
+        self,
+        number: int,
+        submission: Submission,
+        retrying: tenacity.Retrying,
+        inbox: "mailbox.Reader[messages.FromAgent] | None" = None,
+    ) -> None:
         self.number, self.submission, self._retrying = number, submission, retrying
         self.job_id: str | None = None
         self.has_greeted = self.is_released = self.is_faulty = False
         self.has_spoken = False  # since the pool last heard of that
         self.jobs: set[str] = set()
-        self._inbox = mailbox.Reader[messages.FromAgent](submission.folder.to_pool, messages.FromAgent)
+        self._inbox = inbox or mailbox.Reader[messages.FromAgent](submission.folder.to_pool, messages.FromAgent)
         self._active_at, self._polled_at, self._pinged_at = time.monotonic(), 0.0, 0.0
 
     @property

@@ -9,51 +9,71 @@ from collections.abc import Iterator, Mapping
 from snakemake_gpu_executor.journal import archive
 from snakemake_gpu_executor.journal import events as journal
 from snakemake_gpu_executor.journal.reader import PULSE
-from snakemake_gpu_executor.model.job import JobSpec
+from snakemake_gpu_executor.model.job import Result
 from snakemake_gpu_executor.pool import actions, events
-from snakemake_gpu_executor.protocol import mailbox
 from snakemake_gpu_executor.protocol.folders import MEMORY
-from snakemake_gpu_executor.protocol.messages import BEAT, Beat, Command
+from snakemake_gpu_executor.protocol.messages import BEAT, Beat
 from snakemake_gpu_executor.runtime.allocations import Allocations
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
-from snakemake_gpu_executor.runtime.jobs import Jobs
-from snakemake_gpu_executor.runtime.owner import Owner
+from snakemake_gpu_executor.runtime.inheritance import Inheritance
+from snakemake_gpu_executor.runtime.jobs import InHand, Jobs
 from snakemake_gpu_executor.runtime.recording import RecordedPool
 from snakemake_gpu_executor.runtime.run import CALM_EXIT, HURRIED_EXIT, Run
-from snakemake_gpu_executor.runtime.site import Site
 
 STOP_POLL = 0.25
 REMEMBER_EVERY = 600.0  # so that a run that is killed still teaches the next
+# A forecast is made after a change, or else once a minute, and takes at most this part of the thread's time.
+FORECAST_SOON, FORECAST_LATE, FORECAST_DUTY = 5.0, 60.0, 0.01
 
 
 class Driver:
-    def __init__(self, site: Site, owner: Owner, environ: Mapping[str, str], earlier: EarlierRuns) -> None:
-        self._run = run = Run(site, owner)
+    def __init__(self, run: Run, environ: Mapping[str, str], earlier: EarlierRuns) -> None:
+        self._run, self.inheritance = run, Inheritance(run, environ)
         self._earlier, self._remember_at = earlier, time.monotonic() + REMEMBER_EVERY
-        self._recorded = RecordedPool(run.folder.recording, site.terms, dict(earlier.waits))
+        self._recorded = RecordedPool(run.folder.recording_of(run.tenure.session), run.site.terms, dict(earlier.waits))
         self._inbox: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
-        self._allocations = Allocations(run, environ, self.post, self._rules_of)
+        self._allocations = Allocations(run, environ, self.post, self._recorded.pool.state.allocations)
         self._connections = self._allocations.connections
         self._jobs = Jobs(run, self._connections, earlier)
-        self._pulse_at = self._beat_at = self._handled_at = 0.0
-        self._is_stopping = False
+        self._flush_at = self._beat_at = self._handled_at = 0.0
+        self._forecast_from = self._forecast_by = time.monotonic() + 1
+        self._cancellations = 0
+        self._is_stopping = self._may_linger = False
         self._thread = threading.Thread(target=self._main, name="gpu-pool", daemon=True)
-        self._thread.start()
+
+    # From Snakemake's thread
+
+    def adopt(self, job: InHand, result: Result | None) -> None:
+        self._jobs.adopt(job, result)
+
+    def start(self) -> None:
+        """After the first jobs are posted, or the pool would find no use for what it inherits."""
+        if not self._thread.ident:
+            self.inheritance.add_lingering()
+            self._thread.start()
+
+    def concluded(self, members: tuple[str, ...]) -> None:
+        self._run.journal.add(journal.Concluded(members))
+        self._run.retrying(self._run.journal.flush)
 
     # From any thread
 
     def post(self, *news: events.Event) -> None:
         self._inbox.put(list(news))
 
-    def add(self, jobs: list[tuple[JobSpec, Command, tuple[str, ...]]]) -> None:
-        for spec, command, rule_logs in jobs:
-            self._jobs.expect(spec, command, rule_logs)
-        self.post(*(events.JobArrived(spec) for spec, *_ in jobs))
+    def add(self, jobs: list[InHand]) -> None:
+        for job in jobs:
+            self._jobs.expect(job)
+        self.post(*(events.JobArrived(job.spec) for job in jobs))
 
     def close(self, hurry: bool) -> None:
+        self._may_linger = not hurry and self._run.exit_patience is None
         self._run.exit_patience = self._run.exit_patience or (HURRIED_EXIT if hurry else CALM_EXIT)
         self.post()
+        if not self._thread.ident:
+            self._thread.start()
         self._thread.join(2 * CALM_EXIT)
+        self._run.tenure.close()
         if not hurry and not self._thread.is_alive() and self._run.final_record:
             archive.pack(self._run.final_record)
 
@@ -61,9 +81,13 @@ class Driver:
 
     def _main(self) -> None:
         run, posted = self._run, []
+        self._connections |= {connection.number: connection for connection in self.inheritance.connections}
         try:
+            if run.exit_patience is None and (left := self.inheritance).numbers_used:
+                self._handle([*self._take(0), events.TookOver(tuple(left.allocations), left.numbers_used)])
             while True:
                 posted = self._take(self._pause())
+                run.tenure.listen()
                 if run.exit_patience is not None:
                     break
                 self._turn(posted)
@@ -91,16 +115,39 @@ class Driver:
             self._is_stopping = True
             news.append(events.Stopping())
         now = time.monotonic()
-        if news or now >= min(recorded.pool.wake_at, self._handled_at + BEAT):
-            self._handled_at = now
-            for event in news:
-                self._note(event)
-            for action in recorded.handle(now, [*self._signs_of_life(), *news]):
-                self._perform(action)
-            run.retrying(run.journal.flush)
+        is_cancelling = len(run.tenure.cancelled) > self._cancellations
+        if news or is_cancelling or now >= min(recorded.pool.wake_at, self._handled_at + BEAT):
+            self._handle(news)
         self._show_life(now)
+        if now > self._forecast_by:
+            self._forecast()
         if now > self._remember_at:
             self._remember()
+
+    def _handle(self, news: list[events.Event]) -> None:
+        run, self._handled_at = self._run, time.monotonic()
+        for event in news:
+            self._note(event)
+        for action in self._recorded.handle(self._handled_at, [*self._signs_of_life(), *news, *self._cancelled(news)]):
+            self._perform(action)
+        run.retrying(run.journal.flush)
+        if any(isinstance(event, events.JobArrived | events.Reported | events.TookOver) for event in news):
+            self._forecast_by = self._forecast_from
+
+    def _cancelled(self, news: list[events.Event]) -> list[events.JobCancelled]:
+        cancelled = self._run.tenure.cancelled
+        arrivals = (event.spec.key for event in news if isinstance(event, events.JobArrived))
+        keys = self._jobs.among(cancelled, None if len(cancelled) > self._cancellations else arrivals)
+        self._cancellations = len(cancelled)
+        return list(map(events.JobCancelled, keys))
+
+    def _forecast(self) -> None:
+        began, now = time.monotonic(), time.time()
+        if found := self._recorded.pool.forecast():
+            self._run.journal.add(journal.Forecast(now + found.earliest, now + found.latest, found.is_partial))
+            self._run.retrying(self._run.journal.flush)
+        self._forecast_from = began + max((time.monotonic() - began) / FORECAST_DUTY, FORECAST_SOON)
+        self._forecast_by = max(began + FORECAST_LATE, self._forecast_from)
 
     def _listen(self, to_all: bool) -> Iterator[events.Event]:
         crowd = len(self._connections)
@@ -131,15 +178,10 @@ class Driver:
         else:
             self._allocations.perform(action)
 
-    def _rules_of(self, number: int) -> list[str]:
-        allocation = self._recorded.pool.state.allocations.get(number)
-        return [kind.rule for kind in allocation.sized_for] if allocation else []
-
     def _show_life(self, now: float) -> None:
         run = self._run
-        if now >= self._pulse_at:
-            self._pulse_at = now + PULSE
-            run.retrying(mailbox.append, run.folder.pulse, Beat())
+        if now >= self._flush_at:
+            self._flush_at = now + PULSE
             run.retrying(self._recorded.flush)
         if now >= self._beat_at:
             self._beat_at = now + min(BEAT, run.site.settings.orphan_timeout / 4)
@@ -153,6 +195,8 @@ class Driver:
 
     def _shut_down(self, unhandled: list[events.Event]) -> None:
         self._jobs.close()
+        if self._may_linger:
+            self._allocations.linger(self._recorded.pool.worth_keeping())
         self._allocations.stop_asking()
         for event in [*unhandled, *self._take(0)]:
             if isinstance(event, events.Submitted) and event.allocation in self._connections:

@@ -9,15 +9,17 @@ import time
 from pathlib import Path
 
 from snakemake_gpu_executor.journal import archive, events
-from snakemake_gpu_executor.journal.reader import AllocationRecord, RunRecord
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import AllocationRecord
 from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.scheduling import Phase, Status
 from snakemake_gpu_executor.model.settings import Settings
 from snakemake_gpu_executor.model.site import Partition
-from snakemake_gpu_executor.protocol import mailbox, visibility
+from snakemake_gpu_executor.protocol import invocation, mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import RUNS, RunFolder, runs_in
 from snakemake_gpu_executor.protocol.messages import BEAT, Fence, Release
+from snakemake_gpu_executor.runtime.aftermath import Aftermath
 from snakemake_gpu_executor.schedulers import registry
 from snakemake_gpu_executor.schedulers.local.embedded import Embedded
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler
@@ -37,6 +39,7 @@ def create(run: RunFolder) -> None:
     run.path.mkdir(mode=0o700)
     run.logs.mkdir(mode=0o700)
     mailbox.append(run.pulse)
+    mailbox.append(run.control)
 
 
 def tidy_up(settings: Settings) -> None:
@@ -49,14 +52,40 @@ def tidy_up(settings: Settings) -> None:
                 shutil.rmtree(run.path, ignore_errors=True)
 
 
+def _unsettled() -> list[RunFolder]:
+    return [run for run in runs_in(Path.cwd()) if run.is_ours and not (run.path / SETTLED).exists()]
+
+
+def lingering() -> list[RunRecord]:
+    return [record for record in map(RunRecord, _unsettled()) if record.lingering()]
+
+
+def advice_on_dead_run() -> str:
+    """For someone who starts Snakemake where the last run has died."""
+    last = [RunRecord(run) for run in _unsettled()[-1:]]
+    dead = (record for record in last if not record.finished and not record.is_alive())
+    return "".join(f"Run {record.folder.name} died here. {ways_on(record)}" for record in dead)
+
+
+def ways_on(record: RunRecord) -> str:
+    started = invocation.read(record.folder)
+    is_last = runs_in(record.folder.workdir)[-1] == record.folder
+    anew = "`snakemake-gpu cancel` ends what it left; then run `snakemake --unlock`, and add --rerun-incomplete."
+    resume = "`snakemake-gpu resume` goes on with it, and keeps the jobs that still run. To start anew, "
+    return resume * bool(is_last and started and started.arguments is not None) + anew
+
+
 def _settle(record: RunRecord) -> bool:
-    if record.is_alive():
+    if record.is_alive() or record.lingering():
         return False
-    if orphans := survivors(record):
+    orphans = survivors(record)
+    if any(allocation.lingers_until and record.finished for allocation in orphans):  # and about to leave
+        return False
+    if orphans:
         names = ", ".join(f"{allocation.job_id or 'unconfirmed'} ({allocation.name})" for allocation in orphans)
         raise GpuError(
             f"Run {record.folder.name} died here and left allocations whose jobs may still write outputs: {names}. "
-            "Wait for them to end, or remove them with `snakemake-gpu cancel`."
+            + ways_on(record)
         )
     for path in (*archive.spare_logs(record), record.folder.packed_logs):
         path.unlink(missing_ok=True)
@@ -109,12 +138,13 @@ def _still_speaking(run: RunFolder, allocations: list[AllocationRecord]) -> list
 
 
 def cancel(record: RunRecord) -> list[AllocationRecord]:
-    """End what a dead run left. Returns those allocations once they are gone."""
+    """End what a run left, as its holder. Returns those allocations once they are gone."""
     doomed = survivors(record)
     for allocation in record.unended():
         folder = record.folder.allocation(allocation.number)
         with contextlib.suppress(OSError):
             mailbox.append(folder.fence, Fence())
+            mailbox.drop_torn_tail(folder.to_agent)
             mailbox.append(folder.to_agent, Release())
     if doomed and not record.header.embedded:
         _scheduler(record).cancel([_ref(allocation) for allocation in doomed])
@@ -124,8 +154,9 @@ def cancel(record: RunRecord) -> list[AllocationRecord]:
             raise GpuError(f"{', '.join(a.job_id or a.name for a in left)} did not end yet. Run this again.")
         time.sleep(1)
     journal = Journal(record.folder.journal)
-    mailbox.drop_torn_tail(record.folder.journal)
+    for event in Aftermath(record).catch_up(alive=()):
+        journal.add(event)
     for allocation in record.unended():
-        journal.add(events.Cancelled(allocation.number, "its run died"))
+        journal.add(events.Cancelled(allocation.number, "it was given back" if record.finished else "its run died"))
     journal.flush()
     return doomed

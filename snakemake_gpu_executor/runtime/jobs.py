@@ -1,36 +1,40 @@
 """Carries out the pool's actions on jobs: sends them to agents, and their results to their owner."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import assert_never
 
 from snakemake_gpu_executor.journal import events as journal
-from snakemake_gpu_executor.model.job import JobSpec, Outcome, Result
+from snakemake_gpu_executor.model.job import CANCELLED, JobSpec, Outcome, Result
 from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import plural, printable
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.protocol import mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import RunFolder
-from snakemake_gpu_executor.protocol.messages import Command, Memory, RunJob
+from snakemake_gpu_executor.protocol.messages import Command, Kill, Memory, RunJob
 from snakemake_gpu_executor.runtime.connection import AgentConnection
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.run import Run
-from snakemake_gpu_executor.runtime.threads import Errands, OutputWatch
+from snakemake_gpu_executor.runtime.threads import Call, Errands, OutputWatch
 
 TAIL_LINES = 25
 TAIL_BYTES = 8192
 
 
 @dataclass(slots=True)
-class _InHand:
+class InHand:
     spec: JobSpec
     command: Command
     rule_logs: tuple[str, ...]
-    order: RunJob | None = None  # of its latest start
-    job_id: str = ""  # of the allocation that it went to
+    members: tuple[str, ...]
+    signature: str
+    # Of its latest start
+    log: str = ""
+    nodes: Sequence[str] = ()
+    job_id: str = ""  # of the allocation
     may_have_resumed: bool = False  # from a checkpoint, so that its runtime says little
 
 
@@ -40,17 +44,29 @@ class Jobs:
         self._logs = run.folder
         if logdir := run.site.settings.logdir:
             self._logs = RunFolder(Path(logdir).absolute() / run.folder.name)
-            self._logs.path.mkdir(mode=0o700, parents=True)
-            self._logs.logs.mkdir()
-        self._in_hand: dict[str, _InHand] = {}
+            self._logs.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._logs.logs.mkdir(mode=0o700, exist_ok=True)
+        self._in_hand: dict[str, InHand] = {}
         self._telling, self._outputs = Errands("tell", run.fail), OutputWatch(run.fail)
 
-    def expect(self, spec: JobSpec, command: Command, rule_logs: tuple[str, ...]) -> None:
+    def expect(self, job: InHand) -> None:
         """From any thread."""
-        self._in_hand[spec.key] = _InHand(spec, command, rule_logs)
+        self._in_hand[job.spec.key] = job
+
+    def adopt(self, job: InHand, result: Result | None) -> None:
+        """With its result if it has ended. A failure is told at once, so that it can keep other jobs from starting."""
+        self.expect(job)
+        self.arrived(job.spec)
+        if result:
+            del self._in_hand[job.spec.key]
+            self._tell(job, result, lambda tell: tell())
+
+    def among(self, cancelled: Collection[tuple[str, ...]], keys: Iterable[str] | None = None) -> list[str]:
+        jobs = list(self._in_hand.values()) if keys is None else (self._in_hand[key] for key in keys)
+        return [job.spec.key for job in jobs if job.members in cancelled]
 
     def arrived(self, spec: JobSpec) -> None:
-        request, shape = spec.request, spec.kind.shape
+        request, shape, job = spec.request, spec.kind.shape, self._in_hand[spec.key]
         self._run.journal.add(
             journal.Job(
                 job=spec.key,
@@ -64,7 +80,9 @@ class Jobs:
                 mem_mb=request.mem_mb,
                 runtime=request.runtime,
                 gpus_alone=max(shape.gpus, spec.kind.nodeset.whole_node_gpus * len(shape.parts)),
-                rule_logs=self._in_hand[spec.key].rule_logs,
+                rule_logs=job.rule_logs,
+                members=job.members,
+                signature=job.signature,
             )
         )
 
@@ -75,14 +93,19 @@ class Jobs:
                 self._start(job, action)
             case actions.Running():
                 self._running(job, action)
+            case actions.Stop(key, allocation):
+                self._connections[allocation].send(Kill(key))
             case actions.Finish(_, result):
-                self._finish(job, result)
+                self._done(job, "succeeded" if result.outcome is Outcome.SUCCEEDED else "failed", result)
+                self._tell(job, result, self._telling.add)
             case actions.Requeue(_, result):
                 job.may_have_resumed |= result.outcome is Outcome.INTERRUPTED
                 self._done(job, "waiting", result)
                 self._run.say(f"Placing {job.spec.label} again, at no cost in retries: {result.cause}.", True)
             case actions.Reject(_, reason, allocation):
-                self._done(job, "rejected", Result(Outcome.UNSTARTED, cause=reason))
+                self._done(
+                    job, "failed" if reason == CANCELLED else "rejected", Result(Outcome.UNSTARTED, cause=reason)
+                )
                 log = f"\n{_tail(self._run.folder.allocation(allocation).log)}" if allocation else ""
                 self._telling.add(partial(self._owner.rejected, job.spec, reason + log))
             case actions.Withdraw():
@@ -95,11 +118,11 @@ class Jobs:
         self._outputs.close()
         self._telling.close()
 
-    def _start(self, job: _InHand, start: actions.Start) -> None:
+    def _start(self, job: InHand, start: actions.Start) -> None:
         run, spec, connection = self._run, job.spec, self._connections[start.allocation]
         log = self._logs.job_log(spec.key, spec.kind.rule, start.count)
-        job.job_id = connection.job_id or ""
-        job.order = RunJob(
+        job.log, job.nodes, job.job_id = str(log), start.layout.nodes, connection.job_id or ""
+        order = RunJob(
             job=spec.key,
             id=f"{run.folder.name}-{spec.key}-{start.count}",
             rule=spec.kind.rule,
@@ -115,53 +138,52 @@ class Jobs:
         run.retrying(mailbox.append, log)
         relative_log = os.path.relpath(log, run.folder.path)
         run.journal.add(journal.Placed(spec.key, start.allocation, start.layout.nodes, relative_log))
+        run.retrying(run.journal.flush)  # now, so that a crash leaves no unknown job
         self._telling.add(partial(self._owner.placed, spec, job.job_id))
-        connection.send(job.order)
+        connection.send(order)
 
-    def _running(self, job: _InHand, running: actions.Running) -> None:
-        assert job.order
+    def _running(self, job: InHand, running: actions.Running) -> None:
         self._run.journal.add(journal.Running(running.job, running.devices, running.step))
-        where, shape = describe_devices(running.devices, job.order.layout.nodes), job.spec.kind.shape
+        where, shape = describe_devices(running.devices, job.nodes), job.spec.kind.shape
         if shape.launched and shape.gpus and not running.devices:
             where += f" ({plural(shape.gpus, 'GPU')} for its tasks)"
-        self._run.say(f"Started {job.spec.label} on {where}; log: {os.path.relpath(job.order.log)}")
+        self._run.say(f"Started {job.spec.label} on {where}; log: {os.path.relpath(job.log)}")
 
-    def _finish(self, job: _InHand, result: Result) -> None:
-        assert job.order
-        spec, log = job.spec, job.order.log
+    def _tell(self, job: InHand, result: Result, on_failure: Callable[[Call], object]) -> None:
+        spec = job.spec
         if result.outcome is Outcome.SUCCEEDED:
-            self._done(job, "succeeded", result)
             tell = partial(self._telling.add, partial(self._owner.succeeded, spec, result, job.job_id))
             self._outputs.add(result.outputs, job.command.patience, tell)
             if spec.fingerprint and not job.may_have_resumed:
                 self._earlier.note_run(spec.fingerprint, result.seconds, spec.request.runtime)
         else:
-            self._done(job, "failed", result)
-            where = describe_devices(result.devices, job.order.layout.nodes)
+            where = describe_devices(result.devices, job.nodes)
             where += f" (allocation {job.job_id})" * (not self._run.site.terms.embedded)
-            self._telling.add(partial(self._tell_failure, job, result, f"Failed on {where}: {result.cause}.", log))
+            on_failure(partial(self._tell_failure, job, result, f"Failed on {where}: {result.cause}."))
 
-    def _tell_failure(self, job: _InHand, result: Result, summary: str, log: str) -> None:
+    def _tell_failure(self, job: InHand, result: Result, summary: str) -> None:
         visibility.refresh(job.rule_logs)
         written = (Path(path) for path in job.rule_logs if os.path.isfile(path) and os.path.getsize(path))
-        tails = [_tail(Path(log)), *(_tail(path, "The rule's log") for path in written)]
-        self._owner.failed(job.spec, result, job.job_id, "\n".join([summary, *tails]), log)
+        tails = [_tail(Path(job.log)), *(_tail(path, "The rule's log") for path in written)]
+        self._owner.failed(job.spec, result, job.job_id, "\n".join([summary, *tails]), job.log)
 
-    def _done(self, job: _InHand, state: journal.JobState, result: Result) -> None:
+    def _done(self, job: InHand, state: journal.JobState, result: Result) -> None:
         key = job.spec.key
-        self._run.journal.add(
-            journal.Done(key, state, result.outcome, result.cause, result.seconds, result.devices, result.usage)
-        )
+        self._run.journal.add(journal.done(key, state, result))
         if state != "waiting":
             del self._in_hand[key]
+
+
+def last_lines(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - TAIL_BYTES))
+        return file.read().decode(errors="replace").splitlines()[-TAIL_LINES:]
 
 
 def _tail(path: Path, whose: str = "Its log") -> str:
     subject = f"{whose}, {printable(os.path.relpath(path))},"
     try:
-        with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, 2) - TAIL_BYTES))
-            lines = file.read().decode(errors="replace").splitlines()[-TAIL_LINES:]
+        lines = last_lines(path)
     except OSError as error:
         return f"{subject} cannot be read: {error.strerror}."
     if not lines:

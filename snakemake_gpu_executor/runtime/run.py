@@ -1,17 +1,15 @@
 """What all parts of a live run share: its folder, its journal, and the way to the user."""
 
-import os
-import socket
 import threading
 import time
-
-import psutil
 
 from snakemake_gpu_executor.journal import events, yardstick
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.runtime import housekeeping, retrying
+from snakemake_gpu_executor.model.units import format_moment, plural
+from snakemake_gpu_executor.protocol.invocation import Invocation
+from snakemake_gpu_executor.runtime import housekeeping, retrying, tenure
 from snakemake_gpu_executor.runtime.owner import Owner
 from snakemake_gpu_executor.runtime.site import Site
 
@@ -19,20 +17,25 @@ HURRIED_EXIT, CALM_EXIT = 3.0, 20.0
 
 
 class Run:
-    def __init__(self, site: Site, owner: Owner) -> None:
+    def __init__(self, site: Site, owner: Owner, held: tenure.Tenure) -> None:
         self.site, self.owner, self.say, settings = site, owner, owner.say, site.settings
         self.exit_patience: float | None = None  # set when the run is to end
         self.retrying = retrying.for_writes(
             settings.orphan_timeout, lambda: self.exit_patience is not None, lambda text: owner.say(text, True)
         )
-        self.folder = housekeeping.new_folder()
-        housekeeping.create(self.folder)
+        self.tenure, self.folder = held, held.folder
         self.journal = Journal(self.folder.journal)
         self.final_record: RunRecord | None = None
-        process = socket.gethostname(), os.getpid(), psutil.Process().create_time()
-        keep_logs = settings.keep_successful_logs or bool(settings.logdir)
-        self.journal.add(events.Run(site.backend.name, site.terms.embedded, *process, keep_logs))
-        self.journal.flush()
+
+    @staticmethod
+    def begin(site: Site, owner: Owner, invocation: Invocation) -> "Run":
+        housekeeping.create(folder := housekeeping.new_folder())
+        invocation.write(folder)
+        run = Run(site, owner, tenure.Tenure(folder))
+        keep_logs = site.settings.keep_successful_logs or bool(site.settings.logdir)
+        run.journal.add(events.Run(site.backend.name, site.terms.embedded, *tenure.this_process(), keep_logs))
+        run.journal.flush()
+        return run
 
     def fail(self, error: Exception) -> None:
         """From any thread."""
@@ -51,3 +54,11 @@ class Run:
         for line in [*record.summary(now), *yardstick.in_words(record, now)]:
             self.say(line)
         self.say("For the timeline and advice: snakemake-gpu report")
+        for allocation in record.lingering():
+            assert allocation.lingers_until
+            gpus = sum(allocation.nodes.values())
+            self.say(
+                f"Allocation {allocation.job_id}, with {plural(gpus, 'GPU') if gpus else 'no GPU'} on "
+                f"{', '.join(allocation.nodes)}, is held for the next run here until "
+                f"{format_moment(allocation.lingers_until)}. To give it back now: snakemake-gpu cancel"
+            )

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from snakemake_gpu_executor.model.scheduling import AllocationSpec
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant
+from snakemake_gpu_executor.pool.events import Booked
 from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.protocol.config import FIRST_ENVIRONMENT, AgentConfig
 from snakemake_gpu_executor.protocol.folders import RunFolder, safe_name
+from snakemake_gpu_executor.runtime import booking
 from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers.scheduler import Submission
 
@@ -26,13 +28,14 @@ def describe(
     return Submission(name, spec, run.allocation(number), environ, site.scheduler.spelling(spec))
 
 
-def script(submission: Submission, setup: str | None) -> str:
+def script(submission: Submission, site: Site) -> str:
     """The one place where shell text is made. Only --gpu-setup is shell; the rest is quoted."""
-    folder = submission.folder
+    folder, setup = submission.folder, site.settings.setup
     agent = [sys.executable, "-m", "snakemake_gpu_executor.agent", str(folder.path), submission.name]
     lines = [
         "#!/bin/bash",
         f"exec >>{shlex.quote(str(folder.log))} 2>&1 || exit",
+        *[f'exec {{kept}}<<<"$(env -0 | base64)"; export {FIRST_ENVIRONMENT}=$kept'] * bool(site.terms.linger),
         *(["set -e", setup] if setup else []),
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
         f"exec {shlex.join(agent)}",
@@ -40,13 +43,15 @@ def script(submission: Submission, setup: str | None) -> str:
     return "\n".join(lines) + "\n"
 
 
-def prepare(submission: Submission, run: RunFolder, site: Site) -> None:
+def prepare(submission: Submission, booked: Booked, run: RunFolder, site: Site, grant: Grant | None = None) -> None:
     """Every file exists before anything can look for it, since NFS remembers a miss."""
     folder, spec, settings = submission.folder, submission.spec, site.settings
     folder.path.mkdir(mode=0o700, exist_ok=True)
-    for path in (folder.to_agent, folder.to_pool, folder.fence, folder.log):
+    for path in (folder.to_agent, folder.to_pool, folder.from_user, folder.fence, folder.log):
         mailbox.append(path)
-    folder.script.write_text(script(submission, settings.setup))
+    folder.script.write_text(script(submission, site))
+    variables = booking.digests(site.scheduler.environment(submission.environment)) if site.terms.linger else {}
+    booking.Booking(booked, dict(submission.spelling), variables, grant).write(folder)
     config = AgentConfig(
         backend=site.backend.name,
         run=run.name,

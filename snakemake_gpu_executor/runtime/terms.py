@@ -1,5 +1,6 @@
 """From the settings, as people type them, to the policy's terms."""
 
+import math
 from dataclasses import fields
 
 from snakemake_gpu_executor.model import units
@@ -8,6 +9,7 @@ from snakemake_gpu_executor.model.settings import Settings, flag
 from snakemake_gpu_executor.model.terms import PRICES, Terms
 
 MAY_BE_ZERO = ("idle_timeout", "max_reruns", "overrun_grace", "keep_days")
+NO_TIME = ("none", "false", "", "0", "0s", "0m", "0h")
 
 
 def from_settings(settings: Settings, jobs: float) -> Terms:
@@ -34,7 +36,14 @@ def from_settings(settings: Settings, jobs: float) -> Terms:
         drain_after=_seconds(settings, "drain_after"),
         max_reruns=settings.max_reruns,
         agent_timeout=settings.agent_timeout,
+        linger=0 if str(settings.linger).strip().lower() in NO_TIME else _linger(settings),
     )
+
+
+def _linger(settings: Settings) -> float:
+    if math.isinf(seconds := _seconds(settings, "linger")):
+        raise GpuError(f"{flag('linger')} is {settings.linger!r}, and idle GPUs are billed. Give a time, such as 30m.")
+    return seconds
 
 
 def _seconds(settings: Settings, name: str) -> float:

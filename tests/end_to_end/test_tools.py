@@ -62,7 +62,7 @@ def test_on_a_killed_run(slurm):
         journal.write('{"event":"done","ti')
     status = use_every_command(project, "dead")
     assert [allocation["state"] for allocation in status["allocations"]] == ["orphaned"]
-    assert sorted(job["state"] for job in status["jobs"]) == ["not started", "unknown", "unknown"]
+    assert sorted(job["state"] for job in status["jobs"]) == ["not started", "running", "running"]
     assert len(as_json(project, "cancel")["cancelled"]) == 1
     assert [allocation["state"] for allocation in as_json(project, "status")["allocations"]] == ["ended"]
 

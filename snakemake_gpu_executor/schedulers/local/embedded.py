@@ -1,5 +1,6 @@
 """An allocation that is already there: this machine, or the job that Snakemake runs in."""
 
+import contextlib
 import signal
 import subprocess
 from collections import Counter
@@ -66,11 +67,11 @@ class Embedded(Scheduler):
 
 def _orphan(job: JobRef) -> psutil.Process | None:
     """The agent of an earlier run, unless its process id now belongs to something else."""
-    try:
-        process = psutil.Process(int(job.job_id or -1))
-        return process if job.name in process.cmdline() else None
-    except (psutil.Error, ValueError):
-        return None
+    for pid in [int(job.job_id)] if job.job_id else psutil.pids():  # the run may have died before it noted the id
+        with contextlib.suppress(psutil.Error):
+            if job.name in (process := psutil.Process(pid)).cmdline():
+                return process
+    return None
 
 
 def as_partition(nodes: Sequence[GrantedNode], default_mem_per_node: int | None = None) -> Partition:

@@ -1,0 +1,102 @@
+"""`snakemake-gpu resume`: runs Snakemake in this process, and finds the dead run's jobs in its DAG."""
+
+import functools
+import os
+from collections.abc import Collection
+from typing import Any
+
+from snakemake_gpu_executor.compat import needs, resuming
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import PLACED, JobRecord
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.plugin import fingerprints
+from snakemake_gpu_executor.plugin.executor import RESUME, as_workflow_errors
+from snakemake_gpu_executor.plugin.session import PROFILE, Session
+from snakemake_gpu_executor.protocol import invocation
+from snakemake_gpu_executor.runtime import tenure
+from snakemake_gpu_executor.runtime.takeover import Takeover
+
+_identity = functools.cache(fingerprints.identity)
+
+
+def resume(record: RunRecord) -> bool:
+    """Whether Snakemake succeeded."""
+    name, anew = record.folder.name, "`snakemake-gpu cancel` and `snakemake --unlock`, and then start it again"
+    tenure.check_owner(record.folder)
+    if record.finished:
+        raise GpuError(f"Run {name} has finished, so there is nothing to resume. Start Snakemake as usual.")
+    if not (started := invocation.read(record.folder)):
+        raise GpuError(
+            f"Run {name} was started by another release, so it cannot be resumed. Once it is dead, run {anew}."
+        )
+    if started.arguments is None:
+        raise GpuError(f"A program started run {name} through Snakemake's API, so it has no arguments. Run {anew}.")
+    needs.check_resuming()
+    os.chdir(started.directory)
+    os.environ.pop(PROFILE, None)
+    os.environ.update({PROFILE: started.profile} if started.profile else {})
+    resumption = Resumption(Takeover(record))
+    RESUME.set(resumption.attach)
+    has_run = bool(resumption.record.latest or resumption.record.concluded)
+    return resuming.run(list(started.arguments), resumption, skips_onstart=has_run)
+
+
+class Resumption:
+    def __init__(self, takeover: Takeover) -> None:
+        self._takeover, self.record = takeover, takeover.record
+        self._session: Session | None = None
+
+    def attach(self, session: Session, workflow: Any) -> None:
+        header, site, folder = self.record.header, session.site, self.record.folder
+        if (header.backend, header.embedded) != (site.backend.name, site.terms.embedded):
+            raise GpuError(f"Run {folder.name} used the {header.backend} backend. Resume it on a host that has that.")
+        if not folder.workdir.samefile("."):
+            raise GpuError(f"Run {folder.name} is in {folder.workdir}, but its workflow now works in {os.getcwd()}.")
+        self._session = session
+        if not len(workflow.dag):  # Snakemake will leave without another word to us
+            self._takeover.wind_up()
+
+    def has_concluded(self, job: Any) -> bool:
+        return _identity(job) in self.record.concluded
+
+    def has_begun(self, job: Any) -> bool:
+        return _identity(job) in self.record.begun
+
+    def companions(self, job: Any) -> Collection[str]:
+        return self.record.latest[_identity(job)].members if self.has_begun(job) else ()
+
+    def take_over(self, workflow: Any) -> None:
+        with as_workflow_errors():
+            if not (session := self._session):
+                raise GpuError("The run's arguments or profile no longer give --executor gpu. Restore that.")
+            takeover, record = self._takeover, self.record
+            takeover.catch_up()
+            same = self._unchanged(workflow)
+            placed = [job for job in record.jobs.values() if job.state in PLACED]
+            changed = [job for job in placed if job not in same]
+            for job in changed:
+                session.say(
+                    f"Stopping {job.label}: its rule, params or inputs have changed, or it is not needed.", True
+                )
+            takeover.stop(changed)
+            takeover.begin()
+            adopted = {
+                old: job for old, job in same.items() if old.starts and old.state in (*PLACED, "succeeded", "failed")
+            }
+            resuming.take_on(workflow, adopted.values())
+            session.go_on(takeover, adopted)
+
+    def _unchanged(self, workflow: Any) -> dict[JobRecord, Any]:
+        """A job that was handed over is ready now too, unless something before it is to run again."""
+        same, signatures = {}, fingerprints.Signatures()
+        for job in [job for job in workflow.dag.ready_jobs if not job.is_local]:
+            members = fingerprints.identities(job)
+            old = self.record.latest.get(members[0])
+            if old and old.members == members and all(self.record.latest.get(member) is old for member in members):
+                job.attempt = old.attempt
+                job.reset_params_and_resources()
+                if signatures.of(job) == old.signature:
+                    same[old] = job
+                else:
+                    job.attempt = 1
+        return same

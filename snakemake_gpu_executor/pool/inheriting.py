@@ -1,0 +1,81 @@
+"""Takes in the allocations, and the jobs in them, that an earlier Snakemake left."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+from snakemake_gpu_executor.model.allocation import Allocation, Stage
+from snakemake_gpu_executor.model.job import Job, Kind, kind_of
+from snakemake_gpu_executor.model.layout import Layout
+from snakemake_gpu_executor.model.ledger import Ledger, Share
+from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.pool.actions import Cancel
+from snakemake_gpu_executor.pool.events import Adopted, Booked, Inherited, TookOver
+from snakemake_gpu_executor.pool.jobs import Jobs
+from snakemake_gpu_executor.pool.state import State
+
+HANDOVER = 3.0  # for Snakemake to hand over the jobs that a request was made for, lest it lose its place
+FINEST_FRACTION = 1_000_000
+
+
+def take_in(state: State, jobs: Jobs, event: TookOver) -> None:
+    state.numbers_used = max(state.numbers_used, event.numbers_used)
+    kinds = [*state.dag.coming, *state.waiting, *(job.spec.kind for heir in event.allocations for job in heir.jobs)]
+    for inherited in event.allocations:
+        allocation = state.allocations[inherited.number] = _allocation(inherited.number, inherited.booked, kinds)
+        state.queue(allocation.nodeset)
+        _restore(state, allocation, inherited)
+        shares: dict[int, Share] = {}
+        for adopted in inherited.jobs:
+            job = jobs.admit(adopted.spec)
+            _seat(job, adopted, allocation, shares)
+            jobs.adopt(job, allocation, state.now - adopted.age, adopted.has_started)
+    state.should_place |= bool(event.allocations)
+
+
+def _allocation(number: int, booked: Booked, kinds: list[Kind]) -> Allocation:
+    """In this run's own node set and kinds where it has like ones, since the policy tells those apart by identity."""
+    nodeset = next((kind.nodeset for kind in kinds if _is_same(kind.nodeset, booked.nodeset)), booked.nodeset)
+    known = {(kind.rule, kind.shape, kind.runtime): kind for kind in kinds if kind.nodeset is nodeset}
+    sized_for = (known.get(job) or kind_of(job[0], (nodeset, job[1]), job[2]) for job in booked.sized_for)
+    return Allocation(number, nodeset, booked.spec, tuple(sized_for), bulk=booked.bulk)
+
+
+def _is_same(one: NodeSet, other: NodeSet) -> bool:
+    """Which nodes are up, and what is left of a budget, change from day to day."""
+    keys = {(s.options, s.partition, s.solo, s.min_nodes, bool(s.node.gpus)) for s in (one, other)}
+    return len(keys) == 1 and bool(one.node_names & other.node_names)
+
+
+def _restore(state: State, allocation: Allocation, inherited: Inherited) -> None:
+    since = allocation.submitted_at = allocation.queued_at = allocation.stage_since = state.now - inherited.age
+    allocation.stage = Stage.PENDING
+    if grant := inherited.grant:
+        allocation.stage, allocation.ledger, allocation.has_run_a_job = Stage.RUNNING, Ledger(grant.nodes), True
+        allocation.started_at, allocation.ends_at = since, state.now + grant.seconds_left
+        allocation.heard_at = allocation.empty_since = state.now
+        allocation.placements, allocation.draining = inherited.placements, inherited.is_draining
+    elif inherited.is_confirmed:
+        state.gathers_until = state.now + HANDOVER
+    else:
+        state.move(allocation, Stage.UNSURE)
+    if inherited.is_released:
+        allocation.draining = True
+        state.move(allocation, Stage.RELEASED)
+        state.actions.append(Cancel(allocation.number))
+
+
+def _seat(job: Job, adopted: Adopted, allocation: Allocation, shares: dict[int, Share]) -> None:
+    """In the share that it really has, whatever its rule asks for by now."""
+    held, nodes = _shape(adopted.layout), {node.name: node for node in allocation.ledger.nodes}
+    own = job.shape if held.fraction and held.fraction == job.shape.fraction else held
+    job.kind, job.starts = job.kind.but(own, job.kind.needs_full_time), adopted.starts
+    share = Share(held, [nodes[name] for name in adopted.layout.nodes], adopted.share)
+    job.share = shares.setdefault(adopted.share, share)
+    allocation.ledger.take(job.share, own)
+
+
+def _shape(layout: Layout) -> Shape:
+    fraction = Fraction(layout.fraction).limit_denominator(FINEST_FRACTION) if layout.fraction else None
+    sizes, tasks = tuple(part.size for part in layout.parts), tuple(part.tasks for part in layout.parts)
+    whole = Shape(sizes, tasks, layout.cpus_per_task, layout.gpus_per_task, layout.launched)
+    return replace(whole, fraction=fraction, seats=int(1 / fraction)) if fraction else whole

@@ -1,0 +1,28 @@
+"""How a run's Snakemake was started. docs/formats.md describes the file."""
+
+from snakemake_gpu_executor.protocol import codec
+from snakemake_gpu_executor.protocol.config import PROTOCOL
+from snakemake_gpu_executor.protocol.folders import RunFolder
+from snakemake_gpu_executor.protocol.messages import Message
+
+FORMAT = 1
+
+
+class Invocation(Message, frozen=True, omit_defaults=False):
+    arguments: tuple[str, ...] | None  # None if a program used Snakemake's API
+    directory: str  # before any --directory or `workdir:`
+    profile: str | None = None  # as the environment named it
+    protocol: int = PROTOCOL  # of the run's messages
+    format: int = FORMAT
+
+    def write(self, run: RunFolder) -> None:
+        run.invocation.write_bytes(codec.encode(self))
+
+
+def read(run: RunFolder) -> Invocation | None:
+    """None unless this release can talk to the run and its agents."""
+    if not run.invocation.exists():
+        return None
+    codec.check_format(text := run.invocation.read_bytes(), FORMAT, run.invocation)
+    invocation: Invocation = codec.decode(text, Invocation, run.invocation)
+    return invocation if invocation.protocol == PROTOCOL else None

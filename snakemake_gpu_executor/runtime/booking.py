@@ -1,0 +1,37 @@
+"""What a later Snakemake must know to take an allocation over. docs/formats.md describes the file."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from fractions import Fraction
+
+from snakemake_gpu_executor.model.scheduling import Grant
+from snakemake_gpu_executor.pool.events import Booked
+from snakemake_gpu_executor.protocol import codec
+from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.messages import Message
+
+FORMAT = 1
+
+
+class Booking(Message, frozen=True, omit_defaults=False):
+    booked: Booked
+    spelling: dict[str, str]
+    variables: dict[str, str]  # digests of the submission's environment, if the allocation may linger
+    grant: Grant | None = None  # if it ran before it was this run's
+    format: int = FORMAT
+
+    def write(self, folder: AllocationFolder) -> None:
+        folder.booking.write_bytes(codec.encode(self, str))
+
+
+def read(folder: AllocationFolder) -> Booking:
+    codec.check_format(text := folder.booking.read_bytes(), FORMAT, folder.booking)
+    booking: Booking = codec.decode(text, Booking, folder.booking, lambda _, fraction: Fraction(fraction))
+    return booking
+
+
+def digests(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: hashlib.blake2b(os.fsencode(f"{name}={environ[name]}"), digest_size=8).hexdigest() for name in environ
+    }

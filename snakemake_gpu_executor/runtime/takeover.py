@@ -1,0 +1,108 @@
+"""Takes a dead run over: brings its journal up to date, and sorts its jobs into adopted, ended and stopped."""
+
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from snakemake_gpu_executor.journal import events
+from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.records import PLACED, JobRecord
+from snakemake_gpu_executor.journal.writer import Journal
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.job import JobSpec, Outcome, Result
+from snakemake_gpu_executor.pool.events import Adopted
+from snakemake_gpu_executor.pool.jobs import FENCE_WAIT
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.messages import Fence, Kill, Release
+from snakemake_gpu_executor.runtime import housekeeping, tenure
+from snakemake_gpu_executor.runtime.aftermath import Aftermath
+from snakemake_gpu_executor.runtime.inheritance import Inheritance
+
+ASK_EVERY = 10.0
+
+
+class Takeover:
+    def __init__(self, record: RunRecord) -> None:
+        self.tenure = tenure.Tenure.claim(record)
+        self.record = record = RunRecord(record.folder)
+        if record.finished:
+            raise GpuError(f"Run {record.folder.name} has just finished, so there is nothing to resume.")
+        inboxes = [record.folder.allocation(allocation.number).to_agent for allocation in record.unended()]
+        for inbox in inboxes:
+            mailbox.drop_torn_tail(inbox)
+        self._aftermath, self._journal = Aftermath(record), Journal(record.folder.journal)
+        self.tenure.waiting_agents = inboxes  # a DAG can take longer to build than an idle agent waits
+        self._alive: Collection[int] = ()
+        (record.folder.path / housekeeping.SETTLED).unlink(missing_ok=True)
+
+    def catch_up(self) -> None:
+        record, header = self.record, self.record.header
+        survivors = housekeeping.survivors(record)
+        if survivors and header.embedded and header.host != socket.gethostname():
+            raise GpuError(f"The jobs of run {record.folder.name} run on {header.host} itself. Resume it there.")
+        unanswered = [a for a in record.unended() if a.job_id is None and not header.embedded]  # they may yet arrive
+        self._alive = {allocation.number for allocation in (*survivors, *unanswered)}
+        gone = [allocation for allocation in record.unended() if allocation.number not in self._alive]
+        for allocation in gone:
+            mailbox.append(record.folder.allocation(allocation.number).fence, Fence())
+            mailbox.append(record.folder.allocation(allocation.number).to_agent, Release())
+        news = self._aftermath.catch_up(self._alive)
+        if any(isinstance(event, events.Done) and event.outcome is Outcome.INTERRUPTED for event in news) and gone:
+            time.sleep(FENCE_WAIT + max(record.round_trips, default=0))
+        self._write([*news, *(self._applied(events.Ended(allocation.number, "")) for allocation in gone)])
+
+    def stop(self, jobs: Collection[JobRecord]) -> None:
+        """Returns once none of their processes is left."""
+        for job in jobs:
+            mailbox.append(self.record.folder.allocation(job.starts[-1].allocation).from_user, Kill(job.key))
+        began = asked_at = time.monotonic()
+        while left := [job.label for job in jobs if job.state in PLACED]:
+            if time.monotonic() > began + housekeeping.CANCEL_PATIENCE:
+                raise GpuError(f"{', '.join(left)} did not stop. Resume again, or first run `snakemake-gpu cancel`.")
+            time.sleep(0.2)
+            self._write(self._aftermath.catch_up(self._alive))
+            if time.monotonic() > asked_at + ASK_EVERY:
+                self.catch_up()
+                asked_at = time.monotonic()
+
+    def begin(self) -> None:
+        self._write([self._applied(events.Resumed(self.tenure.session, *tenure.this_process()))])
+
+    def result(self, job: JobRecord) -> Result:
+        start = job.starts[-1]
+        journalled = Result(Outcome(job.state), start.seconds(time.time()), job.cause, start.devices)
+        return self._aftermath.results.get(job.key, journalled)
+
+    def bequeath(self, heir: Inheritance, running: Mapping[str, JobSpec]) -> None:
+        record, adopted = self.record, defaultdict(list)
+        for key, spec in running.items():
+            starts = record.jobs[key].starts
+            order, began = self._aftermath.mail[starts[-1].allocation].orders[key][-1], starts[-1].began
+            age = max(time.time() - (began or starts[-1].placed), 0)
+            adopted[starts[-1].allocation].append(
+                Adopted(spec, order.share, order.layout, len(starts), age, bool(began))
+            )
+        # A folder is made before its allocation is journalled.
+        folders = (int(path.name.rpartition("-")[2]) for path in record.folder.path.glob("allocation-*"))
+        heir.numbers_used = max([*record.allocations, *folders], default=0)
+        for allocation in record.unended():
+            heir.go_on_with(allocation, self._aftermath.mail[allocation.number], adopted[allocation.number])
+        self.tenure.waiting_agents = ()
+
+    def wind_up(self) -> None:
+        """If no job is left to do."""
+        self.begin()
+        self.tenure.waiting_agents = ()
+        housekeeping.cancel(self.record)
+        self._write([events.Finished()])
+        self.tenure.close()
+
+    def _applied(self, event: events.Event) -> events.Event:
+        self.record.apply(event)
+        return event
+
+    def _write(self, news: list[events.Event]) -> None:
+        for event in news:
+            self._journal.add(event)
+        self._journal.flush()

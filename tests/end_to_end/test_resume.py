@@ -1,0 +1,283 @@
+"""A run outlives its Snakemake, and `snakemake-gpu resume` goes on with it."""
+
+import collections
+import os
+import pty
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from snakemake_gpu_executor.sandbox.config import Node
+from tests.harness import ONE_NODE, ROOT, assert_no_gpu_held_twice, is_running, most_at_once, overlap, wait_for
+
+GATED = "probe until=go-{wildcards.i}"
+
+
+def starts(project):
+    return collections.Counter(job.name for job in project.seen())
+
+
+def states(project):
+    return {job["wildcards"]["i"]: job["state"] for job in project.status()["jobs"]}
+
+
+def assert_nothing_is_left(project, *flags):
+    assert not project.site.live()
+    assert "Nothing to be done" in project.run(*flags)
+    assert "provenance" not in project.start("--dry-run", *flags).finish()
+    assert not project.processes("agent")
+
+
+def kill_at_a_random_moment(project, run, draw):
+    """Counted in what the run has done, so that a slow machine is hit in the same places. False if it ended first."""
+    journal = project.journal().folder.journal
+    lines = len(journal.read_bytes().splitlines()) + draw.choice([0, 0, 1, 2, 3, 5, 8, 13])
+    wait_for(lambda: run.process.poll() is not None or len(journal.read_bytes().splitlines()) >= lines)
+    time.sleep(draw.uniform(0, 0.5))
+    if run.process.poll() is not None:
+        return False
+    run.kill()
+    return not project.journal().finished
+
+
+@pytest.mark.long_wait
+@pytest.mark.parametrize("seed", range(3))
+def test_whenever_snakemake_is_killed_each_job_starts_once(anywhere, seed):
+    project, draw = anywhere, random.Random(seed)
+    work = "echo -n {wildcards.i} >> {output} && probe hold=0.{wildcards.i}"
+    project.rules(
+        first=(6, 'gpus="1/2", runtime=5', work),
+        then=(6, "gpus=1, runtime=5", "cat {input} > {output} && " + work, "first"),
+    )
+    run, kills = project.start("--forceall", "--jobs", "5", "--cores", "4"), collections.Counter()
+    run.wait_until(lambda: list(project.path.glob(".snakemake/gpu/*/journal.jsonl")) and project.journal().header.pid)
+    while kill_at_a_random_moment(project, run, draw):
+        kills["Resuming run" in run.output or run is project.runs[0]] += 1
+        run = project.resume()
+    assert run.process.returncode in (0, -signal.SIGKILL)
+    assert min(kills[True], kills[False]) >= 1, "some kills were to come before a resume had taken over, and some after"
+    assert starts(project) == {f"{rule}-{i}": 1 for rule in ("first", "then") for i in range(6)}
+    outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
+    assert outputs == {f"{rule}-{i}": str(i) * n for rule, n in (("first", 1), ("then", 2)) for i in range(6)}
+    assert most_at_once(project.seen()) <= 5
+    assert_no_gpu_held_twice(project.seen("then"))
+    assert_nothing_is_left(project, "--nolock")  # the last kill may have come as Snakemake was about to unlock
+
+
+def test_running_jobs_are_adopted_and_ended_ones_reported_as_they_ended(anywhere):
+    project = anywhere.rules(work=(4, "gpus=1, runtime=60", GATED + " && test {wildcards.i} != 1"))
+    project.write("onstart: print(1, file=open('onstart', 'a'))\n" + (project.path / "Snakefile").read_text())
+    run = project.start("--keep-going", *ONE_NODE)
+    project.wait_for_probes(4)
+    refusal = project.resume().finish(ok=False)
+    assert f"is live: process {run.process.pid}" in refusal
+    run.kill()
+    project.open_gate("go-0"), project.open_gate("go-1")
+    wait_for(lambda: states(project) == {"0": "succeeded", "1": "failed", "2": "running", "3": "running"})
+    status = project.tool("status")
+    assert "is dead" in status
+    assert "with 2 jobs running. `snakemake-gpu resume`" in status
+    plain = project.spawn(project.command()).finish(ok=False)
+    assert "`snakemake-gpu resume`" in plain
+    assert "`snakemake-gpu cancel`" in plain
+
+    rivals = [project.spawn(["snakemake-gpu", "resume"]) for _ in range(2)]
+    (loser,) = wait_for(lambda: [rival for rival in rivals if rival.process.poll() is not None])
+    assert "is live" in loser.finish(ok=False) or "has just taken" in loser.output
+    rivals.remove(loser)
+    rivals[0].wait_for_text("2 jobs adopted, and 2 ended meanwhile")
+    assert project.status()["state"] == "live"
+    project.open_gate("go-2"), project.open_gate("go-3")
+    output = rivals[0].finish(ok=False)
+    assert "work (i=1). Failed on" in output
+    assert "Jobs: 3 succeeded, 1 failed, in 1 allocation." in output.replace(
+        "1 failed, 3 succeeded", "3 succeeded, 1 failed"
+    )
+    assert set(starts(project).values()) == {1}
+    assert (project.path / "onstart").read_text() == "1\n"
+    assert "has finished" in project.resume().finish(ok=False)
+    assert_nothing_is_left(project, "out/work-0", "out/work-2", "out/work-3")
+
+
+def test_a_pending_allocation_keeps_its_place_and_a_silent_snakemake_elsewhere_gives_way(slurm):
+    project = slurm(nodes=[Node()]).rules(work=(2, "gpus=1, runtime=60", "probe"))
+    blocker = project.site.occupy("--gres=gpu:4")
+    run = project.start()
+    queued = run.wait_until(lambda: len(project.site.live()) == 3 and project.site.live())
+    project.move_to_another_host()
+    assert "is live" in project.resume().finish(ok=False)
+    run.process.send_signal(signal.SIGSTOP)
+    resumed = project.resume()
+    resumed.wait_for_text("Resuming run")
+    run.process.send_signal(signal.SIGCONT)
+    assert "has been taken over" in run.finish(ok=False)
+    resumed.wait_until(lambda: project.journal().forecast and project.journal().forecast.time > time.time() - 1)
+    project.site.cancel(blocker)
+    resumed.finish()
+    assert {job["JobId"] for job in project.site.jobs()} == set(queued)
+    assert {job.allocation for job in project.seen()} <= set(queued)
+    assert_nothing_is_left(project)
+
+
+CHANGING = """
+    rule all:
+        input: expand("out/{name}", name=["same", "code", "params", "input", "ended", "dropped"])
+    for name in ["same", "code", "params", "input", "ended", "dropped"]:
+        rule:
+            name: "make_" + name
+            input: "in-" + name
+            output: "out/" + name
+            params: name=name, rate=1 if name in ("params", "ended") else 0, plain=object()
+            resources: gpus="1/8"
+            shell:
+                "probe {params.name} until=go-{params.name} && echo {params.rate} $(cat {input}) > {output}"
+                + " # one" * (name == "code")
+"""
+
+
+def test_a_job_that_has_changed_is_stopped_and_then_run_afresh(local):
+    names = ["same", "code", "params", "input", "ended", "dropped"]
+    for name in names:
+        local.write("old", f"in-{name}")
+    run = local.write(CHANGING).start("--cores", "8")
+    old = {job.name: job for job in local.wait_for_probes(6)}
+    run.kill()
+    local.open_gate("go-ended")
+    wait_for(lambda: "succeeded" in [job["state"] for job in local.status()["jobs"]])
+    local.write(CHANGING.replace("rate=1", "rate=2").replace("# one", "# two").replace(', "dropped"])', "])"))
+    local.write("newer", "in-input")
+    resumed = local.resume()
+    local.wait_for_probes(10)
+    assert [name for name in names if is_running(old[name].pid)] == ["same"]
+    for name in names:
+        local.open_gate(f"go-{name}")
+    assert "Stopping make_code: its rule, params or inputs have changed" in resumed.finish()
+    assert starts(local) == {"same": 1, "code": 2, "params": 2, "input": 2, "ended": 2, "dropped": 1}
+    written = [(local.path / "out" / name).read_text().strip() for name in names[:-1]]
+    assert written == ["0 old", "0 old", "2 old", "0 newer", "2 old"]
+    assert_nothing_is_left(local)
+
+
+FEATURES = """
+    workdir: "deep"
+    localrules: near
+    def parts(wildcards):
+        return expand("joined-{i}", i=sorted(glob_wildcards(checkpoints.split.get().output[0] + "/{i}.txt").i))
+    rule all:
+        input: parts, "tried"
+    rule near:
+        output: temp("near")
+        shell: "probe near && touch {output}"
+    checkpoint split:
+        input: "near"
+        output: directory("parts")
+        shell: "mkdir {output} && touch {output}/0.txt && probe split until=go-split && touch {output}/{{1,2,3}}.txt"
+    rule inner:
+        input: "parts/{i}.txt"
+        output: temp("inner-{i}")
+        group: "pair"
+        shell: "probe inner-{wildcards.i} && touch {output}"
+    rule outer:
+        input: "inner-{i}"
+        output: protected("joined-{i}")
+        group: "pair"
+        shell: "probe outer-{wildcards.i} until=go-outer && touch {output}"
+    rule tried:
+        output: "tried"
+        retries: 1
+        resources: gpus=1, turn=lambda wildcards, attempt: attempt
+        shell: "probe tried-{resources.turn} && [ {resources.turn} = 2 ] && probe wait until=go-end && touch {output}"
+"""
+
+
+def test_checkpoints_groups_retries_and_marked_files_go_on_as_they_were(local):
+    (local.path / "elsewhere").mkdir()
+    flags = ("--directory", "elsewhere", "--forceall", "--group-components", "pair=2", "--cores", "8")
+    run = local.write(FEATURES).start(*flags)
+    run.wait_until(lambda: local.seen("split") and local.seen("wait"))
+    run.kill()
+
+    def resume():
+        return local.command_line("resume", "--directory", "elsewhere")
+
+    run = resume()
+    run.wait_for_text("2 jobs adopted")
+    local.open_gate("go-split")
+    local.wait_for_probes(4, "outer")
+    run.kill()
+    local.open_gate("go-outer")
+    status = ("status", "--directory", "elsewhere")
+    wait_for(lambda: "with 1 job running" in local.command_line(*status).finish())
+    run = resume()
+    run.wait_for_text("1 job adopted, and 2 ended meanwhile")
+    local.open_gate("go-end")
+    run.finish()
+    assert set(starts(local).values()) == {1}
+    assert len(starts(local)) == 13
+    assert not (local.path / "elsewhere/near").exists()
+    assert_nothing_is_left(local, "--directory", "elsewhere")
+
+
+def test_a_job_whose_allocation_was_lost_meanwhile_runs_again_and_the_gap_is_not_billed(on_cluster):
+    run = on_cluster.rules(work=(1, "gpus=1", "echo once >> {output} && probe until=go")).start()
+    (old,) = on_cluster.wait_for_probes(1)
+    run.kill()
+    on_cluster.site.cancel(old.allocation)
+    wait_for(lambda: not on_cluster.site.live() and states(on_cluster) == {"0": "interrupted"})
+    held = on_cluster.status()["totals"]["gpu_hours_held"]
+    resumed = on_cluster.resume()
+    on_cluster.wait_for_probes(2)
+    assert not is_running(old.pid)
+    first = on_cluster.journal().allocations[1]
+    assert first.held_until(0) - first.started == pytest.approx(3600 * held)
+    on_cluster.open_gate()
+    resumed.finish()
+    assert (on_cluster.path / "out/work-0").read_text() == "once\n"
+    assert_nothing_is_left(on_cluster)
+
+
+def test_a_hang_up_cancels_nothing(anywhere):
+    anywhere.rules(work=(1, "gpus=1", "probe until=go"))
+    ours, theirs = pty.openpty()
+    argv = ["setsid", "--ctty", *anywhere.command()]
+    with subprocess.Popen(
+        argv, cwd=anywhere.path, env=anywhere.environment, **dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    ) as run:
+        os.close(theirs)
+        try:
+            (job,) = wait_for(anywhere.seen)
+        finally:
+            os.close(ours)
+    assert run.returncode == -signal.SIGHUP
+    resumed = anywhere.resume()
+    resumed.wait_for_text("1 job adopted")
+    assert is_running(job.pid)
+    anywhere.open_gate()
+    resumed.finish()
+    assert starts(anywhere) == {"work-0": 1}
+
+
+def test_adopted_jobs_count_against_snakemakes_limits(local):
+    run = local.rules(work=(6, "gpus=1, licence=1", "probe until=go")).start("--resources", "licence=1")
+    (first,) = local.wait_for_probes(1)
+    run.kill()
+    resumed = local.resume()
+    resumed.wait_until(lambda: local.journal().session == 2 and local.journal().forecast)
+    assert len(local.journal().jobs) == 1
+    local.open_gate()
+    resumed.finish()
+    assert not any(overlap(job, other) for job in local.seen() for other in local.seen() if job.id != other.id)
+
+
+def test_a_run_of_the_first_release_cannot_be_resumed(local):
+    (folder := local.path / ".snakemake/gpu/20250101-000000-0000").mkdir(parents=True)
+    shutil.copy(ROOT / "tests/journals/format-1.jsonl", folder / "journal.jsonl")
+    lines = (folder / "journal.jsonl").read_text().splitlines(keepends=True)
+    (folder / "journal.jsonl").write_text("".join(lines[:-1]))
+    assert "another release, so it cannot be resumed. Once it is dead, run `snakemake-gpu cancel`" in (
+        local.resume().finish(ok=False)
+    )
