@@ -308,8 +308,8 @@ class Project:
     def outputs(self):
         return sorted(path.name for path in (self.path / "out").glob("*"))
 
-    def journal(self):
-        return RunRecord(runs_in(self.path)[-1])
+    def journal(self, directory=""):
+        return RunRecord(runs_in(self.path / directory)[-1])
 
     def processes(self, module):
         """This project's agents or workers, oldest first. A worker's forks share its command line."""

@@ -1,5 +1,6 @@
 """What we read or change of a running Snakemake beyond the plugin interface. `needs` checks each name."""
 
+import functools
 import os
 import pkgutil
 import sys
@@ -103,6 +104,33 @@ def on_conclusion(workflow: Any, note: Callable[[Any], None]) -> None:
     workflow.dag.finish = noting
 
 
+def after_unlocking(workflow: Any, note: Callable[[], None]) -> None:
+    """That comes after `onsuccess:` and `onerror:`, and never with --nolock."""
+    unlock = workflow.persistence.unlock
+
+    def noting(*arguments: object) -> None:
+        unlock(*arguments)
+        note()
+
+    workflow.persistence.unlock = noting
+
+
+def outlast_the_reader() -> None:
+    """If nothing reads its output any more, as after a dropped connection, Snakemake would cancel every job."""
+    handler = pkgutil.resolve_name("snakemake.logging:ColorizingTextHandler")
+    emit = getattr(handler.emit, "__wrapped__", handler.emit)
+
+    @functools.wraps(emit)
+    def emitting(self: Any, record: object) -> None:
+        try:
+            emit(self, record)
+        except BrokenPipeError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+
+    handler.emit = emitting
+
+
 def abort(workflow: Any, error: Exception) -> None:
     workflow.scheduler.executor_error_callback(error)
 
@@ -143,18 +171,18 @@ def watched_file(path: Any) -> str | None:
 
 def code_of(rule: Any) -> list[Any]:
     """The rule's code and software, as the Snakefile gives them."""
-    text = rule_text.script(rule) or rule.script or rule.notebook
-    return [
-        rule.shellcmd,
-        getattr(rule, "run_func_src", rule.run_func),
-        text,
-        rule.wrapper,
-        rule.conda_env,
-        rule.container_img,
-    ]
+    return [rule.shellcmd or _body(rule), *_script_and_software(rule)]
 
 
 def written_as(rule: Any) -> list[Any]:
-    """With its params, and the resources that set its pace."""
+    """The same, with its params and the resources that set its pace."""
     resources = {name: given for name, given in declarations.as_written(rule).items() if name in PACE_RESOURCES}
-    return [*code_of(rule), list(rule.params), resources]
+    return [rule.shellcmd, _body(rule), *_script_and_software(rule), list(rule.params), resources]
+
+
+def _body(rule: Any) -> object:
+    return getattr(rule, "run_func_src", rule.run_func)
+
+
+def _script_and_software(rule: Any) -> list[Any]:
+    return [rule_text.script(rule) or rule.script or rule.notebook, rule.wrapper, rule.conda_env, rule.container_img]

@@ -5,6 +5,9 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
+from snakemake.dag import DAG
+from snakemake.io import is_flagged
+from snakemake.jobs import Job
 from snakemake_interface_executor_plugins.scheduler import JobSchedulerExecutorInterface
 
 from snakemake_gpu_executor.compat import internals
@@ -27,9 +30,6 @@ class Past(Protocol):
 
 def run(words: list[str], past: Past, skips_onstart: bool) -> bool:
     """Whether Snakemake succeeded. The process is good for no other run afterwards."""
-    from snakemake.dag import DAG
-    from snakemake.jobs import Job
-
     sys.argv = ["snakemake", *words]  # some releases read this instead of what they are given
     parser, arguments = internals.parse_arguments(words)
     arguments.rerun_incomplete = not arguments.ignore_incomplete  # local jobs died with their Snakemake
@@ -37,7 +37,7 @@ def run(words: list[str], past: Past, skips_onstart: bool) -> bool:
     sanitize = DAG.sanitize_local_storage_copies
 
     async def init(dag: Any, as_usual: Callable[[], Any]) -> None:
-        _unlock(dag.workflow.persistence)
+        _unlock_before_locking(dag.workflow.persistence)
         if skips_onstart:
             dag.workflow._onstart = lambda log: None
         await as_usual()
@@ -55,6 +55,7 @@ def run(words: list[str], past: Past, skips_onstart: bool) -> bool:
 
     def schedule(self: Any, as_usual: Callable[[], Any]) -> Any:
         DAG.sanitize_local_storage_copies = sanitize
+        _recall_temporary_files(self.workflow.dag, past)
         past.take_over(self.workflow)
         return as_usual()
 
@@ -86,10 +87,24 @@ def _is_overdrawn(resources: Mapping[str, Any]) -> bool:
     return any(isinstance(left, int) and left < 0 for left in resources.values())
 
 
-def _unlock(persistence: Any) -> None:
-    persistence.cleanup_locks()
-    if folder := getattr(persistence, "_lockdir", None):
-        os.makedirs(folder, exist_ok=True)
+def _unlock_before_locking(persistence: Any) -> None:
+    """And no sooner, or another Snakemake could get in between."""
+    lock = persistence.lock
+
+    def anew() -> Any:
+        persistence.cleanup_locks()
+        if folder := getattr(persistence, "_lockdir", None):
+            os.makedirs(folder, exist_ok=True)
+        return lock()
+
+    persistence.lock = anew
+
+
+def _recall_temporary_files(dag: Any, past: Past) -> None:
+    """While a checkpoint is open, Snakemake only remembers to delete them."""
+    makers = (job for job in dag.jobs if past.has_concluded(job) and not dag.needrun(job))
+    left = (job for job in makers if any(is_flagged(path, "temp") and os.path.exists(path) for path in job.output))
+    getattr(dag, "_deferred_temp_jobs", []).extend(left)
 
 
 def _force_only_what_is_open(dag: Any, past: Past) -> None:

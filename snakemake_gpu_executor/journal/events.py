@@ -160,12 +160,16 @@ class RoundTrip(Base, frozen=True, tag="round_trip"):
 
 
 class Finished(Base, frozen=True):
+    holds_lock: bool = False  # Snakemake has yet to run its last hook and unlock the directory
+
+
+class Unlocked(Base, frozen=True):
     pass
 
 
 OfAllocation = Submitted | Pending | Granted | Released | Lingering | HandedOver | Ended | Cancelled
 OfJob = Placed | Running | Done
-OfRun = Run | Resumed | Queue | Forecast | Holdup | RoundTrip | Finished
+OfRun = Run | Resumed | Queue | Forecast | Holdup | RoundTrip | Finished | Unlocked
 Event = OfRun | Requested | OfAllocation | Job | OfJob | Concluded
 
 

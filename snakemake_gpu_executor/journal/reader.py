@@ -33,6 +33,7 @@ class RunRecord:
         self.round_trips: list[float] = []
         self.queues: list[events.Queue] = []
         self.finished: float | None = None
+        self.holds_lock = False  # although it has finished
         self.last_seen = 0.0
         self.left_out: str | None = None  # a notice, if a newer release wrote events that this one does not know
         for line in mailbox.whole_lines(folder.journal):
@@ -54,11 +55,18 @@ class RunRecord:
         return claims.latest(self.folder) or claims.Claim(1, header.host, header.pid, header.process_started)
 
     def is_alive(self) -> bool:
-        return not self.finished and self.is_held()
+        return not self.finished and self.holder_lives()
 
     def is_held(self) -> bool:
+        return not (self.finished and self.holder.session == self.session) and self.holder_lives()
+
+    def is_cut_short(self) -> bool:
+        """Whether its Snakemake died, if only in its last hook."""
+        return (not self.finished or self.holds_lock) and not self.holder_lives()
+
+    def holder_lives(self) -> bool:
         """On another host this takes a few seconds: only a pulse that advances is proof."""
-        if not self.header.backend or (self.finished and self.holder.session == self.session):
+        if not self.header.backend:
             return False
         if self.holder.host == socket.gethostname():
             try:
@@ -143,7 +151,9 @@ class RunRecord:
             case events.RoundTrip(seconds):
                 self.round_trips.append(seconds)
             case events.Finished():
-                self.finished = event.time
+                self.finished, self.holds_lock = event.time, event.holds_lock
+            case events.Unlocked():
+                self.holds_lock = False
             case events.Placed() | events.Running() | events.Done():
                 self.jobs[event.job].apply(event)
                 self.begun.update(self.jobs[event.job].members * isinstance(event, events.Placed))
@@ -153,7 +163,7 @@ class RunRecord:
                 allocation.apply(event, self.died_at() if is_late else event.time)
 
     def _resume(self, event: events.Resumed) -> None:
-        self.session, self.forecast = event.session, None
+        self.session, self.forecast, self.finished, self.holds_lock = event.session, None, None, False
         self.header = structs.replace(self.header, host=event.host)
         for job in [job for job in self.jobs.values() if job.state in ("waiting", "withdrawn")]:
             job.state = "withdrawn"

@@ -23,7 +23,7 @@ def resume(record: RunRecord) -> bool:
     """Whether Snakemake succeeded."""
     name, anew = record.folder.name, "`snakemake-gpu cancel` and `snakemake --unlock`, and then start it again"
     tenure.check_owner(record.folder)
-    if record.finished:
+    if record.finished and not record.is_cut_short():
         raise GpuError(f"Run {name} has finished, so there is nothing to resume. Start Snakemake as usual.")
     if not (started := invocation.read(record.folder)):
         raise GpuError(
@@ -35,16 +35,20 @@ def resume(record: RunRecord) -> bool:
     os.chdir(started.directory)
     os.environ.pop(PROFILE, None)
     os.environ.update({PROFILE: started.profile} if started.profile else {})
-    resumption = Resumption(Takeover(record))
+    resumption = Resumption(takeover := Takeover(record))
     RESUME.set(resumption.attach)
     has_run = bool(resumption.record.latest or resumption.record.concluded)
-    return resuming.run(list(started.arguments), resumption, skips_onstart=has_run)
+    has_succeeded = resuming.run(list(started.arguments), resumption, skips_onstart=has_run)
+    if resumption.has_nothing_to_do:  # then Snakemake neither schedules nor shuts its executor down
+        takeover.wind_up()
+    return has_succeeded
 
 
 class Resumption:
     def __init__(self, takeover: Takeover) -> None:
         self._takeover, self.record = takeover, takeover.record
         self._session: Session | None = None
+        self.has_nothing_to_do = False
 
     def attach(self, session: Session, workflow: Any) -> None:
         header, site, folder = self.record.header, session.site, self.record.folder
@@ -52,9 +56,7 @@ class Resumption:
             raise GpuError(f"Run {folder.name} used the {header.backend} backend. Resume it on a host that has that.")
         if not folder.workdir.samefile("."):
             raise GpuError(f"Run {folder.name} is in {folder.workdir}, but its workflow now works in {os.getcwd()}.")
-        self._session = session
-        if not len(workflow.dag):  # Snakemake will leave without another word to us
-            self._takeover.wind_up()
+        self._session, self.has_nothing_to_do = session, not len(workflow.dag)
 
     def has_concluded(self, job: Any) -> bool:
         return _identity(job) in self.record.concluded

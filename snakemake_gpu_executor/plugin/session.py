@@ -141,7 +141,11 @@ class Session:
             started = Invocation(arguments, directory or str(self._workflow.workdir_init), os.environ.get(PROFILE))
             self._run = Run.begin(self.site, self, started)
         self._driver = driver = Driver(self._run, {**os.environ, **self._executor.envvars()}, self.earlier)
+        internals.outlast_the_reader()
         internals.on_conclusion(self._workflow, lambda job: driver.concluded(identities(job)))
+        if self._workflow.execution_settings.lock:
+            self._run.holds_lock = True
+            internals.after_unlocking(self._workflow, self._run.unlocked)
         return driver
 
     def _hold(self, job: Any, spec: JobSpec, signatures: Signatures) -> InHand:

@@ -73,7 +73,8 @@ class Driver:
         if not self._thread.ident:
             self._thread.start()
         self._thread.join(2 * CALM_EXIT)
-        self._run.tenure.close()
+        if not self._run.holds_lock:
+            self._run.tenure.close()
         if not hurry and not self._thread.is_alive() and self._run.final_record:
             archive.pack(self._run.final_record)
 

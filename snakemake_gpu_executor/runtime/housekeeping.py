@@ -63,7 +63,7 @@ def lingering() -> list[RunRecord]:
 def advice_on_dead_run() -> str:
     """For someone who starts Snakemake where the last run has died."""
     last = [RunRecord(run) for run in _unsettled()[-1:]]
-    dead = (record for record in last if not record.finished and not record.is_alive())
+    dead = (record for record in last if record.is_cut_short())
     return "".join(f"Run {record.folder.name} died here. {ways_on(record)}" for record in dead)
 
 

@@ -1,5 +1,6 @@
 """What all parts of a live run share: its folder, its journal, and the way to the user."""
 
+import contextlib
 import threading
 import time
 
@@ -25,6 +26,7 @@ class Run:
         )
         self.tenure, self.folder = held, held.folder
         self.journal = Journal(self.folder.journal)
+        self.holds_lock = False  # Snakemake's, on the directory
         self.final_record: RunRecord | None = None
 
     @staticmethod
@@ -46,8 +48,15 @@ class Run:
             self.exit_patience = CALM_EXIT
             threading.Thread(target=self.owner.crashed, args=[error], daemon=True).start()
 
+    def unlocked(self) -> None:
+        self.tenure.close()
+        self.journal.add(events.Unlocked())
+        with contextlib.suppress(OSError):
+            self.journal.flush()
+
     def finish(self) -> None:
-        self.journal.add(events.Finished())
+        self.tenure.stop_listening()
+        self.journal.add(events.Finished(self.holds_lock))
         self.journal.flush()
         self.final_record = record = RunRecord(self.folder)
         now = time.time()

@@ -26,7 +26,7 @@ class Takeover:
     def __init__(self, record: RunRecord) -> None:
         self.tenure = tenure.Tenure.claim(record)
         self.record = record = RunRecord(record.folder)
-        if record.finished:
+        if record.finished and not record.holds_lock:
             raise GpuError(f"Run {record.folder.name} has just finished, so there is nothing to resume.")
         inboxes = [record.folder.allocation(allocation.number).to_agent for allocation in record.unended()]
         for inbox in inboxes:

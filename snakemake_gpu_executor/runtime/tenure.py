@@ -1,6 +1,7 @@
 """One process's hold on a run: it shows that it lives, hears what commands ask, and ends if it was replaced."""
 
 import contextlib
+import math
 import os
 import socket
 import sys
@@ -76,6 +77,10 @@ class Tenure:
                     with contextlib.suppress(OSError):
                         print(f"[gpu] Run {self.folder.name} was silent, and has been taken over.", file=sys.stderr)
                     os._exit(1)  # an orderly end would take the allocations and the lock from the new holder
+
+    def stop_listening(self) -> None:
+        """Once the run has nothing left that a successor could take."""
+        self._poll_at = math.inf
 
     def close(self) -> None:
         self._is_over.set()

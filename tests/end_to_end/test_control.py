@@ -66,7 +66,7 @@ def test_the_jobs_of_a_dead_run_can_be_reached_but_only_by_its_owner(local):
 
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_exec_runs_beside_a_job_and_status_shows_how_far_it_is(anywhere, tasks):
-    chatter = "printf 'epoch 1\\\\repoch 2\\\\n\\\\n'; snakemake-gpu launch probe until=go"
+    chatter = "printf 'epoch 1\\repoch 2\\n\\n'; snakemake-gpu launch probe until=go"
     project = anywhere.rules(work=(2, f"gpus={tasks}, tasks={tasks}, runtime=60", chatter))
     run = project.start(*ONE_NODE)
     project.wait_for_probes(2 * tasks)

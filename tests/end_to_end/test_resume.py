@@ -12,7 +12,16 @@ import time
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Node
-from tests.harness import ONE_NODE, ROOT, assert_no_gpu_held_twice, is_running, most_at_once, overlap, wait_for
+from tests.harness import (
+    ONE_NODE,
+    ROOT,
+    SNAKEMAKE,
+    assert_no_gpu_held_twice,
+    is_running,
+    most_at_once,
+    overlap,
+    wait_for,
+)
 
 GATED = "probe until=go-{wildcards.i}"
 
@@ -41,7 +50,7 @@ def kill_at_a_random_moment(project, run, draw):
     if run.process.poll() is not None:
         return False
     run.kill()
-    return not project.journal().finished
+    return project.journal().is_cut_short()
 
 
 @pytest.mark.long_wait
@@ -65,7 +74,7 @@ def test_whenever_snakemake_is_killed_each_job_starts_once(anywhere, seed):
     assert outputs == {f"{rule}-{i}": str(i) * n for rule, n in (("first", 1), ("then", 2)) for i in range(6)}
     assert most_at_once(project.seen()) <= 5
     assert_no_gpu_held_twice(project.seen("then"))
-    assert_nothing_is_left(project, "--nolock")  # the last kill may have come as Snakemake was about to unlock
+    assert_nothing_is_left(project)
 
 
 def test_running_jobs_are_adopted_and_ended_ones_reported_as_they_ended(anywhere):
@@ -163,12 +172,18 @@ def test_a_job_that_has_changed_is_stopped_and_then_run_afresh(local):
 
 
 FEATURES = """
-    workdir: "deep"
     localrules: near
     def parts(wildcards):
         return expand("joined-{i}", i=sorted(glob_wildcards(checkpoints.split.get().output[0] + "/{i}.txt").i))
     rule all:
-        input: parts, "tried"
+        input: parts, "tried", "drunk"
+    rule pour:
+        output: pipe("stream")
+        shell: "(probe pour until=go-split && echo water) > {output}"
+    rule drink:
+        input: "stream"
+        output: "drunk"
+        shell: "cat {input} > {output}"
     rule near:
         output: temp("near")
         shell: "probe near && touch {output}"
@@ -189,6 +204,7 @@ FEATURES = """
     rule tried:
         output: "tried"
         retries: 1
+        shadow: "minimal"
         resources: gpus=1, turn=lambda wildcards, attempt: attempt
         shell: "probe tried-{resources.turn} && [ {resources.turn} = 2 ] && probe wait until=go-end && touch {output}"
 """
@@ -198,16 +214,17 @@ def test_checkpoints_groups_retries_and_marked_files_go_on_as_they_were(local):
     (local.path / "elsewhere").mkdir()
     flags = ("--directory", "elsewhere", "--forceall", "--group-components", "pair=2", "--cores", "8")
     run = local.write(FEATURES).start(*flags)
-    run.wait_until(lambda: local.seen("split") and local.seen("wait"))
+    run.wait_until(lambda: local.seen("split") and local.seen("pour") and local.seen("wait"))
     run.kill()
 
     def resume():
         return local.command_line("resume", "--directory", "elsewhere")
 
     run = resume()
-    run.wait_for_text("2 jobs adopted")
+    run.wait_for_text("3 jobs adopted")
     local.open_gate("go-split")
     local.wait_for_probes(4, "outer")
+    run.wait_until(lambda: len(local.journal("elsewhere").begun) == 9)
     run.kill()
     local.open_gate("go-outer")
     status = ("status", "--directory", "elsewhere")
@@ -217,8 +234,8 @@ def test_checkpoints_groups_retries_and_marked_files_go_on_as_they_were(local):
     local.open_gate("go-end")
     run.finish()
     assert set(starts(local).values()) == {1}
-    assert len(starts(local)) == 13
-    assert not (local.path / "elsewhere/near").exists()
+    assert len(starts(local)) == 14
+    assert not (local.path / "elsewhere/near").exists() or SNAKEMAKE < (9, 11)  # which forgets it by itself
     assert_nothing_is_left(local, "--directory", "elsewhere")
 
 
@@ -261,9 +278,39 @@ def test_a_hang_up_cancels_nothing(anywhere):
     assert starts(anywhere) == {"work-0": 1}
 
 
+def test_a_reader_that_goes_away_cancels_nothing(local):
+    """As when a connection without a terminal drops."""
+    local.rules(work=(2, "gpus=1", GATED))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(local.command(), cwd=local.path, env=local.environment, **pipes) as run:
+        wait_for(lambda: len(local.seen()) == 2)
+        run.stdout.close()
+        local.open_gate("go-0")
+        wait_for(lambda: run.poll() is not None or local.journal().concluded)
+        local.open_gate("go-1")
+    assert run.returncode == 0
+    assert starts(local) == {"work-0": 1, "work-1": 1}
+    assert local.outputs() == ["work-0", "work-1"]
+
+
+@pytest.mark.variant
+def test_a_death_in_the_last_hook_leaves_no_lock(local):
+    local.rules(work=(1, "gpus=1", "probe"))
+    local.write((local.path / "Snakefile").read_text() + 'onsuccess: shell("probe hook until=go")')
+    run = local.start()
+    local.wait_for_probes(1, "hook")
+    assert "has finished" in local.resume().finish(ok=False)
+    run.kill()
+    local.open_gate()
+    local.resume().finish()
+    assert "has finished" in local.resume().finish(ok=False)
+    assert starts(local)["work-0"] == 1
+    local.run("--forceall")
+
+
 def test_adopted_jobs_count_against_snakemakes_limits(local):
     run = local.rules(work=(6, "gpus=1, licence=1", "probe until=go")).start("--resources", "licence=1")
-    (first,) = local.wait_for_probes(1)
+    local.wait_for_probes(1)
     run.kill()
     resumed = local.resume()
     resumed.wait_until(lambda: local.journal().session == 2 and local.journal().forecast)
