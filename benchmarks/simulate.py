@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from benchmarks import scenes
 from benchmarks.simulator import Packed
@@ -20,6 +20,7 @@ from snakemake_gpu_executor.model.terms import PRICES
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 
 EARLIER_RUN_DIFFERS_BY = 0.2
+FORECASTS_AT = (0.1, 0.5, 0.9)
 
 
 def trace_of(scene: dict, prefer: str) -> Trace:
@@ -70,6 +71,35 @@ def compare(options: argparse.Namespace) -> Iterator[str]:
             )
 
 
+def forecast_errors(scene: str, seed: int) -> list[tuple[bool, float, float]]:
+    """At each part of the run: whether its end was in the range, by what factor it was off, and the range's width."""
+    workflow, where = scene.split("/")
+    tasks, site = scenes.WORKFLOWS[workflow](random.Random(seed)), partial(Site, seed, **scenes.SITES[where])
+    wall, executor, asked = Packed(tasks, site(), scenes.JOBS).run().wall, Packed(tasks, site(), scenes.JOBS), []
+
+    def ask() -> None:
+        executor.pool.state.now = executor.clock.now  # a real run takes a turn every five seconds
+        asked.append((executor.clock.now, executor.pool.forecast()))
+
+    for part in FORECASTS_AT:
+        executor.clock.after(part * wall, ask)
+    trace = executor.run()
+    lefts = ((trace.began + trace.wall - at, low, high) for at, (low, high, _) in asked)
+    return [(low <= left <= high, max(low / left, left / high, 1), high / low) for left, low, high in lefts]
+
+
+def forecasts(options: argparse.Namespace) -> Iterator[str]:
+    yield "part of the run  end in range  within 1.25 times of it  median of latest/earliest"
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    cases = [(scene, seed) for scene in scenes.SCENES if re.search(options.only, scene) for seed in seeds]
+    with ProcessPoolExecutor() as workers:
+        runs = list(workers.map(forecast_errors, *zip(*cases, strict=True)))
+    for part, errors in zip(FORECASTS_AT, zip(*runs, strict=True), strict=True):
+        hits, factors, widths = zip(*errors, strict=True)
+        near = fmean(factor <= 1.25 for factor in factors)
+        yield f"{part:<17.0%}{fmean(hits):12.0%}{near:25.0%}{median(widths):27.1f}"
+
+
 def scale() -> Iterator[str]:
     yield "jobs      ms/job  longest round s  peak MB  wall/bound  billed/used  allocations"
     for count in (10_000, 100_000):
@@ -92,6 +122,7 @@ def main() -> None:
     parser.add_argument("--second-run", action="store_true", help="after one earlier run of the same jobs")
     parser.add_argument("--greedy", action="store_true", help="without PuLP")
     parser.add_argument("--scale", action="store_true", help="the plugin's own time and memory, up to 100,000 jobs")
+    parser.add_argument("--forecasts", action="store_true", help="how well `status` foretells the run's end")
     parser.add_argument("--scene", type=Path, metavar="FILE", help="run this one scene")
     parser.add_argument("--json", action="store_true", help="print its trace")
     options = parser.parse_args()
@@ -104,7 +135,7 @@ def main() -> None:
         )
         print(json.dumps(trace.as_json()) if options.json else summary)
         return
-    for line in scale() if options.scale else compare(options):
+    for line in scale() if options.scale else forecasts(options) if options.forecasts else compare(options):
         print(line, flush=True)
 
 

@@ -43,7 +43,7 @@ class Agent:
         self._jobs: dict[str, Assignment] = {}
         self._ordered: set[str] = set()
         self._sweeps: dict[Step, Sweep] = {}
-        self._leaving = False
+        self._session, self._leaving = 1, False
         self._successor: AllocationFolder | None = None
         self._is_at_fault = False  # for what goes wrong in its jobs from now on
         self._is_being_ended = False
@@ -101,7 +101,9 @@ class Agent:
     def _hear_run(self, message: messages.ToAgent | messages.FromUser) -> None:
         match message:
             case messages.RunJob():
-                if message.id not in self._ordered:  # a retried write may arrive twice
+                if (
+                    message.id not in self._ordered and message.session >= self._session
+                ):  # a retried write may arrive twice
                     self._ordered.add(message.id)
                     self._jobs[message.job] = Assignment(message, leftovers_mb=self._leftovers_mb)
             case messages.Kill(job) | messages.Exec(job):
@@ -111,6 +113,8 @@ class Agent:
             case messages.HandOver(folder):
                 self._successor = None if self._leaving else AllocationFolder(Path(folder))
                 self._leave("the next run takes it over", is_at_fault=False)
+            case messages.Superseded(session):
+                self._session = session
             case messages.Ping():
                 self._run.send(messages.Pong())
             case messages.Release():

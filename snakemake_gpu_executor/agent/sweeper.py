@@ -19,7 +19,11 @@ def _left_by(step: str) -> list[psutil.Process]:
     return found
 
 
+def end(step: str) -> None:
+    processes.end_all(lambda: _left_by(step))
+
+
 if __name__ == "__main__":
-    processes.end_all(lambda: _left_by(sys.argv[1]))
+    end(sys.argv[1])
     scratch.sweep()
     print(SWEPT)

@@ -62,7 +62,10 @@ def find_job(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
             raise GpuError(f"{len(matches)} jobs match. Add wildcards as name=value, or give a job id. {some}")
         if matches:
             return record, matches.popitem()[1]
-    raise GpuError(f"No job matches {' '.join(arguments.job)}. `snakemake-gpu status --all` lists them.")
+    raise GpuError(
+        f"No job matches {' '.join(arguments.job)}. `snakemake-gpu status --all` lists those that Snakemake has "
+        "handed over, which it does once they are ready and within --jobs."
+    )
 
 
 def _has_wildcard(job: JobRecord, word: str) -> bool:

@@ -1,5 +1,6 @@
 """What we read or change of a running Snakemake beyond the plugin interface. `needs` checks each name."""
 
+import contextlib
 import functools
 import os
 import pkgutil
@@ -28,13 +29,13 @@ def arguments_in_force() -> dict[str, Any]:
     return next((dict(vars(frame.f_locals[frame.f_code.co_varnames[0]])) for frame in _frames("args_to_api")), {})
 
 
-def command_line() -> tuple[tuple[str, ...] | None, str]:
+def command_line(workflow: Any) -> tuple[tuple[str, ...] | None, str]:
     """Snakemake's arguments, unless a program drives its API, and the directory that they are meant for."""
     given = (frame.f_locals.get("argv") for frame in _frames("main"))
     words = next((tuple(sys.argv[1:] if argv is None else argv) for argv in given), None)
     apis = (frame.f_locals.get("workflow_api") for frame in _frames("args_to_api"))
     changed_from = (getattr(getattr(api, "_workdir_handler", None), "olddir", None) for api in apis)
-    return words, str(next(changed_from, None) or "")
+    return words, str(next(changed_from, None) or workflow.workdir_init)
 
 
 def _frames(function: str) -> Iterator[FrameType]:
@@ -131,6 +132,10 @@ def outlast_the_reader() -> None:
     handler.emit = emitting
 
 
+def around_onstart(workflow: Any, context: Callable[[], contextlib.ContextDecorator]) -> None:
+    workflow._onstart = context()(workflow._onstart)
+
+
 def abort(workflow: Any, error: Exception) -> None:
     workflow.scheduler.executor_error_callback(error)
 
@@ -163,10 +168,25 @@ def lasting_name(path: Any) -> str:
 
 
 def watched_file(path: Any) -> str | None:
-    """The file by whose time Snakemake would tell that the input has changed."""
-    if not is_plain_file(path) or io.is_flagged(path, "ancient") or lasting_name(path) != path:
+    """The file that tells whether the input has changed. A folder's own time says too little: jobs put caches there."""
+    if not is_plain_file(path) or io.is_flagged(path, "ancient"):
         return None
     return os.path.join(path, ".snakemake_timestamp") if os.path.isdir(path) else str(path)
+
+
+def source_cache(job: Any) -> str:
+    """Where `workflow.source_path` leads, in this process."""
+    return str(job.rule.workflow.sourcecache.runtime_cache_path)
+
+
+def snakefiles(workflow: Any) -> str:
+    return "\n".join(Path(path).read_text(errors="replace") for path in workflow.linemaps if os.path.isfile(path))
+
+
+def software_of(job: Any) -> list[object]:
+    """What the rule's text only names."""
+    conda = job.conda_env
+    return [conda.content if getattr(conda, "file", None) else None, getattr(job.env_modules, "names", None)]
 
 
 def code_of(rule: Any) -> list[Any]:

@@ -42,15 +42,16 @@ _ESSENTIAL = {
     "snakemake.api:ResourceSettings": "cores overwrite_resources overwrite_threads",
     "snakemake.shell": "shell",
     "snakemake.sourcecache:LocalSourceFile": "join get_path_or_uri",
-    "snakemake.workflow:Workflow": "config global_resources nodes overwrite_workdir",
+    "snakemake.workflow:Workflow": "config global_resources nodes overwrite_workdir _onstart sourcecache",
+    "snakemake.sourcecache:SourceCache": "runtime_cache_path",
 }
 _FOR_RESUMING = {
     _SCHEDULER: "schedule job_selector update_available_resources resources workflow",
     "snakemake.dag:DAG": "init update_needrun _update_group_components sanitize_local_storage_copies ready_jobs "
-    "register_running forcefiles omitforce _finished _group",
+    "register_running forcefiles omitforce _finished _group bfs dependencies",
     "snakemake.jobs:Job": "check_protected_output is_norun",
     "snakemake.jobs:GroupJob": "merge finalize",
-    "snakemake.workflow:Workflow": "_onstart",
+    "snakemake.workflow:Workflow": "linemaps",
 }
 _FOR_EXTRAS = {
     Extra.LOOK_AHEAD: {

@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
-from snakemake.dag import DAG
 from snakemake.io import is_flagged
-from snakemake.jobs import Job
 from snakemake_interface_executor_plugins.scheduler import JobSchedulerExecutorInterface
 
 from snakemake_gpu_executor.compat import internals
@@ -15,6 +13,8 @@ from snakemake_gpu_executor.compat import internals
 
 class Past(Protocol):
     """What the run has done with Snakemake's jobs so far."""
+
+    keeps_changed: bool
 
     def has_concluded(self, job: Any) -> bool: ...
 
@@ -30,9 +30,12 @@ class Past(Protocol):
 
 def run(words: list[str], past: Past, skips_onstart: bool) -> bool:
     """Whether Snakemake succeeded. The process is good for no other run afterwards."""
+    from snakemake.dag import DAG  # which cannot be imported before the command line's module
+    from snakemake.jobs import Job
+
     sys.argv = ["snakemake", *words]  # some releases read this instead of what they are given
     parser, arguments = internals.parse_arguments(words)
-    arguments.rerun_incomplete = not arguments.ignore_incomplete  # local jobs died with their Snakemake
+    arguments.rerun_incomplete = not arguments.ignore_incomplete  # for local jobs, which are not adopted
     scheduler: Any = JobSchedulerExecutorInterface.__subclasses__()[0]
     sanitize = DAG.sanitize_local_storage_copies
 
@@ -117,6 +120,10 @@ def _force_only_what_is_open(dag: Any, past: Past) -> None:
             dag.forcefiles.difference_update(job.output)
             if not job.output and not job.is_norun:
                 dag._finished.add(job)
+    if past.keeps_changed:  # a job can be adopted only if all before it is done
+        dag._finished.update(
+            job for job in dag.bfs(dag.dependencies, *filter(past.has_begun, dag.jobs)) if not past.has_begun(job)
+        )
 
 
 def _group_as_before(dag: Any, past: Past, as_usual: Callable[[], Any]) -> None:

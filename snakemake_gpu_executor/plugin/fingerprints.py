@@ -1,11 +1,15 @@
 """Digests by which a later Snakemake knows a job again: which it is, what it does, and what its runtime depends on."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import re
+import stat
+import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -13,6 +17,9 @@ from snakemake_gpu_executor.compat import internals
 from snakemake_gpu_executor.model.job import Fingerprint
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.plugin.requests import members
+
+SMALL_FILE = 100_000
+_PARTS = ("code", "software", "params", "inputs", "outputs")
 
 
 def identity(job: Any) -> str:
@@ -24,34 +31,49 @@ def identities(job: Any) -> tuple[str, ...]:
 
 
 class Signatures:
-    """Of what would make Snakemake run a job again. Each rule's script is read once, so keep this only briefly."""
+    """Of what would make Snakemake run a job again. Each file is read once, so keep this only briefly."""
 
     def __init__(self) -> None:
-        self._rules: dict[str, str] = {}
+        self._code = functools.cache(lambda rule: _digest(internals.code_of(rule)))
+        self._stamp = functools.cache(_stamp)
 
     def of(self, job: Any) -> str:
+        """A digest for each of `_PARTS`."""
         jobs = sorted(members(job), key=identity)
         own = {path for member in jobs for path in member.output}
-        return _digest(*(self._of_member(member, own) for member in jobs))
+        return "-".join(map(_digest, zip(*(self._parts(member, own) for member in jobs), strict=True)))
 
-    def _of_member(self, job: Any, own: set[Any]) -> list[object]:
-        if job.name not in self._rules:
-            self._rules[job.name] = _digest(internals.code_of(job.rule))
-        params: object = None
+    def _parts(self, job: Any, own: set[Any]) -> tuple[object, ...]:
+        params = software = None
         with contextlib.suppress(Exception):  # as for a fingerprint
-            params = _digest(internals.own_params(job))
-        stamps = [_stamp(internals.watched_file(path)) for path in job.input if path not in own]
-        names = [sorted(map(internals.lasting_name, paths)) for paths in (job.input, job.output)]
-        return [self._rules[job.name], params, names, sorted(stamps)]
+            params = _as_text(internals.own_params(job)).replace(internals.source_cache(job), "")
+            software = internals.software_of(job)
+        inputs = {
+            internals.lasting_name(path): None if path in own else self._stamp(internals.watched_file(path))
+            for path in job.input
+        }
+        return (
+            self._code(job.rule),
+            software,
+            params,
+            sorted(inputs.items()),
+            sorted(map(internals.lasting_name, job.output)),
+        )
 
 
-def _stamp(path: str | None) -> tuple[int, ...]:
-    """In whole seconds, since some file systems show fractions only to the writer."""
+def changes(signature: str, other: str) -> list[str]:
+    return [
+        part for part, *both in zip(_PARTS, signature.split("-"), other.split("-"), strict=True) if len(set(both)) > 1
+    ]
+
+
+def _stamp(path: str | None) -> object:
+    """A small file may be touched. Of a time, some file systems show the fraction only to the writer."""
     with contextlib.suppress(OSError):
-        if path:
-            status = os.stat(path)
-            return int(status.st_mtime), status.st_size
-    return ()
+        if path and 0 < (status := os.stat(path)).st_size <= SMALL_FILE and stat.S_ISREG(status.st_mode):
+            return zlib.crc32(Path(path).read_bytes()), status.st_size
+        return path and (int(status.st_mtime), status.st_size)
+    return None
 
 
 class Fingerprints:
@@ -82,7 +104,11 @@ def _without_lists(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.blake2b(json.dumps(parts, default=_lasting, skipkeys=True).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(_as_text(parts).encode(), digest_size=8).hexdigest()
+
+
+def _as_text(value: object) -> str:
+    return json.dumps(value, default=_lasting, skipkeys=True)
 
 
 def _lasting(value: object) -> object:

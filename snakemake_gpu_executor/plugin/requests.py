@@ -26,6 +26,10 @@ def name_of(job: Any) -> str:
     return "+".join(sorted(job.rules))
 
 
+def wildcards_of(job: Any) -> dict[str, str]:
+    return {} if job.is_group() else {name: str(value) for name, value in (job.wildcards_dict or {}).items()}
+
+
 class Requests:
     def __init__(self, site: Site, caps: dict[str, int], template: str, say_once: Callable[[str, bool], None]) -> None:
         self._site, self._caps, self._say = site, caps, say_once

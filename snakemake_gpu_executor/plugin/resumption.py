@@ -2,25 +2,26 @@
 
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from snakemake_gpu_executor.compat import needs, resuming
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.plugin import fingerprints
+from snakemake_gpu_executor.plugin import changes, fingerprints
 from snakemake_gpu_executor.plugin.executor import RESUME, as_workflow_errors
 from snakemake_gpu_executor.plugin.session import PROFILE, Session
 from snakemake_gpu_executor.protocol import invocation
+from snakemake_gpu_executor.protocol.invocation import Invocation
 from snakemake_gpu_executor.runtime import tenure
 from snakemake_gpu_executor.runtime.takeover import Takeover
 
 _identity = functools.cache(fingerprints.identity)
 
 
-def resume(record: RunRecord) -> bool:
-    """Whether Snakemake succeeded."""
+def resume(record: RunRecord, keep_changed: bool, may_stop: Callable[[], bool]) -> bool:
+    """Whether Snakemake succeeded. `may_stop` is asked before running jobs that have changed are stopped."""
     name, anew = record.folder.name, "`snakemake-gpu cancel` and `snakemake --unlock`, and then start it again"
     tenure.check_owner(record.folder)
     if record.finished and not record.is_cut_short():
@@ -35,7 +36,7 @@ def resume(record: RunRecord) -> bool:
     os.chdir(started.directory)
     os.environ.pop(PROFILE, None)
     os.environ.update({PROFILE: started.profile} if started.profile else {})
-    resumption = Resumption(takeover := Takeover(record))
+    resumption = Resumption(takeover := Takeover(record), started, keep_changed, may_stop)
     RESUME.set(resumption.attach)
     has_run = bool(resumption.record.latest or resumption.record.concluded)
     has_succeeded = resuming.run(list(started.arguments), resumption, skips_onstart=has_run)
@@ -45,7 +46,10 @@ def resume(record: RunRecord) -> bool:
 
 
 class Resumption:
-    def __init__(self, takeover: Takeover) -> None:
+    def __init__(
+        self, takeover: Takeover, started: Invocation, keep_changed: bool, may_stop: Callable[[], bool]
+    ) -> None:
+        self._started, self.keeps_changed, self._may_stop = started, keep_changed, may_stop
         self._takeover, self.record = takeover, takeover.record
         self._session: Session | None = None
         self.has_nothing_to_do = False
@@ -73,13 +77,8 @@ class Resumption:
                 raise GpuError("The run's arguments or profile no longer give --executor gpu. Restore that.")
             takeover, record = self._takeover, self.record
             takeover.catch_up()
-            same = self._unchanged(workflow)
-            placed = [job for job in record.jobs.values() if job.state in PLACED]
-            changed = [job for job in placed if job not in same]
-            for job in changed:
-                session.say(
-                    f"Stopping {job.label}: its rule, params or inputs have changed, or it is not needed.", True
-                )
+            same, changed = changes.compare(record, workflow, self.keeps_changed)
+            self._agree_to_stop(changed, changes.variables(self._started.variables, workflow), session)
             takeover.stop(changed)
             takeover.begin()
             adopted = {
@@ -88,17 +87,14 @@ class Resumption:
             resuming.take_on(workflow, adopted.values())
             session.go_on(takeover, adopted)
 
-    def _unchanged(self, workflow: Any) -> dict[JobRecord, Any]:
-        """A job that was handed over is ready now too, unless something before it is to run again."""
-        same, signatures = {}, fingerprints.Signatures()
-        for job in [job for job in workflow.dag.ready_jobs if not job.is_local]:
-            members = fingerprints.identities(job)
-            old = self.record.latest.get(members[0])
-            if old and old.members == members and all(self.record.latest.get(member) is old for member in members):
-                job.attempt = old.attempt
-                job.reset_params_and_resources()
-                if signatures.of(job) == old.signature:
-                    same[old] = job
-                else:
-                    job.attempt = 1
-        return same
+    def _agree_to_stop(self, changed: Mapping[JobRecord, str], variables: list[str], session: Session) -> None:
+        if variables:
+            session.say(
+                f"The run began with other values of {', '.join(variables)}, and its allocations still have those.",
+                True,
+            )
+        for job, why in changed.items():
+            session.say(f"Job {job.jobid}, {job.label}, is not adopted: {why}.", True)
+        if changed and not self.keeps_changed and (variables or not self._may_stop()):
+            restore = f"set {', '.join(variables)} as before" if variables else "undo the change"
+            raise GpuError(f"Nothing was stopped. To keep those jobs, {restore}, or resume with --keep-changed.")

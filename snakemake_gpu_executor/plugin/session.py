@@ -1,4 +1,4 @@
-"""One Snakemake run: takes its jobs to the driver, and the driver's answers back."""
+"""One Snakemake run: takes its jobs to the driver."""
 
 import contextlib
 import itertools
@@ -9,26 +9,24 @@ from dataclasses import replace
 from typing import Any
 
 from msgspec import structs
-from snakemake_interface_common.exceptions import WorkflowError
-from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
 from snakemake_gpu_executor.compat import declarations, internals
 from snakemake_gpu_executor.compat.needs import Extra, Support
 from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import CANCELLED, JobSpec, Result, label
+from snakemake_gpu_executor.model.job import CANCELLED, JobSpec
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.plugin import official_flags
-from snakemake_gpu_executor.plugin.as_if_alone import OTHER_LAUNCHERS
 from snakemake_gpu_executor.plugin.command import Commands
 from snakemake_gpu_executor.plugin.dag import DagReader
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures, identities
-from snakemake_gpu_executor.plugin.requests import Requests, members, name_of
+from snakemake_gpu_executor.plugin.reporter import Reporter
+from snakemake_gpu_executor.plugin.requests import Requests, members, wildcards_of
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from snakemake_gpu_executor.pool.events import JobUnfit
 from snakemake_gpu_executor.protocol.folders import MEMORY
 from snakemake_gpu_executor.protocol.invocation import Invocation
-from snakemake_gpu_executor.runtime import housekeeping
+from snakemake_gpu_executor.runtime import booking, housekeeping, local_jobs
 from snakemake_gpu_executor.runtime.driver import Driver
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.jobs import InHand
@@ -49,7 +47,8 @@ class Session:
                 "--immediate-submit cannot work with --executor gpu, which places each job only once it is ready "
                 "and so needs Snakemake to keep running. Leave the flag out; Snakemake itself can be submitted."
             )
-        self._said: set[str] = set()
+        self._reporter = reporter = Reporter(executor)
+        self.say = reporter.say
         settings = workflow.executor_settings or ExecutorSettings()
         flags = official_flags.given(settings)
         template = flags.pop(official_flags.SUBMIT_COMMAND, "")
@@ -61,7 +60,7 @@ class Session:
         if Extra.WARM_START in support.lacks:
             settings = replace(settings, fresh_steps=True)
         self.looks_ahead = Extra.LOOK_AHEAD not in support.lacks
-        self.site = site = Site(settings, workflow.nodes or math.inf, internals.cores(workflow), self.warn_once)
+        self.site = site = Site(settings, workflow.nodes or math.inf, internals.cores(workflow), reporter.warn_once)
         self.say(f"Using the {site.backend.name} backend ({site.why}).")
         if not site.terms.embedded and site.backend.is_in_job_with_gpus():
             self.say(
@@ -69,21 +68,17 @@ class Session:
             )
         if site.terms.embedded and settings.linger is not None:
             self.say("--gpu-linger has no effect here, since nothing is submitted and so nothing waits in a queue.")
-        self._requests = Requests(site, declarations.caps(workflow), template, self._say_once)
+        self._requests = Requests(site, declarations.caps(workflow), template, reporter.say_once)
         self.earlier = EarlierRuns()
         if notice := self.earlier.load(MEMORY):
             self.say(notice, True)
         self.dag = DagReader(workflow.dag, self._requests, site, self.earlier, Fingerprints(workflow.config))
-        self._run: Run | None = None
         self._driver: Driver | None = None
         self._commands: Commands | None = None
-        self._in_hand: dict[str, tuple[Any, JobSpec]] = {}  # Snakemake's own job, by our key
         self._may_name_limit = Extra.LIMIT_HINT not in support.lacks
         self._local_rules: set[str] = set()
         if self.looks_ahead:
             self._warn_of_local_gpu_jobs()
-
-    # On Snakemake's thread
 
     def begin(self) -> None:
         housekeeping.tidy_up(self.site.settings)
@@ -123,11 +118,11 @@ class Session:
             driver.post(self.dag.snapshot())
         for job in jobs:
             try:
-                if self._is_cancelled(job):  # and Snakemake would retry it
+                if self._reporter.is_cancelled(job):  # and Snakemake would retry it
                     raise GpuError(CANCELLED)
                 described.append(self._hold(job, self.describe(job), signatures))
             except GpuError as error:
-                self._reject(job, str(error), is_its_own_fault=not isinstance(error, Unreadable))
+                self._reporter.reject(job, str(error), is_its_own_fault=not isinstance(error, Unreadable))
                 driver.post(JobUnfit(self.dag.numbers(job)))
         driver.add(described)
         driver.start()
@@ -135,41 +130,42 @@ class Session:
 
     def _open(self, held: Tenure | None = None) -> Driver:
         if held:
-            self._run = Run(self.site, self, held)
+            run = Run(self.site, self._reporter, held)
         else:
-            arguments, directory = internals.command_line()
-            started = Invocation(arguments, directory or str(self._workflow.workdir_init), os.environ.get(PROFILE))
-            self._run = Run.begin(self.site, self, started)
-        self._driver = driver = Driver(self._run, {**os.environ, **self._executor.envvars()}, self.earlier)
+            arguments, directory = internals.command_line(self._workflow)
+            started = Invocation(arguments, directory, os.environ.get(PROFILE), booking.digests(os.environ))
+            run = Run.begin(self.site, self._reporter, started)
+        self._driver = driver = Driver(run, {**os.environ, **self._executor.envvars()}, self.earlier)
+        self._reporter.tenure = run.tenure
+        local_jobs.mark(run.folder)
+        internals.around_onstart(self._workflow, local_jobs.unmarked)
         internals.outlast_the_reader()
         internals.on_conclusion(self._workflow, lambda job: driver.concluded(identities(job)))
         if self._workflow.execution_settings.lock:
-            self._run.holds_lock = True
-            internals.after_unlocking(self._workflow, self._run.unlocked)
+            run.holds_lock = True
+            internals.after_unlocking(self._workflow, run.unlocked)
         return driver
 
     def _hold(self, job: Any, spec: JobSpec, signatures: Signatures) -> InHand:
         self._commands = self._commands or Commands(self._workflow, self._executor.common_settings)
         command = self._commands.of(job, spec.request, spec.kind.nodeset.solo)
         logs = tuple(str(path) for member in members(job) for path in member.log)
-        self._in_hand[spec.key] = job, spec
+        self._reporter.in_hand[spec.key] = job, spec
         return InHand(spec, command, logs, identities(job), signatures.of(job))
-
-    def _is_cancelled(self, job: Any) -> bool:
-        return bool(self._run and self._run.tenure.cancelled and identities(job) in self._run.tenure.cancelled)
 
     def close(self, hurry: bool) -> None:
         if self._driver:
             self._driver.close(hurry)
+            local_jobs.unmark()
 
     def describe(self, job: Any) -> JobSpec:
         request = self._requests.of(job)
         kind, fingerprint = self.dag.classify(job, request)
         if kind.nodeset.partition and not request.options.partition:
-            self._say_once(
+            self._reporter.say_once(
                 f"Using {kind.nodeset.partition} for rules with no {self.site.terms.partition_resource}.", False
             )
-        will_retry, session = job.restart_times >= job.attempt, self._run.tenure.session if self._run else 1
+        will_retry, session = job.restart_times >= job.attempt, held.session if (held := self._reporter.tenure) else 1
         return JobSpec(
             key=f"{_jobid(job)}.{job.attempt}" + f".{session}" * (session > 1),
             kind=kind,
@@ -179,7 +175,7 @@ class Session:
             will_retry=will_retry,
             stops_run=not will_retry and not self._workflow.execution_settings.keep_going,
             attempt=job.attempt,
-            wildcards=_wildcards(job),
+            wildcards=wildcards_of(job),
             fingerprint=fingerprint,
         )
 
@@ -202,7 +198,7 @@ class Session:
     def _name_limit(self) -> None:
         if not self._may_name_limit or not (limit := internals.limit_in_force(self._workflow)):
             return
-        shapes = [spec.kind.shape for _, spec in list(self._in_hand.values())]
+        shapes = [spec.kind.shape for _, spec in list(self._reporter.in_hand.values())]
         in_hand = sum(shape.weight for shape in shapes if shape.gpus)
         for job in itertools.islice((job for job in self._workflow.dag.ready_jobs if not job.is_local), 20):
             try:
@@ -214,73 +210,6 @@ class Session:
                 self.say(f"{limit} holds back GPU jobs that are ready and could be packed. Raise it.", True)
                 return
 
-    def warn_once(self, text: str) -> None:
-        self._say_once(text, True)
-
-    def _say_once(self, text: str, warning: bool) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self.say(text, warning)
-
-    # The driver's `Owner`
-
-    def say(self, text: str, warning: bool = False) -> None:
-        logger = self._executor.logger
-        (logger.warning if warning else logger.info)(f"[gpu] {text}")
-
-    def is_stopping(self) -> bool:
-        return internals.is_stopping(self._workflow)
-
-    def placed(self, job: JobSpec, job_id: str) -> None:
-        self._executor.report_job_submission(SubmittedJobInfo(self._in_hand[job.key][0], job_id))
-
-    def succeeded(self, job: JobSpec, result: Result, job_id: str) -> None:
-        self._executor.report_job_success(SubmittedJobInfo(self._ran(job, result), job_id))
-
-    def failed(self, job: JobSpec, result: Result, job_id: str, message: str, log: str) -> None:
-        info = SubmittedJobInfo(self._ran(job, result), job_id)
-        if self._is_cancelled(info.job):
-            internals.excuse(self._workflow, info.job)
-        # Snakemake's own report leaves the message out for a group.
-        self._executor.logger.error(f"[gpu] Error in {job.label}. {message}")
-        self._executor.report_job_error(info, "see the [gpu] error above", aux_logs=[log])
-
-    def rejected(self, job: JobSpec, message: str) -> None:
-        self._reject(self._in_hand.pop(job.key)[0], message)
-
-    def withdrawn(self, job: JobSpec) -> None:
-        internals.take_back(self._workflow, self._in_hand.pop(job.key)[0], as_failed=False)
-
-    def crashed(self, error: Exception) -> None:
-        internals.abort(self._workflow, WorkflowError(str(error)) if isinstance(error, GpuError) else error)
-
-    def _ran(self, spec: JobSpec, result: Result) -> Any:
-        job, _ = self._in_hand.pop(spec.key)
-        if result.launched_tasks == 0:
-            shell = " ".join(str(member.rule.shellcmd or "") for member in members(job)).strip()
-            if not any(name in shell for name in OTHER_LAUNCHERS) and (shell or not spec.request.mpi):
-                self.say(
-                    f"Rule {spec.kind.rule} has several tasks but never started them, so its command ran once and its "
-                    "GPUs may have been idle. Put `snakemake-gpu launch` before the program, or set tasks=1.",
-                    True,
-                )
-        return job
-
-    def _reject(self, job: Any, message: str, is_its_own_fault: bool = True) -> None:
-        if self._is_cancelled(job):
-            internals.excuse(self._workflow, job)
-            self._executor.logger.error(f"[gpu] {label(name_of(job), _wildcards(job))} does not run: {CANCELLED}.")
-        # A thousand jobs of one rule usually share one mistake.
-        elif (said := f"{name_of(job)} " * is_its_own_fault + message) not in self._said:
-            self._said.add(said)
-            subject = f"Rule {label(name_of(job), _wildcards(job))} cannot run. " * is_its_own_fault
-            self._executor.logger.error(f"[gpu] {subject}{message}")
-        internals.take_back(self._workflow, job, as_failed=True)
-
 
 def _jobid(job: Any) -> str:
     return str(job.jobid)[: 8 if job.is_group() else None]
-
-
-def _wildcards(job: Any) -> dict[str, str]:
-    return {} if job.is_group() else {name: str(value) for name, value in (job.wildcards_dict or {}).items()}

@@ -11,7 +11,8 @@ FORMAT = 1
 class Invocation(Message, frozen=True, omit_defaults=False):
     arguments: tuple[str, ...] | None  # None if a program used Snakemake's API
     directory: str  # before any --directory or `workdir:`
-    profile: str | None = None  # as the environment named it
+    profile: str | None  # as the environment named it
+    variables: dict[str, str]  # digests of the environment
     protocol: int = PROTOCOL  # of the run's messages
     format: int = FORMAT
 

@@ -60,6 +60,7 @@ class RunJob(Message, frozen=True):
     warning: tuple[str, float] | None = None  # a signal, and how many seconds before the end
     suspects: tuple[str, ...] = ()  # if the job fails on one of these devices, park its step
     memory: Memory = Memory()
+    session: int = 1
 
 
 class Ping(Message, frozen=True):
@@ -77,6 +78,12 @@ class Fence(Message, frozen=True):
 class Kill(Message, frozen=True):
     job: str
     launch: str | None = None  # for the tasks of that launch alone
+
+
+class Superseded(Message, frozen=True):
+    """Whoever held the run before was taken for dead. It goes to that process too, and its later jobs do not count."""
+
+    session: int
 
 
 class Linger(Message, frozen=True):
@@ -99,7 +106,7 @@ class Changes(Message, frozen=True):
     umask: int
 
 
-ToAgent = RunJob | Kill | Ping | Release | Linger | HandOver | Beat
+ToAgent = RunJob | Kill | Ping | Release | Linger | HandOver | Superseded | Beat
 
 
 # From a command to a run or an agent, and back
@@ -107,12 +114,6 @@ ToAgent = RunJob | Kill | Ping | Release | Linger | HandOver | Beat
 
 class CancelJob(Message, frozen=True):
     members: tuple[str, ...]
-
-
-class Superseded(Message, frozen=True):
-    """Whoever held the run before was taken for dead."""
-
-    session: int
 
 
 class Exec(Message, frozen=True):

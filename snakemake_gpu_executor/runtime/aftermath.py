@@ -28,8 +28,12 @@ class Mail:
         sent = mailbox.Reader[messages.ToAgent](folder.to_agent, messages.ToAgent).read()
         self.is_released = any(isinstance(message, messages.Release | messages.HandOver) for message in sent)
         self.orders = defaultdict[str, list[messages.RunJob]](list)
-        for order in (message for message in sent if isinstance(message, messages.RunJob)):
-            self.orders[order.job].append(order)
+        session = 1
+        for message in sent:
+            if isinstance(message, messages.Superseded):
+                session = message.session
+            elif isinstance(message, messages.RunJob) and message.session >= session:
+                self.orders[message.job].append(message)
         self._results = defaultdict[str, list[Result]](list)
         self._started: dict[tuple[str, int], messages.Started] = {}  # by job, and how often it had ended before
 

@@ -69,10 +69,10 @@ def advice_on_dead_run() -> str:
 
 def ways_on(record: RunRecord) -> str:
     started = invocation.read(record.folder)
-    is_last = runs_in(record.folder.workdir)[-1] == record.folder
+    which = f" --run {record.folder.name}" * (runs_in(record.folder.workdir)[-1] != record.folder)
     anew = "`snakemake-gpu cancel` ends what it left; then run `snakemake --unlock`, and add --rerun-incomplete."
-    resume = "`snakemake-gpu resume` goes on with it, and keeps the jobs that still run. To start anew, "
-    return resume * bool(is_last and started and started.arguments is not None) + anew
+    resume = f"`snakemake-gpu resume{which}` goes on with it, and keeps the jobs that still run. To start anew, "
+    return resume * bool(started and started.arguments is not None) + anew
 
 
 def _settle(record: RunRecord) -> bool:

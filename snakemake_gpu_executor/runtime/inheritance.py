@@ -12,7 +12,6 @@ from msgspec import structs
 from snakemake_gpu_executor.journal import events as journal
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.journal.records import AllocationRecord
-from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.units import format_duration
@@ -68,14 +67,12 @@ class Inheritance:
             raise GpuError("they are of another release. `snakemake-gpu cancel` gives them back.")
         with contextlib.closing(Tenure.claim(record)):
             earlier = Aftermath(record := RunRecord(record.folder))
-            alive, its_journal = housekeeping.survivors(record), Journal(record.folder.journal)
+            alive = housekeeping.survivors(record)
             earlier.catch_up([allocation.number for allocation in alive])
             for allocation in alive:
                 mail = earlier.mail[allocation.number]
                 if mail.grant and allocation.lingers_until and not (mail.is_released or mail.is_draining):
                     self._hand_over(allocation, mail, _as_of_now(mail.grant, allocation), record)
-                    its_journal.add(journal.HandedOver(allocation.number, self.run.folder.name))
-                    its_journal.flush()
 
     def _hand_over(self, allocation: AllocationRecord, mail: Mail, grant: Grant, earlier: RunRecord) -> None:
         """The agent becomes this run's script, so that code, setup and environment are as in a new allocation."""
@@ -86,6 +83,7 @@ class Inheritance:
         submissions.prepare(submission, booked, run.folder, run.site, grant)
         mailbox.append(submission.folder.changes, self._changes(stored.variables))
         mailbox.append(mail.folder.to_agent, HandOver(str(submission.folder.path)))
+        mailbox.append(earlier.folder.journal, journal.HandedOver(allocation.number, run.folder.name))  # never in both
         described = allocation.name, allocation.description, allocation.gpus, allocation.cluster
         run.journal.add(journal.Requested(number, *described))
         run.journal.add(journal.granted(number, grant))

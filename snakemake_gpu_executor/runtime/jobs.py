@@ -134,6 +134,7 @@ class Jobs:
             warning=spec.request.warning,
             suspects=start.suspects,
             memory=Memory(spec.kind.shape.seat.mem_mb, spec.request.names_memory),
+            session=run.tenure.session,
         )
         run.retrying(mailbox.append, log)
         relative_log = os.path.relpath(log, run.folder.path)

@@ -14,8 +14,8 @@ from snakemake_gpu_executor.model.job import JobSpec, Outcome, Result
 from snakemake_gpu_executor.pool.events import Adopted
 from snakemake_gpu_executor.pool.jobs import FENCE_WAIT
 from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.messages import Fence, Kill, Release
-from snakemake_gpu_executor.runtime import housekeeping, tenure
+from snakemake_gpu_executor.protocol.messages import Fence, Kill, Release, Superseded
+from snakemake_gpu_executor.runtime import housekeeping, local_jobs, tenure
 from snakemake_gpu_executor.runtime.aftermath import Aftermath
 from snakemake_gpu_executor.runtime.inheritance import Inheritance
 
@@ -31,18 +31,21 @@ class Takeover:
         inboxes = [record.folder.allocation(allocation.number).to_agent for allocation in record.unended()]
         for inbox in inboxes:
             mailbox.drop_torn_tail(inbox)
+            mailbox.append(inbox, Superseded(self.tenure.session))
         self._aftermath, self._journal = Aftermath(record), Journal(record.folder.journal)
         self.tenure.waiting_agents = inboxes  # a DAG can take longer to build than an idle agent waits
         self._alive: Collection[int] = ()
         (record.folder.path / housekeeping.SETTLED).unlink(missing_ok=True)
+        local_jobs.end(record.folder)
 
     def catch_up(self) -> None:
         record, header = self.record, self.record.header
         survivors = housekeeping.survivors(record)
         if survivors and header.embedded and header.host != socket.gethostname():
             raise GpuError(f"The jobs of run {record.folder.name} run on {header.host} itself. Resume it there.")
-        unanswered = [a for a in record.unended() if a.job_id is None and not header.embedded]  # they may yet arrive
-        self._alive = {allocation.number for allocation in (*survivors, *unanswered)}
+        # One that never spoke may be on its way, or left out by mistake. The pool has the patience to find out.
+        silent = [a for a in record.unended() if not (header.embedded or a.started or self._has_spoken(a.number))]
+        self._alive = {allocation.number for allocation in (*survivors, *silent)}
         gone = [allocation for allocation in record.unended() if allocation.number not in self._alive]
         for allocation in gone:
             mailbox.append(record.folder.allocation(allocation.number).fence, Fence())
@@ -97,6 +100,9 @@ class Takeover:
         housekeeping.cancel(self.record)
         self._write([events.Finished()])
         self.tenure.close()
+
+    def _has_spoken(self, allocation: int) -> bool:
+        return bool(mailbox.whole_lines(self.record.folder.allocation(allocation).to_pool))
 
     def _applied(self, event: events.Event) -> events.Event:
         self.record.apply(event)

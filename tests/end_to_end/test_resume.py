@@ -1,6 +1,7 @@
 """A run outlives its Snakemake, and `snakemake-gpu resume` goes on with it."""
 
 import collections
+import contextlib
 import os
 import pty
 import random
@@ -10,7 +11,10 @@ import subprocess
 import time
 
 import pytest
+from msgspec import structs
 
+from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol.messages import RunJob, ToAgent
 from snakemake_gpu_executor.sandbox.config import Node
 from tests.harness import (
     ONE_NODE,
@@ -39,6 +43,19 @@ def assert_nothing_is_left(project, *flags):
     assert "Nothing to be done" in project.run(*flags)
     assert "provenance" not in project.start("--dry-run", *flags).finish()
     assert not project.processes("agent")
+
+
+@contextlib.contextmanager
+def on_a_terminal(project, argv):
+    """Which hangs up at the end."""
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen(["setsid", "--ctty", *argv], cwd=project.path, env=project.environment, **streams) as process:
+        os.close(theirs)
+        try:
+            yield process, ours
+        finally:
+            os.close(ours)
 
 
 def kill_at_a_random_moment(project, run, draw):
@@ -140,7 +157,9 @@ CHANGING = """
             name: "make_" + name
             input: "in-" + name
             output: "out/" + name
-            params: name=name, rate=1 if name in ("params", "ended") else 0, plain=object()
+            params:
+                name=name, rate=1 if name in ("params", "ended") else 0,
+                plain=object(), source=workflow.source_path("helper")
             resources: gpus="1/8"
             shell:
                 "probe {params.name} until=go-{params.name} && echo {params.rate} $(cat {input}) > {output}"
@@ -150,27 +169,47 @@ CHANGING = """
 
 def test_a_job_that_has_changed_is_stopped_and_then_run_afresh(local):
     names = ["same", "code", "params", "input", "ended", "dropped"]
-    for name in names:
-        local.write("old", f"in-{name}")
+    for name in ("helper", *(f"in-{name}" for name in names)):
+        local.write("old", name)
     run = local.write(CHANGING).start("--cores", "8")
     old = {job.name: job for job in local.wait_for_probes(6)}
     run.kill()
     local.open_gate("go-ended")
     wait_for(lambda: "succeeded" in [job["state"] for job in local.status()["jobs"]])
     local.write(CHANGING.replace("rate=1", "rate=2").replace("# one", "# two").replace(', "dropped"])', "])"))
-    local.write("newer", "in-input")
+    local.write("new", "in-input")
+    os.utime(local.path / "in-same", (0, 0))
     resumed = local.resume()
     local.wait_for_probes(10)
     assert [name for name in names if is_running(old[name].pid)] == ["same"]
     for name in names:
         local.open_gate(f"go-{name}")
-    assert "Stopping make_code: its rule, params or inputs have changed" in resumed.finish()
+    assert "make_code, is not adopted: its code changed" in resumed.finish()
     assert starts(local) == {"same": 1, "code": 2, "params": 2, "input": 2, "ended": 2, "dropped": 1}
     written = [(local.path / "out" / name).read_text().strip() for name in names[:-1]]
-    assert written == ["0 old", "0 old", "2 old", "0 newer", "2 old"]
-    assert_nothing_is_left(local)
+    assert written == ["0 old", "0 old", "2 old", "0 new", "2 old"]
+    assert_nothing_is_left(local, "--rerun-triggers", "code", "input", "mtime")  # the source's path is a new param
 
 
+FORGETFUL = """
+    import os
+    localrules: near
+    onstart: shell("probe monitor until=go > /dev/null &")
+    rule all:
+        input: "model", "near"
+    rule prepare:
+        input: "raw"
+        output: "data"
+        shell: "probe prepare && touch {output}"
+    rule train:
+        input: "data"
+        output: "model"
+        params: rate=os.environ.get("TEST_RATE")
+        shell: "probe train until=go && touch {output}"
+    rule near:
+        output: "near"
+        shell: "touch {output} && probe near until=go"
+"""
 FEATURES = """
     localrules: near
     def parts(wildcards):
@@ -259,16 +298,8 @@ def test_a_job_whose_allocation_was_lost_meanwhile_runs_again_and_the_gap_is_not
 
 def test_a_hang_up_cancels_nothing(anywhere):
     anywhere.rules(work=(1, "gpus=1", "probe until=go"))
-    ours, theirs = pty.openpty()
-    argv = ["setsid", "--ctty", *anywhere.command()]
-    with subprocess.Popen(
-        argv, cwd=anywhere.path, env=anywhere.environment, **dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    ) as run:
-        os.close(theirs)
-        try:
-            (job,) = wait_for(anywhere.seen)
-        finally:
-            os.close(ours)
+    with on_a_terminal(anywhere, anywhere.command()) as (run, _):
+        (job,) = wait_for(anywhere.seen)
     assert run.returncode == -signal.SIGHUP
     resumed = anywhere.resume()
     resumed.wait_for_text("1 job adopted")
@@ -306,6 +337,57 @@ def test_a_death_in_the_last_hook_leaves_no_lock(local):
     assert "has finished" in local.resume().finish(ok=False)
     assert starts(local)["work-0"] == 1
     local.run("--forceall")
+
+
+def test_nothing_is_stopped_for_a_variable_that_was_forgotten_and_local_jobs_never_run_twice_at_once(local):
+    local.environment["TEST_RATE"] = "0.1"
+    run = local.write(FORGETFUL).write("old", "raw").start("--cores", "2")
+    run.wait_until(lambda: local.seen("train") and local.seen("near"))
+    (monitor,), (train,), (near,) = map(local.seen, ("monitor", "train", "near"))
+    run.kill()
+    del local.environment["TEST_RATE"]
+    refusal = local.resume().finish(ok=False)
+    assert "train, is not adopted: its params changed" in refusal
+    assert "Nothing was stopped. To keep those jobs, set TEST_RATE as before, or resume with --keep-changed" in refusal
+    assert [is_running(job.pid) for job in (monitor, train, near)] == [True, True, False]
+    local.write("newer", "raw")
+    resumed = local.command_line("resume", "--keep-changed")
+    resumed.wait_for_text("1 job adopted")
+    local.open_gate()
+    resumed.finish()
+    assert starts(local) == {"monitor": 1, "prepare": 1, "train": 1, "near": 2}
+
+
+@pytest.mark.variant
+def test_on_a_terminal_it_asks_before_it_stops_a_job(local):
+    run = local.rules(work=(1, "gpus=1", "probe until=go")).start()
+    (job,) = local.wait_for_probes(1)
+    run.kill()
+    local.rules(work=(1, "gpus=1", "probe"))
+    for answer, code in (b"n\n", 1), (b"y\n", 0):
+        assert is_running(job.pid)
+        with on_a_terminal(local, ["snakemake-gpu", "resume"]) as (resume, terminal):
+            os.write(terminal, answer)
+            with contextlib.suppress(OSError):
+                while os.read(terminal, 1000):
+                    pass
+            assert resume.wait() == code
+    assert not is_running(job.pid)
+
+
+@pytest.mark.variant
+def test_an_order_from_a_snakemake_that_was_taken_for_dead_does_not_count(local):
+    run = local.rules(work=(1, "gpus=1", "probe until=go")).start()
+    local.wait_for_probes(1)
+    run.kill()
+    resumed, folder = local.resume(), local.journal().folder.allocation(1)
+    resumed.wait_for_text("1 job adopted")
+    (order,) = (m for m in mailbox.Reader(folder.to_agent, ToAgent).read() if isinstance(m, RunJob))
+    mailbox.append(folder.to_agent, structs.replace(order, job="late", id="late"))
+    wait_for(lambda: local.journal().forecast and local.journal().forecast.time > time.time() - 1)
+    local.open_gate()
+    resumed.finish()
+    assert starts(local) == {"work-0": 1}
 
 
 def test_adopted_jobs_count_against_snakemakes_limits(local):
