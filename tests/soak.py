@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import random
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -13,10 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from snakemake_gpu_executor.protocol.folders import runs_in
 from snakemake_gpu_executor.sandbox.config import Cluster
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
-from tests.harness import Project, SlurmSite, assert_replays, wait_for
+from tests.harness import Project, SlurmSite, wait_for
 
 # The kernel keeps each lock for as long as any process of the job lives, so a second holder is caught in the act.
 JOB = """
@@ -41,7 +41,10 @@ WRAPPERS = {
     "scontrol": '[ -e $FAULTS/hide ] && echo "Access denied." >&2 && exit 1',
     "srun": 'yes "Welcome to this node" | head -c 100000',
 }
-FAULTS = ("cancel", "kill agent", "restart controller", "blank queue", "failing sbatch", "refusal", "lose all")
+FAULTS = (
+    *("cancel", "kill agent", "restart controller", "blank queue", "failing sbatch", "refusal", "lose all"),
+    *("kill Snakemake", "kill its resume too"),
+)
 
 
 @contextlib.contextmanager
@@ -55,6 +58,13 @@ def kill(agents):
     for agent in agents:
         with contextlib.suppress(psutil.Error):
             agent.kill()
+
+
+def kill_and_resume(project, draw):
+    project.runs[-1].kill()
+    time.sleep(draw.uniform(0, 5))
+    if project.journal().is_cut_short():
+        project.spawn(["snakemake-gpu", "resume"])
 
 
 def strike(project, fault, draw):
@@ -82,6 +92,11 @@ def strike(project, fault, draw):
             for job_id in site.live():
                 site.cancel(job_id)
             time.sleep(draw.uniform(2, 10))
+    elif fault in ("kill Snakemake", "kill its resume too"):
+        kill_and_resume(project, draw)
+        if fault == "kill its resume too":
+            time.sleep(draw.uniform(0, 4))
+            kill_and_resume(project, draw)
     else:
         return False
     return True
@@ -104,13 +119,13 @@ def soak(project, jobs, seed, cleanup):
         run.wait_for_text("The site cannot be read")
     draw, faults = random.Random(seed), collections.Counter()
     rounds = (fault for _ in itertools.count() for fault in draw.sample(FAULTS, len(FAULTS)))
-    while run.process.poll() is None:
+    while (run := project.runs[-1]).process.poll() is None:
         try:
             run.process.wait(draw.uniform(5, 20))
         except subprocess.TimeoutExpired:
             fault = next(rounds)
             faults[fault] += strike(project, fault, draw)
-    assert run.process.returncode == 0, run.output[-5000:]
+    assert run.process.returncode in (0, -signal.SIGKILL), run.output[-5000:]
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
     assert outputs == {f"{rule}-{i}": f"begun {rule}-{i}" for rule in ("first", "then") for i in range(half)}
     assert not (project.path / "violations").exists(), (project.path / "violations").read_text()
@@ -119,7 +134,12 @@ def soak(project, jobs, seed, cleanup):
     assert states <= {"COMPLETING"} or "has not confirmed the end" in run.output, "an allocation was leaked"
     wait_for(lambda: not project.site.live(), "an empty queue")
     starts = len((project.path / "starts").read_text().split())
-    assert_replays(runs_in(project.path)[-1].recording)
+    placed = [start for job in project.journal().jobs.values() for start in job.starts]
+    assert sum(start.outcome == "succeeded" for start in placed) == len(outputs), "a job succeeded twice"
+    lost = sum(start.outcome != "succeeded" for start in placed)
+    assert starts <= len(outputs) + lost, "a job started that no fault had interrupted"
+    assert "Nothing to be done" in project.start("--dry-run").finish()
+    project.assert_replays()
     print(f"{len(outputs)} outputs right after {starts} starts and {dict(faults)}, {'on' if fuse else 'without'} FUSE.")
     print("No GPU was held twice, the queue is empty, and the pool's events replay.")
 

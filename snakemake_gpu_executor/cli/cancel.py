@@ -32,7 +32,9 @@ def _cancel_allocations(arguments: Namespace) -> int:
                 is_foreign = True
                 lines.append(f"Run {name} is another user's, so it was left alone.")
             else:
-                with contextlib.closing(Tenure.claim(record)):
+                with contextlib.ExitStack() as held:
+                    with contextlib.suppress(OSError):  # a full disk must not keep GPUs from being given back
+                        held.callback(Tenure.claim(record).close)
                     for allocation in housekeeping.cancel(RunRecord(record.folder)):
                         cancelled.append({"run": name, "job_id": allocation.job_id, "name": allocation.name})
                         lines.append(f"Cancelled allocation {allocation.job_id or allocation.name} of run {name}.")

@@ -56,7 +56,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
                 "nodes": a.nodes,
                 "seconds_left": max(a.expires - time.time(), 0) if a.expires and not (is_gone or a.ended) else None,
                 "reason": a.reason,
-                "lingers_until": None if is_gone else a.lingers_until,
+                **({"lingers_until": a.lingers_until} if a.lingers_until and not is_gone else {}),
             }
         )
     why = _why_jobs_wait(record)
@@ -69,7 +69,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
         "allocations": allocations,
         "jobs": jobs,
         "totals": record.totals(now),
-        "end": end,
+        **({"end": end} if state == "live" else {}),
     }
 
     blocks: list[Block] = [f"Run {run.name} ({record.header.backend}) is {state}.", *record.summary(now)]
@@ -81,7 +81,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
         running = sum(job["state"] in PLACED for job in jobs)
         left = f"{plural(len(orphans), 'allocation')} left" + f", with {plural(running, 'job')} running" * is_known
         blocks.append(f"It has {left}. {housekeeping.ways_on(record)}")
-    elif until := max((a["lingers_until"] or 0 for a in allocations), default=0):
+    elif until := max((a.get("lingers_until", 0) for a in allocations), default=0):
         blocks.append(f"It holds allocations until {format_moment(until)}. `snakemake-gpu cancel` gives them back.")
     elif orphans:
         blocks.append("It left allocations behind. `snakemake-gpu cancel` removes them.")
@@ -111,7 +111,7 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
                     j["allocation"] and record.shown_id(j["allocation"]),
                     j["where"],
                     format_duration(j["seconds"]),
-                    j["why"] or (j["last_line"] or "")[:LINE_WIDTH],
+                    j["why"] or (j.get("last_line", ""))[:LINE_WIDTH],
                 )
                 for j in shown
             ],
@@ -151,7 +151,7 @@ def _job(
         "where": start and describe_devices(start.devices, start.nodes),
         "seconds": start.seconds(now) if start else now - job.queued,
         "why": why,
-        "last_line": common.last_line(record, job) if state == "running" else None,
+        **({"last_line": common.last_line(record, job)} if state == "running" else {}),
     }
 
 

@@ -1,8 +1,5 @@
 """Who acts for a run once its first Snakemake is gone. docs/formats.md describes the files."""
 
-import os
-import secrets
-
 from snakemake_gpu_executor.protocol import codec, mailbox
 from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.protocol.messages import Message
@@ -21,21 +18,21 @@ class Claim(Message, frozen=True, omit_defaults=False):
 def latest(run: RunFolder) -> Claim | None:
     if not (sessions := [int(path.stem.removeprefix("claim-")) for path in run.path.glob("claim-*.jsonl")]):
         return None
-    path = run.pulse_of(max(sessions))
+    path = run.pulse_of(session := max(sessions))
     with path.open("rb") as file:
-        codec.check_format(line := file.readline(), FORMAT, path)
+        line = file.readline()
+    if not line.endswith(b"\n"):  # it is just being written, or never was, and only its pulse can tell
+        return Claim(session, "another host", 0, 0)
+    codec.check_format(line, FORMAT, path)
     claim: Claim = codec.decode(line, Claim, path)
     return claim
 
 
 def stake(run: RunFolder, claim: Claim) -> bool:
-    """Only one process can make a link, also on NFS and where locks do not work."""
-    draft = run.path / f".claim-{secrets.token_hex(8)}"
-    mailbox.append(draft, claim)
+    """Only one process can create a file, also on NFS and where locks do not work."""
     try:
-        os.link(draft, run.pulse_of(claim.session))
+        (path := run.pulse_of(claim.session)).touch(0o600, exist_ok=False)
     except FileExistsError:
-        return draft.stat().st_nlink > 1  # NFS may have repeated our own request
-    finally:
-        draft.unlink()
+        return False
+    mailbox.append(path, claim)
     return True

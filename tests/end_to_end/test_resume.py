@@ -61,9 +61,9 @@ def on_a_terminal(project, argv):
 def kill_at_a_random_moment(project, run, draw):
     """Counted in what the run has done, so that a slow machine is hit in the same places. False if it ended first."""
     journal = project.journal().folder.journal
-    lines = len(journal.read_bytes().splitlines()) + draw.choice([0, 0, 1, 2, 3, 5, 8, 13])
+    lines = len(journal.read_bytes().splitlines()) + draw.choice([1, 2, 3, 5, 8, 13, 21])
     wait_for(lambda: run.process.poll() is not None or len(journal.read_bytes().splitlines()) >= lines)
-    time.sleep(draw.uniform(0, 0.5))
+    time.sleep(draw.uniform(0, 0.2))
     if run.process.poll() is not None:
         return False
     run.kill()
@@ -79,13 +79,17 @@ def test_whenever_snakemake_is_killed_each_job_starts_once(anywhere, seed):
         first=(6, 'gpus="1/2", runtime=5', work),
         then=(6, "gpus=1, runtime=5", "cat {input} > {output} && " + work, "first"),
     )
-    run, kills = project.start("--forceall", "--jobs", "5", "--cores", "4"), collections.Counter()
+    run = project.start("--forceall", "--jobs", "5", "--cores", "4")
     run.wait_until(lambda: list(project.path.glob(".snakemake/gpu/*/journal.jsonl")) and project.journal().header.pid)
     while kill_at_a_random_moment(project, run, draw):
-        kills["Resuming run" in run.output or run is project.runs[0]] += 1
         run = project.resume()
+        if len(project.runs) % 3 == 2:  # this one is killed as it takes over
+            run.wait_until(lambda pid=run.process.pid: project.journal().holder.pid == pid)
+            time.sleep(draw.uniform(0, 0.3))
+            run.kill()
+            run = project.resume() if project.journal().is_cut_short() else run
     assert run.process.returncode in (0, -signal.SIGKILL)
-    assert min(kills[True], kills[False]) >= 1, "some kills were to come before a resume had taken over, and some after"
+    assert len(project.runs) >= 4
     assert starts(project) == {f"{rule}-{i}": 1 for rule in ("first", "then") for i in range(6)}
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
     assert outputs == {f"{rule}-{i}": str(i) * n for rule, n in (("first", 1), ("then", 2)) for i in range(6)}

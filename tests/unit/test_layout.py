@@ -2,6 +2,10 @@
 
 import ast
 import re
+import subprocess
+import sys
+
+import pytest
 
 from tests.harness import ROOT
 
@@ -27,3 +31,9 @@ def test_back_ends_are_named_only_in_their_package_and_in_the_slurm_sandbox():
     assert len(others) > 50
     lines = (line for path in others for line in code_of(path) if "sandbox" not in line)
     assert [line.strip() for line in lines if BACK_ENDS.search(line)] == []
+
+
+@pytest.mark.parametrize("command", ["resume", "plan", "exec"])
+def test_a_command_imports_by_itself(command):
+    """The other tests fork from a process that has imported Snakemake, in which the order of imports matters."""
+    subprocess.run([sys.executable, "-c", f"import snakemake_gpu_executor.cli.{command}"], check=True)

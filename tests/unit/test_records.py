@@ -136,11 +136,11 @@ def test_a_journal_of_a_later_format_asks_for_an_upgrade(run):
 
 
 def test_a_newer_releases_events_are_left_out_with_a_notice(run, tmp_path, capsys):
-    run.journal.write_text(JOURNAL.read_text().replace('"pid"', '"new":1,"pid"') + '{"event":"resumed","time":0}\n')
+    run.journal.write_text(JOURNAL.read_text().replace('"pid"', '"new":1,"pid"') + '{"event":"teleported","time":0}\n')
     assert cli.main(["status", "--directory", str(tmp_path)]) == 0
     printed = capsys.readouterr()
     assert "2 succeeded, 1 failed" in printed.out
-    assert "type 'resumed', from a newer release" in printed.err
+    assert "type 'teleported', from a newer release" in printed.err
 
 
 def test_a_recording_of_format_1_opens_whole():
