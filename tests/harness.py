@@ -268,7 +268,7 @@ class Project:
         return self.command_line("resume")
 
     def status(self):
-        return json.loads(self.command_line("status", "--json").finish().splitlines()[-1])
+        return json.loads(self.tool("status", "--json").splitlines()[-1])
 
     def move_to_another_host(self):
         """As if the last run's processes had been on another login node."""
@@ -285,7 +285,8 @@ class Project:
         return output
 
     def tool(self, *words, ok=True):
-        return self.spawn(["snakemake-gpu", *words]).finish(ok)
+        run = self.spawn(["snakemake-gpu", *words]) if words[0] == "doctor" else self.command_line(*words)
+        return run.finish(ok)
 
     def forget(self):
         """So that the next run is a first one."""

@@ -74,7 +74,7 @@ class Driver:
             self._thread.start()
         self._thread.join(2 * CALM_EXIT)
         if not self._run.holds_lock:
-            self._run.tenure.close()
+            self._run.let_go()
         if not hurry and not self._thread.is_alive() and self._run.final_record:
             archive.pack(self._run.final_record)
 
@@ -183,6 +183,8 @@ class Driver:
         run = self._run
         if now >= self._flush_at:
             self._flush_at = now + PULSE
+            if run.tenure.is_mute:
+                run.retrying(run.tenure.pulse)
             run.retrying(self._recorded.flush)
         if now >= self._beat_at:
             self._beat_at = now + min(BEAT, run.site.settings.orphan_timeout / 4)

@@ -49,10 +49,17 @@ class Run:
             threading.Thread(target=self.owner.crashed, args=[error], daemon=True).start()
 
     def unlocked(self) -> None:
-        self.tenure.close()
         self.journal.add(events.Unlocked())
         with contextlib.suppress(OSError):
             self.journal.flush()
+        self.let_go()
+
+    def let_go(self) -> None:
+        self.tenure.close()
+        if self.final_record and not self.final_record.unended():  # there is nothing left to take over
+            with contextlib.suppress(OSError):
+                self.folder.invocation.unlink()
+                self.folder.control.unlink()
 
     def finish(self) -> None:
         self.tenure.stop_listening()

@@ -44,6 +44,7 @@ class Tenure:
         self.folder, self.session = folder, session
         self.cancelled: set[tuple[str, ...]] = set()  # each job by its members
         self.waiting_agents: Sequence[Path] = ()  # the mailboxes of those that no driver talks to yet
+        self.is_mute = False  # so other hosts would take it for dead
         self._control, self._poll_at = mailbox.Reader[ToRun](folder.control, ToRun), 0.0
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._show_life, name="gpu-pulse", daemon=True)
@@ -78,6 +79,14 @@ class Tenure:
                         print(f"[gpu] Run {self.folder.name} was silent, and has been taken over.", file=sys.stderr)
                     os._exit(1)  # an orderly end would take the allocations and the lock from the new holder
 
+    def pulse(self) -> None:
+        try:
+            mailbox.append(self.folder.pulse_of(self.session), Beat())
+        except OSError:
+            self.is_mute = True
+            raise
+        self.is_mute = False
+
     def stop_listening(self) -> None:
         """Once the run has nothing left that a successor could take."""
         self._poll_at = math.inf
@@ -87,10 +96,11 @@ class Tenure:
         self._thread.join(PULSE)
 
     def _show_life(self) -> None:
-        pulse = self.folder.pulse_of(self.session)
         while not self._is_over.is_set():
             self.listen()
-            for path in (pulse, *self.waiting_agents):
+            with contextlib.suppress(OSError):
+                self.pulse()
+            for path in self.waiting_agents:
                 with contextlib.suppress(OSError):
                     mailbox.append(path, Beat())
             self._is_over.wait(PULSE)

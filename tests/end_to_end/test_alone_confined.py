@@ -60,6 +60,7 @@ def test_a_sharer_that_the_kernel_kills_within_its_memory_is_run_again(confined,
     assert project.outputs() == ["good-0", "writer-0"]
 
 
+@pytest.mark.variant
 def test_a_job_of_many_small_processes_fails_for_memory_and_the_next_is_not_blamed(confined):
     small = "for i in $(seq 20); do hog 30 sleep 5 & done; wait"
     output = (

@@ -8,10 +8,6 @@ import pytest
 from tests.harness import ONE_NODE, is_running, wait_for
 
 
-def do(project, *words, ok=True):
-    return project.command_line(*words).finish(ok)
-
-
 def test_cancel_stops_one_job_whether_it_runs_or_waits_and_all_others_go_on(anywhere):
     project = anywhere.rules(
         work=(4, 'gpus="1/2", runtime=60', "touch {output} && probe until=go"), then=(4, "", "true", "work")
@@ -21,11 +17,11 @@ def test_cancel_stops_one_job_whether_it_runs_or_waits_and_all_others_go_on(anyw
     doomed, neighbour = project.wait_for_probes(2)
     assert doomed.gpus == neighbour.gpus
     waiting, spared = (job for job in project.status()["jobs"] if job["state"] == "waiting")
-    assert "has failed: it was cancelled" in do(project, "cancel", waiting["jobid"])
-    do(project, "cancel", "work", f"i={doomed.name[-1]}")
+    assert "has failed: it was cancelled" in project.tool("cancel", waiting["jobid"])
+    project.tool("cancel", "work", f"i={doomed.name[-1]}")
     assert not is_running(doomed.pid)
     assert is_running(neighbour.pid)
-    assert "neither runs nor waits" in do(project, "cancel", waiting["jobid"], ok=False)
+    assert "neither runs nor waits" in project.tool("cancel", waiting["jobid"], ok=False)
     project.open_gate()
     assert "2 failed" in run.finish(ok=False)
     assert "BUG" not in run.output
@@ -40,7 +36,7 @@ def test_a_real_failure_after_a_cancel_still_stops_the_run(local):
     local.rules(work=(3, "gpus=4", "probe until=go exit=1"))
     run = local.start()
     (first,) = local.wait_for_probes(1)
-    do(local, "cancel", "work", first.name[-1])
+    local.tool("cancel", "work", first.name[-1])
     local.open_gate()
     run.finish(ok=False)
     assert len(local.seen()) == 2
@@ -54,10 +50,10 @@ def test_the_jobs_of_a_dead_run_can_be_reached_but_only_by_its_owner(local):
     if os.geteuid() == 0:  # anyone else cannot even open the folder
         os.chown(folder, 1, -1)
         for words in (["resume"], ["cancel"], ["cancel", *job], ["exec", *job, "--", "true"]):
-            assert "another user's" in do(local, *words, ok=False)
+            assert "another user's" in local.tool(*words, ok=False)
         os.chown(folder, 0, -1)
-    assert do(local, "exec", *job, "--", "printenv", "CUDA_VISIBLE_DEVICES").split() == doomed.gpus
-    do(local, "cancel", *job)
+    assert local.tool("exec", *job, "--", "printenv", "CUDA_VISIBLE_DEVICES").split() == doomed.gpus
+    local.tool("cancel", *job)
     assert not is_running(doomed.pid)
     local.open_gate()
     local.resume().finish(ok=False)
@@ -75,8 +71,8 @@ def test_exec_runs_beside_a_job_and_status_shows_how_far_it_is(anywhere, tasks):
     (beside,) = project.seen("beside")
     assert (beside.node, beside.allocation) == (own[0].node, own[0].allocation)
     assert set(beside.gpus) == {gpu for task in own for gpu in task.gpus}
-    assert do(project, "exec", "work", "1", "--", "echo", "$(id) --", "--json") == "$(id) -- --json\n"
-    assert "nothing cannot be run" in do(project, "exec", "work", "1", "--", "nothing", ok=False)
+    assert project.tool("exec", "work", "1", "--", "echo", "$(id) --", "--json") == "$(id) -- --json\n"
+    assert "nothing cannot be run" in project.tool("exec", "work", "1", "--", "nothing", ok=False)
 
     caller = project.command_line("exec", "work", "0", "--", "probe", "abandoned", "until=never")
     (abandoned,) = project.wait_for_probes(1, "abandoned")
@@ -85,7 +81,7 @@ def test_exec_runs_beside_a_job_and_status_shows_how_far_it_is(anywhere, tasks):
     status = run.wait_until(lambda: (status := project.status())["end"] and status)
     assert [(job["last_line"], job["seconds"] > 0) for job in status["jobs"]] == [("epoch 2", True)] * 2
     assert time.time() - 5 < status["end"]["earliest"] < status["end"]["latest"] < time.time() + 3600
-    assert "Estimated end: in " in do(project, "status")
+    assert "Estimated end: in " in project.tool("status")
 
     caller = project.command_line("exec", "work", "0", "--", "probe", "outlived", "until=never")
     (outlived,) = project.wait_for_probes(1, "outlived")

@@ -64,6 +64,7 @@ def test_a_job_on_a_dead_node_is_fenced_before_it_runs_again(slurm):
 
 
 @pytest.mark.parametrize("node", ["n1", "n2"])
+@pytest.mark.variant
 def test_a_multi_node_job_runs_again_when_either_node_dies(slurm, node):
     project = slurm(nodes=[Node()] * 3).rules(work=(1, "nodes=2, gpus=2", "snakemake-gpu launch probe until=go"))
     run = project.start()
@@ -204,6 +205,7 @@ def test_broken_hardware_does_not_eat_the_queue(slurm, broken, what, most):
 # Schedulers that fail or refuse
 
 
+@pytest.mark.variant
 def test_a_step_that_never_starts_is_given_up_and_tried_again(slurm):
     project = slurm().rules(work=(1, "gpus=1", "probe"))
     project.add_program("srun", f'mkdir {project.path}/hung && exec sleep 1000; exec {real("srun")} "$@"')

@@ -77,6 +77,7 @@ def test_the_form_holds_through_pyslurm(slurm, conditions):
     assert all("--test-only" in call or call == "--version" for call in calls())
 
 
+@pytest.mark.variant
 def test_the_form_holds_for_tasks_on_several_nodes_and_for_another_workflow(slurm):
     project = slurm(submit_filter=refusing(BY_NODE, GRES))
     project.rules(
@@ -156,6 +157,7 @@ def test_a_filters_own_limits_on_width_and_time_are_found(slurm):
     assert len(allocations(project.seen())) <= 8
 
 
+@pytest.mark.variant
 def test_a_missing_account_in_the_guise_of_a_full_queue_is_named_and_doctor_finds_it(slurm):
     refusal = refusing("job.account == nil", words="AssocMaxSubmitJobLimit")
     project = slurm(submit_filter=refusal + "\n" + refusing(BY_NODE), qos=["two MaxJobsPerUser=2 MaxWall=60"])

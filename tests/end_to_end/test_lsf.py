@@ -61,6 +61,7 @@ def test_jobs_that_differ_in_gpu_options_do_not_share(lsf):
     ]
 
 
+@pytest.mark.variant
 def test_a_site_that_does_not_describe_itself_needs_one_setting(lsf):
     project = lsf(describes_itself=False).rules(work=(4, "gpus=1", "probe meet=4"))
     assert "--gpu-gpus-per-node" in project.run(ok=False)

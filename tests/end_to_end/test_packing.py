@@ -71,6 +71,7 @@ def test_a_whole_gpu_job_never_shares_and_rounded_fractions_are_caught(local):
     assert "Snakemake rounds gpus=0.5 to 0" in output
 
 
+@pytest.mark.variant
 def test_fresh_steps_give_each_job_a_step(slurm):
     project = slurm().rules(work=(3, "gpus=1, runtime=2", "probe"))
     project.run("--gpu-fresh-steps", "--gpu-max-gpus", "1")

@@ -81,6 +81,7 @@ def test_no_hidden_or_dead_partition_and_no_slice_is_chosen(slurm):
     assert {job.node for job in project.seen("whole")} == {"n4"}
 
 
+@pytest.mark.variant
 def test_a_gres_that_selects_or_comes_with_each_gpu_packs(slurm):
     nodes = [Node(gres="gpumem:no_consume:11G"), Node(gres="gpumem:no_consume:24G,fast:no_consume:1,vram:96G,disk:9")]
     project = slurm(nodes=nodes, conf=["GresTypes=gpu,gpumem,fast,vram,disk"])

@@ -3,6 +3,8 @@
 import shlex
 import shutil
 
+import pytest
+
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, most_at_once, wait_for
 
@@ -212,6 +214,7 @@ def test_the_current_allocation_is_used_across_its_nodes_and_nothing_is_submitte
     assert_no_gpu_held_twice(on_cluster.seen())
 
 
+@pytest.mark.variant
 def test_the_current_allocation_from_inside_an_srun_step(slurm):
     project = slurm().rules(work=(2, "gpus=1", "probe meet=2"))
     command = project.command("--gpu-current-allocation")

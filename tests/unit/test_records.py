@@ -13,11 +13,11 @@ from snakemake_gpu_executor.journal import events as journal
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.pool import actions, events
-from snakemake_gpu_executor.protocol import codec, mailbox, messages
+from snakemake_gpu_executor.protocol import claims, codec, invocation, mailbox, messages
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import RUNS, RunFolder
 from snakemake_gpu_executor.protocol.messages import Leaving
-from snakemake_gpu_executor.runtime import recording
+from snakemake_gpu_executor.runtime import booking, recording
 from tests.harness import ROOT
 
 JOURNAL, RECORDING = ROOT / "tests/journals/format-1.jsonl", ROOT / "tests/recordings/format-1.jsonl"
@@ -157,3 +157,28 @@ def test_a_recording_of_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "pool.jsonl").write_text('{"type": "begun", "format": 2}\n')
     with pytest.raises(GpuError, match="Upgrade"):
         recording.read(tmp_path / "pool.jsonl")
+
+
+def test_what_format_1_left_for_a_later_snakemake_opens_whole(tmp_path):
+    shutil.copytree(ROOT / "tests/takeovers/format-1", (run := RunFolder(tmp_path / RUNS / "old")).path)
+    started = codec.decode(run.invocation.read_bytes(), invocation.Invocation, "")
+    assert (started.arguments[-2:], started.directory) == (("--gpu-linger", "10m"), "/home/user/work")
+    booked = booking.read(run.allocation(1)).booked
+    assert (booked.spec.gpus, [(rule, shape.weight) for rule, shape, _ in booked.sized_for]) == (1, [("work", 0.5)] * 2)
+    record = RunRecord(run)
+    assert (record.holder.session, record.holder.host, record.session) == (2, "login1", 2)
+    assert [(job.state, len(job.starts)) for job in record.jobs.values()] == [("succeeded", 1)] * 2
+    assert (len(record.concluded), record.begun, record.holds_lock, record.left_out) == (3, set(), False, None)
+    assert record.gpu_seconds_lingered(record.finished) == pytest.approx(1.256)
+
+
+def test_of_two_claims_one_wins_and_a_later_format_asks_for_an_upgrade(run):
+    assert [claims.stake(run, claims.Claim(2, "here", pid, 0)) for pid in (1, 2)] == [True, False]
+    assert claims.latest(run).pid == 1
+    run.pulse_of(3).touch()  # its maker died before it could write
+    assert claims.latest(run).session == 3
+    readers = {run.pulse_of(4): claims.latest, run.invocation: invocation.read}
+    for path, read in readers.items():
+        path.write_text('{"format": 2}\n')
+        with pytest.raises(GpuError, match="Upgrade"):
+            read(run)
