@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import inspect
+import logging
 import os
 import pkgutil
 import sys
@@ -118,9 +120,12 @@ def after_unlocking(workflow: Any, note: Callable[[], None]) -> None:
 
 def outlast_the_reader() -> None:
     """If nothing reads its output any more, as after a dropped connection, Snakemake would cancel every job."""
-    handler = pkgutil.resolve_name("snakemake.logging:ColorizingTextHandler")
-    emit = getattr(handler.emit, "__wrapped__", handler.emit)
+    handlers: list[Any] = logging.StreamHandler.__subclasses__()
+    for handler in (handler for handler in handlers if handler.__module__ == "snakemake.logging"):
+        handler.emit = _past_broken_pipes(inspect.unwrap(handler.emit))
 
+
+def _past_broken_pipes(emit: Callable[[Any, object], None]) -> Callable[[Any, object], None]:
     @functools.wraps(emit)
     def emitting(self: Any, record: object) -> None:
         try:
@@ -129,7 +134,7 @@ def outlast_the_reader() -> None:
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self.stream.fileno())
 
-    handler.emit = emitting
+    return emitting
 
 
 def around_onstart(workflow: Any, context: Callable[[], contextlib.ContextDecorator]) -> None:

@@ -34,7 +34,6 @@ _ESSENTIAL = {
     "snakemake.cli": "main parse_args args_to_api",
     "snakemake.io": "is_flagged get_flag_value",
     "snakemake.dag:DAG": "finish",
-    "snakemake.logging:ColorizingTextHandler": "emit",
     "snakemake.jobs:Job": "wildcards_dict restart_times priority container_img_url reset_params_and_resources",
     "snakemake.jobs:GroupJob": "restart_times priority",
     "snakemake.rules:Rule": "resources ruleinfo workflow restart_times expand_resources apply_input_function "
