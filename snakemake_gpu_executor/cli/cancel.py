@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.records import PLACED, UNDER_WAY
+from snakemake_gpu_executor.journal.records import PLACED, UNDER_WAY, AllocationRecord
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import CANCELLED
 from snakemake_gpu_executor.protocol import mailbox
@@ -24,26 +24,32 @@ def _cancel_allocations(arguments: Namespace) -> int:
     unsettled = (run for run in common.runs(arguments) if not (run.path / housekeeping.SETTLED).exists())
     for record in map(common.read, unsettled):
         name = record.folder.name
-        try:
-            if not record.unended():
-                if record.is_alive():
-                    raise Taken
-            elif not record.folder.is_ours:
-                is_foreign = True
-                lines.append(f"Run {name} is another user's, so it was left alone.")
-            else:
-                with contextlib.ExitStack() as held:
-                    with contextlib.suppress(OSError):  # a full disk must not keep GPUs from being given back
-                        held.callback(Tenure.claim(record).close)
-                    for allocation in housekeeping.cancel(RunRecord(record.folder)):
-                        cancelled.append({"run": name, "job_id": allocation.job_id, "name": allocation.name})
-                        lines.append(f"Cancelled allocation {allocation.job_id or allocation.name} of run {name}.")
-        except Taken:
+        if record.unended() and not record.folder.is_ours:
+            is_foreign = True
+            lines.append(f"Run {name} is another user's, so it was left alone.")
+        elif (ended := _end_allocations(record)) is None:
             live.append(name)
             where = f"process {record.holder.pid} on {record.holder.host}"
             lines.append(f"Run {name} is live, so it was left alone. To cancel it, interrupt Snakemake ({where}).")
+        else:
+            cancelled += [{"run": name, "job_id": a.job_id, "name": a.name} for a in ended]
+            lines += [f"Cancelled allocation {a.job_id or a.name} of run {name}." for a in ended]
     common.show(lines or ["No allocation is left."], {"cancelled": cancelled, "live_runs": live}, arguments.json)
     return 1 if (live or is_foreign) and not cancelled else 0
+
+
+def _end_allocations(record: RunRecord) -> list[AllocationRecord] | None:
+    """None if another process holds the run."""
+    if not record.unended():
+        return None if record.is_alive() else []
+    with contextlib.ExitStack() as held:
+        try:
+            held.callback(Tenure.claim(record).close)
+        except Taken:
+            return None
+        except OSError:
+            pass  # a full disk must not keep GPUs from being given back
+        return housekeeping.cancel(RunRecord(record.folder))
 
 
 def _cancel_job(arguments: Namespace) -> int:

@@ -24,6 +24,7 @@ from snakemake_gpu_executor.runtime import housekeeping, tenure
 from snakemake_gpu_executor.runtime.aftermath import Aftermath
 from snakemake_gpu_executor.runtime.jobs import last_lines
 
+SNAKEMAKES_LAST_LINE = "    resources: "  # before a job's own
 STYLES = {"running": "green", "succeeded": "green", "pending": "yellow", "waiting": "yellow", "failed": "red"}
 
 
@@ -103,7 +104,7 @@ def last_line(record: RunRecord, job: JobRecord) -> str:
     for path in sorted(stamps, key=lambda path: (stamps[path], path != str(logs[0])), reverse=True):
         with contextlib.suppress(OSError):
             if lines := [line for line in last_lines(Path(path)) if line.strip()]:
-                return lines[-1].strip()
+                return "" if lines[-1].startswith(SNAKEMAKES_LAST_LINE) else lines[-1].strip()
     return ""
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from snakemake_gpu_executor.compat import internals
+from snakemake_gpu_executor.compat import hooks, internals
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import CANCELLED, JobSpec, Result, label
 from snakemake_gpu_executor.plugin.as_if_alone import OTHER_LAUNCHERS
@@ -48,7 +48,7 @@ class Reporter:
     def failed(self, job: JobSpec, result: Result, job_id: str, message: str, log: str) -> None:
         info = SubmittedJobInfo(self._ran(job, result), job_id)
         if self.is_cancelled(info.job):
-            internals.excuse(self._workflow, info.job)
+            hooks.excuse(self._workflow, info.job)
         # Snakemake's own report leaves the message out for a group.
         self._executor.logger.error(f"[gpu] Error in {job.label}. {message}")
         self._executor.report_job_error(info, "see the [gpu] error above", aux_logs=[log])
@@ -76,7 +76,7 @@ class Reporter:
 
     def reject(self, job: Any, message: str, is_its_own_fault: bool = True) -> None:
         if self.is_cancelled(job):
-            internals.excuse(self._workflow, job)
+            hooks.excuse(self._workflow, job)
             self._executor.logger.error(f"[gpu] {label(name_of(job), wildcards_of(job))} does not run: {CANCELLED}.")
         # A thousand jobs of one rule usually share one mistake.
         elif (said := f"{name_of(job)} " * is_its_own_fault + message) not in self._said:

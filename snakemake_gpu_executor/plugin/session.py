@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from snakemake_gpu_executor.compat import declarations, internals
+from snakemake_gpu_executor.compat import declarations, hooks, internals
 from snakemake_gpu_executor.compat.needs import Extra, Support
 from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
@@ -138,12 +138,12 @@ class Session:
         self._driver = driver = Driver(run, {**os.environ, **self._executor.envvars()}, self.earlier)
         self._reporter.tenure = run.tenure
         local_jobs.mark(run.folder)
-        internals.around_onstart(self._workflow, local_jobs.unmarked)
-        internals.outlast_the_reader()
-        internals.on_conclusion(self._workflow, lambda job: driver.concluded(identities(job)))
+        hooks.around_onstart(self._workflow, local_jobs.unmarked)
+        hooks.outlast_the_reader()
+        hooks.on_conclusion(self._workflow, lambda job: driver.concluded(identities(job)))
         if self._workflow.execution_settings.lock:
             run.holds_lock = True
-            internals.after_unlocking(self._workflow, run.unlocked)
+            hooks.after_unlocking(self._workflow, run.unlocked)
         return driver
 
     def _hold(self, job: Any, spec: JobSpec, signatures: Signatures) -> InHand:

@@ -16,7 +16,9 @@ def test_cancel_stops_one_job_whether_it_runs_or_waits_and_all_others_go_on(anyw
     run = project.start("--retries", "2", "--cores", "4", *flags)
     doomed, neighbour = project.wait_for_probes(2)
     assert doomed.gpus == neighbour.gpus
-    waiting, spared = (job for job in project.status()["jobs"] if job["state"] == "waiting")
+    jobs = project.status()["jobs"]
+    assert [job["last_line"] for job in jobs if job["state"] == "running"] == ["", ""]
+    waiting, spared = (job for job in jobs if job["state"] == "waiting")
     assert "has failed: it was cancelled" in project.tool("cancel", waiting["jobid"])
     project.tool("cancel", "work", f"i={doomed.name[-1]}")
     assert not is_running(doomed.pid)
