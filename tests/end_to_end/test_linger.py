@@ -1,6 +1,7 @@
 """--gpu-linger keeps a run's allocations for the next."""
 
 import json
+import re
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from snakemake_gpu_executor.sandbox.config import Node
 from tests.harness import allocations, wait_for
 
 LINGER = ("--gpu-linger", "10m")
+OURS = "TEST_(CHANGED|DROPPED|SAME|ADDED|.*SETUP)"
 CODE = """
     import helper
     rule work:
@@ -39,9 +41,12 @@ def test_the_next_runs_use_the_allocation_with_their_own_code_and_environment(on
     linger(project, "--gpu-setup", 'export TEST_SETUP="new$TEST_SETUP"')
     first, second = project.seen()
     assert (project.path / "out/work").read_text() == "mended\n"
-    ours = {name: value for name, value in second.env.items() if name.startswith("TEST_")}
+    ours = {name: value for name, value in second.env.items() if re.fullmatch(OURS, name)}
     assert ours == {"TEST_CHANGED": "a 'secret'\n$(x)", "TEST_ADDED": "new", "TEST_SAME": "old", "TEST_SETUP": "new"}
-    assert (second.gpus, second.env.keys() - ours.keys()) == (first.gpus, {n for n in first.env if "TEST_" not in n})
+    assert (second.gpus, second.env.keys() - ours.keys()) == (
+        first.gpus,
+        {n for n in first.env if not re.fullmatch(OURS, n)},
+    )
     assert not [path for path in project.path.glob(".snakemake/gpu/**/*.*") if b"secret" in path.read_bytes()]
 
     assert "held for the next run" not in project.run("--force")
