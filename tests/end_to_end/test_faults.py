@@ -42,6 +42,7 @@ def test_a_cancelled_allocations_jobs_run_again_from_clean_outputs(on_cluster):
     assert not list(on_cluster.tmp.glob("smk-*"))
 
 
+@pytest.mark.variant
 def test_reruns_are_bounded_and_a_rule_can_lower_the_bound(slurm):
     project = slurm().rules(work=(1, "gpus=1, gpu_reruns=1", DIRTY))
     run = project.start()
@@ -103,6 +104,7 @@ def test_preemption_gives_a_training_its_grace_time_and_it_resumes(slurm, tasks)
     assert [path.read_text() for path in project.path.glob("resumed*")] == ["SIGTERM"] * tasks
 
 
+@pytest.mark.variant
 def test_a_warning_that_is_due_before_the_program_is_ready_still_arrives(local):
     shutil.copy(ROOT / "tests/resumable_training.py", local.path)
     local.rules(train=(1, 'gpus=1, runtime=2, gpu_signal="USR1@2"', "python3 resumable_training.py"))
@@ -111,6 +113,7 @@ def test_a_warning_that_is_due_before_the_program_is_ready_still_arrives(local):
 
 
 @pytest.mark.long_wait
+@pytest.mark.variant
 def test_a_warning_reaches_every_task_and_a_training_resumes_after_its_allocation(slurm):
     project = slurm()
     shutil.copy(ROOT / "tests/resumable_training.py", project.path)
@@ -123,6 +126,7 @@ def test_a_warning_reaches_every_task_and_a_training_resumes_after_its_allocatio
     assert len(project.site.jobs()) == 2
 
 
+@pytest.mark.variant
 def test_a_job_without_runtime_outlives_its_allocation_and_reruns_in_a_fresh_one(lsf):
     project = lsf().rules(work=(1, "gpus=1", DIRTY))
     run = project.start()

@@ -94,6 +94,7 @@ def test_the_form_holds_for_tasks_on_several_nodes_and_for_another_workflow(slur
     assert len(calls()) == 1
 
 
+@pytest.mark.variant
 def test_where_no_memory_may_be_asked_for_a_job_gets_it_with_cpus(slurm):
     project = slurm(submit_filter=refusing(ANY_MEMORY), confine=True, nodes=[Node()], conf=["DefMemPerCPU=200"])
     fill = "python -c \"b'x' * 500 * 2**20\""
@@ -149,6 +150,7 @@ def test_a_limit_on_memory_is_not_got_round_by_leaving_memory_out(slurm):
     assert ("9000 MB" in output, "This site wants" in output, project.site.jobs()) == (True, False, [])
 
 
+@pytest.mark.variant
 def test_a_filters_own_limits_on_width_and_time_are_found(slurm):
     too_wide = "tonumber(string.match(job.tres_per_node, '(%d+)$')) > 3"
     project = slurm(submit_filter=refusing(too_wide, "job.time_limit > 5"))

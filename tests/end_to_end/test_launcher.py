@@ -101,6 +101,7 @@ def test_confined_devices_are_journalled_under_their_real_ids(slurm):
     [{"nodes": [Node(threads_per_core=2)]}, {"nodes": [Node()], "conf": ["SelectTypeParameters=CR_Core"]}],
     ids=["two threads per core", "memory not tracked"],
 )
+@pytest.mark.variant
 def test_unusual_nodes_pack_fully(slurm, cluster):
     project = slurm(**cluster).rules(
         odd=(2, "gpus=1, cpus_per_task=3, mem_mb=2000", "probe meet=4"),

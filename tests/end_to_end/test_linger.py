@@ -69,6 +69,7 @@ def test_the_agent_keeps_the_deadline_and_the_report_counts_the_wait(on_cluster)
     assert len(allocations(on_cluster.seen())) == 2
 
 
+@pytest.mark.variant
 def test_one_that_is_in_the_way_goes_and_cancel_gives_the_rest_back(slurm):
     project = slurm(nodes=[Node()]).rules(small=(1, "gpus=1", "probe"), large=(1, "gpus=4", "probe"))
     linger(project, "out/small-0")

@@ -19,6 +19,7 @@ SHORT = "gpus=1, runtime=1"
     ],
     ids=["read", "inferred", "inferred through the API"],
 )
+@pytest.mark.variant
 def test_a_quota_is_filled_and_not_waited_behind(lsf, client, site):
     project = lsf(**site).rules(work=(8, SHORT, "probe first=3"))
     project.run("--gpu-client", client)
@@ -90,6 +91,7 @@ def test_a_rules_own_limit_is_not_shared_and_suits_a_strict_site(lsf):
     assert {job.env["TEST_MEMORY_LIMIT"] for job in project.seen()} == {"8000"}
 
 
+@pytest.mark.variant
 def test_bsub_does_not_sleep_at_the_limit_on_pending_jobs(lsf):
     project = lsf(hosts=["n1"], most_pending=1).rules(work=(3, "gpus=4, gpu_pack=0", "probe until=go"))
     run = project.start()

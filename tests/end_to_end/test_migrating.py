@@ -58,6 +58,7 @@ def test_a_cluster_generic_profile_for_slurm(slurm):
     assert output.count("Leaving out --job-name, --output") == output.count("needs a shell") == 1
 
 
+@pytest.mark.variant
 def test_a_cluster_generic_profile_for_lsf(lsf):
     resources = 'queue="long", gpu_opts="-gpu num=1:j_exclusive=yes"'
     project = lsf().rules(call=(2, resources, "probe meet=2"), after=(1, "", "probe", "call"))

@@ -154,6 +154,7 @@ def test_one_failure_to_read_another_cluster_fails_no_job(slurm):
     assert len(project.seen()) == 2
 
 
+@pytest.mark.variant
 def test_a_prolog_that_prints_more_than_a_pipe_holds_blocks_nothing(slurm):
     project = slurm().rules(work=(1, "gpus=1", "probe until=never"))
     project.add_program("srun", f'yes "Welcome to this node" | head -c 1000000; exec {shutil.which("srun")} "$@"')

@@ -46,7 +46,7 @@ def check(project, number, *flags):
 
 @pytest.mark.parametrize("number", SCENARIOS)
 @pytest.mark.parametrize("flags", [(), ("--gpu-fresh-steps",)], ids=["warm", "fresh"])
-@pytest.mark.in_ci("warm-(7|8|10)|fresh-9")
+@pytest.mark.in_ci("warm-(7|8)|fresh-9")
 def test_on_slurm(slurm, number, flags):
     project = slurm()
     check(project, number, *flags)
