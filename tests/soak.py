@@ -37,7 +37,8 @@ echo -n "$1" >> "$2"
 WRAPPERS = {
     "squeue": "rm $FAULTS/blank 2>/dev/null && exit",
     "sbatch": """[ -e $FAULTS/refuse ] && echo "The filter lost its database." >&2 && exit 1
-        rm $FAULTS/shrink 2>/dev/null && echo "QOSMaxGRESPerJob" >&2 && exit 1""",
+        [[ $* == *gpu:[34]* ]] &&  # to refuse what one job needs would be final
+            rm $FAULTS/shrink 2>/dev/null && echo "QOSMaxGRESPerJob" >&2 && exit 1""",
     "scontrol": '[ -e $FAULTS/hide ] && echo "Access denied." >&2 && exit 1',
     "srun": 'yes "Welcome to this node" | head -c 100000',
 }
@@ -125,7 +126,8 @@ def soak(project, jobs, seed, cleanup):
         except subprocess.TimeoutExpired:
             fault = next(rounds)
             faults[fault] += strike(project, fault, draw)
-    assert run.process.returncode in (0, -signal.SIGKILL), run.output[-5000:]
+    said = [line for line in run.output.splitlines() if line.startswith("[gpu]") and "Started job" not in line]
+    assert run.process.returncode in (0, -signal.SIGKILL), "\n".join([*said, run.output[-2000:]])
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
     assert outputs == {f"{rule}-{i}": f"begun {rule}-{i}" for rule in ("first", "then") for i in range(half)}
     assert not (project.path / "violations").exists(), (project.path / "violations").read_text()

@@ -2,7 +2,7 @@
 
 import contextlib
 import graphlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from snakemake_gpu_executor.compat import declarations
@@ -11,6 +11,7 @@ from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints
 from snakemake_gpu_executor.plugin.requests import Requests, members, name_of
 from snakemake_gpu_executor.pool.events import DagChanged, Foreseen
+from snakemake_gpu_executor.pool.experience import MOST_RUNS
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.site import Site
 
@@ -38,6 +39,10 @@ class DagReader:
         fingerprint = self._fingerprints.of(job, fitted[0])
         remembered = self._earlier.of_job(fingerprint) if fingerprint else None
         return kind_of(name_of(job), fitted, request.runtime, remembered, float(job.priority)), fingerprint
+
+    def recall(self, runs: Mapping[str, Sequence[Run]]) -> None:
+        """What each rule took before the run was resumed, which says more than any other run."""
+        self._earlier_runs |= {rule: tuple(own[-MOST_RUNS:]) for rule, own in runs.items()}
 
     def snapshot(self, succeeded: Iterable[Any] = ()) -> DagChanged:
         """The jobs that are yet to end, and what their rules took in earlier runs."""

@@ -94,6 +94,7 @@ class Session:
         }
         driver = self._open(takeover.tenure)
         if self.looks_ahead:
+            self.dag.recall(takeover.runtimes())
             driver.post(self.dag.snapshot(job for old, job in adopted.items() if old.state == "succeeded"))
         running = {old.key: spec for old, spec in specs.items() if old.state in PLACED}
         takeover.bequeath(driver.inheritance, running)

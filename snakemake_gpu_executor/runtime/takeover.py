@@ -10,7 +10,7 @@ from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import JobSpec, Outcome, Result
+from snakemake_gpu_executor.model.job import JobSpec, Outcome, Result, Run
 from snakemake_gpu_executor.pool.events import Adopted
 from snakemake_gpu_executor.pool.jobs import FENCE_WAIT
 from snakemake_gpu_executor.protocol import mailbox
@@ -76,6 +76,12 @@ class Takeover:
         start = job.starts[-1]
         journalled = Result(Outcome(job.state), start.seconds(time.time()), job.cause, start.devices)
         return self._aftermath.results.get(job.key, journalled)
+
+    def runtimes(self) -> dict[str, list[Run]]:
+        runs = defaultdict(list)
+        for job in (job for job in self.record.jobs.values() if job.state == "succeeded" and len(job.starts) == 1):
+            runs[job.rule].append((max(self.result(job).seconds, 0.1), job.runtime))
+        return runs
 
     def bequeath(self, heir: Inheritance, running: Mapping[str, JobSpec]) -> None:
         record, adopted = self.record, defaultdict(list)

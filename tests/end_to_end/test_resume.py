@@ -15,6 +15,7 @@ from msgspec import structs
 
 from snakemake_gpu_executor.protocol import mailbox
 from snakemake_gpu_executor.protocol.messages import RunJob, ToAgent
+from snakemake_gpu_executor.runtime import recording
 from snakemake_gpu_executor.sandbox.config import Node
 from tests.harness import (
     ONE_NODE,
@@ -129,6 +130,8 @@ def test_running_jobs_are_adopted_and_ended_ones_reported_as_they_ended(anywhere
     )
     assert set(starts(project).values()) == {1}
     assert (project.path / "onstart").read_text() == "1\n"
+    turns = recording.read(project.journal().folder.recording_of(2))[1]
+    assert [declared for _, declared in turns[0].events[0].earlier_runs["work"]] == [3600], "the planner starts anew"
     assert "has finished" in project.resume().finish(ok=False)
     assert_nothing_is_left(project, "out/work-0", "out/work-2", "out/work-3")
 
