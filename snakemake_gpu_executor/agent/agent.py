@@ -101,9 +101,8 @@ class Agent:
     def _hear_run(self, message: messages.ToAgent | messages.FromUser) -> None:
         match message:
             case messages.RunJob():
-                if (
-                    message.id not in self._ordered and message.session >= self._session
-                ):  # a retried write may arrive twice
+                # A retried write may arrive twice, and a superseded Snakemake's may arrive late.
+                if message.id not in self._ordered and message.session >= self._session:
                     self._ordered.add(message.id)
                     self._jobs[message.job] = Assignment(message, leftovers_mb=self._leftovers_mb)
             case messages.Kill(job) | messages.Exec(job):

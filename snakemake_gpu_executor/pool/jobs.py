@@ -41,7 +41,6 @@ class Jobs:
     def cancel(self, key: str) -> None:
         state = self._state
         for job in [job for job in state.waiting_jobs() if job.key == key]:
-            job.is_cancelled = True
             self.drop(job, CANCELLED)
         for allocation in (allocation for allocation in state.allocations.values() if key in allocation.jobs):
             allocation.jobs[key].is_cancelled = True

@@ -23,8 +23,7 @@ def latest(run: RunFolder) -> Claim | None:
         line = file.readline()
     if not line.endswith(b"\n"):  # it is just being written, or never was, and only its pulse can tell
         return Claim(session, "another host", 0, 0)
-    codec.check_format(line, FORMAT, path)
-    claim: Claim = codec.decode(line, Claim, path)
+    claim: Claim = codec.decode_versioned(line, Claim, FORMAT, path)
     return claim
 
 

@@ -41,6 +41,14 @@ def decode(line: bytes | str, types: Any, source: object, hook: Callable[[type, 
         raise GpuError(f"{source} holds a damaged record ({error}). Check the file system.") from None
 
 
+def decode_versioned(
+    line: bytes, types: Any, readable: int, source: object, hook: Callable[[type, Any], object] | None = None
+) -> Any:
+    """A record that gives its own format."""
+    check_format(line, readable, source)
+    return decode(line, types, source, hook)
+
+
 def check_format(header: bytes, readable: int, source: object) -> None:
     """Before the header is decoded, since a later format may have changed its other fields."""
     with contextlib.suppress(msgspec.MsgspecError):  # decoding will say what is wrong

@@ -24,6 +24,5 @@ def read(run: RunFolder) -> Invocation | None:
     """None unless this release can talk to the run and its agents."""
     if not run.invocation.exists():
         return None
-    codec.check_format(text := run.invocation.read_bytes(), FORMAT, run.invocation)
-    invocation: Invocation = codec.decode(text, Invocation, run.invocation)
+    invocation: Invocation = codec.decode_versioned(run.invocation.read_bytes(), Invocation, FORMAT, run.invocation)
     return invocation if invocation.protocol == PROTOCOL else None

@@ -136,13 +136,13 @@ class Allocations:
 
     def _granted(self, action: actions.Granted) -> None:
         number, grant, add = action.allocation, action.grant, self._run.journal.add
-        nodes = {node.name: node.size.gpus for node in grant.nodes}
+        granted = journal.granted(number, grant)
         for_gpus = self.connections[number].submission.spec.gpus > 0
         wait = None if action.was_held_up else round(action.waited, 3)
-        add(journal.granted(number, grant))
+        add(granted)
         add(journal.Queue(for_gpus, wait, action.most_gpus if for_gpus else None, journal.finite(action.most_jobs)))
-        gpus = sum(nodes.values())
-        where = ", ".join(nodes) + f" with {plural(gpus, 'GPU')}" * bool(gpus)
+        gpus = sum(granted.nodes.values())
+        where = ", ".join(granted.nodes) + f" with {plural(gpus, 'GPU')}" * bool(gpus)
         if self._run.site.terms.embedded:
             self._run.say(f"Running jobs on {where}.")
         else:

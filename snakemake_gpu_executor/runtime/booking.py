@@ -26,8 +26,8 @@ class Booking(Message, frozen=True, omit_defaults=False):
 
 
 def read(folder: AllocationFolder) -> Booking:
-    codec.check_format(text := folder.booking.read_bytes(), FORMAT, folder.booking)
-    booking: Booking = codec.decode(text, Booking, folder.booking, lambda _, fraction: Fraction(fraction))
+    path = folder.booking
+    booking: Booking = codec.decode_versioned(path.read_bytes(), Booking, FORMAT, path, lambda _, text: Fraction(text))
     return booking
 
 

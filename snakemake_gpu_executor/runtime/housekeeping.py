@@ -17,7 +17,7 @@ from snakemake_gpu_executor.model.scheduling import Phase, Status
 from snakemake_gpu_executor.model.settings import Settings
 from snakemake_gpu_executor.model.site import Partition
 from snakemake_gpu_executor.protocol import invocation, mailbox, visibility
-from snakemake_gpu_executor.protocol.folders import RUNS, RunFolder, runs_in
+from snakemake_gpu_executor.protocol.folders import RUNS, AllocationFolder, RunFolder, runs_in
 from snakemake_gpu_executor.protocol.messages import BEAT, Fence, Release
 from snakemake_gpu_executor.runtime.aftermath import Aftermath
 from snakemake_gpu_executor.schedulers import registry
@@ -137,15 +137,19 @@ def _still_speaking(run: RunFolder, allocations: list[AllocationRecord]) -> list
     return [a for a, p in zip(allocations, paths, strict=True) if p in before and os.stat(p).st_size > before[p]]
 
 
+def shut_out(folder: AllocationFolder) -> None:
+    """Has a dead run's allocation kill its jobs and leave, without the scheduler."""
+    mailbox.append(folder.fence, Fence())
+    mailbox.drop_torn_tail(folder.to_agent)
+    mailbox.append(folder.to_agent, Release())
+
+
 def cancel(record: RunRecord) -> list[AllocationRecord]:
     """End what a run left, as its holder. Returns those allocations once they are gone."""
     doomed = survivors(record)
     for allocation in record.unended():
-        folder = record.folder.allocation(allocation.number)
         with contextlib.suppress(OSError):
-            mailbox.append(folder.fence, Fence())
-            mailbox.drop_torn_tail(folder.to_agent)
-            mailbox.append(folder.to_agent, Release())
+            shut_out(record.folder.allocation(allocation.number))
     if doomed and not record.header.embedded:
         _scheduler(record).cancel([_ref(allocation) for allocation in doomed])
     give_up_at = time.monotonic() + CANCEL_PATIENCE

@@ -14,7 +14,7 @@ from snakemake_gpu_executor.model.job import JobSpec, Outcome, Result, Run
 from snakemake_gpu_executor.pool.events import Adopted
 from snakemake_gpu_executor.pool.jobs import FENCE_WAIT
 from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.messages import Fence, Kill, Release, Superseded
+from snakemake_gpu_executor.protocol.messages import Kill, Superseded
 from snakemake_gpu_executor.runtime import housekeeping, local_jobs, tenure
 from snakemake_gpu_executor.runtime.aftermath import Aftermath
 from snakemake_gpu_executor.runtime.inheritance import Inheritance
@@ -48,8 +48,7 @@ class Takeover:
         self._alive = {allocation.number for allocation in (*survivors, *silent)}
         gone = [allocation for allocation in record.unended() if allocation.number not in self._alive]
         for allocation in gone:
-            mailbox.append(record.folder.allocation(allocation.number).fence, Fence())
-            mailbox.append(record.folder.allocation(allocation.number).to_agent, Release())
+            housekeeping.shut_out(record.folder.allocation(allocation.number))
         news = self._aftermath.catch_up(self._alive)
         if any(isinstance(event, events.Done) and event.outcome is Outcome.INTERRUPTED for event in news) and gone:
             time.sleep(FENCE_WAIT + max(record.round_trips, default=0))
