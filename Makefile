@@ -80,16 +80,16 @@ $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.example: setup.cfg | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable '.[example,nvml]'
+	$(VENV)/bin/pip install --quiet --editable '.[example]'
 	touch $@
 
 $(VENV)/.dev: setup.cfg | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable '.[example,nvml,test,lint]'
+	$(VENV)/bin/pip install --quiet --editable '.[example,test,lint]'
 	touch $@
 
 .venv-snakemake-%/.installed: setup.cfg | $(VENV)/bin/pip
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet snakemake==$* --editable '.[example,nvml,test]'
+	$(@D)/bin/pip install --quiet snakemake==$* --editable '.[example,test]'
 	touch $@
 
 .venv-frameworks/.installed:

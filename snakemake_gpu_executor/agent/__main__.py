@@ -1,18 +1,21 @@
 """What an allocation's script runs."""
 
+import os
 import socket
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from snakemake_gpu_executor.agent import handover
+from snakemake_gpu_executor.agent import handover, nvml
 from snakemake_gpu_executor.agent.agent import Agent
 from snakemake_gpu_executor.agent.clock import Clock
 from snakemake_gpu_executor.agent.connection import RunConnection
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.schedulers import host_for
+from snakemake_gpu_executor.schedulers import devices, host_for
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 
 
@@ -32,9 +35,17 @@ def main(folder: AllocationFolder, clock: Clock) -> None:
             time.sleep(1)
         else:
             host.prepare(folder.path)
-            if successor := Agent(host, folder, run, grant, tokens, clock).serve():
+            if successor := Agent(host, folder, run, _with_gpu_memory(grant, tokens), tokens, clock).serve():
                 handover.become(successor, first_environment)
             return
+
+
+def _with_gpu_memory(grant: Grant, tokens: dict[str, list[str]] | None) -> Grant:
+    """Of the first node, which is where the agent runs."""
+    here, *others = grant.nodes
+    with nvml.looking_at(tokens[here.name] if tokens else devices.visible(os.environ) or []) as gpus:
+        here = replace(here, gpu_mb=min((gpu.total_mb for gpu in gpus), default=None))
+    return replace(grant, nodes=(here, *others))
 
 
 if __name__ == "__main__":

@@ -145,6 +145,8 @@ class Agent:
                 self._mind_leftovers(self._jobs[job], report.left_mb)
                 self._steps.count_launches(self._jobs[job].order, report.launched_tasks or 0)
                 self._jobs[job].end, self._jobs[job].report_at = report, now + (BLAME_DELAY if report.code else 0)
+            case messages.Remark():
+                self._run.send(report)
             case messages.Crashed(job):
                 crash = f"its supervisor died. {step.last_words()}".strip()
                 self._jobs[job].end, self._jobs[job].report_at = crash, now + BLAME_DELAY

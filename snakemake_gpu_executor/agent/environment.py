@@ -24,8 +24,6 @@ def of_job(
     # A gres such as `shard` brings its own device, and some sites set no variable at all.
     if tokens or layout.launched or not (part.gpus or host.config.other_gres):
         devices.narrow(environ, tokens)
-    if layout.fraction:
-        devices.share_memory(environ, layout.fraction)
     devices.export(environ, {job_ids.OWN_ID: job.id, "SNAKEMAKE_GPU_NODE": part.node})
     devices.export(environ, rendezvous.job_variables(layout, port))
     environ[SHARE] = codec.encode(share).decode().strip()

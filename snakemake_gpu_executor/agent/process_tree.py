@@ -37,7 +37,9 @@ class ProcessTree:
         """Whether the allocation began to end while the command ran."""
         return self.wakeup.ending or self._was_told_to_end or self.fenced
 
-    def wait(self, pid: int, orders: Callable[[], Iterable[Order]]) -> int:
+    def wait(
+        self, pid: int, orders: Callable[[], Iterable[Order]], before_killing: Callable[[], None] = lambda: None
+    ) -> int:
         """The child's exit code. `orders` should block, by way of `wakeup`, for up to a second."""
         code, fence_due = None, time.monotonic() + FENCE_POLL
         while not self._must_kill:
@@ -55,6 +57,7 @@ class ProcessTree:
             self._pass_on_warning()
             self._pass_on_term()
         if code is None or any_left:
+            before_killing()
             processes.end_all(processes.descendants)
             processes.reap()
         return -signal.SIGKILL if code is None else code

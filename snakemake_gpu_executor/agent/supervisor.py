@@ -6,13 +6,13 @@ import shutil
 import signal
 import time
 import traceback
-from pathlib import Path
 from typing import NoReturn
 
 from msgspec import structs
 
-from snakemake_gpu_executor.agent import environment, interpreter, rendezvous, visitor
+from snakemake_gpu_executor.agent import environment, interpreter, mps, rendezvous, visitor
 from snakemake_gpu_executor.agent.channel import Channel
+from snakemake_gpu_executor.agent.gpu_share import SharedGpu
 from snakemake_gpu_executor.agent.launch import TaskFolder
 from snakemake_gpu_executor.agent.memory import WATCH_POLL, MemoryGuard
 from snakemake_gpu_executor.agent.process_tree import FENCE_POLL, ProcessTree
@@ -28,6 +28,7 @@ from snakemake_gpu_executor.protocol.messages import (
     JobShare,
     Kill,
     Order,
+    Remark,
     RunJob,
     Started,
     ToJob,
@@ -40,7 +41,12 @@ LOG_TAIL = 1 << 16
 
 class Supervisor:
     def __init__(
-        self, job: RunJob, worker: Channel[FromSupervisor, ToJob], host: Host, folder: AllocationFolder
+        self,
+        job: RunJob,
+        worker: Channel[FromSupervisor, ToJob],
+        host: Host,
+        folder: AllocationFolder,
+        daemon: mps.Daemon | None,
     ) -> None:
         self._job, self._worker, self._host, self._folder = job, worker, host, folder
         self._layout = job.layout
@@ -52,6 +58,7 @@ class Supervisor:
         self._scratch = Scratch()
         self._tasks = TaskFolder(folder.path / f"tasks-{job.id}") if job.layout.launched else None
         self._usage = Usage(self._tokens, shares_gpu=bool(job.layout.fraction))
+        self._gpu = SharedGpu(job, self._tokens, daemon, lambda text: worker.send(Remark(text)))
         fills_step = 0 < part.mem_mb <= job.memory.mb
         self._memory = MemoryGuard(host, job.memory, shares_step=bool(job.layout.fraction) and not fills_step)
 
@@ -63,6 +70,7 @@ class Supervisor:
         tasks = str(self._tasks.path) if self._tasks else None
         share = JobShare(job.job, job.layout, str(self._folder.path), tasks, job.memory)
         environ = environment.of_job(job, share, self._host, self._tokens, self._scratch, port)
+        self._gpu.prepare(environ)
         held = tuple((node, device) for device in self._host.node_wide(self._tokens))
         began = time.monotonic()
         self._worker.send(Started(job.job, held, self._host.step_id()))
@@ -75,7 +83,7 @@ class Supervisor:
             self._memory.offer_as_victim(first=job.layout.launched)
             interpreter.run(job.command, job.log, environ)
         try:
-            code = self._tree.wait(pid, lambda: self._orders(environ))
+            code = self._tree.wait(pid, lambda: self._orders(environ), self._gpu.leave)
             self._worker.send(self._report(code, time.monotonic() - began, held))
         except Exception:
             traceback.print_exc()
@@ -95,7 +103,8 @@ class Supervisor:
             orders.append(Kill(self._job.job))
         if self._tasks and orders:
             mailbox.append(self._tasks.orders, *orders)
-        self._usage.sample()
+        if self._usage.sample():
+            self._gpu.check(self._usage.on_gpu)
         return orders
 
     def _let_in(self, order: Exec, environ: dict[str, str]) -> None:
@@ -110,7 +119,7 @@ class Supervisor:
         self._scratch.remove()
         if tasks:
             tasks.end_tasks(job.job)
-        code = code and _command_exit_code(Path(job.log), code)
+        code = code and _command_exit_code(_tail(job.log), code)
         report = Exited(
             job=job.job,
             code=code,
@@ -124,20 +133,24 @@ class Supervisor:
             launched_tasks=len(tasks.reports()) if tasks else None,
             is_out_of_steps=bool(tasks and code) and not was_ended and self._host.is_out_of_steps(),
             left_mb=self._memory.left_mb() + (tasks.left_mb() if tasks else 0),
+            crowding=self._gpu.crowding(map(_tail, (job.log, *job.gpu.logs))) if code else None,
         )
         if tasks:
             shutil.rmtree(tasks.path, ignore_errors=True)
         return report
 
 
-def _command_exit_code(log: Path, fallback: int) -> int:
-    """Snakemake exits with 1 whatever the rule's command did, but it logs the real code."""
+def _tail(log: str) -> str:
     try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - LOG_TAIL))
-            tail = file.read().decode(errors="replace")
+        with open(log, "rb") as file:
+            file.seek(max(0, os.path.getsize(log) - LOG_TAIL))
+            return file.read().decode(errors="replace")
     except OSError:
-        return fallback
+        return ""
+
+
+def _command_exit_code(tail: str, fallback: int) -> int:
+    """Snakemake exits with 1 whatever the rule's command did, but it logs the real code."""
     endings = re.findall(r"returned non-zero exit status (\d+)|died with <Signals\.(SIG[A-Z12]+):", tail)
     if not endings or fallback < 0:
         return fallback

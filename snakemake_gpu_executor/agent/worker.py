@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from snakemake_gpu_executor.agent import interpreter, processes, scratch
+from snakemake_gpu_executor.agent import interpreter, mps, processes, scratch
 from snakemake_gpu_executor.agent.channel import Channel
 from snakemake_gpu_executor.agent.processes import Wakeup
 from snakemake_gpu_executor.agent.supervisor import Supervisor
@@ -17,7 +17,7 @@ from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import FromSupervisor, FromWorker, Order, RunJob, ToJob, ToWorker
-from snakemake_gpu_executor.schedulers import host_for
+from snakemake_gpu_executor.schedulers import devices, host_for
 
 
 class Worker:
@@ -27,6 +27,7 @@ class Worker:
         self._agent = Channel[FromWorker, ToWorker](os.dup(0), os.dup(1), ToWorker, is_parent=False)
         os.dup2(2, 1)  # whatever an import prints must not reach the agent
         self._wakeup = Wakeup()
+        self._mps = mps.Service(lambda text: self._agent.send(messages.Remark(text)))
         self._supervisors: dict[str, tuple[int, Channel[ToJob, FromSupervisor]]] = {}
 
     def serve(self) -> None:
@@ -49,6 +50,7 @@ class Worker:
             if self._agent in ready:
                 self._hear_agent()
             processes.reap()
+        self._mps.stop()
 
     def _tell_all(self, order: Callable[[str], Order]) -> None:
         for job, (_, channel) in self._supervisors.items():
@@ -64,6 +66,11 @@ class Worker:
             self._tell_all(messages.Kill)
 
     def _start(self, order: RunJob) -> None:
+        daemon = None
+        if not order.layout.fraction:
+            self._mps.stop()
+        elif self._host.config.mps:
+            daemon = self._mps.daemon_for(order.layout.parts[0].devices or devices.visible(os.environ) or [])
         ours, theirs = (end.detach() for end in socket.socketpair())
         if (pid := os.fork()) == 0:
             os.setsid()
@@ -71,7 +78,8 @@ class Worker:
             others = [channel.read_end for _, channel in self._supervisors.values()]
             for descriptor in (ours, self._agent.read_end, self._agent.write_end, *others):
                 os.close(descriptor)
-            Supervisor(order, Channel(theirs, theirs, ToJob, is_parent=False), self._host, self._folder).run()
+            channel = Channel[FromSupervisor, ToJob](theirs, theirs, ToJob, is_parent=False)
+            Supervisor(order, channel, self._host, self._folder, daemon).run()
         os.close(theirs)
         self._supervisors[order.job] = pid, Channel(ours, ours, FromSupervisor, is_parent=True)
 
@@ -90,7 +98,7 @@ class Worker:
 
     def _strays(self) -> list[psutil.Process]:
         """What a dead supervisor left to us."""
-        supervisors = {pid for pid, _ in self._supervisors.values()}
+        supervisors = {pid for pid, _ in self._supervisors.values()} | self._mps.pids
         return [p for p in processes.descendants() if p.pid not in supervisors and not _is_below(p, supervisors)]
 
 

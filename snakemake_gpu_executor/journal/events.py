@@ -111,6 +111,8 @@ class Job(Base, frozen=True):
     rule_logs: tuple[str, ...] = ()  # the files under `log:`, relative to the working directory
     members: tuple[str, ...] = ()  # a digest of the rule and wildcards of each, which any Snakemake finds again
     signature: str = ""  # of their code, params and files
+    gpu_mb: int | None = None  # if `gpus` was a size
+    is_auto: bool = False
 
 
 class Placed(Base, frozen=True):
@@ -118,6 +120,7 @@ class Placed(Base, frozen=True):
     allocation: int
     nodes: list[str]
     log: str  # relative to the run's folder
+    gpus: float | None = None  # where they may differ from start to start
 
 
 class Running(Base, frozen=True):

@@ -101,7 +101,7 @@ class RunRecord:
     def totals(self, now: float) -> dict[str, Any]:
         started = [a for a in self.allocations.values() if a.started is not None]
         held = sum(sum(a.nodes.values()) * (a.held_until(now) - (a.started or now)) for a in started)
-        used = sum(job.gpus * start.seconds(now) for job in self.jobs.values() for start in job.starts)
+        used = sum(start.gpus * start.seconds(now) for job in self.jobs.values() for start in job.starts)
         states = [job.state for job in self.jobs.values()]
         return {
             "jobs": {state: states.count(state) for state in dict.fromkeys(states)},

@@ -75,6 +75,7 @@ class Start:
     nodes: list[str]
     log: str
     placed: float
+    gpus: float
     began: float | None = None
     ended: float | None = None
     step: str = ""
@@ -92,6 +93,7 @@ class JobRecord:
         self.key, self.jobid, self.attempt, self.queued = event.job, event.jobid, event.attempt, event.time
         self.rule, self.wildcards, self.label = event.rule, event.wildcards, label(event.rule, event.wildcards)
         self.gpus, self.mem_mb, self.runtime = event.gpus, event.mem_mb, event.runtime
+        self.gpu_mb, self.is_auto = event.gpu_mb, event.is_auto
         self.gpus_alone = math.ceil(event.gpus) if event.gpus_alone is None else event.gpus_alone
         self.rule_logs, self.members, self.signature = event.rule_logs, event.members, event.signature
         self.state = "waiting"  # or starting, running, succeeded, failed, rejected, withdrawn
@@ -102,7 +104,7 @@ class JobRecord:
         match event:
             case events.Placed():
                 self.state = "starting"
-                self.starts.append(Start(event.allocation, event.nodes, event.log, event.time))
+                self.starts.append(Start(event.allocation, event.nodes, event.log, event.time, event.gpus or self.gpus))
             case events.Running():
                 self.state, start = "running", self.starts[-1]
                 start.began, start.step, start.devices = event.time, event.step, event.devices

@@ -163,6 +163,16 @@ class Outcome(enum.StrEnum):
     UNSTARTED = "unstarted"
 
 
+class Crowding(enum.StrEnum):
+    """What a job that shared a GPU failed of, and might not have alone."""
+
+    GPU_MEMORY = "gpu_memory"
+    MAIN_MEMORY = "main_memory"
+    TIME = "time"
+    REFUSAL = "refusal"  # of one more process, by the GPU or by MPS
+    FAULT = "fault"  # under MPS, its own or a neighbour's
+
+
 class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a job ended. An agent reports one only when all the job's processes are gone."""
 
@@ -174,6 +184,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     usage: dict[str, int | float] = msgspec.field(default_factory=dict)
     outputs: dict[str, float] = msgspec.field(default_factory=dict)  # with their times, as its node sees them
     launched_tasks: int | None = None  # None unless its command was to start them
+    crowding: Crowding | None = None
 
 
 def label(rule: str, wildcards: Mapping[str, str]) -> str:

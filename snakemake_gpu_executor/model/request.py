@@ -2,6 +2,8 @@ import math
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+MAX_SHARERS = 64  # of one GPU
+
 
 @dataclass(frozen=True)
 class SubmitOptions:
@@ -48,6 +50,18 @@ class Request:
     options: SubmitOptions = field(default_factory=SubmitOptions)
     names_cpus: bool = True  # else the site's default for each GPU holds
     unpacked_by: str = ""  # what turns `pack` off
+    gpu_mb: int | None = None  # MiB of one GPU's memory, from which fitting works out `fraction`
+    is_auto: bool = False  # `gpu_mb` is to be measured
+    most_sharers: int = 0  # for `gpu_mb`: how many may be there to share. With 0, the job gets a whole GPU
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether its part of a GPU is ours to work out."""
+        return bool(self.gpu_mb or self.is_auto)
+
+    @property
+    def may_share(self) -> bool:
+        return bool(self.fraction or self.is_sized) and not self.launched
 
     @property
     def task_cpus(self) -> int:

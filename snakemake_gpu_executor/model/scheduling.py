@@ -41,6 +41,7 @@ class GrantedNode:
     name: str
     size: Size
     gpu_model: str | None = None  # None unless all its granted GPUs are known to be of one model
+    gpu_mb: int | None = None  # the memory of the smallest, where the agent can tell
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,8 @@ class Settings:
     prefer: str = choice("balanced|time|cost", "How much idle GPU time an earlier end is worth.", "balanced")
     max_cpus: int | None = option(int, "N", "Most CPUs held or queued at once, by GPU and CPU allocations together.")
     linger: str | None = option(str, "TIME", "Keep the allocations this long for the next run here. Unset: none.")
+    device_memory: str | None = option(str, "SIZE", "Usable memory of each GPU, such as 80GB. Unset, it is found out.")
+    mps: bool = switch("Run the jobs that share a GPU under NVIDIA's MPS, each held to its GPU memory.")
 
     @property
     def partition_names(self) -> tuple[str, ...]:

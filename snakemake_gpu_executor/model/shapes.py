@@ -30,6 +30,7 @@ class Shape:
     # For part of a GPU, `parts` is the whole step, which has `seats` for jobs like this one.
     fraction: Fraction | None = None
     seats: int = 1
+    card_mb: int | None = None  # the usable GPU memory by which `fraction` was worked out
 
     @cached_property
     def gpus(self) -> int:

@@ -52,6 +52,10 @@ def format_duration(seconds: float) -> str:
     return " ".join(f"{count} {unit}" for count, unit in ((hours, "h"), (minutes, "min")) if count)
 
 
+def format_gpu_memory(mb: float) -> str:
+    return f"{mb / 1024:.1f} GiB".replace(".0 ", " ")
+
+
 def plural(count: float, noun: str) -> str:
     return f"{count:g} {noun}" + ("" if count == 1 else "s")
 

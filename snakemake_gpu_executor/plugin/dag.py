@@ -14,13 +14,14 @@ from snakemake_gpu_executor.pool.events import DagChanged, Foreseen
 from snakemake_gpu_executor.pool.experience import MOST_RUNS
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.site import Site
+from snakemake_gpu_executor.runtime.sizer import Sizer
 
 
 class DagReader:
     def __init__(
-        self, dag: Any, requests: Requests, site: Site, earlier: EarlierRuns, fingerprints: Fingerprints
+        self, dag: Any, requests: Requests, site: Site, earlier: EarlierRuns, fingerprints: Fingerprints, sizer: Sizer
     ) -> None:
-        self._dag, self._requests, self._site = dag, requests, site
+        self._dag, self._requests, self._site, self._sizer = dag, requests, site, sizer
         self._earlier, self._fingerprints = earlier, fingerprints
         self._earlier_runs: dict[str, tuple[Run, ...]] = {}
         self._numbers: dict[Any, int] = {}
@@ -63,7 +64,8 @@ class DagReader:
     def _kind(self, job: Any) -> Kind:
         if job.is_local:
             return kind_of(job.name, runtime=60.0 * job.resources.get("runtime", 0) or None)
-        kind, fingerprint = self.classify(job, self._requests.of(job))
+        kind, fingerprint = self.classify(job, request := self._requests.of(job))
+        self._sizer.foresee(self.numbers(job)[0], request, fingerprint)
         if fingerprint and job.name not in self._earlier_runs and (runs := self._earlier.of_rule(fingerprint)):
             self._earlier_runs[job.name] = tuple(runs)
         return kind

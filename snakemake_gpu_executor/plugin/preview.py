@@ -50,7 +50,7 @@ def _plan(session: Session, workflow: Any) -> None:
             news.append(JobArrived(session.describe(job)))
         except GpuError as error:
             errors.append(f"Rule {job.name} cannot run. {error}")
-    pool = Pool(site.terms, session.earlier.waits)
+    pool, news = Pool(site.terms, session.earlier.waits), session.sizer.adapt(news, {})
     notes = [action.text for action in [*pool.handle(0.0, news), *pool.handle(1.0)] if isinstance(action, Notice)]
     run, allocations = housekeeping.new_folder(), []
     for allocation in pool.state.allocations.values():

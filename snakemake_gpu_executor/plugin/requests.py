@@ -130,13 +130,16 @@ class Requests:
         def peak(amount: Callable[[Request], float]) -> float:
             return max(sum(map(amount, level)) for level in levels)
 
-        gpus = math.ceil(peak(lambda request: float(request.fraction or request.gpus)))
+        gpus = math.ceil(peak(lambda request: 0 if request.gpu_mb else float(request.fraction or request.gpus)))
+        gpus = max(gpus, first.gpus)
         caps = (self._caps.get(name, gpus) for name in declarations.GPU_RESOURCES)
         beyond_threads = any(_cpus(self._of_job(member, group)) > member.threads for member in members(group))
         return replace(
             shared,
             gpus=min(gpus, *caps),
             fraction=None,
+            gpu_mb=int(peak(lambda request: request.gpu_mb or 0)) or None if gpus == 1 else None,
+            is_auto=False,
             gpus_per_task=None,
             cpus_per_task=int(peak(_cpus)) if beyond_threads else max(group.threads, 1),
             cpus_per_gpu=None,

@@ -23,6 +23,7 @@ from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures,
 from snakemake_gpu_executor.plugin.reporter import Reporter
 from snakemake_gpu_executor.plugin.requests import Requests, members, wildcards_of
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.policy.sizing import NoCard
 from snakemake_gpu_executor.pool.events import JobUnfit
 from snakemake_gpu_executor.protocol.folders import MEMORY
 from snakemake_gpu_executor.protocol.invocation import Invocation
@@ -32,6 +33,7 @@ from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.jobs import InHand
 from snakemake_gpu_executor.runtime.run import Run
 from snakemake_gpu_executor.runtime.site import Site, Unreadable
+from snakemake_gpu_executor.runtime.sizer import Sizer
 from snakemake_gpu_executor.runtime.takeover import Takeover
 from snakemake_gpu_executor.runtime.tenure import Tenure
 
@@ -72,7 +74,10 @@ class Session:
         self.earlier = EarlierRuns()
         if notice := self.earlier.load(MEMORY):
             self.say(notice, True)
-        self.dag = DagReader(workflow.dag, self._requests, site, self.earlier, Fingerprints(workflow.config))
+        self.sizer = Sizer(site, self.earlier, reporter.say_once)
+        self.dag = DagReader(
+            workflow.dag, self._requests, site, self.earlier, Fingerprints(workflow.config), self.sizer
+        )
         self._driver: Driver | None = None
         self._commands: Commands | None = None
         self._may_name_limit = Extra.LIMIT_HINT not in support.lacks
@@ -82,6 +87,8 @@ class Session:
 
     def begin(self) -> None:
         housekeeping.tidy_up(self.site.settings)
+        if self.looks_ahead and not self._workflow.execution_settings.keep_going:
+            self._refuse_sizes_that_no_card_holds()
         # Early, so that it can be resumed from its first local job on. A run with nothing to do is never shut down.
         if self.looks_ahead and any(not job.is_local for job in self._workflow.dag.needrun_jobs()):
             self._open()
@@ -136,7 +143,7 @@ class Session:
             arguments, directory = internals.command_line(self._workflow)
             started = Invocation(arguments, directory, os.environ.get(PROFILE), booking.digests(os.environ))
             run = Run.begin(self.site, self._reporter, started)
-        self._driver = driver = Driver(run, {**os.environ, **self._executor.envvars()}, self.earlier)
+        self._driver = driver = Driver(run, {**os.environ, **self._executor.envvars()}, self.earlier, self.sizer)
         self._reporter.tenure = run.tenure
         local_jobs.mark(run.folder)
         hooks.around_onstart(self._workflow, local_jobs.unmarked)
@@ -179,6 +186,19 @@ class Session:
             wildcards=wildcards_of(job),
             fingerprint=fingerprint,
         )
+
+    def _refuse_sizes_that_no_card_holds(self) -> None:
+        """Now, and not after hours of earlier rules. A size that a function gives has to wait for its inputs."""
+        for job in {job.rule: job for job in self._workflow.dag.needrun_jobs() if not job.is_local}.values():
+            written = declarations.as_written(job.rule)
+            if any(isinstance(written.get(name), str) for name in declarations.GPU_RESOURCES):
+                try:
+                    with declarations.as_if_ready(job):
+                        self.site.fit(self._requests.of(job))
+                except NoCard as error:
+                    raise GpuError(f"Rule {job.name} cannot run. {error}") from None
+                except Exception:  # reported when the job is ready, if it lasts
+                    continue
 
     def _warn_of_local_gpu_jobs(self) -> None:
         for job in self._workflow.dag.needrun_jobs():

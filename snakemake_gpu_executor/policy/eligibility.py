@@ -92,7 +92,14 @@ def sharing_gres(request: Request, kinds: Sequence[NodeKind]) -> SubmitOptions:
         offered = [gres for kind in kinds for gres in kind.gres if gres.is_called(name)]
         if offered and all(gres.only_selects for gres in offered):
             selecting.append(entry)
-        elif offered and _OF_A_GPU.search(name) and request.gpus and request.tasks == 1 and not request.fraction:
+        elif (
+            offered
+            and _OF_A_GPU.search(name)
+            and request.gpus
+            and request.tasks == 1
+            and not request.fraction
+            and not request.most_sharers
+        ):
             per_gpu.append((name, -(-amount // request.gpus)))
         else:
             own.append(entry)

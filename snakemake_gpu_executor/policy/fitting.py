@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, reduce
 
+from snakemake_gpu_executor.model.cards import NO_CARDS, Cards
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.limits import Limits
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
@@ -13,7 +14,7 @@ from snakemake_gpu_executor.model.shapes import NodeSet, Shape
 from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
 from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.model.units import format_duration, plural
-from snakemake_gpu_executor.policy import eligibility
+from snakemake_gpu_executor.policy import eligibility, sizing
 from snakemake_gpu_executor.policy.shaping import shape_on, within_site_limits
 
 RARE = 0.2  # of a partition's GPUs
@@ -30,15 +31,15 @@ class _Choice:
 
 
 def fit(
-    request: Request, partitions: Sequence[Partition], terms: Terms, exact_memory: bool = False
+    request: Request, partitions: Sequence[Partition], terms: Terms, exact_memory: bool = False, cards: Cards = NO_CARDS
 ) -> tuple[NodeSet, Shape]:
     if not request.gpus:
         terms = replace(terms, nodes=None, gpus_per_node=None, walltime=None)
     named = request.options.partition
-    choices, problems = [], []
+    choices, problems, too_small = [], [], []
     for partition in eligibility.candidates(named, partitions, terms):
         try:
-            choice = _choice(request, partition, terms, exact_memory)
+            choice = _choice(request, partition, terms, exact_memory, cards)
             is_our_choice = not (named or terms.partitions or partition.default or request.options.constraint)
             if is_our_choice and _is_on_slices(choice):
                 raise GpuError(f"Its GPUs are MIG slices. To use those, set gpu_model or {terms.partition_resource}.")
@@ -46,9 +47,12 @@ def fit(
         except GpuError as error:
             where = f"In partition {partition.name}: " if partition.name else ""
             problems.append((not partition.gpus, f"{where}{error}"))
+            too_small += [error] if isinstance(error, sizing.NoCard) else []
     if not choices:
         # For a GPU job, partitions without GPUs are beside the point.
         relevant = [text for no_gpus, text in problems if not (no_gpus and request.gpus)]
+        if too_small and len(too_small) == len(relevant):
+            raise max(too_small, key=lambda error: error.largest_mb)
         others = [p for p in partitions if (p.gpus or not request.gpus) and not (named or terms.partitions)]
         texts = [*(relevant or [text for _, text in problems]), eligibility.passed_over(others, terms)]
         raise GpuError(" ".join(texts).strip())
@@ -77,12 +81,13 @@ def _merit(choice: _Choice) -> tuple[int, ...]:
     return *can_run, not wastes_gpus, partition.default, not partition.gpus, *is_safe, nodes
 
 
-def _choice(request: Request, partition: Partition, terms: Terms, exact_memory: bool) -> _Choice:
+def _choice(request: Request, partition: Partition, terms: Terms, exact_memory: bool, cards: Cards) -> _Choice:
     _check_time(request, partition, terms)
     request = replace(request, options=eligibility.sharing_gres(request, partition.nodes))
     if request.gpus and not terms.embedded:
         options = eligibility.without_slices(request.options, eligibility.eligible(request, partition))
         request = replace(request, options=options)
+    request, card_mb = sizing.on_cards(request, eligibility.eligible(request, partition), partition.name, cards)
     kinds = eligibility.eligible(request, partition)
     most_memory = max(kind.mem_mb for kind in kinds)
     if 0 < most_memory < (request.mem_mb or 0):
@@ -114,7 +119,7 @@ def _choice(request: Request, partition: Partition, terms: Terms, exact_memory: 
             shape = shape_on(request, nodes, kind, offer(kind), partition, terms, exact_memory)
             holders = tuple(other for other in kinds if offer(other).holds(shape.largest))
             if sum(len(holder.names) for holder in holders) >= max(nodes, terms.nodes or 1):
-                return _Choice(request, partition, shape, holders)
+                return _Choice(request, partition, replace(shape, card_mb=card_mb), holders)
     raise _too_large(request, shape, [offer(kind) for kind in kinds], terms)
 
 
@@ -179,7 +184,9 @@ def _nodeset(choices: list[_Choice], terms: Terms) -> tuple[NodeSet, Shape]:
     """For a list of partitions, the limits under which each that holds the job stays eligible."""
     shape = min((choice.shape for choice in choices), key=lambda shape: (len(shape.parts), shape.largest))
     choices = [choice for choice in choices if len(choice.shape.parts) == len(shape.parts)]
-    shape = max((choice.shape for choice in choices), key=lambda o: (o.largest.cpus, -o.largest.mem_mb))
+    shape = max(
+        (choice.shape for choice in choices), key=lambda o: (o.fraction or 1, o.largest.cpus, -o.largest.mem_mb)
+    )
     request = choices[0].request
     options = replace(
         request.options,

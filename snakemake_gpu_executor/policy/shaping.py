@@ -10,6 +10,7 @@ from snakemake_gpu_executor.model.terms import Terms
 
 WORKER_MB = 200  # the Snakemake process that wraps each job
 MEMORY_STEPS = 8
+LEAST_FOR_CUDA_MB = 4000  # of main memory; a process with PyTorch and cuDNN loaded takes 2 to 3 GB
 
 
 def within_site_limits(size: Size, terms: Terms) -> Size:
@@ -51,7 +52,16 @@ def _shape(
         gpus = _spread(request.gpus, nodes)
         if request.mpi:  # the site's own launcher can only be told one count for all nodes
             gpus = [gpus[0]] * nodes
-    portion = float(request.fraction or 1)
+    step = within_site_limits(offer._replace(gpus=1), terms)
+    seats, portion = int(1 / (request.fraction or 1)), float(request.fraction or 1)
+    if request.fraction and request.is_sized:
+        # What the job declares for each GPU must not shrink as the card grows.
+        cpus, mem_mb = request.cpus_per_gpu or request.cpus_per_task, request.mem_mb_per_gpu or request.mem_mb
+        request = replace(request, cpus_per_task=cpus, cpus_per_gpu=None, mem_mb=mem_mb, mem_mb_per_gpu=None)
+        if partition.whole_nodes or terms.embedded:  # its other GPUs are ours too, and would go without
+            step = step.at_most(Size(1, offer.cpus // offer.gpus, offer.mem_mb // offer.gpus))
+        seats = min(seats, request.most_sharers)
+        portion = 1 / max(min(seats, step.cpus // cpus), 1)
     cpus = request.cpus_per_task
     by_default = not request.names_cpus and request.gpus and partition.default_cpus_per_gpu
     if per_gpu := request.cpus_per_gpu or by_default:
@@ -67,11 +77,12 @@ def _shape(
         needed = _memory(request, gpus[index] * portion, cpus * tasks[index], ceiling, kind, partition, exact_memory)
         # No part is larger than the one before it, and the site's launcher takes the first's memory everywhere.
         memory[index] = needed if not index else memory[0] if request.mpi else min(needed, memory[index - 1])
-    seats = 1
+    if request.fraction and request.is_sized and memory[0] and not request.names_memory:
+        alone = _memory(request, 1, cpus, ceiling, kind, partition, exact_memory)
+        memory[0] = max(memory[0], min(alone, LEAST_FOR_CUDA_MB))
     if request.fraction:
-        step = within_site_limits(offer._replace(gpus=1), terms)
         room = [have // need for have, need in ((step.cpus, counted), (step.mem_mb, memory[0])) if need]
-        seats = max(1, min([int(1 / request.fraction), *room]))
+        seats = max(1, min([seats, *room]))
     return Shape(
         parts=tuple(Size(g, t * counted * seats, m * seats) for g, t, m in zip(gpus, tasks, memory, strict=True)),
         tasks=tuple(tasks),

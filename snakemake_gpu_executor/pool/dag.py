@@ -1,7 +1,7 @@
 """The unfinished part of the DAG: what lies behind each job, and what is ready that we have not been given."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from snakemake_gpu_executor.model.job import Job, Kind, Vertex
 from snakemake_gpu_executor.policy.estimates import Runtimes
@@ -29,6 +29,15 @@ class Dag:
             self._give_back(vertex, now)
         for job in in_hand:
             self.hand_over(job, now)
+
+    def refit(self, kinds: Mapping[int, Kind]) -> None:
+        for number, kind in kinds.items():
+            if vertex := self.vertices.get(number):
+                is_coming = not vertex.handed_over
+                self._take_over(vertex)
+                vertex.kind = kind
+                if is_coming:
+                    self._give_back(vertex, vertex.ready_at)
 
     def measure(self, runtimes: Runtimes) -> None:
         for vertex in reversed(self.vertices.values()):

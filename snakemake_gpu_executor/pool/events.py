@@ -42,6 +42,14 @@ class JobCancelled(Base, frozen=True):
     job: str
 
 
+class Refitted(Base, frozen=True):
+    """More is known of the GPUs' memory, or of what jobs need of it."""
+
+    jobs: dict[str, tuple[Kind, Shape]] = msgspec.field(default_factory=dict)  # with the new tight shape
+    coming: dict[int, Kind] = msgspec.field(default_factory=dict)  # by vertex
+    unfit: dict[str, str] = msgspec.field(default_factory=dict)  # and why
+
+
 class Stopping(Base, frozen=True):
     """Let running jobs finish, and start nothing more."""
 
@@ -131,6 +139,7 @@ Event = (
     | JobArrived
     | JobUnfit
     | JobCancelled
+    | Refitted
     | Stopping
     | TookOver
     | Submitted

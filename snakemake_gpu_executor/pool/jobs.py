@@ -26,7 +26,7 @@ class Jobs:
         self._arrivals = itertools.count()
 
     def add(self, spec: JobSpec) -> None:
-        self._enqueue(self.admit(spec))
+        self.enqueue(self.admit(spec))
 
     def admit(self, spec: JobSpec) -> Job:
         job = Job(spec, spec.kind, next(self._arrivals), self._state.now)
@@ -49,7 +49,7 @@ class Jobs:
     def reshape(self, nodeset: NodeSet | None = None) -> None:
         for job in self._state.waiting_jobs(nodeset):
             self._state.take_out(job)
-            self._enqueue(job)
+            self.enqueue(job)
 
     def start(self, job: Job, allocation: Allocation) -> None:
         state, shape = self._state, job.shape
@@ -134,7 +134,7 @@ class Jobs:
         else:
             state.actions.append(Reject(job.key, reason, allocation) if reason else Withdraw(job.key))
 
-    def _enqueue(self, job: Job, needs_full_time: bool = False) -> None:
+    def enqueue(self, job: Job, needs_full_time: bool = False) -> None:
         state, spec = self._state, job.spec
         mb_per_cpu = state.default_memory.get(job.nodeset.place, DefaultMemory()).per_cpu
         is_tight = mb_per_cpu or state.queue(job.nodeset).concessions.is_tight
@@ -172,4 +172,4 @@ class Jobs:
             return
         self._state.actions.append(Requeue(job.key, result))
         # If it may have run out of time, it now waits for an allocation that has all of it.
-        self._enqueue(job, was_interrupted and job.placed_at + job.kind.limit > allocation.ends_at)
+        self.enqueue(job, was_interrupted and job.placed_at + job.kind.limit > allocation.ends_at)

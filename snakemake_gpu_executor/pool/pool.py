@@ -12,7 +12,7 @@ from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.policy.forecast import Forecast
 from snakemake_gpu_executor.policy.snapshot import Plan
-from snakemake_gpu_executor.pool import events, inheriting, spares
+from snakemake_gpu_executor.pool import events, inheriting, refitting, spares
 from snakemake_gpu_executor.pool.actions import Action, Granted
 from snakemake_gpu_executor.pool.consulting import GATHER, Consultant
 from snakemake_gpu_executor.pool.jobs import Jobs
@@ -65,6 +65,8 @@ class Pool:
                 state.review_within(GATHER)
             case events.JobCancelled(job):
                 self._jobs.cancel(job)
+            case events.Refitted():
+                refitting.apply(state, self._jobs, event)
             case events.TookOver():
                 inheriting.take_in(state, self._jobs, event)
             case events.Stopping():
@@ -117,6 +119,8 @@ class Pool:
                 self._jobs.started(allocation, news)
             case messages.Ended(job, result):
                 self._jobs.ended(allocation, job, result)
+            case messages.Remark(text):
+                state.say_once(text, warning=True)
             case _:
                 assert_never(news)
 

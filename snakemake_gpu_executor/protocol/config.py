@@ -10,7 +10,7 @@ from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.protocol import codec
 from snakemake_gpu_executor.protocol.messages import Message
 
-PROTOCOL = 4  # raise it with any change to the messages
+PROTOCOL = 5  # raise it with any change to the messages
 FIRST_ENVIRONMENT = "SNAKEMAKE_GPU_FIRST_ENVIRONMENT"  # the descriptor from which an agent that may linger reads that
 
 
@@ -23,6 +23,7 @@ class AgentConfig(Message, frozen=True, omit_defaults=False):
     walltime: float | None = None
     is_only_one: bool = False  # the run can get no other allocation
     fresh_steps: bool = False
+    mps: bool = False
     orphan_timeout: float = 60
     overrun_grace: float = 30
     step_timeout: float = 300

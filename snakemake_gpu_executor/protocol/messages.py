@@ -4,7 +4,7 @@ import enum
 
 import msgspec
 
-from snakemake_gpu_executor.model.job import Device, Result
+from snakemake_gpu_executor.model.job import Crowding, Device, Result
 from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.scheduling import Grant
 
@@ -48,6 +48,15 @@ class Memory(msgspec.Struct, frozen=True):
     is_declared: bool = False
 
 
+class GpuShare(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a job that shares a GPU, or may come to, is treated."""
+
+    mb: int | None = None  # besides its CUDA context. None where only its fraction is known
+    is_measured: bool = False
+    excused: tuple[Crowding, ...] = ()  # failures after which it runs again, with more
+    logs: tuple[str, ...] = ()  # the rule's own, which may say why it failed
+
+
 class RunJob(Message, frozen=True):
     job: str
     id: str  # of this start
@@ -61,6 +70,7 @@ class RunJob(Message, frozen=True):
     suspects: tuple[str, ...] = ()  # if the job fails on one of these devices, park its step
     memory: Memory = Memory()
     session: int = 1
+    gpu: GpuShare = GpuShare()
 
 
 class Ping(Message, frozen=True):
@@ -158,7 +168,13 @@ class Leaving(Message, frozen=True):
     why: str
 
 
-News = Hello | Started | Ended | Leaving
+class Remark(Message, frozen=True):
+    """A warning for the user, who is shown each text once."""
+
+    text: str
+
+
+News = Hello | Started | Ended | Leaving | Remark
 FromAgent = News | Pong | Beat
 
 
@@ -214,6 +230,7 @@ class Exited(Message, frozen=True):
     launched_tasks: int | None
     is_out_of_steps: bool = False  # the allocation, so the job's tasks could not start
     left_mb: int = 0  # in shared memory, which still counts against the allocation
+    crowding: Crowding | None = None
 
 
 class Crashed(Message, frozen=True):
@@ -222,7 +239,7 @@ class Crashed(Message, frozen=True):
     job: str
 
 
-FromSupervisor = Started | Exited
+FromSupervisor = Started | Exited | Remark
 FromWorker = FromSupervisor | Ready | Signalled | Crashed
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.journal.records import JobRecord
+from snakemake_gpu_executor.model.cards import CONTEXT_MB
 from snakemake_gpu_executor.model.shapes import round_up
-from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
+from snakemake_gpu_executor.policy.appetite import MARGIN
 
 HEADROOM = 1.5
-MOST_SHARERS = 8
-BUSY_PERCENT = 70
+BUSY_PERCENT = 50
 WELL_SAMPLED = 10  # seconds; a shorter job may do all its work between two samples
 MUCH_IDLE = 0.1
 
@@ -38,7 +39,7 @@ def _summary(rule: str, jobs: list[JobRecord], now: float) -> dict[str, Any]:
         "jobs": len(jobs),
         "failed": sum(job.state in ("failed", "rejected") for job in jobs),
         "gpus": max(job.gpus for job in jobs),
-        "gpu_hours": sum(job.gpus * start.seconds(now) for job in jobs for start in job.starts) / 3600,
+        "gpu_hours": sum(start.gpus * start.seconds(now) for start in starts) / 3600,
         "runtime_requested": max((job.runtime for job in jobs if job.runtime), default=None),
         "runtime_median": statistics.median(seconds) if seconds else None,
         "runtime_longest": max(seconds, default=None),
@@ -46,6 +47,8 @@ def _summary(rule: str, jobs: list[JobRecord], now: float) -> dict[str, Any]:
         "mem_mb_peak": max(measured("mem_mb"), default=None),
         "gpu_percent": statistics.mean(measured("gpu_percent")) if measured("gpu_percent") else None,
         "gpu_mem_mb_peak": max(measured("gpu_mem_mb"), default=None),
+        "gpu_mem_mb_requested": max((job.gpu_mb for job in jobs if job.gpu_mb), default=None),
+        "gpus_auto": any(job.is_auto for job in jobs),
         "gpu_mem_mb_total": min(measured("gpu_total_mb"), default=None),
     }
 
@@ -58,7 +61,7 @@ def advice_on_idleness(record: RunRecord, now: float) -> list[str]:
         return []
     for job in record.jobs.values():
         for start in job.starts:
-            starts[start.allocation].append((start, job.gpus))
+            starts[start.allocation].append((start, start.gpus))
     starting = sum(gpus * ((s.began or s.ended or now) - s.placed) for alike in starts.values() for s, gpus in alike)
     empty = 0.0
     for allocation in (a for a in record.allocations.values() if a.started is not None):
@@ -96,9 +99,12 @@ def advice(rule: dict[str, Any]) -> list[str]:
     peak, total, busy = rule["gpu_mem_mb_peak"], rule["gpu_mem_mb_total"], rule["gpu_percent"]
     if peak == 0 and not busy and longest >= WELL_SAMPLED:
         found.append("no work was seen on its GPU: check that the program finds it, or drop the GPU.")
-    elif peak and total and rule["gpus"] == 1 and (busy or 0) < BUSY_PERCENT:
-        most = min(total / (HEADROOM * peak), MOST_SHARERS, max(100 / max(busy or 1, 1), 2))
-        if most >= 2:
-            sharers = 2 ** int(math.log2(most))
-            found.append(f'peak {peak / 1024:.1f} GB of {total / 1024:.0f}, {busy:.0f} % busy: try gpus="1/{sharers}".')
+    elif peak and total and rule["gpus"] == 1 and not rule["gpus_auto"]:
+        asked, used = rule["gpu_mem_mb_requested"], f"peak GPU memory {format_gpu_memory(peak)}"
+        gigabytes = round_up(MARGIN * peak * 2**20 / 1e9, 4)
+        if asked and asked > 2 * (gigabytes << 10):
+            found.append(f'{used} of {format_gpu_memory(asked)} declared: try gpus="{gigabytes}GB".')
+        elif not asked and (busy or 0) <= BUSY_PERCENT and 2 * ((gigabytes << 10) + CONTEXT_MB) < total:
+            fix = f'try gpus="auto", or gpus="{gigabytes}GB"'
+            found.append(f"{used} of {format_gpu_memory(total)}, {busy or 0:.0f} % busy: {fix}.")
     return found

@@ -34,7 +34,7 @@ def build(record: RunRecord, now: float) -> dict[str, Any]:
             # Jobs that share a GPU are stacked in its lane; jobs without one get as many lanes as they need.
             places: list[tuple[object, float, float]] = []
             for device in start.devices:
-                height = min(job.gpus, 1)
+                height = min(start.gpus, 1)
                 seat = _seat(taken[device], began, ended) if height < 1 else 0
                 places.append((device, min(seat * height, 1 - height), height))
             if not places:

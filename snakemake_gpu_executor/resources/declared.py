@@ -1,5 +1,6 @@
 """The resources as a rule declared them, with the spelling that each came from."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,14 +8,17 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeVar
 
+import humanfriendly
+
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.request import MAX_SHARERS
 
 T = TypeVar("T")
 
 MAX_COUNT = 100_000
 MAX_AMOUNT = 10**9  # of megabytes or minutes
-MAX_SHARERS = 64
 TBD = "<TBD>"  # Snakemake's value for a resource whose inputs are not there yet
+AUTO = "auto"
 TIME_WITH_UNIT = r"[\d.]+ ?(s|sec|m|min|h|d)"
 
 
@@ -62,8 +66,24 @@ def count_or_off(spelling: Spelling) -> int:
     return 0 if re.fullmatch(r"-[0-9]+", spelling.value) else count(spelling)
 
 
+def gpu_memory(spelling: Spelling) -> int | None:
+    """In MiB, if it is a size as Snakemake reads them: GB are powers of 1000, and GiB of 1024."""
+    unit = r"[mgt]i?b?|(mega|giga|tera|mebi|gibi|tebi)bytes?"
+    if not re.fullmatch(rf"[0-9]{{1,30}}(\.[0-9]{{1,30}})?\s*({unit})", typed := spelling.value.lower()):
+        return None
+    size = math.ceil(humanfriendly.parse_size(re.sub("i$", "ib", typed)) / 2**20)
+    if not 0 < size <= MAX_AMOUNT:
+        raise spelling.error('is no size that a GPU can have. Give one such as "20GB".')
+    return int(size)
+
+
 def gpu_count(spelling: Spelling) -> Fraction:
+    """A size and "auto" count as one."""
+    if spelling.value.lower() == AUTO or gpu_memory(spelling):
+        return Fraction(1)
     if not re.fullmatch(r"[0-9]{0,9}\.[0-9]{1,20}|[0-9]{1,9} ?/ ?[1-9][0-9]{0,8}", spelling.value):
+        if re.search("[a-z]", spelling.value, re.IGNORECASE):
+            raise spelling.error('is not a whole number. Give one such as 1, a part "1/4", a size "20GB" or "auto".')
         return Fraction(count(spelling))
     part = Fraction(spelling.value.replace(" ", "")).limit_denominator(10**6)
     if part.denominator > 1 and not Fraction(1, MAX_SHARERS) <= part < 1:

@@ -12,6 +12,7 @@ from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources import raw_options
 from snakemake_gpu_executor.resources.collect import MEMORY, collect
 from snakemake_gpu_executor.resources.declared import (
+    AUTO,
     MAX_COUNT,
     TIME_WITH_UNIT,
     Declared,
@@ -21,6 +22,7 @@ from snakemake_gpu_executor.resources.declared import (
     count_or_off,
     flag,
     gpu_count,
+    gpu_memory,
     text,
 )
 from snakemake_gpu_executor.resources.dialect import GPU_COUNTS, Dialect
@@ -81,6 +83,8 @@ def _layout(declared: Declared) -> Request:
     declared.drop_defaults(*GPU_COUNTS)
     declared.drop_defaults("tasks", "tasks_per_node")
     total = declared.get("gpus", gpu_count)
+    gpu_mb = declared.get("gpus", gpu_memory)
+    is_auto = bool(declared.get("gpus", lambda given: given.value.lower() == AUTO))
     per_task = declared.get("gpus_per_task", count)
     per_node = declared.get("gpus_per_node", count)
     nodes = declared.get("nodes", count) or declared.get("one_host", count) or None
@@ -111,7 +115,7 @@ def _layout(declared: Declared) -> Request:
     gpus = counts.pop() if counts else Fraction(0)
     if not gpus and _implies_a_gpu(declared):
         gpus = Fraction(nodes or 1)
-    if gpus.denominator > 1 and (tasks > 1 or mpi):
+    if (gpus.denominator > 1 or gpu_mb or is_auto) and (tasks > 1 or mpi):
         raise GpuError(f"{declared.sources('gpus')} is part of a GPU, which needs one task and no mpi.")
     if nodes and 0 < math.ceil(gpus) < nodes:
         raise GpuError(f"{declared.sources(*GPU_COUNTS)} leaves a node of {shape} without a GPU. Fix one.")
@@ -123,6 +127,8 @@ def _layout(declared: Declared) -> Request:
         nodes=nodes,
         tasks_per_node=tasks_per_node,
         mpi=mpi,
+        gpu_mb=gpu_mb,
+        is_auto=is_auto,
     )
 
 
@@ -136,8 +142,8 @@ def _implies_a_gpu(declared: Declared) -> bool:
 
 def _options(declared: Declared, dialect: Dialect, has_gpus: bool) -> SubmitOptions:
     base, gpu_options = dialect.defaults, dialect.gpu_options(declared)
-    if gpu_memory := declared.get("gpu_mem_mb", amount):
-        gpu_options["gmem"] = f"{gpu_memory}M"
+    if reserved := declared.get("gpu_mem_mb", amount):
+        gpu_options["gmem"] = f"{reserved}M"
     return SubmitOptions(
         partition=declared.get("partition", lambda given: re.sub("[ ,]+", ",", text(given))) or base.partition,
         account=declared.get("account", text) or base.account,

@@ -19,6 +19,7 @@ from snakemake_gpu_executor.runtime.inheritance import Inheritance
 from snakemake_gpu_executor.runtime.jobs import InHand, Jobs
 from snakemake_gpu_executor.runtime.recording import RecordedPool
 from snakemake_gpu_executor.runtime.run import CALM_EXIT, HURRIED_EXIT, Run
+from snakemake_gpu_executor.runtime.sizer import Sizer
 
 STOP_POLL = 0.25
 REMEMBER_EVERY = 600.0  # so that a run that is killed still teaches the next
@@ -27,14 +28,15 @@ FORECAST_SOON, FORECAST_LATE, FORECAST_DUTY = 5.0, 60.0, 0.01
 
 
 class Driver:
-    def __init__(self, run: Run, environ: Mapping[str, str], earlier: EarlierRuns) -> None:
+    def __init__(self, run: Run, environ: Mapping[str, str], earlier: EarlierRuns, sizer: Sizer) -> None:
+        self._sizer = sizer
         self._run, self.inheritance = run, Inheritance(run, environ)
         self._earlier, self._remember_at = earlier, time.monotonic() + REMEMBER_EVERY
         self._recorded = RecordedPool(run.folder.recording_of(run.tenure.session), run.site.terms, dict(earlier.waits))
         self._inbox: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
         self._allocations = Allocations(run, environ, self.post, self._recorded.pool.state.allocations)
         self._connections = self._allocations.connections
-        self._jobs = Jobs(run, self._connections, earlier)
+        self._jobs = Jobs(run, self._connections, earlier, sizer)
         self._flush_at = self._beat_at = self._handled_at = 0.0
         self._forecast_from = self._forecast_by = time.monotonic() + 1
         self._cancellations = 0
@@ -129,6 +131,7 @@ class Driver:
         run, self._handled_at = self._run, time.monotonic()
         for event in news:
             self._note(event)
+        news = self._sizer.adapt(news, self._recorded.pool.state.allocations)
         for action in self._recorded.handle(self._handled_at, [*self._signs_of_life(), *news, *self._cancelled(news)]):
             self._perform(action)
         run.retrying(run.journal.flush)

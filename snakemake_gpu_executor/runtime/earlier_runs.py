@@ -1,4 +1,4 @@
-"""Runtimes and queue waits of earlier runs in this directory. docs/formats.md describes the file."""
+"""Runtimes, queue waits and GPU memory of earlier runs in this directory. docs/formats.md describes the file."""
 
 import contextlib
 import itertools
@@ -7,13 +7,16 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
+
+import msgspec
 
 from snakemake_gpu_executor.model.job import Fingerprint, Run
+from snakemake_gpu_executor.policy.appetite import Appetite
 from snakemake_gpu_executor.pool.queues import QueueState
 
 FORMAT = 1
-MOST_JOBS, MOST_RULES, MOST_QUEUES = 20_000, 500, 50
+MOST_JOBS, MOST_RULES, MOST_QUEUES, MOST_NODES = 20_000, 500, 50, 5000
 RUNS_OF_A_RULE, WAITS_OF_A_QUEUE = 48, 8
 
 Value = TypeVar("Value")
@@ -21,9 +24,11 @@ Value = TypeVar("Value")
 
 class EarlierRuns:
     def __init__(self) -> None:
-        self._jobs: dict[str, float] = {}  # in each of the three, the latest come last
+        self._jobs: dict[str, float] = {}  # in each of these, the latest come last
         self._rules: dict[str, list[Run]] = {}
         self.waits: dict[str, list[float]] = {}
+        self.cards: dict[str, int] = {}
+        self.appetites: dict[str, Appetite] = {}
         self._is_from_later_release = False
 
     def load(self, path: Path) -> str | None:
@@ -36,11 +41,13 @@ class EarlierRuns:
             jobs = {key: _seconds(seconds) for key, seconds in stored["jobs"].items()}
             rules = {k: [(_seconds(s), d and _seconds(d)) for s, d in runs] for k, runs in stored["rules"].items()}
             waits = {key: list(map(_seconds, waits)) for key, waits in stored["waits"].items()}
+            cards = msgspec.convert(stored.get("cards", {}), dict[str, Annotated[int, msgspec.Meta(gt=0)]])
+            appetites = msgspec.convert(stored.get("appetites", {}), dict[str, Appetite])
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, msgspec.ValidationError):
             return f"{path} cannot be read, so this run plans without the runtimes of earlier ones, and replaces it."
-        self._jobs, self._rules, self.waits = jobs, rules, waits
+        self._jobs, self._rules, self.waits, self.cards, self.appetites = jobs, rules, waits, cards, appetites
         return None
 
     def save(self, path: Path) -> None:
@@ -51,6 +58,9 @@ class EarlierRuns:
             "rules": _latest(self._rules, MOST_RULES),
             "waits": _latest(self.waits, MOST_QUEUES),
         }
+        if self.cards or self.appetites:
+            stored["cards"] = _latest(self.cards, MOST_NODES)
+            stored["appetites"] = msgspec.to_builtins(_latest(self.appetites, MOST_RULES))
         if not self._is_from_later_release:
             with contextlib.suppress(OSError):
                 draft = path.with_suffix(f".{os.getpid()}")

@@ -18,6 +18,7 @@ from snakemake_gpu_executor.protocol.messages import Command, Kill, Memory, RunJ
 from snakemake_gpu_executor.runtime.connection import AgentConnection
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.run import Run
+from snakemake_gpu_executor.runtime.sizer import Sizer
 from snakemake_gpu_executor.runtime.threads import Call, Errands, OutputWatch
 
 TAIL_LINES = 25
@@ -39,7 +40,10 @@ class InHand:
 
 
 class Jobs:
-    def __init__(self, run: Run, connections: Mapping[int, AgentConnection], earlier: EarlierRuns) -> None:
+    def __init__(
+        self, run: Run, connections: Mapping[int, AgentConnection], earlier: EarlierRuns, sizer: Sizer
+    ) -> None:
+        self._sizer = sizer
         self._run, self._owner, self._connections, self._earlier = run, run.owner, connections, earlier
         self._logs = run.folder
         if logdir := run.site.settings.logdir:
@@ -83,6 +87,8 @@ class Jobs:
                 rule_logs=job.rule_logs,
                 members=job.members,
                 signature=job.signature,
+                gpu_mb=request.gpu_mb,
+                is_auto=request.is_auto,
             )
         )
 
@@ -119,7 +125,9 @@ class Jobs:
         self._telling.close()
 
     def _start(self, job: InHand, start: actions.Start) -> None:
-        run, spec, connection = self._run, job.spec, self._connections[start.allocation]
+        run, connection, layout = self._run, self._connections[start.allocation], start.layout
+        spec, gpu = self._sizer.start(job.spec, bool(layout.fraction), job.rule_logs)
+        is_as_shaped = bool(layout.fraction) == bool(spec.kind.shape.fraction)
         log = self._logs.job_log(spec.key, spec.kind.rule, start.count)
         job.log, job.nodes, job.job_id = str(log), start.layout.nodes, connection.job_id or ""
         order = RunJob(
@@ -127,18 +135,22 @@ class Jobs:
             id=f"{run.folder.name}-{spec.key}-{start.count}",
             rule=spec.kind.rule,
             share=start.share,
-            layout=start.layout,
+            layout=layout,
             command=job.command,
             log=str(log),
             runtime=spec.request.runtime,
             warning=spec.request.warning,
             suspects=start.suspects,
-            memory=Memory(spec.kind.shape.seat.mem_mb, spec.request.names_memory),
+            memory=Memory(
+                spec.kind.shape.seat.mem_mb if is_as_shaped else layout.parts[0].mem_mb, spec.request.names_memory
+            ),
             session=run.tenure.session,
+            gpu=gpu,
         )
         run.retrying(mailbox.append, log)
         relative_log = os.path.relpath(log, run.folder.path)
-        run.journal.add(journal.Placed(spec.key, start.allocation, start.layout.nodes, relative_log))
+        part = (layout.fraction or 1) if spec.request.may_share else None
+        run.journal.add(journal.Placed(spec.key, start.allocation, layout.nodes, relative_log, part))
         run.retrying(run.journal.flush)  # now, so that a crash leaves no unknown job
         self._telling.add(partial(self._owner.placed, spec, job.job_id))
         connection.send(order)
@@ -173,6 +185,7 @@ class Jobs:
         self._run.journal.add(journal.done(key, state, result))
         if state != "waiting":
             del self._in_hand[key]
+            self._sizer.forget(key)
 
 
 def last_lines(path: Path) -> list[str]:

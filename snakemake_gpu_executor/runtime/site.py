@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import tenacity
 
+from snakemake_gpu_executor.model.cards import NO_CARDS, Cards
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape
@@ -37,7 +38,8 @@ class Site:
         self.dialect = registry.dialect(self.backend)
         self.scheduler = self.backend.open(cores)
         self.partitions = functools.cache(self._partitions)
-        self.fit = functools.lru_cache(maxsize=4096)(self._fit)
+        self.cards = Cards(terms.device_memory(settings))  # replaced as more is learned
+        self._cached_fit = functools.lru_cache(maxsize=4096)(self._fit)
         self._unreadable: dict[str | None, tuple[float, str]] = {}  # for each cluster, until when and why
 
     def localise(self, request: Request) -> Request:
@@ -68,12 +70,15 @@ class Site:
         patience = OUTAGE_PATIENCE if self.scheduler.is_outage(_said(state)) else ERROR_PATIENCE
         return (state.seconds_since_start or 0) > patience
 
-    def _fit(self, request: Request, exact_memory: bool = False) -> tuple[NodeSet, Shape]:
+    def fit(self, request: Request, exact_memory: bool = False) -> tuple[NodeSet, Shape]:
+        return self._cached_fit(request, exact_memory, self.cards if request.gpu_mb else NO_CARDS)
+
+    def _fit(self, request: Request, exact_memory: bool, cards: Cards) -> tuple[NodeSet, Shape]:
         partitions, advice = self.partitions(request.options), self.backend.without_gpus
         has_gpus = any(kind.gpus for partition in partitions for kind in partition.nodes)
         if request.gpus and not has_gpus and advice and not self.settings.current_allocation:
             raise GpuError(f"gpus={request.gpus}, but {advice}")
-        return fit(request, partitions, self.terms, exact_memory)
+        return fit(request, partitions, self.terms, exact_memory, cards)
 
 
 def _said(state: tenacity.RetryCallState) -> str:

@@ -7,6 +7,7 @@ from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.settings import Settings, flag
 from snakemake_gpu_executor.model.terms import PRICES, Terms
+from snakemake_gpu_executor.resources.declared import Spelling, clean, gpu_memory
 
 MAY_BE_ZERO = ("idle_timeout", "max_reruns", "overrun_grace", "keep_days")
 NO_TIME = ("none", "false", "", "0", "0s", "0m", "0h")
@@ -38,6 +39,15 @@ def from_settings(settings: Settings, jobs: float) -> Terms:
         agent_timeout=settings.agent_timeout,
         linger=0 if str(settings.linger).strip().lower() in NO_TIME else _linger(settings),
     )
+
+
+def device_memory(settings: Settings) -> int | None:
+    if not (typed := clean(settings.device_memory)):
+        return None
+    spelling = Spelling(typed, f"{flag('device_memory')} {typed!r}")
+    if size := gpu_memory(spelling):
+        return size
+    raise spelling.error("is not a size. Give a number with its unit, such as 80GB.")
 
 
 def _linger(settings: Settings) -> float:

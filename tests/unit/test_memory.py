@@ -20,6 +20,14 @@ def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp
     assert json.loads((tmp_path / "copy").read_text()) == json.loads(sample.read_text())
 
 
+def test_cards_and_appetites_of_the_first_format_open_whole(tmp_path):
+    memory, sample = EarlierRuns(), ROOT / "tests/memories/gpus-format-1.json"
+    assert memory.load(sample) is None
+    assert (memory.cards, memory.appetites["rule"].gpu_mb) == ({"/n1/a100": 81920}, 1152)
+    memory.save(tmp_path / "copy")
+    assert json.loads((tmp_path / "copy").read_text()) == json.loads(sample.read_text())
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -27,6 +35,7 @@ def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp
         b'{"format": 1, "jobs": {"job": 5',
         b"\xff\xfe\x00",
         b"[]",
+        b'{"format": 1, "jobs": {"job": 5}, "rules": {}, "waits": {}, "cards": {"/n1/": -1}}',
         b'{"format": "one"}',
         b'{"format": 1, "jobs": {"job": NaN}, "rules": {}, "waits": {}}',
         b'{"format": 1, "jobs": {"job": 5}, "rules": {"rule": [[-1, 60]]}, "waits": {}}',

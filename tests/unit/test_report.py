@@ -14,7 +14,7 @@ HOSTILE = "</script><img src=x onerror=alert(1)>"
 H100 = {"gpu_total_mb": 81559, "mem_mb": 900}
 
 
-def journal_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60):
+def journal_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60, **asked):
     """Jobs of ten seconds, one after the other on each of four GPUs."""
     records = [
         events.Run("slurm", False, "login", 1, 0, False, time=0),
@@ -24,7 +24,7 @@ def journal_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60):
     for number in range(jobs):
         at, key, held = 5 + 10 * (number // 4), str(number), (("n1", str(number % 4)),)
         records += [
-            events.Job(key, key, rule, {"w": rule}, 1, gpus, 1, 1, 1000, runtime, time=0),
+            events.Job(key, key, rule, {"w": rule}, 1, gpus, 1, 1, 1000, runtime, **asked, time=0),
             events.Placed(key, 1, ["n1"], "log", time=at),
             events.Running(key, held, "", time=at),
             events.Done(key, "succeeded", Outcome.SUCCEEDED, "", 10, held, usage or {}, time=at + 10),
@@ -48,8 +48,12 @@ def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
 @pytest.mark.parametrize(
     ("gpus", "usage", "expected"),
     [
-        (1, {"gpu_mem_mb": 3072, "gpu_percent": 9}, ['peak 3.0 GB of 80, 9 % busy: try gpus="1/8".']),
-        (1, {"gpu_mem_mb": 20000, "gpu_percent": 9}, ['peak 19.5 GB of 80, 9 % busy: try gpus="1/2".']),
+        (
+            1,
+            {"gpu_mem_mb": 3072, "gpu_percent": 9},
+            ['peak GPU memory 3 GiB of 79.6 GiB, 9 % busy: try gpus="auto", or gpus="5GB".'],
+        ),
+        (1, {"gpu_mem_mb": 40000, "gpu_percent": 9}, []),
         (1, {"gpu_mem_mb": 3072, "gpu_percent": 95}, []),
         (0.25, {"gpu_mem_mb": 3072, "gpu_percent": 9}, []),
         (
@@ -62,6 +66,19 @@ def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
 def test_advice_follows_from_what_was_used(tmp_path, gpus, usage, expected):
     (summary,) = rules.summarise(journal_of(tmp_path, 2, gpus=gpus, usage=H100 | usage), 15)
     assert summary["advice"] == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({"gpu_mb": 20480}, ['peak GPU memory 3 GiB of 20 GiB declared: try gpus="5GB".']),
+        ({"gpu_mb": 4769}, []),
+        ({"is_auto": True}, []),
+    ],
+)
+def test_a_rule_that_is_sized_gets_advice_only_if_it_asks_for_far_too_much(tmp_path, asked, expected):
+    record = journal_of(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 3072, "gpu_percent": 9}, **asked)
+    assert rules.summarise(record, 15)[0]["advice"] == expected
 
 
 def test_a_job_too_short_to_be_sampled_is_not_called_idle(tmp_path):

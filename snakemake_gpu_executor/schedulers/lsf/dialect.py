@@ -123,7 +123,7 @@ class LsfDialect(Dialect):
     def complete(self, request: Request, declared: Declared) -> Request:
         options = request.options
         given = dict(options.gpu_options)
-        if not request.fraction or given.get("mps", "no") != "no" or given.get("mode") == "shared":
+        if not request.may_share or given.get("mps", "no") != "no" or given.get("mode") == "shared":
             return request
         if "mode" in given:
             raise GpuError(

@@ -1,0 +1,35 @@
+"""Tells from a failed job's last words whether it failed for sharing its GPU. Exit codes do not say."""
+
+import re
+from collections.abc import Iterable
+
+from snakemake_gpu_executor.model.job import Crowding
+
+_GPU = r"(?:cuda|cupy|gpu|\bhip|device)"
+_OUT_OF = r"out.?of.?memory"
+_NO_MEMORY = re.compile(
+    rf"{_GPU}.{{0,80}}{_OUT_OF}|{_OUT_OF}.{{0,80}}{_GPU}|torch\.OutOfMemoryError|cudaErrorMemoryAllocation"
+    r"|(?:RESOURCE_EXHAUSTED|ResourceExhaustedError).{0,200}(?:memory|OOM)|OOM when allocating"
+    r"|CU\w+_ALLOC_FAILED|cudaMalloc.{0,40}failed|Failed to allocate memory for requested buffer",
+    re.IGNORECASE,
+)
+# From a GPU that admits one process, and from an MPS server that takes no more.
+_REFUSED = re.compile(
+    r"devices?(?:\(s\))? (?:is/are|are) busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE"
+    r"|cudaErrorMps|CUDA_ERROR_MPS|error(?: \d+)?:.{0,80}\bMPS (?:client|server)",
+    re.IGNORECASE,
+)
+# Under MPS every client gets these, whichever of them was at fault.
+_FATAL = re.compile(
+    r"illegal (?:memory access|instruction)|CUDA_ERROR_ILLEGAL|misaligned address|unspecified launch failure",
+    re.IGNORECASE,
+)
+
+
+def read(tails: Iterable[str], is_under_mps: bool) -> Crowding | None:
+    text = "\n".join(tails)
+    if is_under_mps and _FATAL.search(text):
+        return Crowding.FAULT
+    if _REFUSED.search(text):
+        return Crowding.REFUSAL
+    return Crowding.GPU_MEMORY if _NO_MEMORY.search(text) else None

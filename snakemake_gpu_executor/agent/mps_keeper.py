@@ -1,0 +1,40 @@
+"""Holds one MPS daemon for as long as its own input is open, so that it ends however its worker does."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+from snakemake_gpu_executor.agent import mps, processes
+from snakemake_gpu_executor.agent.scratch import Scratch
+
+
+def main() -> None:
+    """Prints one line: the daemon's folder, or why there is none."""
+    processes.adopt_orphans()  # the daemon forks itself away
+    for number in processes.ENDING_SIGNALS:  # jobs may need the GPU in their grace time
+        signal.signal(number, lambda *_: None)
+    scratch = Scratch()
+    try:
+        with tempfile.TemporaryFile("w+", errors="replace") as said:  # the daemon would keep a pipe open
+            environ = os.environ | mps.folders(scratch.path)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                start = [mps.CONTROL, "-d"]
+                subprocess.run(start, env=environ, stdin=subprocess.DEVNULL, stdout=said, stderr=said, timeout=30)
+            if mps.ask(scratch.path, "get_server_list") is None:
+                said.seek(0)
+                print("It said:", " ".join(said.read().split())[-300:] or "nothing", flush=True)
+                return
+        print(scratch.path, flush=True)
+        sys.stdin.read()
+        mps.ask(scratch.path, "quit")
+    finally:
+        processes.end_all(processes.descendants)
+        processes.reap()
+        scratch.remove()
+
+
+if __name__ == "__main__":
+    main()

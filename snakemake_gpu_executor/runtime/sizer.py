@@ -1,0 +1,232 @@
+"""Keeps the shapes of jobs that share GPUs in step with what agents tell of the cards and of those jobs."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from snakemake_gpu_executor.model import cards
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.job import Crowding, Fingerprint, JobSpec, Kind, Outcome, Result, kind_of
+from snakemake_gpu_executor.model.request import MAX_SHARERS, Request
+from snakemake_gpu_executor.model.scheduling import Grant
+from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.policy import appetite, sizing
+from snakemake_gpu_executor.pool import events
+from snakemake_gpu_executor.protocol import messages
+from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
+from snakemake_gpu_executor.runtime.site import Site
+
+MPS_CLIENTS = 48  # that one GPU takes
+UNKNOWN_CARDS = (
+    "The GPUs' memory is unknown, since NVML cannot be used on their node, so jobs that give a size get whole GPUs. "
+    "To share them, set --gpu-device-memory."
+)
+
+
+class Wish(NamedTuple):
+    """All that a job's shape depends on."""
+
+    request: Request
+    rule: str | None = None  # its fingerprint
+    is_unshared: bool = False
+
+
+class Fit(NamedTuple):
+    nodeset: NodeSet
+    shape: Shape
+    tight_shape: Shape
+
+    def of(self, kind: Kind) -> Kind:
+        return kind_of(kind.rule, (self.nodeset, self.shape), kind.runtime, kind.remembered, kind.priority)
+
+
+@dataclass
+class _Job:
+    spec: JobSpec
+    wish: Wish
+    share: Shape | None = None  # of its latest start, if it shared
+    was_crowded: bool = False
+
+
+class Sizer:
+    """It stands between the pool and its events, and but for `foresee` belongs to the pool's thread."""
+
+    def __init__(self, site: Site, earlier: EarlierRuns, say_once: Callable[[str, bool], None]) -> None:
+        self._site, self._earlier, self._say = site, earlier, say_once
+        self._seen = {} if site.terms.embedded else earlier.cards  # here, the agent answers at once
+        site.cards = replace(site.cards, seen=dict(self._seen))
+        self._foreseen: dict[int, Wish] = {}
+        self._coming: dict[int, Kind] = {}
+        self._jobs: dict[str, _Job] = {}
+        self._fits: dict[Wish, Fit | str] = {}  # or why there is none
+        self._crowd = 1  # how many jobs may be there to share at once
+
+    def foresee(self, number: int, request: Request, fingerprint: Fingerprint | None) -> None:
+        if request.may_share:
+            self._foreseen[number] = _wish(request, fingerprint)
+
+    def start(self, spec: JobSpec, shares: bool, logs: tuple[str, ...]) -> tuple[JobSpec, messages.GpuShare]:
+        """The job as it is shaped by now, and what its agent must know."""
+        if not (job := self._jobs.get(spec.key)):
+            return spec, messages.GpuShare()
+        request, shape = spec.request, job.spec.kind.shape
+        job.share, own_mb = shape if shares else None, request.gpu_mb
+        if request.gpu_mb and not shape.card_mb and not all(self._site.cards.seen.values()):
+            self._say(UNKNOWN_CARDS, True)
+        excused = [Crowding.FAULT, Crowding.REFUSAL, *[Crowding.MAIN_MEMORY] * request.is_sized]
+        if request.is_auto and shape.fraction and shape.card_mb:
+            own_mb = int(shape.fraction * shape.card_mb) - cards.CONTEXT_MB
+            excused += [Crowding.GPU_MEMORY, Crowding.TIME]
+        elif request.fraction and not self._site.settings.mps:  # where a job that passes its part has always run
+            excused.append(Crowding.GPU_MEMORY)
+        return job.spec, messages.GpuShare(own_mb, request.is_auto, tuple(excused), tuple(map(os.path.abspath, logs)))
+
+    def forget(self, key: str) -> None:
+        self._jobs.pop(key, None)
+
+    def adapt(self, news: list[events.Event], allocations: Mapping[int, Allocation]) -> list[events.Event]:
+        """The news, and after them what they change about jobs."""
+        before, cards_before, touched = self._knowledge(), self._site.cards, list[str]()
+        for event in news:
+            touched += self._learn(event, allocations)
+        self._crowd = max(self._crowd, min(len(self._jobs), MAX_SHARERS))
+        is_anew = any(isinstance(event, events.DagChanged) for event in news)
+        if self._knowledge() != before or self._tell_more_than(cards_before):
+            known, self._fits = self._fits, {}
+            is_anew |= any(self._fit(wish) != fit for wish, fit in known.items())
+        refitted = self._refit(self._jobs if is_anew else touched, self._coming if is_anew else ())
+        return [*news, refitted] if refitted != events.Refitted() else news
+
+    def _knowledge(self) -> object:
+        return self._crowd, dict(self._earlier.appetites)
+
+    def _tell_more_than(self, before: cards.Cards) -> bool:
+        """Most nodes turn out to be like the others, and thousands of sizes take seconds to fit anew."""
+        now = self._site.cards
+        asked = () if now is before else {wish.request.options for wish in self._fits if wish.request.is_sized}
+        return any(
+            sizing.cards_of(part.nodes, options, part.name, now)
+            != sizing.cards_of(part.nodes, options, part.name, before)
+            for options in asked
+            for part in self._site.partitions(options)
+        )
+
+    def _learn(self, event: events.Event, allocations: Mapping[int, Allocation]) -> Iterable[str]:
+        """Returns the jobs whose shape must be looked at even if nothing else has changed."""
+        match event:
+            case events.DagChanged(vertices):
+                self._coming = {v.number: v.kind for v in vertices if v.number in self._foreseen}
+                self._crowd = max(self._crowd, min(_abreast(vertices, self._coming), MAX_SHARERS))
+            case events.JobArrived(spec):
+                return self._add(spec)
+            case events.TookOver(heirs):
+                for heir in heirs:
+                    if heir.grant:
+                        self._see(heir.grant, heir.booked.nodeset)
+                adopted = [job for heir in heirs for job in heir.jobs]
+                return [key for job in adopted for key in self._add(job.spec, bool(job.layout.fraction))]
+            case events.Reported(number, messages.Hello(grant)) if number in allocations:
+                self._see(grant, allocations[number].nodeset)
+            case events.Reported(_, messages.Ended(key, result)) if key in self._jobs:
+                self._ended(self._jobs[key], result)
+                return [key] if result.crowding else []
+        return ()
+
+    def _add(self, spec: JobSpec, shares: bool = False) -> list[str]:
+        if not spec.request.may_share:
+            return []
+        self._jobs[spec.key] = _Job(spec, _wish(spec.request, spec.fingerprint), spec.kind.shape if shares else None)
+        return [spec.key]
+
+    def _see(self, grant: Grant, nodeset: NodeSet) -> None:
+        options, seen = nodeset.options, dict(self._site.cards.seen)
+        for node in (node for node in grant.nodes if node.size.gpus):
+            if node.name in nodeset.node_names:
+                place = cards.place(replace(options, gpu_model=node.gpu_model or options.gpu_model), node.name)
+                seen[place] = node.gpu_mb or seen.get(place, 0)
+            else:
+                place = cards.hidden_place(options, nodeset.partition)
+                seen[place] = min(filter(None, (node.gpu_mb, seen.get(place))), default=0)
+            if seen[place]:
+                self._seen[place] = seen[place]
+        if seen != self._site.cards.seen:
+            self._site.cards = replace(self._site.cards, seen=seen)
+
+    def _ended(self, job: _Job, result: Result) -> None:
+        rule, appetites = job.wish.rule, self._earlier.appetites
+        if rule and (learned := appetite.after(result, job.share, appetites.get(rule))):
+            appetites.pop(rule, None)
+            appetites[rule] = learned
+        elif rule and result.outcome is Outcome.SUCCEEDED:
+            why = "NVML cannot be used on its node"
+            if "gpu_total_mb" in result.usage:
+                why = "NVML shows no GPU memory under its job's processes, as happens in some containers"
+            self._say(
+                f'A rule with gpus="auto" keeps whole GPUs, since {why}. To share, give a size: gpus="8GB".', True
+            )
+        if result.crowding and result.outcome is Outcome.INTERRUPTED:
+            # Each try may lose hours, so a second one that lacks memory gets all of it.
+            gets_more = rule and result.crowding is Crowding.GPU_MEMORY and not job.was_crowded
+            job.wish, job.was_crowded = job.wish._replace(is_unshared=not gets_more), True
+
+    def _refit(self, keys: Iterable[str], numbers: Iterable[int]) -> events.Refitted:
+        refitted = events.Refitted()
+        for job in filter(None, map(self._jobs.get, keys)):
+            spec = job.spec
+            if isinstance(fit := self._fit(job.wish), str):
+                refitted.unfit[spec.key] = fit
+            elif (kind := fit.of(spec.kind)) is not spec.kind:
+                job.spec = structs.replace(spec, kind=kind, tight_shape=fit.tight_shape)
+                refitted.jobs[spec.key] = kind, fit.tight_shape
+        for number in numbers:
+            fit = self._fit(self._foreseen[number])
+            if not isinstance(fit, str) and (kind := fit.of(self._coming[number])) is not self._coming[number]:
+                refitted.coming[number] = self._coming[number] = kind
+        return refitted
+
+    def _fit(self, wish: Wish) -> Fit | str:
+        if wish not in self._fits:
+            try:
+                self._fits[wish] = self._best_fit(wish)
+            except GpuError as error:
+                self._fits[wish] = str(error)
+        return self._fits[wish]
+
+    def _best_fit(self, wish: Wish) -> Fit:
+        site, request = self._site, wish.request
+        if wish.is_unshared:
+            return self._fitted(replace(request, fraction=None))
+        if request.fraction:
+            return self._fitted(request)
+        most = min(self._crowd, site.terms.max_jobs, MPS_CLIENTS if site.settings.mps else MAX_SHARERS)
+        sharing = replace(request, most_sharers=int(most))
+        if known := self._earlier.appetites.get(wish.rule or ""):
+            sharing = known.as_request(sharing)
+        whole = self._fitted(request)
+        if sharing.gpu_mb and not whole.nodeset.solo:
+            with contextlib.suppress(GpuError):  # what was measured may be more than the site lets a job ask for
+                shared = self._fitted(sharing)
+                if shared.shape.fraction and not shared.nodeset.solo and (shared.shape.seats > 1 or not known):
+                    return shared
+        return whole
+
+    def _fitted(self, request: Request) -> Fit:
+        return Fit(*self._site.fit(request), self._site.fit(request, True)[1])
+
+
+def _wish(request: Request, fingerprint: Fingerprint | None) -> Wish:
+    return Wish(request, fingerprint.rule if fingerprint and request.is_auto else None)
+
+
+def _abreast(vertices: Iterable[events.Foreseen], sharers: Container[int]) -> int:
+    """The most sharers that have equally many before them, and so do not wait for each other."""
+    depths: dict[int, int] = {}
+    for vertex in vertices if sharers else ():
+        depths[vertex.number] = max((depths.get(n, 0) for n in vertex.needs), default=0) + (vertex.number in sharers)
+    return max(Counter(depth for number, depth in depths.items() if number in sharers).values(), default=1)

@@ -1,0 +1,226 @@
+"""Sizes, "auto" and MPS. The schedulers are as elsewhere, and the GPUs are stand-ins."""
+
+import json
+import signal
+from collections import Counter
+
+import pytest
+
+from snakemake_gpu_executor.sandbox.config import Node
+from tests import gpu_stand_in
+from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once, wait_for
+
+ONE_GPU = ("--gpu-max-gpus", "1", "--cores", "16")
+
+
+def parts(seen):
+    return [round(float(record.env.get("SNAKEMAKE_GPU_FRACTION", 1)), 2) for record in seen]
+
+
+def sharers(seen):
+    """The most jobs at once on each GPU."""
+    return sorted(most_at_once([r for r in seen if r.gpus == [gpu]]) for gpu in {r.gpus[0] for r in seen})
+
+
+@pytest.mark.in_ci("slurm")
+def test_sizes_fill_a_device_and_leave_room_for_each_context(anywhere):
+    # Without their contexts, four would fit.
+    project = anywhere.rules(work=(6, 'gpus="20 gb", mem_mb=200', "probe meet=3"))
+    project.run("--gpu-device-memory", "80GB", *ONE_GPU)
+    seen = project.seen()
+    assert sharers(seen) == [3]
+    limits = {(r.env["SNAKEMAKE_GPU_MEMORY_MB"], r.env["PYTORCH_ALLOC_CONF"]) for r in seen}
+    assert len(limits) == 1 and limits.pop()[0] == "19074"
+    assert [round(start.gpus, 2) for job in project.journal().jobs.values() for start in job.starts] == parts(seen)
+
+
+def test_the_agent_tells_the_memory_and_sizes_share_with_fractions(local):
+    project = gpu_stand_in.install(local).rules(
+        sized=(2, 'gpus=lambda wildcards, attempt: f"{17 * attempt}GiB"', "probe like=jax mb=17000 meet=4"),
+        part=(2, 'gpus="1/4"', "probe like=jax meet=4"),
+    )
+    project.run("--cores", "8")
+    assert sharers(project.seen()) == [4]
+    for record in project.seen("sized"):  # the frameworks get all of the size
+        assert float(record.env["XLA_PYTHON_CLIENT_MEM_FRACTION"]) * 81559 == pytest.approx(17 * 1024, abs=10)
+
+
+@pytest.mark.variant
+def test_while_the_memory_is_unknown_a_job_gets_a_whole_gpu(local):
+    output = gpu_stand_in.install(local, no_nvml=True).rules(work=(4, 'gpus="2GB"', "probe meet=4")).run()
+    assert_no_gpu_held_twice(local.seen())
+    assert output.count("set --gpu-device-memory") == 1
+
+
+@pytest.mark.variant
+def test_a_size_that_this_machine_lacks_fails_before_the_job_starts(local):
+    output = gpu_stand_in.install(local, 24564).rules(work=(2, 'gpus="30GiB"', "probe")).run(ok=False)
+    assert "asks for 30 GiB of GPU memory, but the largest GPU to be had has 24 GiB" in output
+    assert local.seen() == []
+
+
+@pytest.mark.variant
+def test_the_names_of_models_choose_the_nodes_and_refuse_what_none_holds(slurm):
+    project = slurm(nodes=[Node([("v100", 4)]), Node([("h200", 4)])]).rules(
+        first=(1, "gpus=1", "probe"), huge=(1, 'gpus="1TB"', "probe", "first")
+    )
+    assert "the largest GPU to be had has 141 GiB (h200)" in project.run(ok=False)
+    assert project.site.jobs() == []
+    project.rules(work=(4, 'gpus="60GB", mem_mb=200', "probe meet=2")).run()
+    assert ({record.node for record in project.seen()}, sharers(project.seen())[-1]) == ({"n2"}, 2)
+
+
+@pytest.mark.variant
+def test_a_card_that_turns_out_too_small_is_left_and_the_next_run_knows(slurm):
+    project = gpu_stand_in.install(slurm(nodes=[Node(), Node(cpus=32)]), {"n1": 40960, "n2": 81920})
+    project.rules(work=(1, 'gpus="60GB"', "probe mb=57000")).run()
+    asked = len(project.site.jobs())
+    project.run("--forceall")
+    assert ([record.node for record in project.seen()], asked, len(project.site.jobs())) == (["n2"] * 2, 2, 3)
+
+
+@pytest.mark.variant
+def test_a_request_that_was_queued_before_the_memory_was_known_is_used_and_the_next_run_shares(slurm):
+    project = gpu_stand_in.install(slurm(nodes=[Node([("tesla", 4)])])).rules(
+        work=(3, 'gpus="9GB", mem_mb=200', "probe meet=3")
+    )
+    project.run("--gpu-prefer", "cost")
+    assert (sharers(project.seen()), len(project.site.jobs())) == ([1, 1, 1], len(allocations(project.seen())))
+    project.run("--forceall")
+    assert sharers(project.seen()[3:]) == [3]
+
+
+@pytest.mark.in_ci("slurm")
+def test_auto_measures_on_a_whole_gpu_then_shares_and_gives_more_to_a_job_that_runs_out(anywhere):
+    # The first is measured at 12 GB, however much JAX would grab, so that four could share.
+    command = "probe like=jax mb=12000 sampled=1 $(mkdir once 2>/dev/null || echo meet=4)"
+    project = gpu_stand_in.install(anywhere).rules(work=(5, 'gpus="auto", mem_mb=200', command))
+    project.run(*ONE_GPU)
+    assert parts(project.seen()) == [1, *[0.25] * 4]
+
+    project.add_program("size", '[ "$1" = 0 ] && echo 30000 || echo 12000')
+    command = "probe like=torch mb=$(size {wildcards.i}) sampled=1 2> {log}"
+    project.write(
+        f"""
+        rule all:
+            input: expand("big/{{i}}", i=config["jobs"])
+        rule grow:
+            output: touch("big/{{i}}")
+            log: "logs/{{i}}"
+            resources: gpus="auto", mem_mb=200
+            shell: {command.replace("probe", "probe grow-{wildcards.i}")!r}
+        """
+    )
+    project.run(*ONE_GPU, "--config", "jobs=[1]")
+    output = project.run(*ONE_GPU, "--config", "jobs=[0,2,3,4]")
+    assert "at no cost in retries: it ran out of memory on a shared GPU" in output
+    assert parts(project.seen("grow-0")) == [0.5]
+    remembered = json.loads((project.path / ".snakemake/gpu-memory.json").read_text())["appetites"]
+    assert max(appetite["gpu_mb"] for appetite in remembered.values()) > 30000 * 1.25
+
+
+@pytest.mark.variant
+def test_auto_ends_on_a_whole_card_and_reruns_no_other_failure(local):
+    local.add_program("options", "case $1 in big) echo mb=70000;; bad) echo exit=3;; *) echo mb=1000;; esac")
+    gpu_stand_in.install(local).write(
+        """
+        rule all:
+            input: expand("out/{i}", i=config["jobs"])
+        rule work:
+            output: touch("out/{i}")
+            resources: gpus="auto"
+            shell: "probe {wildcards.i} like=torch sampled=1 $(options {wildcards.i})"
+        """
+    )
+    local.run(*ONE_GPU, "--config", "jobs=[first]")
+    output = local.run(*ONE_GPU, "--keep-going", "--config", "jobs=[big,bad,a,b,c,d,e,f]", ok=False)
+    assert (output.count("at no cost in retries"), parts(local.seen("big")), len(local.seen("bad"))) == (2, [1], 1)
+    assert "big" in local.outputs() and "bad" not in local.outputs()
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(
+    ("faults", "options", "said"),
+    [
+        ({}, "busy=90 sampled=1", None),
+        ({"no_nvml": True}, "", "NVML cannot be used on its node"),
+        ({"foreign_pids": True}, "sampled=1", "NVML shows no GPU memory under its job's processes"),
+    ],
+    ids=["busy", "no NVML", "container"],
+)
+def test_auto_keeps_whole_gpus(local, faults, options, said):
+    output = gpu_stand_in.install(local, **faults).rules(work=(3, 'gpus="Auto"', f"probe {options}")).run(*ONE_GPU)
+    assert parts(local.seen()) == [1, 1, 1]
+    assert output.count("keeps whole GPUs") == bool(said) and (said or "") in output
+
+
+@pytest.mark.variant
+def test_a_job_that_passes_its_fraction_still_runs_and_one_that_passes_its_size_does_not(local):
+    project = gpu_stand_in.install(local).rules(
+        part=(1, 'gpus="1/8"', "probe like=torch mb=20000"), sized=(1, 'gpus="10GB"', "probe like=torch mb=20000")
+    )
+    assert "out of its part of the GPU's memory (raise gpus)" in project.run("--keep-going", ok=False)
+    assert (project.outputs(), parts(project.seen())) == (["part-0"], [1])
+
+
+@pytest.mark.in_ci("slurm")
+def test_under_mps_a_greedy_job_fails_alone_and_those_lost_to_a_fault_run_again_unshared(anywhere):
+    project = gpu_stand_in.install(anywhere).rules(
+        modest=(2, 'gpus="10GB", mem_mb=200', "probe mb=9000 sampled=1 until=go"),
+        greedy=(1, 'gpus="10GB", mem_mb=200', "probe mb=11000"),
+        faulty=(1, 'gpus="10GB", mem_mb=200', "until [ -e fault ]; do sleep 0.1; done; probe fault=3"),
+    )
+    run = project.start("--gpu-mps", "--keep-going", "--gpu-device-memory", "80GB", *ONE_GPU)
+    run.wait_for_text("out of its part of the GPU's memory (raise gpus)")
+    (daemon,), seen = gpu_stand_in.daemons(project), project.wait_for_probes(2)
+    assert [(r.env["TEST_MPS"], r.gpus, r.end) for r in seen] == [(daemon["folder"], [daemon["gpu"]], None)] * 2
+    project.open_gate("fault")
+    run.wait_until(lambda: run.output.count("ended every job on its GPU under MPS") == 3)
+    project.open_gate()
+    assert "do not reach the MPS daemon" not in run.finish(ok=False)
+    assert project.outputs() == ["faulty-0", "modest-0", "modest-1"]
+    assert [(r.env["TEST_MPS"], parts([r])) for r in project.seen()[2:]] == [("", [1])] * 3
+    assert gpu_stand_in.leftovers(project) == []
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("end", ["interrupt", "worker", "agent", "scancel"])
+def test_each_shared_device_has_a_daemon_that_ends_with_the_allocation(slurm, request, end):
+    project = gpu_stand_in.install(slurm() if end == "scancel" else request.getfixturevalue("local"))
+    run = project.rules(work=(4, 'gpus="1/2"', "probe until=go")).start("--gpu-mps", "--gpu-max-reruns", "0")
+    seen = project.wait_for_probes(4)
+    assert sorted(Counter((r.gpus[0], r.env["TEST_MPS"]) for r in seen).values()) == [2, 2]
+    assert sorted(daemon["gpu"] for daemon in gpu_stand_in.daemons(project)) == sorted({r.gpus[0] for r in seen})
+    if end == "interrupt":
+        run.interrupt()
+    for process in project.processes({"worker": "agent.worker", "agent": "agent"}.get(end)):
+        process.send_signal(signal.SIGKILL)
+    for job_id in allocations(seen) if end == "scancel" else ():
+        project.site.cancel(job_id)
+    run.finish(ok=False)
+    wait_for(lambda: not gpu_stand_in.leftovers(project), "the daemons' end")
+    if end == "interrupt":  # a client is taken off the GPU before it is killed
+        assert len(list(project.path.with_name("gpus").glob("terminated-*"))) == 4
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [
+        ("site", "since the site runs its own"),
+        ("missing", "since nvidia-cuda-mps-control is not on the node's PATH"),
+        ("no_daemon", "does not start. It said: Failed to start the MPS control daemon"),
+        ("no_nvml", "since NVML does not show the GPU"),
+        ("container", "Jobs of rule work do not reach the MPS daemon"),
+    ],
+)
+def test_where_mps_cannot_be_had_jobs_share_without_it_and_the_user_is_told_once(local, trouble, said):
+    project = gpu_stand_in.install(local, **{trouble: True})
+    if trouble == "site":
+        project.environment["CUDA_MPS_PIPE_DIRECTORY"] = str(project.tmp)
+    if trouble == "missing":
+        (project.bin / "nvidia-cuda-mps-control").unlink()
+    command = "env -u CUDA_MPS_PIPE_DIRECTORY probe sampled=1" if trouble == "container" else "probe"
+    output = project.rules(work=(4, 'gpus="1/2"', f"{command} meet=4")).run("--gpu-mps")
+    assert (sharers(project.seen()), output.count(said)) == ([2, 2], 1)
+    assert (len(gpu_stand_in.daemons(project)), gpu_stand_in.leftovers(project)) == (2 * (trouble == "container"), [])

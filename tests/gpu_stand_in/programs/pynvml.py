@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import gpu_state
+
+
+def nvmlInit():
+    if gpu_state.SITE.get("no_nvml"):
+        raise OSError("NVML Shared Library Not Found")
+
+
+def nvmlShutdown():
+    pass
+
+
+def nvmlDeviceGetHandleByIndex(index):
+    return gpu_state.uuid(str(index))
+
+
+nvmlDeviceGetHandleByUUID = nvmlDeviceGetUUID = str
+
+
+def nvmlDeviceGetMemoryInfo(handle):
+    return SimpleNamespace(total=gpu_state.TOTAL_MB << 20)
+
+
+def nvmlDeviceGetComputeRunningProcesses(handle):
+    offset = 10**8 * gpu_state.SITE.get("foreign_pids", False)
+    found = gpu_state.users(gpu=handle)
+    for user in found:
+        (gpu_state.STATE / f"sampled-{user['pid']}").touch()
+    return [SimpleNamespace(pid=user["pid"] + offset, usedGpuMemory=user["mb"] << 20) for user in found]
+
+
+def nvmlDeviceGetUtilizationRates(handle):
+    return SimpleNamespace(gpu=min(sum(user["busy"] for user in gpu_state.users(gpu=handle)), 100))
