@@ -28,8 +28,8 @@ for kind in ("small", "busy", "greedy", "faulty"):
         output: f"out/{kind}-{{index}}"
         resources: gpus=GPUS
         # Without PyTorch's own limit, only MPS can stop the greedy job.
-        params: start=["env", *["-u", "PYTORCH_ALLOC_CONF"] * (kind == "greedy"), sys.executable, PROGRAM, kind, str(STEPS)]
-        shell: "{params.start:q} {output}"
+        params: start=["env", *["-u", "PYTORCH_ALLOC_CONF"] * (kind == "greedy"), sys.executable, PROGRAM, kind]
+        shell: "{params.start:q} {STEPS} {output}"
 """
 
 

@@ -1,4 +1,4 @@
-"""The jobs of `sharing.py`: `training.py small|busy|greedy|faulty STEPS OUTPUT`. Needs PyTorch, and CuPy for the last."""
+"""The jobs of `sharing.py`: `training.py small|busy|greedy|faulty STEPS OUTPUT`. Needs PyTorch and CuPy."""
 
 import json
 import os
