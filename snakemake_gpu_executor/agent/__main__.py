@@ -11,6 +11,7 @@ from snakemake_gpu_executor.agent import handover, nvml
 from snakemake_gpu_executor.agent.agent import Agent
 from snakemake_gpu_executor.agent.clock import Clock
 from snakemake_gpu_executor.agent.connection import RunConnection
+from snakemake_gpu_executor.model.cards import RESERVED_MB
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.protocol.config import AgentConfig
@@ -44,7 +45,8 @@ def _with_gpu_memory(grant: Grant, tokens: dict[str, list[str]] | None) -> Grant
     """Of the first node, which is where the agent runs."""
     here, *others = grant.nodes
     with nvml.looking_at(tokens[here.name] if tokens else devices.visible(os.environ) or []) as gpus:
-        here = replace(here, gpu_mb=min((gpu.total_mb for gpu in gpus), default=None))
+        sizes = [gpu.total_mb for gpu in gpus] or [0]
+    here = replace(here, gpu_mb=min(sizes) or None, gpus_differ=max(sizes) - min(sizes) > RESERVED_MB)
     return replace(grant, nodes=(here, *others))
 
 

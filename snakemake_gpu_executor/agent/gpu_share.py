@@ -11,7 +11,7 @@ from snakemake_gpu_executor.schedulers import devices
 
 class SharedGpu:
     def __init__(self, job: RunJob, tokens: Sequence[str], daemon: mps.Daemon | None, say: mps.Say) -> None:
-        self._job, self._tokens = job, tokens
+        self._job, self._tokens, self._say = job, tokens, say
         self._client = mps.Client(daemon, say) if daemon and daemon.takes_clients() else None
         if daemon and not self._client:
             say("An MPS daemon takes no clients, after a fault or its own end. Meanwhile jobs start without it.")
@@ -26,11 +26,17 @@ class SharedGpu:
             total_mb = gpus[0].total_mb if gpus else None
         if own_mb:
             limit_mb = own_mb + CONTEXT_MB
-            devices.share_memory(environ, fraction, own_mb / (total_mb or limit_mb / fraction))
+            usable = own_mb / (total_mb or limit_mb / fraction)
             devices.export(environ, {"SNAKEMAKE_GPU_MEMORY_MB": str(own_mb)})
         else:
             limit_mb = int(fraction * (total_mb - RESERVED_MB)) if total_mb else 0
-            devices.share_memory(environ, fraction)
+            usable = 0.9 * fraction  # each process's CUDA context needs some too
+        devices.share_memory(environ, fraction, usable)
+        if self._job.gpu.limits_torch and not devices.limit_torch(environ, usable) and not self._client:
+            self._say(
+                f"${devices.OLDER_TORCH_OPTIONS} is set, so PyTorch is not held to its part of a shared GPU. "
+                f"From PyTorch 2.10 on, put its options in ${devices.TORCH_OPTIONS} instead."
+            )
         if self._client:
             self._client.join(environ, limit_mb)
 

@@ -1,6 +1,7 @@
 """NVIDIA's Multi-Process Service for the jobs that share a step's GPU."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
@@ -28,7 +29,8 @@ def folders(folder: Path) -> dict[str, str]:
 
 def ask(folder: Path, command: str) -> list[str] | None:
     """The words of the daemon's answer, or None if it gives none."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
+    with contextlib.suppress(OSError, subprocess.SubprocessError), open(folder / "turn", "w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # the program fails if another is talking to the daemon
         environ = os.environ | folders(folder)
         done = subprocess.run(
             [CONTROL], input=command + "\n", env=environ, capture_output=True, text=True, timeout=PATIENCE, check=True

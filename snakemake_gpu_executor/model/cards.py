@@ -56,9 +56,10 @@ def place(options: SubmitOptions, node: str) -> str:
     return f"{options.cluster or ''}/{node}/{(options.gpu_model or '').lower()}"
 
 
-def hidden_place(options: SubmitOptions, partition: str | None) -> str:
-    """Stands for all the nodes of a site that does not list them."""
-    return place(options, f"{partition or ''} {options.constraint or ''}")
+def hidden_places(options: SubmitOptions, partition: str | None) -> tuple[str, str]:
+    """These stand for the smallest and the largest card of a site that does not list its nodes."""
+    asked = f"{options.partition or partition or ''} {options.constraint or ''}"
+    return place(options, f"least {asked}"), place(options, f"most {asked}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,11 +78,11 @@ class Cards:
         seen = {
             node: self.seen[key] for node in kind.names for asked in askings if (key := place(asked, node)) in self.seen
         }
-        hidden = self.seen.get(hidden_place(options, partition))
-        if told := [total for total in (*seen.values(), hidden) if total]:
+        hidden = [self.seen[key] for key in hidden_places(options, partition) if key in self.seen]
+        if told := [total for total in (*seen.values(), *hidden) if total]:
             alike = Card(min(told) - RESERVED_MB, max(told))
         else:
-            alike = by_name(model) or (UNKNOWABLE if seen or hidden == 0 else UNSEEN)
+            alike = by_name(model) or (UNKNOWABLE if seen or hidden else UNSEEN)
         nodes = defaultdict(list)
         for node in kind.names:
             nodes[Card(total - RESERVED_MB, total) if (total := seen.get(node)) else alike].append(node)

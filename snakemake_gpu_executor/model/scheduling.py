@@ -42,6 +42,7 @@ class GrantedNode:
     size: Size
     gpu_model: str | None = None  # None unless all its granted GPUs are known to be of one model
     gpu_mb: int | None = None  # the memory of the smallest, where the agent can tell
+    gpus_differ: bool = False  # in memory
 
 
 @dataclass(frozen=True)

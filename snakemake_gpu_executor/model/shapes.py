@@ -30,7 +30,7 @@ class Shape:
     # For part of a GPU, `parts` is the whole step, which has `seats` for jobs like this one.
     fraction: Fraction | None = None
     seats: int = 1
-    card_mb: int | None = None  # the usable GPU memory by which `fraction` was worked out
+    card_mb: int | None = None  # for a job placed by GPU memory, the usable amount that it was fitted to; 0 if unknown
 
     @cached_property
     def gpus(self) -> int:

@@ -1,6 +1,8 @@
 import math
 from dataclasses import dataclass
 
+from snakemake_gpu_executor.model.request import Request
+
 
 @dataclass(frozen=True)
 class Prices:
@@ -50,6 +52,9 @@ class Terms:
     # What the back end calls these resources, for advice.
     partition_resource: str = "partition"
     account_resource: str = "account"
+
+    def reruns(self, request: Request) -> int:
+        return self.max_reruns if request.reruns is None else request.reruns
 
     def in_place(self) -> "Terms":
         """For an allocation that is already there, to which the limits on new ones mean nothing."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from snakemake_gpu_executor.compat import declarations
+from snakemake_gpu_executor.model.cards import CONTEXT_MB
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.as_if_alone import AsIfAlone
@@ -132,13 +133,15 @@ class Requests:
 
         gpus = math.ceil(peak(lambda request: 0 if request.gpu_mb else float(request.fraction or request.gpus)))
         gpus = max(gpus, first.gpus)
+        are_sized = all(request.gpu_mb for request in requests if request.gpus)
+        with_contexts = peak(lambda request: request.gpu_mb + CONTEXT_MB if request.gpu_mb else 0)
         caps = (self._caps.get(name, gpus) for name in declarations.GPU_RESOURCES)
         beyond_threads = any(_cpus(self._of_job(member, group)) > member.threads for member in members(group))
         return replace(
             shared,
             gpus=min(gpus, *caps),
             fraction=None,
-            gpu_mb=int(peak(lambda request: request.gpu_mb or 0)) or None if gpus == 1 else None,
+            gpu_mb=int(with_contexts) - CONTEXT_MB if gpus and are_sized else None,
             is_auto=False,
             gpus_per_task=None,
             cpus_per_task=int(peak(_cpus)) if beyond_threads else max(group.threads, 1),

@@ -56,6 +56,9 @@ def fit(
         others = [p for p in partitions if (p.gpus or not request.gpus) and not (named or terms.partitions)]
         texts = [*(relevant or [text for _, text in problems]), eligibility.passed_over(others, terms)]
         raise GpuError(" ".join(texts).strip())
+    if named and too_small:  # the scheduler knows nothing of GPU memory, and would pick from the whole list
+        options = replace(request.options, partition=",".join(choice.partition.name or "" for choice in choices))
+        return fit(replace(request, options=options), partitions, terms, exact_memory, cards)
     if not named:
         choices = [next(filter(_is_allowed, choices), choices[0]) if terms.partitions else max(choices, key=_merit)]
     return _nodeset(choices, terms)

@@ -57,7 +57,7 @@ def room_of(allocation: Allocation, snapshot: Snapshot) -> Room:
 
     @functools.cache
     def suits(kind: Kind) -> bool:
-        is_served = terms.embedded or serves(allocation.nodeset, kind.nodeset, started_at is not None)
+        is_served = terms.embedded or serves(allocation.nodeset, kind, started_at is not None)
         return is_served and ledger.could_hold(kind.shape, kind.nodeset.options)
 
     billed = max(worth(*size), allocation.nodeset.least_worth)
@@ -80,15 +80,16 @@ def room_of(allocation: Allocation, snapshot: Snapshot) -> Room:
 @functools.lru_cache(maxsize=1 << 14)
 def would_suit(nodeset: NodeSet, nodes: int, size: Size, kind: Kind) -> bool:
     ledger = Ledger(GrantedNode("", size, nodeset.options.gpu_model) for _ in range(nodes))
-    return serves(nodeset, kind.nodeset, False) and ledger.could_hold(kind.shape, kind.nodeset.options)
+    return serves(nodeset, kind, False) and ledger.could_hold(kind.shape, kind.nodeset.options)
 
 
-def serves(held: NodeSet, wanted: NodeSet, nodes_are_known: bool) -> bool:
-    if held == wanted:
+def serves(held: NodeSet, kind: Kind, nodes_are_known: bool) -> bool:
+    if held == (wanted := kind.nodeset):
         return True
     if held.solo or wanted.solo or (wanted.node.gpus and not held.node.gpus):
         return False
-    if wanted.partition != held.partition and wanted.options.partition != held.options.partition:
+    may_move = wanted.options.partition == held.options.partition and kind.shape.card_mb is None  # other cards
+    if wanted.partition != held.partition and not may_move:
         return False
     # Model and exclusions are checked node by node, once there are nodes to check.
     if not nodes_are_known and not wanted.options.exclude <= held.options.exclude:

@@ -23,7 +23,9 @@ class NoCard(GpuError):
     def __init__(self, wanted_mb: int, largest_mb: float, model: str, cards: Cards) -> None:
         self.largest_mb = largest_mb
         source = "by --gpu-device-memory" if cards.given else f"({model})" if model else ""
-        fix = "Ask for less" + ("" if cards.given else ", or if that figure is wrong, set --gpu-device-memory")
+        fix = "Ask for less" + ", name other nodes, or if that figure is wrong, set --gpu-device-memory" * (
+            not cards.given
+        )
         largest = f"the largest GPU to be had has {format_gpu_memory(largest_mb)} {source}".strip()
         super().__init__(f"gpus asks for {format_gpu_memory(wanted_mb)} of GPU memory, but {largest}. {fix}.")
 
@@ -48,7 +50,7 @@ def on_cards(
         request, offered = _large_enough(request, request.gpu_mb, offered, cards)
     usable = min(card.usable for nodes in offered.values() for card in nodes)
     if not 0 < usable < math.inf:
-        return request, None
+        return request, 0
     return replace(request, fraction=_part(request, int(usable)) if request.most_sharers else None), int(usable)
 
 

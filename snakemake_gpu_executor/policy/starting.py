@@ -77,9 +77,7 @@ class _Starter(Dispatcher):
         hosts = [
             a
             for a in held
-            if a.takes_work
-            and a.ledger.could_hold(kind.shape, kind.nodeset.options)
-            and serves(a.nodeset, kind.nodeset, True)
+            if a.takes_work and a.ledger.could_hold(kind.shape, kind.nodeset.options) and serves(a.nodeset, kind, True)
         ]
         if hosts or terms.embedded:
             return not terms.embedded and all(a.held_up for a in hosts)

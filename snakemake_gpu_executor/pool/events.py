@@ -73,6 +73,7 @@ class Adopted(msgspec.Struct, frozen=True):
     starts: int
     age: float
     has_started: bool
+    mem_mb: int = 0  # its own, where it shares a step
 
 
 class Inherited(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -8,6 +8,8 @@ from snakemake_gpu_executor.model.job import Job, Kind, kind_of
 from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.ledger import Ledger, Share
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.pool.actions import Cancel
 from snakemake_gpu_executor.pool.events import Adopted, Booked, Inherited, TookOver
 from snakemake_gpu_executor.pool.jobs import Jobs
@@ -27,7 +29,7 @@ def take_in(state: State, jobs: Jobs, event: TookOver) -> None:
         shares: dict[int, Share] = {}
         for adopted in inherited.jobs:
             job = jobs.admit(adopted.spec)
-            _seat(job, adopted, allocation, shares)
+            _seat(job, adopted, allocation, shares, state.terms)
             jobs.adopt(job, allocation, state.now - adopted.age, adopted.has_started)
     state.should_place |= bool(event.allocations)
 
@@ -64,14 +66,24 @@ def _restore(state: State, allocation: Allocation, inherited: Inherited) -> None
         state.actions.append(Cancel(allocation.number))
 
 
-def _seat(job: Job, adopted: Adopted, allocation: Allocation, shares: dict[int, Share]) -> None:
+def _seat(job: Job, adopted: Adopted, allocation: Allocation, shares: dict[int, Share], terms: Terms) -> None:
     """In the share that it really has, whatever its rule asks for by now."""
     held, nodes = _shape(adopted.layout), {node.name: node for node in allocation.ledger.nodes}
-    own = job.shape if held.fraction and held.fraction == job.shape.fraction else held
+    own = held
+    if held.fraction:
+        own = job.shape if held.fraction == job.shape.fraction else _part_of(held, adopted.mem_mb, terms)
     job.kind, job.starts = job.kind.but(own, job.kind.needs_full_time), adopted.starts
     share = Share(held, [nodes[name] for name in adopted.layout.nodes], adopted.share)
     job.share = shares.setdefault(adopted.share, share)
     allocation.ledger.take(job.share, own)
+
+
+def _part_of(step: Shape, mem_mb: int, terms: Terms) -> Shape:
+    """CPUs or memory may leave a GPU fewer seats than the job's part of it would."""
+    size, cpus = step.parts[0], step.cpus_per_task - terms.gpu_jobs_first_cpu_free
+    room = [have // need for have, need in ((size.cpus, cpus), (size.mem_mb, mem_mb)) if need]
+    seats = max(1, min([step.seats, *room]))
+    return replace(step, parts=(Size(1, cpus * seats, mem_mb * seats).at_most(size),), seats=seats)
 
 
 def _shape(layout: Layout) -> Shape:

@@ -135,11 +135,11 @@ class Jobs:
             state.actions.append(Reject(job.key, reason, allocation) if reason else Withdraw(job.key))
 
     def enqueue(self, job: Job, needs_full_time: bool = False) -> None:
-        state, spec = self._state, job.spec
-        mb_per_cpu = state.default_memory.get(job.nodeset.place, DefaultMemory()).per_cpu
-        is_tight = mb_per_cpu or state.queue(job.nodeset).concessions.is_tight
+        state, spec, nodeset = self._state, job.spec, job.spec.kind.nodeset
+        mb_per_cpu = state.default_memory.get(nodeset.place, DefaultMemory()).per_cpu
+        is_tight = state.queue(nodeset).concessions.is_tight or mb_per_cpu
         shape = (is_tight and spec.tight_shape) or spec.kind.shape
-        if mb_per_cpu and job.nodeset.node.holds((paid := shape.paid_in_cpus(mb_per_cpu)).largest):
+        if mb_per_cpu and nodeset.node.holds((paid := shape.paid_in_cpus(mb_per_cpu)).largest):
             shape = paid
         # No bet is made on its length without a second try.
         needs_full_time |= job.kind.needs_full_time or job.interruptions >= self._reruns(job)
@@ -161,7 +161,7 @@ class Jobs:
         state.actions.append(Finish(job.key, result))
 
     def _reruns(self, job: Job) -> int:
-        return self._state.terms.max_reruns if job.spec.request.reruns is None else job.spec.request.reruns
+        return self._state.terms.reruns(job.spec.request)
 
     def _run_again(self, job: Job, allocation: Allocation, result: Result) -> None:
         was_interrupted = result.outcome is Outcome.INTERRUPTED

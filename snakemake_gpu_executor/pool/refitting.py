@@ -6,6 +6,7 @@ from msgspec import structs
 
 from snakemake_gpu_executor.model.allocation import Stage
 from snakemake_gpu_executor.model.job import Kind
+from snakemake_gpu_executor.model.shapes import Shape
 from snakemake_gpu_executor.pool.events import Refitted
 from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.state import State
@@ -32,7 +33,7 @@ def apply(state: State, jobs: Jobs, event: Refitted) -> None:
 
 
 def _places_worth_keeping(state: State, changes: dict[Kind, Kind]) -> Counter[Kind]:
-    """A request for a whole GPU lacks the CPUs for sharers. Its job stays whole, rather than queue a second time."""
+    """A request lacks the CPUs for more sharers than it was made for. Its jobs stay so, rather than queue again."""
     kept = Counter[Kind]()
     for allocation in state.allocations.values():
         waits_for_us = (allocation.held_up or allocation.was_held_up) and not allocation.has_begun
@@ -41,8 +42,12 @@ def _places_worth_keeping(state: State, changes: dict[Kind, Kind]) -> Counter[Ki
                 old
                 for old in allocation.sized_for
                 if (new := changes.get(old))
-                and not old.shape.fraction
+                and _is_enough(old.shape, new.shape)
                 and new.nodeset.options == old.nodeset.options
                 and not allocation.ledger.could_hold(new.shape, new.nodeset.options)
             )
     return kept
+
+
+def _is_enough(old: Shape, new: Shape) -> bool:
+    return not old.fraction or (old.fraction >= (new.fraction or 1) and old.seat.holds(new.seat))

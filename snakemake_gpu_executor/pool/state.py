@@ -75,7 +75,7 @@ class State:
         return any(
             a.stage in stages
             and a.takes_work
-            and serves(a.nodeset, job.nodeset, a.stage is Stage.RUNNING)
+            and serves(a.nodeset, job.kind, a.stage is Stage.RUNNING)
             and a.ledger.could_hold(job.shape, job.nodeset.options)
             for a in self.allocations.values()
         )

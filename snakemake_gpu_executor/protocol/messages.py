@@ -55,6 +55,7 @@ class GpuShare(msgspec.Struct, frozen=True, omit_defaults=True):
     is_measured: bool = False
     excused: tuple[Crowding, ...] = ()  # failures after which it runs again, with more
     logs: tuple[str, ...] = ()  # the rule's own, which may say why it failed
+    limits_torch: bool = True
 
 
 class RunJob(Message, frozen=True):

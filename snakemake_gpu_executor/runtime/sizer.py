@@ -27,6 +27,11 @@ UNKNOWN_CARDS = (
     "The GPUs' memory is unknown, since NVML cannot be used on their node, so jobs that give a size get whole GPUs. "
     "To share them, set --gpu-device-memory."
 )
+WHOLE_GPUS = 'A rule with gpus="auto" keeps whole GPUs, since {}. To share, give a size: gpus="8GB".'
+MIXED_CARDS = (
+    "The GPUs of {} differ in memory, and all count as the smallest. To use the large ones, name them in gpu_model, "
+    "or on a workstation in --gpu-devices."
+)
 
 
 class Wish(NamedTuple):
@@ -79,13 +84,17 @@ class Sizer:
         job.share, own_mb = shape if shares else None, request.gpu_mb
         if request.gpu_mb and not shape.card_mb and not all(self._site.cards.seen.values()):
             self._say(UNKNOWN_CARDS, True)
+        if request.is_auto and not self._site.terms.reruns(request):
+            self._say(WHOLE_GPUS.format("its jobs may not be run again (--gpu-max-reruns, gpu_reruns)"), True)
         excused = [Crowding.FAULT, Crowding.REFUSAL, *[Crowding.MAIN_MEMORY] * request.is_sized]
         if request.is_auto and shape.fraction and shape.card_mb:
             own_mb = int(shape.fraction * shape.card_mb) - cards.CONTEXT_MB
             excused += [Crowding.GPU_MEMORY, Crowding.TIME]
         elif request.fraction and not self._site.settings.mps:  # where a job that passes its part has always run
             excused.append(Crowding.GPU_MEMORY)
-        return job.spec, messages.GpuShare(own_mb, request.is_auto, tuple(excused), tuple(map(os.path.abspath, logs)))
+        limits_torch = Crowding.GPU_MEMORY not in excused or self._site.terms.reruns(request) > 0
+        paths = tuple(map(os.path.abspath, logs))
+        return job.spec, messages.GpuShare(own_mb, request.is_auto, tuple(excused), paths, limits_torch)
 
     def forget(self, key: str) -> None:
         self._jobs.pop(key, None)
@@ -151,11 +160,12 @@ class Sizer:
                 place = cards.place(replace(options, gpu_model=node.gpu_model or options.gpu_model), node.name)
                 seen[place] = node.gpu_mb or seen.get(place, 0)
             else:
-                place = cards.hidden_place(options, nodeset.partition)
-                seen[place] = min(filter(None, (node.gpu_mb, seen.get(place))), default=0)
-            if seen[place]:
-                self._seen[place] = seen[place]
+                for place, pick in zip(cards.hidden_places(options, nodeset.partition), (min, max), strict=True):
+                    seen[place] = pick(filter(None, (node.gpu_mb, seen.get(place))), default=0)
+            if node.gpus_differ and any(wish.request.is_sized for wish in (*self._foreseen.values(), *self._fits)):
+                self._say(MIXED_CARDS.format(node.name), True)
         if seen != self._site.cards.seen:
+            self._seen |= {place: total for place, total in seen.items() if total}
             self._site.cards = replace(self._site.cards, seen=seen)
 
     def _ended(self, job: _Job, result: Result) -> None:
@@ -167,12 +177,11 @@ class Sizer:
             why = "NVML cannot be used on its node"
             if "gpu_total_mb" in result.usage:
                 why = "NVML shows no GPU memory under its job's processes, as happens in some containers"
-            self._say(
-                f'A rule with gpus="auto" keeps whole GPUs, since {why}. To share, give a size: gpus="8GB".', True
-            )
+            self._say(WHOLE_GPUS.format(why), True)
         if result.crowding and result.outcome is Outcome.INTERRUPTED:
             # Each try may lose hours, so a second one that lacks memory gets all of it.
-            gets_more = rule and result.crowding is Crowding.GPU_MEMORY and not job.was_crowded
+            has_tries = not job.was_crowded and self._site.terms.reruns(job.wish.request) > 1
+            gets_more = rule and result.crowding is Crowding.GPU_MEMORY and has_tries
             job.wish, job.was_crowded = job.wish._replace(is_unshared=not gets_more), True
 
     def _refit(self, keys: Iterable[str], numbers: Iterable[int]) -> events.Refitted:
@@ -200,7 +209,7 @@ class Sizer:
 
     def _best_fit(self, wish: Wish) -> Fit:
         site, request = self._site, wish.request
-        if wish.is_unshared:
+        if wish.is_unshared or (request.is_auto and not site.terms.reruns(request)):  # no bet without a second try
             return self._fitted(replace(request, fraction=None))
         if request.fraction:
             return self._fitted(request)

@@ -89,7 +89,7 @@ class Takeover:
             order, began = self._aftermath.mail[starts[-1].allocation].orders[key][-1], starts[-1].began
             age = max(time.time() - (began or starts[-1].placed), 0)
             adopted[starts[-1].allocation].append(
-                Adopted(spec, order.share, order.layout, len(starts), age, bool(began))
+                Adopted(spec, order.share, order.layout, len(starts), age, bool(began), order.memory.mb)
             )
         # A folder is made before its allocation is journalled.
         folders = (int(path.name.rpartition("-")[2]) for path in record.folder.path.glob("allocation-*"))

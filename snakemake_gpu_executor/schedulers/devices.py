@@ -7,7 +7,8 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 
 CUDA, ROCR, HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
-TORCH_OPTIONS, TORCH_LIMIT = "PYTORCH_ALLOC_CONF", "per_process_memory_fraction"
+TORCH_OPTIONS, OLDER_TORCH_OPTIONS = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
+TORCH_LIMIT = "per_process_memory_fraction"
 # The numbered ones are LSF's per-task lists, which MPI copies into the plain variable.
 _VARIABLES = re.compile(r"((APPTAINER|SINGULARITY)ENV_)?((CUDA|ROCR|HIP)_VISIBLE_DEVICES\d*|GPU_DEVICE_ORDINAL)")
 
@@ -67,9 +68,8 @@ def export(environ: MutableMapping[str, str], values: Mapping[str, str]) -> None
         environ[name] = environ[f"APPTAINERENV_{name}"] = environ[f"SINGULARITYENV_{name}"] = value
 
 
-def share_memory(environ: MutableMapping[str, str], fraction: float, usable: float | None = None) -> None:
+def share_memory(environ: MutableMapping[str, str], fraction: float, usable: float) -> None:
     """Ask the frameworks to keep to the `usable` part of a GPU's memory, unless the user has spoken."""
-    usable = usable or 0.9 * fraction  # each process's CUDA context needs some too
     defaults = {
         "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{usable:.4f}",
         "CUPY_GPU_MEMORY_LIMIT": f"{100 * usable:.2f}%",
@@ -79,9 +79,15 @@ def share_memory(environ: MutableMapping[str, str], fraction: float, usable: flo
         del defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"]
     export(environ, {name: environ.get(name, value) for name, value in defaults.items()})
     export(environ, {"SNAKEMAKE_GPU_FRACTION": f"{fraction:.6g}"})
-    # Releases before 2.10 reject this key in PYTORCH_CUDA_ALLOC_CONF, and pass over it here.
-    if TORCH_LIMIT not in (options := environ.get(TORCH_OPTIONS, "").strip(", ")):
-        export(environ, {TORCH_OPTIONS: f"{options},{TORCH_LIMIT}:{usable:.4f}".lstrip(",")})
+
+
+def limit_torch(environ: MutableMapping[str, str], usable: float) -> bool:
+    """Returns whether it will be seen. Releases before 2.10 reject the key in the older variable, but not here."""
+    older = environ.get(OLDER_TORCH_OPTIONS)
+    if TORCH_LIMIT in (options := environ.get(TORCH_OPTIONS, older or "").strip(", ")):
+        return True
+    export(environ, {TORCH_OPTIONS: f"{options},{TORCH_LIMIT}:{usable:.4f}".lstrip(",")})
+    return older is None
 
 
 def allocate_on_demand(environ: MutableMapping[str, str]) -> None:

@@ -220,7 +220,46 @@ def test_where_mps_cannot_be_had_jobs_share_without_it_and_the_user_is_told_once
         project.environment["CUDA_MPS_PIPE_DIRECTORY"] = str(project.tmp)
     if trouble == "missing":
         (project.bin / "nvidia-cuda-mps-control").unlink()
-    command = "env -u CUDA_MPS_PIPE_DIRECTORY probe sampled=1" if trouble == "container" else "probe"
-    output = project.rules(work=(4, 'gpus="1/2"', f"{command} meet=4")).run("--gpu-mps")
+    command = "env -u CUDA_MPS_PIPE_DIRECTORY probe" if trouble == "container" else "probe"
+    run = project.rules(work=(4, 'gpus="1/2"', f"{command} meet=4 until=go")).start("--gpu-mps")
+    run.wait_for_text(said)
+    project.open_gate()
+    output = run.finish()
     assert (sharers(project.seen()), output.count(said)) == ([2, 2], 1)
     assert (len(gpu_stand_in.daemons(project)), gpu_stand_in.leftovers(project)) == (2 * (trouble == "container"), [])
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(("train", "own_mb"), [("gpu=1", None), ('gpu="8GiB"', "8192")])
+def test_a_group_shares_only_if_each_member_gives_a_size(local, train, own_mb):
+    project = gpu_stand_in.install(local).rules(train=(1, train, "probe"), test=(1, 'gpus="2GB"', "probe", "train"))
+    project.run("--groups", "train=both", "test=both")
+    assert [record.env.get("SNAKEMAKE_GPU_MEMORY_MB") for record in project.seen()] == [own_mb] * 2
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(("gpus", "own_mb"), [("20GB", {"19074"}), ("auto", {None})])
+def test_a_profile_or_the_command_line_may_give_the_size(local, gpus, own_mb):
+    project = gpu_stand_in.install(local).rules(work=(2, "gpus=1", "probe"), other=(2, "runtime=5", "probe"))
+    (project.path / "sizes").mkdir()
+    (project.path / "sizes/config.yaml").write_text(f"set-resources:\n  work:\n    gpus: {gpus}\ngpu-mps: true\n")
+    project.run("--workflow-profile", "sizes", "--default-resources", f"gpus={gpus}")
+    seen = project.seen()
+    assert ({r.env.get("SNAKEMAKE_GPU_MEMORY_MB") for r in seen}, {len(r.gpus) for r in seen}) == (own_mb, {1})
+    assert {(job.gpu_mb, job.is_auto) for job in project.journal().jobs.values()} == {
+        (None, True) if gpus == "auto" else (19074, False)
+    }
+
+
+@pytest.mark.variant
+def test_a_resumed_run_adopts_sharers_and_their_daemon(slurm):
+    project = gpu_stand_in.install(slurm()).rules(work=(4, 'gpus="20GB", mem_mb=200', "probe until=go"))
+    run = project.start("--gpu-mps", "--gpu-device-memory", "80GB", *ONE_GPU)
+    project.wait_for_probes(3)
+    run.kill()
+    run = project.resume()
+    run.wait_until(lambda: project.journal().holder.pid == run.process.pid)
+    project.open_gate()
+    run.finish()
+    assert (len(project.seen()), sharers(project.seen()), len(project.outputs())) == (4, [3], 4)
+    wait_for(lambda: not gpu_stand_in.leftovers(project), "the daemons' end")

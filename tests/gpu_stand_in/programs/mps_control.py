@@ -1,3 +1,4 @@
+import fcntl
 import os
 import signal
 import sys
@@ -23,6 +24,11 @@ def start():
 def answer(command, *arguments):
     if not (daemon := gpu_state.daemon()):
         sys.exit("Cannot find MPS control daemon process")
+    alone = os.open(os.path.join(daemon["folder"], "control_lock"), os.O_CREAT)
+    try:
+        fcntl.flock(alone, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit("Cannot send command to MPS control daemon process")
     if command == "quit":
         for pid in daemon["pids"]:
             os.kill(pid, signal.SIGTERM)
