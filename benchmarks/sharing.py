@@ -87,7 +87,7 @@ def busy(bench):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (isolation, small, busy)}
+    cases = {case.__name__: case for case in (small, busy, isolation)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=cases, action="append")
     parser.add_argument("--steps", type=int, default=8000)

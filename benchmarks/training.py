@@ -32,7 +32,7 @@ def small(steps):
 
 
 def busy(steps):
-    return train(256, 64, 256, steps // 10)
+    return train(256, 64, 256, steps // 20)
 
 
 def greedy(steps):
