@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class Wish(NamedTuple):
     request: Request
     rule: str | None = None  # its fingerprint
     is_unshared: bool = False
+    crowd: int = 1
 
 
 class Fit(NamedTuple):
@@ -70,7 +71,7 @@ class Sizer:
         self._coming: dict[int, Kind] = {}
         self._jobs: dict[str, _Job] = {}
         self._fits: dict[Wish, Fit | str] = {}  # or why there is none
-        self._crowd = 1  # how many jobs may be there to share at once
+        self._crowds = Counter[str]()  # by rule, how many jobs may be there to share at once with one of its own
 
     def foresee(self, number: int, request: Request, fingerprint: Fingerprint | None) -> None:
         if request.may_share:
@@ -101,19 +102,23 @@ class Sizer:
 
     def adapt(self, news: list[events.Event], allocations: Mapping[int, Allocation]) -> list[events.Event]:
         """The news, and after them what they change about jobs."""
-        before, cards_before, touched = self._knowledge(), self._site.cards, list[str]()
+        before, cards_before, crowds_before = dict(self._earlier.appetites), self._site.cards, self._crowds.copy()
+        touched = list[str]()
         for event in news:
             touched += self._learn(event, allocations)
-        self._crowd = max(self._crowd, min(len(self._jobs), MAX_SHARERS))
-        is_anew = any(isinstance(event, events.DagChanged) for event in news)
-        if self._knowledge() != before or self._tell_more_than(cards_before):
+        if touched:
+            self._count_on(dict.fromkeys((job.spec.kind.rule for job in self._jobs.values()), len(self._jobs)))
+        is_anew = self._crowds != crowds_before or any(isinstance(event, events.DagChanged) for event in news)
+        if self._crowds != crowds_before:
+            self._fits = {}
+        elif self._earlier.appetites != before or self._tell_more_than(cards_before):
             known, self._fits = self._fits, {}
             is_anew |= any(self._fit(wish) != fit for wish, fit in known.items())
         refitted = self._refit(self._jobs if is_anew else touched, self._coming if is_anew else ())
         return [*news, refitted] if refitted != events.Refitted() else news
 
-    def _knowledge(self) -> object:
-        return self._crowd, dict(self._earlier.appetites)
+    def _count_on(self, crowds: Mapping[str, int]) -> None:
+        self._crowds |= Counter({rule: min(count, MAX_SHARERS) for rule, count in crowds.items()})
 
     def _tell_more_than(self, before: cards.Cards) -> bool:
         """Most nodes turn out to be like the others, and thousands of sizes take seconds to fit anew."""
@@ -131,7 +136,7 @@ class Sizer:
         match event:
             case events.DagChanged(vertices):
                 self._coming = {v.number: v.kind for v in vertices if v.number in self._foreseen}
-                self._crowd = max(self._crowd, min(_abreast(vertices, self._coming), MAX_SHARERS))
+                self._count_on(_abreast(vertices, self._coming))
             case events.JobArrived(spec):
                 return self._add(spec)
             case events.TookOver(heirs):
@@ -188,13 +193,13 @@ class Sizer:
         refitted = events.Refitted()
         for job in filter(None, map(self._jobs.get, keys)):
             spec = job.spec
-            if isinstance(fit := self._fit(job.wish), str):
+            if isinstance(fit := self._fit(job.wish._replace(crowd=self._crowds[spec.kind.rule])), str):
                 refitted.unfit[spec.key] = fit
             elif (kind := fit.of(spec.kind)) is not spec.kind:
                 job.spec = structs.replace(spec, kind=kind, tight_shape=fit.tight_shape)
                 refitted.jobs[spec.key] = kind, fit.tight_shape
         for number in numbers:
-            fit = self._fit(self._foreseen[number])
+            fit = self._fit(self._foreseen[number]._replace(crowd=self._crowds[self._coming[number].rule]))
             if not isinstance(fit, str) and (kind := fit.of(self._coming[number])) is not self._coming[number]:
                 refitted.coming[number] = self._coming[number] = kind
         return refitted
@@ -213,7 +218,7 @@ class Sizer:
             return self._fitted(replace(request, fraction=None))
         if request.fraction:
             return self._fitted(request)
-        most = min(self._crowd, site.terms.max_jobs, MPS_CLIENTS if site.settings.mps else MAX_SHARERS)
+        most = min(wish.crowd, site.terms.max_jobs, MPS_CLIENTS if site.settings.mps else MAX_SHARERS)
         sharing = replace(request, most_sharers=int(most))
         if known := self._earlier.appetites.get(wish.rule or ""):
             sharing = known.as_request(sharing)
@@ -233,9 +238,12 @@ def _wish(request: Request, fingerprint: Fingerprint | None) -> Wish:
     return Wish(request, fingerprint.rule if fingerprint and request.is_auto else None)
 
 
-def _abreast(vertices: Iterable[events.Foreseen], sharers: Container[int]) -> int:
-    """The most sharers that have equally many before them, and so do not wait for each other."""
+def _abreast(vertices: Iterable[events.Foreseen], sharers: Mapping[int, Kind]) -> Counter[str]:
+    """For each rule, the most sharers that have as many before them as one of its jobs, and so do not wait for it."""
     depths: dict[int, int] = {}
     for vertex in vertices if sharers else ():
         depths[vertex.number] = max((depths.get(n, 0) for n in vertex.needs), default=0) + (vertex.number in sharers)
-    return max(Counter(depth for number, depth in depths.items() if number in sharers).values(), default=1)
+    levels, most = Counter(depths[number] for number in sharers), Counter[str]()
+    for number, kind in sharers.items():
+        most[kind.rule] = max(most[kind.rule], levels[depths[number]])
+    return most

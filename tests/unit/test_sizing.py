@@ -45,10 +45,10 @@ class Sized(Scripted):
         self.earlier = earlier or EarlierRuns()
         self.sizer = Sizer(self.site, self.earlier, lambda text, _: self.said.append(text))
 
-    def spec(self, **resources):
+    def spec(self, rule="rule", **resources):
         request, key = parse(**{"runtime": 60, "mem_mb": 2000} | resources), f"{len(self.specs)}.1"
-        kind = kind_of("rule", self.site.fit(request), request.runtime)
-        self.specs[key] = JobSpec(key, kind, request, fingerprint=Fingerprint("rule", key))
+        kind = kind_of(rule, self.site.fit(request), request.runtime)
+        self.specs[key] = JobSpec(key, kind, request, fingerprint=Fingerprint(rule, key))
         return self.specs[key]
 
     def ask(self, count=1, **resources):
@@ -195,6 +195,24 @@ def test_a_card_that_is_larger_than_its_name_promised_is_used_by_the_jobs_that_w
 def test_a_machine_whose_cards_differ_says_how_to_use_the_large_ones():
     site = Sized([Partition("p", (nodes("a", ""),))]).ask(gpus="40GB").grant("a", 24 * GIB, gpus_differ=True)
     assert len(site.done(actions.Reject)) == 1 and "--gpu-devices" in site.said[0]
+
+
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_a_lone_job_books_no_seats_for_the_sharers_that_end_before_it(is_foreseen):
+    site = Sized([Partition("p", (nodes("a", "h100"),))])
+    trainings, last = [site.spec(gpus="2GB") for _ in range(8)], site.spec("evaluate", gpus="2GB")
+    if is_foreseen:
+        for number, spec in enumerate([*trainings, last]):
+            site.sizer.foresee(number, spec.request, None)
+        dag = [events.Foreseen(number, spec.kind) for number, spec in enumerate(trainings)]
+        site.tell(events.DagChanged((*dag, events.Foreseen(8, last.kind, tuple(range(8)))), {}))
+    seats = []
+    for specs in (trainings, [last]):
+        site.sizer.adapt([events.JobArrived(spec) for spec in specs], {})
+        seats.append(site.sizer.start(specs[0], True, ())[0].kind.shape.seats)
+        for spec in specs:
+            site.sizer.forget(spec.key)
+    assert seats == [8, 1]
 
 
 def test_adopted_sharers_keep_their_cpus_and_memory():
