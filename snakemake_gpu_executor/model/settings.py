@@ -59,7 +59,7 @@ class Settings:
     fresh_steps: bool = switch("Give each job a step and an interpreter of its own.")
     setup: str | None = option(str, "COMMAND", "Shell commands to run at the start of each allocation.")
 
-    max_reruns: int = option(int, "N", "How often a job is run again after losing its allocation.", 3)
+    max_reruns: int = option(int, "N", "How often a job is run again after a lost allocation or a crowded GPU.", 3)
     overrun_grace: float = option(float, "SECONDS", "How far a job may overrun its runtime.", 30)
     orphan_timeout: float = option(float, "SECONDS", "How long an idle agent outlives a silent run.", 60)
     agent_timeout: float = option(float, "SECONDS", "How long an agent may be silent.", 300)
