@@ -44,7 +44,7 @@ def main(folder: AllocationFolder, clock: Clock) -> None:
 def _with_gpu_memory(grant: Grant, tokens: dict[str, list[str]] | None) -> Grant:
     """Of the first node, which is where the agent runs."""
     here, *others = grant.nodes
-    with nvml.looking_at(tokens[here.name] if tokens else devices.visible(os.environ) or []) as gpus:
+    with nvml.looking_at(devices.held(os.environ, tokens[here.name] if tokens else None)) as gpus:
         sizes = [gpu.total_mb for gpu in gpus] or [0]
     here = replace(here, gpu_mb=min(sizes) or None, gpus_differ=max(sizes) - min(sizes) > RESERVED_MB)
     return replace(grant, nodes=(here, *others))

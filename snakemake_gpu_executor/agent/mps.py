@@ -128,7 +128,7 @@ class Client:
         devices.narrow(environ, [token])
         devices.export(environ, folders(self._daemon.folder))
         if limit_mb:
-            devices.export(environ, {LIMIT: environ.get(LIMIT, f"{token}={limit_mb}M")})
+            devices.export_defaults(environ, {LIMIT: f"{token}={limit_mb}M"})
 
     def check(self, on_gpu: Collection[int], rule: str) -> None:
         """A process that cannot reach the daemon runs without it, and says nothing."""

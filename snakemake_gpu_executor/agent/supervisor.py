@@ -19,7 +19,7 @@ from snakemake_gpu_executor.agent.process_tree import FENCE_POLL, ProcessTree
 from snakemake_gpu_executor.agent.scratch import Scratch
 from snakemake_gpu_executor.agent.usage import Usage
 from snakemake_gpu_executor.model.job import Device
-from snakemake_gpu_executor.protocol import mailbox, visibility
+from snakemake_gpu_executor.protocol import logs, mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import (
     Exec,
@@ -51,7 +51,7 @@ class Supervisor:
         self._job, self._worker, self._host, self._folder = job, worker, host, folder
         self._layout = job.layout
         part = self._layout.parts[0]
-        self._tokens = list((devices.visible(os.environ) or []) if part.devices is None else part.devices)
+        self._tokens = devices.held(os.environ, part.devices)
         if job.layout.launched and part.devices is None:
             self._tokens = []  # the tasks' step will hold them
         self._tree = ProcessTree(folder.fence, host.launchers)
@@ -142,9 +142,7 @@ class Supervisor:
 
 def _tail(log: str) -> str:
     try:
-        with open(log, "rb") as file:
-            file.seek(max(0, os.path.getsize(log) - LOG_TAIL))
-            return file.read().decode(errors="replace")
+        return logs.tail(log, LOG_TAIL)
     except OSError:
         return ""
 

@@ -39,7 +39,7 @@ def main() -> None:
     host, layout = host_for(AgentConfig.read(folder.config)), share.layout
     rank = host.rank(layout)
     part, local_rank = layout.ranks()[rank]
-    tokens = on_node = list((devices.visible(os.environ) or []) if part.devices is None else part.devices)[: part.gpus]
+    tokens = on_node = devices.held(os.environ, part.devices)[: part.gpus]
     if count := layout.gpus_per_task:
         tokens = tokens[local_rank * count : (local_rank + 1) * count]
     report = tasks.report(launch.name, rank)

@@ -70,7 +70,7 @@ class Worker:
         if not order.layout.fraction:
             self._mps.stop()
         elif self._host.config.mps:
-            daemon = self._mps.daemon_for(order.layout.parts[0].devices or devices.visible(os.environ) or [])
+            daemon = self._mps.daemon_for(devices.held(os.environ, order.layout.parts[0].devices))
         ours, theirs = (end.detach() for end in socket.socketpair())
         if (pid := os.fork()) == 0:
             os.setsid()

@@ -119,6 +119,12 @@ class NodeSet:
         return spec.nodes * max(spec.size.gpus, self.whole_node_gpus)
 
 
+def seats_in(step: Size, cpus: int, mem_mb: int, most: int) -> int:
+    """CPUs or memory may leave a GPU fewer seats than the jobs' parts of it would."""
+    room = [have // need for have, need in ((step.cpus, cpus), (step.mem_mb, mem_mb)) if need]
+    return max(1, min([most, *room]))
+
+
 def round_up(amount: float, steps_per_doubling: int) -> int:
     """Round up to one of a few values for each power of two, wasting under 1/steps."""
     whole = max(math.ceil(amount), 1)

@@ -90,7 +90,9 @@ def _choice(request: Request, partition: Partition, terms: Terms, exact_memory: 
     if request.gpus and not terms.embedded:
         options = eligibility.without_slices(request.options, eligibility.eligible(request, partition))
         request = replace(request, options=options)
-    request, card_mb = sizing.on_cards(request, eligibility.eligible(request, partition), partition.name, cards)
+    card_mb = None
+    if request.gpu_mb:
+        request, card_mb = sizing.on_cards(request, eligibility.eligible(request, partition), partition.name, cards)
     kinds = eligibility.eligible(request, partition)
     most_memory = max(kind.mem_mb for kind in kinds)
     if 0 < most_memory < (request.mem_mb or 0):

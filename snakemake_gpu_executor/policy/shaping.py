@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from snakemake_gpu_executor.model.request import Request
-from snakemake_gpu_executor.model.shapes import Shape, round_up
+from snakemake_gpu_executor.model.shapes import Shape, round_up, seats_in
 from snakemake_gpu_executor.model.site import UNLIMITED, NodeKind, Partition, Size
 from snakemake_gpu_executor.model.terms import Terms
 
@@ -81,8 +81,7 @@ def _shape(
         alone = _memory(request, 1, cpus, ceiling, kind, partition, exact_memory)
         memory[0] = max(memory[0], min(alone, LEAST_FOR_CUDA_MB))
     if request.fraction:
-        room = [have // need for have, need in ((step.cpus, counted), (step.mem_mb, memory[0])) if need]
-        seats = max(1, min([seats, *room]))
+        seats = seats_in(step, counted, memory[0], seats)
     return Shape(
         parts=tuple(Size(g, t * counted * seats, m * seats) for g, t, m in zip(gpus, tasks, memory, strict=True)),
         tasks=tuple(tasks),

@@ -23,11 +23,10 @@ class NoCard(GpuError):
     def __init__(self, wanted_mb: int, largest_mb: float, model: str, cards: Cards) -> None:
         self.largest_mb = largest_mb
         source = "by --gpu-device-memory" if cards.given else f"({model})" if model else ""
-        fix = "Ask for less" + ", name other nodes, or if that figure is wrong, set --gpu-device-memory" * (
-            not cards.given
-        )
+        others = "" if cards.given else ", name other nodes, or if that figure is wrong, set --gpu-device-memory"
         largest = f"the largest GPU to be had has {format_gpu_memory(largest_mb)} {source}".strip()
-        super().__init__(f"gpus asks for {format_gpu_memory(wanted_mb)} of GPU memory, but {largest}. {fix}.")
+        wanted = format_gpu_memory(wanted_mb)
+        super().__init__(f"gpus asks for {wanted} of GPU memory, but {largest}. Ask for less{others}.")
 
 
 def cards_of(kinds: Sequence[NodeKind], options: SubmitOptions, partition: str | None, cards: Cards) -> Offered:
@@ -39,12 +38,9 @@ def cards_of(kinds: Sequence[NodeKind], options: SubmitOptions, partition: str |
     }
 
 
-def on_cards(
-    request: Request, kinds: Sequence[NodeKind], partition: str | None, cards: Cards
-) -> tuple[Request, int | None]:
+def on_cards(request: Request, kinds: Sequence[NodeKind], partition: str | None, cards: Cards) -> tuple[Request, int]:
     """The request with its nodes and its part, and the usable memory of which that is a part."""
-    if not request.gpu_mb:
-        return request, None
+    assert request.gpu_mb
     offered = cards_of(kinds, request.options, partition, cards)
     if not request.is_auto:  # which runs wherever a whole GPU would
         request, offered = _large_enough(request, request.gpu_mb, offered, cards)

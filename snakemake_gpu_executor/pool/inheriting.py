@@ -7,7 +7,7 @@ from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job, Kind, kind_of
 from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.ledger import Ledger, Share
-from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.model.shapes import NodeSet, Shape, seats_in
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.pool.actions import Cancel
@@ -79,10 +79,8 @@ def _seat(job: Job, adopted: Adopted, allocation: Allocation, shares: dict[int, 
 
 
 def _part_of(step: Shape, mem_mb: int, terms: Terms) -> Shape:
-    """CPUs or memory may leave a GPU fewer seats than the job's part of it would."""
     size, cpus = step.parts[0], step.cpus_per_task - terms.gpu_jobs_first_cpu_free
-    room = [have // need for have, need in ((size.cpus, cpus), (size.mem_mb, mem_mb)) if need]
-    seats = max(1, min([step.seats, *room]))
+    seats = seats_in(size, cpus, mem_mb, step.seats)
     return replace(step, parts=(Size(1, cpus * seats, mem_mb * seats).at_most(size),), seats=seats)
 
 

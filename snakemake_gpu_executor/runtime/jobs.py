@@ -12,7 +12,7 @@ from snakemake_gpu_executor.model.job import CANCELLED, JobSpec, Outcome, Result
 from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import plural, printable
 from snakemake_gpu_executor.pool import actions
-from snakemake_gpu_executor.protocol import mailbox, visibility
+from snakemake_gpu_executor.protocol import logs, mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.protocol.messages import Command, Kill, Memory, RunJob
 from snakemake_gpu_executor.runtime.connection import AgentConnection
@@ -189,9 +189,7 @@ class Jobs:
 
 
 def last_lines(path: Path) -> list[str]:
-    with path.open("rb") as file:
-        file.seek(max(0, file.seek(0, 2) - TAIL_BYTES))
-        return file.read().decode(errors="replace").splitlines()[-TAIL_LINES:]
+    return logs.tail(path, TAIL_BYTES).splitlines()[-TAIL_LINES:]
 
 
 def _tail(path: Path, whose: str = "Its log") -> str:

@@ -38,6 +38,11 @@ def visible(environ: Mapping[str, str]) -> list[str] | None:
     return split(next(filter(None, given), "")) if given else None
 
 
+def held(environ: Mapping[str, str], assigned: Sequence[str] | None) -> list[str]:
+    """The GPUs that the agent has `assigned`, or with None, those that the scheduler has."""
+    return (visible(environ) or []) if assigned is None else list(assigned)
+
+
 def translate(tokens: Sequence[str], seen: Sequence[str], real: Sequence[str]) -> list[str]:
     """The node's own ids for the tokens, given all the GPUs of this process under both names."""
     ids = dict(zip(seen, real, strict=True)) if len(seen) == len(real) else {}
@@ -68,6 +73,11 @@ def export(environ: MutableMapping[str, str], values: Mapping[str, str]) -> None
         environ[name] = environ[f"APPTAINERENV_{name}"] = environ[f"SINGULARITYENV_{name}"] = value
 
 
+def export_defaults(environ: MutableMapping[str, str], defaults: Mapping[str, str]) -> None:
+    """Where the user has set one, that value is exported."""
+    export(environ, {name: environ.get(name, value) for name, value in defaults.items()})
+
+
 def share_memory(environ: MutableMapping[str, str], fraction: float, usable: float) -> None:
     """Ask the frameworks to keep to the `usable` part of a GPU's memory, unless the user has spoken."""
     defaults = {
@@ -77,7 +87,7 @@ def share_memory(environ: MutableMapping[str, str], fraction: float, usable: flo
     }
     if "XLA_CLIENT_MEM_FRACTION" in environ:  # JAX refuses to have both
         del defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"]
-    export(environ, {name: environ.get(name, value) for name, value in defaults.items()})
+    export_defaults(environ, defaults)
     export(environ, {"SNAKEMAKE_GPU_FRACTION": f"{fraction:.6g}"})
 
 
@@ -92,8 +102,7 @@ def limit_torch(environ: MutableMapping[str, str], usable: float) -> bool:
 
 def allocate_on_demand(environ: MutableMapping[str, str]) -> None:
     """JAX and TensorFlow would take most of the GPU at their start, which hides what they need."""
-    defaults = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-    export(environ, {name: environ.get(name, value) for name, value in defaults.items()})
+    export_defaults(environ, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"})
 
 
 def detect() -> dict[str, str]:
