@@ -7,15 +7,17 @@ from pathlib import Path
 if sys.orig_argv[1:3] == ["-m", "snakemake_gpu_executor.agent"]:
     from snakemake_gpu_executor.agent import clock
 
-    class Ahead(clock.Clock):
-        gained = 0
+    def ahead():
+        return int(Path(__file__).with_name("ahead").read_text())
 
+    class Ahead(clock.Clock):
         def __init__(self):
+            self.gained = ahead()  # what has passed before an agent starts is none of its time
             super().__init__(lambda: time.monotonic() + self.gained)
 
         def awake(self):
             # A second at each reading, since it takes a leap for having been suspended.
-            self.gained = min(self.gained + 1, int(Path(__file__).with_name("ahead").read_text()))
+            self.gained = min(self.gained + 1, ahead())
             return super().awake()
 
     clock.Clock = Ahead
