@@ -53,8 +53,7 @@ class QueueState:
     refusals: Refusals | None = None
     not_before: float = -math.inf  # for its next submission
     failed_starts: float = 0
-    failing_since: float = 0.0
-    failed_at: float = -math.inf
+    next_trial_from: float = -math.inf
     last_failure: Allocation | None = None
 
     def __post_init__(self) -> None:
@@ -70,7 +69,7 @@ class QueueState:
         # The user's other jobs may have filled the limit, so it is trusted for as long again as it has been seen.
         if now > self.limited_at + min(max(self.limited_at - self.limited_since, FIRST_TRUST), INFERENCES_LAST):
             self.most_jobs = self.most_width = math.inf
-        if self.is_broken and now > self.failed_at + INFERENCES_LAST:
+        if self.is_broken and now > self.next_trial_from + INFERENCES_LAST:
             self.failed_starts = MAX_FAILED_STARTS - 1
 
     def spend(self, amounts: Amounts, seconds: float) -> None:
@@ -84,12 +83,12 @@ class QueueState:
     def note_failed_start(self, allocation: Allocation, was_taken_away: bool, now: float) -> None:
         """Only one that was still to start after the last failure is a new trial. The others fell with that one."""
         self.last_failure = allocation
-        if allocation.queued_at >= self.failed_at:
-            self.failing_since, self.failed_at = self.failing_since if self.failed_starts else now, now
+        if allocation.queued_at >= self.next_trial_from:
+            self.next_trial_from = now
             # Cancelling is usually an accident, but a site that always does it must not cause a loop.
             self.failed_starts += 0.25 if was_taken_away else 1
-            if self.failed_starts >= MAX_FAILED_STARTS - 1 and now < self.failing_since + FAILURES_LAST:
-                self.failed_starts, self.not_before = MAX_FAILED_STARTS - 1, self.failing_since + FAILURES_LAST
+            if MAX_FAILED_STARTS - 1 <= self.failed_starts < MAX_FAILED_STARTS:  # the next trial may be the last
+                self.next_trial_from = self.not_before = now + FAILURES_LAST
 
     def waited(self, allocation: Allocation, now: float) -> float:
         """As a request for one job would have."""

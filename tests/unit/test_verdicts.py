@@ -152,6 +152,24 @@ def test_allocations_that_fail_one_after_the_other_in_a_short_outage_fail_no_job
     assert not site.done(Reject)
 
 
+@pytest.mark.parametrize(("state", "count"), [("CANCELLED", 1), ("CANCELLED", 7), ("FAILED", 1)])
+def test_a_short_outage_fails_no_job_after_allocations_were_lost_long_before(site, state, count):
+    site.add_jobs(1)
+    for _ in range(count):
+        (number,) = site.pending()
+        site.statuses[number] = Status(str(number), Phase.ENDED, state, taken_away=state == "CANCELLED")
+        site.wait(100)
+    site.end(*site.pending())
+    while len(site.done(Gone)) == count:
+        site.wait(0.5)
+    over_at = site.now + 20
+    while site.now < over_at:
+        site.end(*site.pending())
+        site.wait(0.5)
+    assert len(site.wait(60).pending()) == 1
+    assert not site.done(Reject)
+
+
 def test_failures_in_a_row_are_final_once_they_have_lasted_and_an_hour_later_are_tried_again(site):
     site.add_jobs(1)
     while not site.done(Reject):
