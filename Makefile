@@ -4,11 +4,11 @@ export PATH := $(VENV)/bin:$(PATH):/usr/sbin
 SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server
 # The tests start hundreds of interpreters, which must not each compile their imports anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
-IN_CI := -m 'not (variant or software or frameworks)'
+USUAL := -m 'not (software or frameworks)'
 SNAKEMAKES ?= 8.20.0 8.30.0 9.0.0 9.11.9 9.16.3
 OLDEST := .venv-snakemake-$(firstword $(SNAKEMAKES))
 
-.PHONY: demo test lint benchmark simulate soak test-variants test-oldest test-snakemake-versions test-slurm-versions test-software test-frameworks slurm fuse oldest
+.PHONY: demo test lint benchmark simulate soak test-quick test-oldest test-snakemake-versions test-slurm-versions test-software test-frameworks slurm fuse oldest
 
 demo: $(VENV)/.example
 	cd example_workflow && rm -rf results && \
@@ -25,10 +25,10 @@ demo: $(VENV)/.example
 	cd example_workflow && snakemake-gpu status && snakemake-gpu report
 
 test: $(VENV)/.dev slurm fuse
-	$(PYTEST) $(IN_CI) $(ARGS)
+	$(PYTEST) $(USUAL) $(ARGS)
 
-test-variants: $(VENV)/.dev slurm
-	$(PYTEST) -m variant $(ARGS)
+test-quick: $(VENV)/.dev
+	$(PYTEST) -m 'not (slurm or lsf or long_wait or software or frameworks)' $(ARGS)
 
 # The newest Snakemake is the one that `make test` gets.
 test-oldest: oldest slurm
@@ -38,7 +38,7 @@ oldest: $(OLDEST)/.installed
 
 test-snakemake-versions: $(SNAKEMAKES:%=.venv-snakemake-%/.installed) slurm fuse
 	for version in $(SNAKEMAKES); do \
-		PATH="$(CURDIR)/.venv-snakemake-$$version/bin:$$PATH" $(PYTEST) $(IN_CI) $(ARGS) || failed="$$failed $$version"; \
+		PATH="$(CURDIR)/.venv-snakemake-$$version/bin:$$PATH" $(PYTEST) $(USUAL) $(ARGS) || failed="$$failed $$version"; \
 	done; test -z "$$failed" || { echo "Failed on Snakemake$$failed"; exit 1; }
 
 lint: $(VENV)/.dev

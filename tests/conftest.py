@@ -1,6 +1,6 @@
 import contextlib
 import os
-import re
+import signal
 
 import pytest
 
@@ -13,6 +13,10 @@ from tests.lsf_stand_in import StandIn
 # Snakemake imports NumPy, whose idle threads would spin for a quarter of each start.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+# Under `nohup` every process that a test starts would ignore hang-ups. A handler, unlike that, is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
+
 NO_SLURM = "SLURM IS NOT INSTALLED (apt-get install slurmctld slurmd slurm-client munge slurmdbd mariadb-server)"
 
 
@@ -20,22 +24,10 @@ def pytest_addoption(parser):
     parser.addoption("--real-lsf", action="store_true", help="run the LSF tests against the LSF on the PATH")
 
 
-def _is_further_case(item, first_cases):
-    """Each case of an end-to-end test costs seconds, so CI takes the first, or those that `in_ci` names."""
-    if item.path.parent.name != "end_to_end" or not hasattr(item, "callspec"):
-        return False
-    if chosen := item.get_closest_marker("in_ci"):
-        return not re.fullmatch(chosen.args[0], item.callspec.id)
-    return first_cases.setdefault((item.path, item.originalname), item) is not item
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("long_wait"))
-    first_cases = {}
     for item in items:
-        if _is_further_case(item, first_cases):
-            item.add_marker("variant")
         if (needed := item.get_closest_marker("since_snakemake")) and needed.args > SNAKEMAKE:
             item.add_marker(pytest.mark.skip(f"Snakemake itself can do this only since {needed.args}"))
         for name in {"slurm", "lsf"} & set(item.fixturenames):

@@ -49,7 +49,6 @@ def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
 
 
 @pytest.mark.since_snakemake(8, 29)
-@pytest.mark.variant
 def test_a_sharer_that_the_kernel_kills_within_its_memory_is_run_again(confined, cleanup):
     """Files in /dev/shm belong to no process, so their writer is not seen to exceed anything."""
     cleanup.callback((file := Path(f"/dev/shm/{uuid.uuid4()}")).unlink, missing_ok=True)
@@ -61,7 +60,6 @@ def test_a_sharer_that_the_kernel_kills_within_its_memory_is_run_again(confined,
     assert project.outputs() == ["good-0", "writer-0"]
 
 
-@pytest.mark.variant
 def test_a_job_of_many_small_processes_fails_for_memory_and_the_next_is_not_blamed(confined):
     small = "for i in $(seq 20); do hog 30 sleep 5 & done; wait"
     output = (
@@ -80,7 +78,6 @@ def test_a_job_of_many_small_processes_fails_for_memory_and_the_next_is_not_blam
     }
 
 
-@pytest.mark.variant
 def test_the_command_of_a_job_with_tasks_reaches_neither_the_gpus_nor_the_memory_of_its_neighbour(confined):
     project = confined()
     look = f"meet=2 devices={project.site.sandbox.folder}"
@@ -108,7 +105,6 @@ def test_what_a_job_leaves_in_shared_memory_does_not_kill_the_next(confined, cle
     assert file.exists()
 
 
-@pytest.mark.variant
 def test_a_site_without_limits_lets_sharers_exceed_their_memory_as_it_does_plain_jobs(anywhere):
     anywhere.rules(large=(1, 'gpus="1/4", mem_mb=10', f"{sys.executable} {ROOT}/tests/hog.py 400 sleep 1.5")).run()
     assert anywhere.outputs() == ["large-0"]

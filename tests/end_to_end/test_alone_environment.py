@@ -77,7 +77,6 @@ def test_lsf_slots_are_the_jobs_and_not_the_allocations(lsf):
 
 
 @pytest.mark.parametrize("confine", [False, True], ids=["open", "confined"])
-@pytest.mark.in_ci("confined")
 def test_srun_in_a_rule_with_one_task_runs_in_its_share(slurm, confine):
     project = slurm(confine=confine)
     where = f"meet=5 devices={project.site.sandbox.folder}" if confine else "meet=5"
@@ -136,7 +135,6 @@ def test_a_script_with_several_tasks_starts_them_or_is_refused_beforehand(anywhe
     assert [(task.name, len(task.gpus)) for task in anywhere.seen()] == [("task", 2)] * 2
 
 
-@pytest.mark.in_ci("slurm|lsf")
 def test_the_variables_that_frameworks_read(anywhere):
     """`make test-frameworks` shows that the frameworks do read them so."""
     anywhere.environment["MASTER_PORT"] = "29500"

@@ -10,8 +10,6 @@ from tests.harness import ONE_NODE, SNAKEMAKE, allocations, most_at_once, overla
 ID = {"slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID", "local": "SLURM_JOB_ID"}
 
 
-@pytest.mark.in_ci(".*")
-@pytest.mark.variant
 def test_folders_named_after_the_schedulers_id_are_each_jobs_own(anywhere):
     variable = ID[anywhere.site.name]
     keep = "echo {wildcards.i} > FOLDER/data; probe RULE meet=6; cat FOLDER/data > {output}"
@@ -78,7 +76,6 @@ def test_a_scratch_folder_that_the_site_makes_for_the_allocation_is_divided(on_c
 
 
 @pytest.mark.since_snakemake(9, 6)
-@pytest.mark.variant
 def test_a_tmpdir_that_the_precommand_names_after_the_id_is_divided(lsf):
     project, precommand = lsf(), "export TMPDIR=$PWD/scratch/$LSB_JOBID; mkdir -p $TMPDIR"
     project.rules(use=(2, "gpus=1", "probe meet=2")).run("--precommand", precommand, *ONE_NODE)

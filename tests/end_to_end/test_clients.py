@@ -49,7 +49,6 @@ def client(request, monkeypatch):
     return Client(request.getfixturevalue(site)(), kind, monkeypatch)
 
 
-@pytest.mark.in_ci(".*")
 def test_an_allocation_is_granted_as_described(client):
     job = client.submit("first")
     client.wait_for_phase(job, Phase.RUNNING)
@@ -66,7 +65,6 @@ def test_an_allocation_is_granted_as_described(client):
     assert not client.wait_for_phase(job, Phase.ENDED).taken_away
 
 
-@pytest.mark.in_ci(".*")
 def test_status_and_cancel_work_by_id_and_by_name(client):
     running, pending, unknown = client.submit("running"), client.submit("pending"), JobRef("unknown", "9999")
     client.wait_for_phase(running, Phase.RUNNING)
@@ -85,7 +83,6 @@ def test_status_and_cancel_work_by_id_and_by_name(client):
     assert client.wait_for_phase(running, Phase.ENDED).taken_away
 
 
-@pytest.mark.in_ci(".*")
 def test_refusals_are_told_apart(client):
     with pytest.raises(SubmitError) as wrong:
         client.submit("lost", replace(SPEC, options=SubmitOptions(partition="nope")))
@@ -94,7 +91,6 @@ def test_refusals_are_told_apart(client):
     assert (wrong.value.refusal.trouble, large.value.refusal.trouble) == (Trouble.WRONG_OPTIONS, Trouble.TOO_LARGE)
 
 
-@pytest.mark.in_ci(".*")
 def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):
     job = client.submit("first")
     if client.site.name == "slurm":

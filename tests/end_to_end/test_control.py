@@ -33,7 +33,6 @@ def test_cancel_stops_one_job_whether_it_runs_or_waits_and_all_others_go_on(anyw
     assert not project.site.live()
 
 
-@pytest.mark.variant
 def test_a_real_failure_after_a_cancel_still_stops_the_run(local):
     local.rules(work=(3, "gpus=4", "probe until=go exit=1"))
     run = local.start()

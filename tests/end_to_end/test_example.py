@@ -23,12 +23,10 @@ def test_on_slurm(slurm):
     run_example(slurm())
 
 
-@pytest.mark.variant
 def test_on_this_machine(local):
     run_example(local, *local.site.flags)
 
 
 @pytest.mark.parametrize("client", ["cli", "api"])
-@pytest.mark.variant
 def test_on_lsf(lsf, client):
     run_example(lsf(portable=True), "--gpu-client", client)

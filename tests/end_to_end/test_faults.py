@@ -30,7 +30,6 @@ def real(program):
 # Allocations that are taken away
 
 
-@pytest.mark.in_ci(".*")
 def test_a_cancelled_allocations_jobs_run_again_from_clean_outputs(on_cluster):
     run = on_cluster.rules(work=(2, "gpus=1", DIRTY)).start(*ONE_GPU)
     (old,) = on_cluster.wait_for_probes(1)
@@ -42,7 +41,6 @@ def test_a_cancelled_allocations_jobs_run_again_from_clean_outputs(on_cluster):
     assert not list(on_cluster.tmp.glob("smk-*"))
 
 
-@pytest.mark.variant
 def test_reruns_are_bounded_and_a_rule_can_lower_the_bound(slurm):
     project = slurm().rules(work=(1, "gpus=1, gpu_reruns=1", DIRTY))
     run = project.start()
@@ -65,7 +63,6 @@ def test_a_job_on_a_dead_node_is_fenced_before_it_runs_again(slurm):
 
 
 @pytest.mark.parametrize("node", ["n1", "n2"])
-@pytest.mark.variant
 def test_a_multi_node_job_runs_again_when_either_node_dies(slurm, node):
     project = slurm(nodes=[Node()] * 3).rules(work=(1, "nodes=2, gpus=2", "snakemake-gpu launch probe until=go"))
     run = project.start()
@@ -104,7 +101,6 @@ def test_preemption_gives_a_training_its_grace_time_and_it_resumes(slurm, tasks)
     assert [path.read_text() for path in project.path.glob("resumed*")] == ["SIGTERM"] * tasks
 
 
-@pytest.mark.variant
 def test_a_warning_that_is_due_before_the_program_is_ready_still_arrives(local):
     shutil.copy(ROOT / "tests/resumable_training.py", local.path)
     local.rules(train=(1, 'gpus=1, runtime=2, gpu_signal="USR1@2"', "python3 resumable_training.py"))
@@ -113,7 +109,6 @@ def test_a_warning_that_is_due_before_the_program_is_ready_still_arrives(local):
 
 
 @pytest.mark.long_wait
-@pytest.mark.variant
 def test_a_warning_reaches_every_task_and_a_training_resumes_after_its_allocation(slurm):
     project = slurm()
     shutil.copy(ROOT / "tests/resumable_training.py", project.path)
@@ -126,7 +121,6 @@ def test_a_warning_reaches_every_task_and_a_training_resumes_after_its_allocatio
     assert len(project.site.jobs()) == 2
 
 
-@pytest.mark.variant
 def test_a_job_without_runtime_outlives_its_allocation_and_reruns_in_a_fresh_one(lsf):
     project = lsf().rules(work=(1, "gpus=1", DIRTY))
     run = project.start()
@@ -209,7 +203,6 @@ def test_broken_hardware_does_not_eat_the_queue(slurm, broken, what, most):
 # Schedulers that fail or refuse
 
 
-@pytest.mark.variant
 def test_a_step_that_never_starts_is_given_up_and_tried_again(slurm):
     project = slurm().rules(work=(1, "gpus=1", "probe"))
     project.add_program("srun", f'mkdir {project.path}/hung && exec sleep 1000; exec {real("srun")} "$@"')
@@ -282,7 +275,6 @@ def test_a_permanent_refusal_fails_only_the_jobs_it_concerns(slurm):
 # Stopping
 
 
-@pytest.mark.in_ci(".*")
 def test_ctrl_c_cancels_running_and_pending_allocations(on_cluster):
     on_cluster.rules(
         work=(2, "gpus=4", "trap '' TERM; probe until=never"), queued=(1, "gpus=1, gpu_pack=0", "probe until=never")
@@ -330,7 +322,6 @@ def test_stopping_finishes_running_jobs_and_leaves_waiting_ones_untouched(on_clu
     assert not on_cluster.site.live()
 
 
-@pytest.mark.in_ci("slurm|local")
 def test_after_kill_9_jobs_finish_agents_leave_and_a_new_run_does_not_race_them(anywhere):
     anywhere.rules(work=(2, "gpus=1", "probe until=go"))
     run = anywhere.start("--gpu-orphan-timeout", "4", *ONE_GPU)

@@ -52,7 +52,6 @@ def forbid_in_steps(project, pattern):
     ],
     ids=["memory by node", "any memory", "gres", "no model", "time", "partition", "three at once"],
 )
-@pytest.mark.in_ci("three at once")
 def test_a_form_is_found_in_a_few_tries_said_once_and_remembered(slurm, conditions, in_steps, said):
     project = slurm(submit_filter=refusing(*conditions)).rules(work=WORK)
     calls = count_sbatch(project)
@@ -77,7 +76,6 @@ def test_the_form_holds_through_pyslurm(slurm, conditions):
     assert all("--test-only" in call or call == "--version" for call in calls())
 
 
-@pytest.mark.variant
 def test_the_form_holds_for_tasks_on_several_nodes_and_for_another_workflow(slurm):
     project = slurm(submit_filter=refusing(BY_NODE, GRES))
     project.rules(
@@ -94,7 +92,6 @@ def test_the_form_holds_for_tasks_on_several_nodes_and_for_another_workflow(slur
     assert len(calls()) == 1
 
 
-@pytest.mark.variant
 def test_where_no_memory_may_be_asked_for_a_job_gets_it_with_cpus(slurm):
     project = slurm(submit_filter=refusing(ANY_MEMORY), confine=True, nodes=[Node()], conf=["DefMemPerCPU=200"])
     fill = "python -c \"b'x' * 500 * 2**20\""
@@ -150,7 +147,6 @@ def test_a_limit_on_memory_is_not_got_round_by_leaving_memory_out(slurm):
     assert ("9000 MB" in output, "This site wants" in output, project.site.jobs()) == (True, False, [])
 
 
-@pytest.mark.variant
 def test_a_filters_own_limits_on_width_and_time_are_found(slurm):
     too_wide = "tonumber(string.match(job.tres_per_node, '(%d+)$')) > 3"
     project = slurm(submit_filter=refusing(too_wide, "job.time_limit > 5"))
@@ -159,7 +155,6 @@ def test_a_filters_own_limits_on_width_and_time_are_found(slurm):
     assert len(allocations(project.seen())) <= 8
 
 
-@pytest.mark.variant
 def test_a_missing_account_in_the_guise_of_a_full_queue_is_named_and_doctor_finds_it(slurm):
     refusal = refusing("job.account == nil", words="AssocMaxSubmitJobLimit")
     project = slurm(submit_filter=refusal + "\n" + refusing(BY_NODE), qos=["two MaxJobsPerUser=2 MaxWall=60"])

@@ -134,7 +134,6 @@ def test_what_a_job_leaves_open_is_written(local):
     assert not list((local.path / "litter").iterdir())
 
 
-@pytest.mark.variant
 def test_a_full_teardown_saves_what_it_saves_without_us(local):
     """Which is up to the order in which Python destroys things, and differs between releases of Snakemake."""
     blocks = {name: WRITERS[name] for name in ("bz", "text")}
@@ -153,7 +152,6 @@ def test_a_plain_job_needs_no_teardown(local):
 
 
 @pytest.mark.since_snakemake(9, 17)
-@pytest.mark.variant
 def test_a_job_loads_the_database_only_on_demand(local):
     blocks = {
         "plain": "assert 'sqlalchemy' not in sys.modules",

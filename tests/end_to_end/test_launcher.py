@@ -24,7 +24,6 @@ def test_tasks_learn_their_ranks_and_packed_jobs_get_different_ports(anywhere):
     assert_no_gpu_held_twice(anywhere.seen())
 
 
-@pytest.mark.in_ci(".*")
 def test_an_uneven_step_leaves_its_neighbours_gpus_alone(on_cluster):
     on_cluster.rules(
         wide=(1, "tasks=2, gpus=5", "snakemake-gpu launch probe meet=5 && touch wide-ran"),
@@ -101,7 +100,6 @@ def test_confined_devices_are_journalled_under_their_real_ids(slurm):
     [{"nodes": [Node(threads_per_core=2)]}, {"nodes": [Node()], "conf": ["SelectTypeParameters=CR_Core"]}],
     ids=["two threads per core", "memory not tracked"],
 )
-@pytest.mark.variant
 def test_unusual_nodes_pack_fully(slurm, cluster):
     project = slurm(**cluster).rules(
         odd=(2, "gpus=1, cpus_per_task=3, mem_mb=2000", "probe meet=4"),

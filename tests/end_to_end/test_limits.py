@@ -31,7 +31,6 @@ def minutes(project):
     return [60 * int(hours) + int(rest) for hours, rest, _ in used]
 
 
-@pytest.mark.variant
 def test_a_job_without_runtime_gets_the_time_of_its_qos(limited):
     for project, is_read in limited("MaxWall=90"):
         output = project.rules(work=(1, "gpus=1", "probe")).run()
@@ -39,7 +38,6 @@ def test_a_job_without_runtime_gets_the_time_of_its_qos(limited):
         assert ("will not run" in output) != is_read
 
 
-@pytest.mark.variant
 def test_whole_node_jobs_of_hours_run_under_a_shorter_limit_than_the_partitions(limited):
     whole = [Cluster.partitions[0] + " OverSubscribe=EXCLUSIVE"]
     for project, _ in limited(f"MaxWall=4:00:00 {DENY}", partitions=whole):
@@ -47,7 +45,6 @@ def test_whole_node_jobs_of_hours_run_under_a_shorter_limit_than_the_partitions(
         assert len(project.outputs()) == 6
 
 
-@pytest.mark.variant
 def test_short_jobs_reuse_allocations_under_a_short_limit(limited):
     for project, _ in limited(f"MaxWall=5 {DENY}", nodes=[Node()]):
         project.rules(work=(12, SHORT, "probe first=4")).run()
@@ -55,7 +52,6 @@ def test_short_jobs_reuse_allocations_under_a_short_limit(limited):
         assert len(minutes(project)) <= 3
 
 
-@pytest.mark.variant
 def test_requests_fit_a_budget_in_gpu_minutes(limited):
     for project, is_read in limited("GrpTRESMins=gres/gpu=30"):
         at_once = 6 if is_read else 2  # unread, the first request may book more than its part
@@ -71,7 +67,6 @@ def test_requests_fit_a_budget_in_gpu_minutes(limited):
         ("MaxSubmitJobsPerUser=1", 4),
     ],
 )
-@pytest.mark.in_ci("MaxTRESPerUser.*")
 def test_all_the_gpus_that_are_allowed_work(limited, limits, gpus):
     for project, is_read in limited(limits):
         output = project.rules(work=(12, "gpus=1, runtime=10", f"probe first={gpus}")).run()
@@ -80,7 +75,6 @@ def test_all_the_gpus_that_are_allowed_work(limited, limits, gpus):
         assert not (is_read and re.search("will not run|submit limit", output))
 
 
-@pytest.mark.variant
 def test_padding_gives_way_to_a_limit_on_billing(slurm):
     by_memory = [Cluster.partitions[0] + " TRESBillingWeights=Mem=0.01"]
     project = slurm(qos=["tight MaxTRESPerUser=billing=200"], partitions=by_memory)
@@ -88,7 +82,6 @@ def test_padding_gives_way_to_a_limit_on_billing(slurm):
     assert [job["MinMemoryNode"] for job in project.site.jobs()] == ["20680M", "20000M"]
 
 
-@pytest.mark.variant
 def test_an_allocation_that_is_starting_is_kept_when_the_next_meets_the_cap(slurm):
     project = slurm(qos=["tight MaxTRESPerUser=gres/gpu=4"]).rules(work=(16, SHORT, "probe first=4"))
     project.add_program("sacctmgr", "exit 1")
@@ -100,7 +93,6 @@ def test_an_allocation_that_is_starting_is_kept_when_the_next_meets_the_cap(slur
     assert allocations(project.seen()) == {project.site.jobs()[0]["JobId"]}
 
 
-@pytest.mark.variant
 def test_an_idle_allocation_makes_way_for_the_runs_own_cpu_job(slurm):
     project = slurm(qos=["one MaxJobsPerUser=1"]).rules(
         first=(1, SHORT, "probe"),
@@ -111,7 +103,6 @@ def test_an_idle_allocation_makes_way_for_the_runs_own_cpu_job(slurm):
     assert len(project.outputs()) == 3
 
 
-@pytest.mark.variant
 def test_jobs_with_tasks_move_on_when_an_allocation_has_no_steps_left(slurm):
     project = slurm(conf=["MaxStepCount=4"], nodes=[Node(gpus=[("a100", 2)])])
     project.rules(once=(5, "tasks=2, gpus=2, runtime=1, gpu_reruns=0", "snakemake-gpu launch probe")).run()
@@ -142,7 +133,6 @@ def test_limits_of_the_partition_and_the_accounts_count_and_a_job_that_breaks_on
     assert "Using large for rules with no slurm_partition" in output
 
 
-@pytest.mark.variant
 def test_limits_do_not_hold_once_a_filter_has_chosen_another_qos(slurm):
     project = slurm(
         qos=["first MaxSubmitJobsPerUser=1 MaxTRESPerUser=gres/gpu=1", "real"], submit_filter="job.qos = 'real'"

@@ -4,8 +4,6 @@ import json
 import re
 import time
 
-import pytest
-
 from snakemake_gpu_executor.sandbox.config import Node
 from tests.harness import allocations, wait_for
 
@@ -69,7 +67,6 @@ def test_the_agent_keeps_the_deadline_and_the_report_counts_the_wait(on_cluster)
     assert len(allocations(on_cluster.seen())) == 2
 
 
-@pytest.mark.variant
 def test_one_that_is_in_the_way_goes_and_cancel_gives_the_rest_back(slurm):
     project = slurm(nodes=[Node()]).rules(small=(1, "gpus=1", "probe"), large=(1, "gpus=4", "probe"))
     linger(project, "out/small-0")
@@ -79,7 +76,6 @@ def test_one_that_is_in_the_way_goes_and_cancel_gives_the_rest_back(slurm):
     assert not project.site.live()
 
 
-@pytest.mark.variant
 def test_an_interrupt_keeps_nothing(slurm):
     project = slurm().rules(work=(2, "gpus=1, runtime=60", "probe until=go-{wildcards.i}"))
     project.open_gate("go-0")
@@ -90,7 +86,6 @@ def test_an_interrupt_keeps_nothing(slurm):
     wait_for(lambda: not project.site.live(), patience=60)
 
 
-@pytest.mark.variant
 def test_a_run_that_took_an_allocation_over_can_be_resumed(on_cluster):
     on_cluster.rules(work=(2, "gpus=1, runtime=5", "probe until=go-{wildcards.i}")).open_gate("go-0")
     linger(on_cluster, "out/work-0")
@@ -105,7 +100,6 @@ def test_a_run_that_took_an_allocation_over_can_be_resumed(on_cluster):
     assert (len(on_cluster.seen()), len(on_cluster.site.jobs())) == (3, 1)
 
 
-@pytest.mark.variant
 def test_where_nothing_is_submitted_it_says_that_it_has_no_effect(local):
     assert "--gpu-linger has no effect here" in local.rules(work=(1, "gpus=1", "probe")).run(*LINGER)
     assert not local.processes("agent")

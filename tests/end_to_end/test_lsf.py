@@ -36,7 +36,6 @@ def test_a_submission_has_the_documented_form(lsf):
 
 
 @pytest.mark.parametrize("client", ["cli", "api"])
-@pytest.mark.variant
 def test_the_older_rusage_form(lsf, client):
     project = lsf().rules(work=WORK)
     project.run("--gpu-lsf-syntax", "rusage", "--gpu-client", client)
@@ -62,7 +61,6 @@ def test_jobs_that_differ_in_gpu_options_do_not_share(lsf):
     ]
 
 
-@pytest.mark.variant
 def test_a_site_that_does_not_describe_itself_needs_one_setting(lsf):
     project = lsf(describes_itself=False).rules(work=(4, "gpus=1", "probe meet=4"))
     assert "--gpu-gpus-per-node" in project.run(ok=False)
@@ -70,7 +68,6 @@ def test_a_site_that_does_not_describe_itself_needs_one_setting(lsf):
     assert options(project)["-R"] == ["span[hosts=1]"]
 
 
-@pytest.mark.variant
 def test_remote_devices_can_come_from_bjobs(lsf):
     project = lsf(blaunch_sets_devices=False).rules(wide=(1, "tasks=2, gpus=8", "snakemake-gpu launch probe"))
     project.run("--gpu-lsf-remote-devices", "bjobs")
@@ -99,7 +96,6 @@ def test_the_api_refuses_what_it_cannot_express(lsf):
     assert not project.site.jobs()
 
 
-@pytest.mark.variant
 def test_the_api_packs_a_burst(lsf):
     project = lsf().rules(work=(32, "gpus=1, runtime=2", "probe meet=8"))
     project.run("--gpu-client", "api")

@@ -19,7 +19,6 @@ SHORT = "gpus=1, runtime=1"
     ],
     ids=["read", "inferred", "inferred through the API"],
 )
-@pytest.mark.variant
 def test_a_quota_is_filled_and_not_waited_behind(lsf, client, site):
     project = lsf(**site).rules(work=(8, SHORT, "probe first=3"))
     project.run("--gpu-client", client)
@@ -27,7 +26,6 @@ def test_a_quota_is_filled_and_not_waited_behind(lsf, client, site):
     assert all(job["gpus"] <= 3 for job in project.site.jobs()) == site.get("shows_quotas", True)
 
 
-@pytest.mark.variant
 def test_under_a_hidden_quota_on_memory_a_job_that_declares_none_asks_for_none(lsf):
     project = lsf(quotas={"MEM": 4000}, shows_quotas=False).rules(work=(1, SHORT, "probe"))
     project.run()
@@ -72,7 +70,6 @@ def test_the_memory_limit_is_what_the_jobs_declare_together(lsf, client, site):
     assert 16000 <= job["mem"] == int(project.seen()[0].env["TEST_MEMORY_LIMIT"]) < 17000
 
 
-@pytest.mark.variant
 def test_a_release_that_knows_no_scopes_is_found_out_once(lsf):
     project = lsf(knows_scopes=False).rules(work=(1, SHORT, "probe"))
     assert project.run().count("This site wants memory as rusage[mem=N];") == 1
@@ -91,7 +88,6 @@ def test_a_rules_own_limit_is_not_shared_and_suits_a_strict_site(lsf):
     assert {job.env["TEST_MEMORY_LIMIT"] for job in project.seen()} == {"8000"}
 
 
-@pytest.mark.variant
 def test_bsub_does_not_sleep_at_the_limit_on_pending_jobs(lsf):
     project = lsf(hosts=["n1"], most_pending=1).rules(work=(3, "gpus=4, gpu_pack=0", "probe until=go"))
     run = project.start()

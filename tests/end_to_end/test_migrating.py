@@ -1,7 +1,5 @@
 """Workflows and profiles that were written for another executor."""
 
-import pytest
-
 from tests.harness import allocations
 
 FOR_SLURM = """
@@ -58,7 +56,6 @@ def test_a_cluster_generic_profile_for_slurm(slurm):
     assert output.count("Leaving out --job-name, --output") == output.count("needs a shell") == 1
 
 
-@pytest.mark.variant
 def test_a_cluster_generic_profile_for_lsf(lsf):
     resources = 'queue="long", gpu_opts="-gpu num=1:j_exclusive=yes"'
     project = lsf().rules(call=(2, resources, "probe meet=2"), after=(1, "", "probe", "call"))
@@ -102,13 +99,11 @@ def test_a_submit_command_is_filled_in_from_a_whole_group_and_may_ask_for_all_me
     assert [job["MinMemoryNode"] for job in project.site.jobs()] == ["0"]
 
 
-@pytest.mark.variant
 def test_threads_that_snakemake_lowers_are_named(lsf):
     project = lsf().write('rule wide:\n output: touch("o")\n threads: 4\n shell: "probe wide"')
     assert "Rule wide: Snakemake lowers its 4 threads to 2" in project.run("--cores", "2")
 
 
-@pytest.mark.variant
 def test_a_resource_that_the_submit_command_misses_is_named(local):
     local.rules(work=(1, "gpus=1", "probe"))
     output = local.run("--cluster-generic-submit-cmd", "sbatch -p {resources.where}", ok=False)

@@ -71,7 +71,6 @@ def test_a_whole_gpu_job_never_shares_and_rounded_fractions_are_caught(local):
     assert "Snakemake rounds gpus=0.5 to 0" in output
 
 
-@pytest.mark.variant
 def test_fresh_steps_give_each_job_a_step(slurm):
     project = slurm().rules(work=(3, "gpus=1, runtime=2", "probe"))
     project.run("--gpu-fresh-steps", "--gpu-max-gpus", "1")
@@ -117,7 +116,6 @@ def test_a_job_whose_runtime_is_the_partitions_limit_runs_and_its_successor_foll
     assert len(project.site.jobs()) == 1
 
 
-@pytest.mark.variant
 def test_work_starts_on_single_free_gpus_of_a_busy_cluster(slurm):
     project = slurm().rules(work=(8, "gpus=1, runtime=2", "probe meet=2"))
     project.site.others = [project.site.occupy("-w", node, "--gres=gpu:3", "-t", "60") for node in ("n1", "n2")]

@@ -111,7 +111,6 @@ def test_three_allocations_lost_at_once_fail_no_job(slurm):
     assert len(project.outputs()) == 3
 
 
-@pytest.mark.variant
 def test_a_request_made_smaller_after_a_refusal_is_full_again_hours_later(slurm):
     is_wide = "string.match(job.tres_per_node or '', '[2-9]$')"
     refusal = "slurm.log_user('QOSMaxGRESPerJob'); return slurm.ERROR"
@@ -154,7 +153,6 @@ def test_one_failure_to_read_another_cluster_fails_no_job(slurm):
     assert len(project.seen()) == 2
 
 
-@pytest.mark.variant
 def test_a_prolog_that_prints_more_than_a_pipe_holds_blocks_nothing(slurm):
     project = slurm().rules(work=(1, "gpus=1", "probe until=never"))
     project.add_program("srun", f'yes "Welcome to this node" | head -c 1000000; exec {shutil.which("srun")} "$@"')
@@ -202,7 +200,6 @@ def test_a_fuse_mount_that_caches_attributes_delays_no_message(local, cleanup):
 
 
 @pytest.mark.long_wait
-@pytest.mark.variant
 def test_a_file_system_that_shows_writes_late_all_the_same_is_named(local):
     local.rules(work=(1, "gpus=1", "probe")).write(LATE_MAILBOX, "late/sitecustomize.py")
     setup = ("--gpu-setup", f"export PYTHONPATH={local.path}/late:$PYTHONPATH")

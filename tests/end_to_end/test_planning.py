@@ -55,7 +55,6 @@ def test_resource_functions_are_worked_out_for_the_jobs_to_come(local):
     assert {line["shape"]["parts"][0][0] for line in lines if line.get("rule") == "second"} == {2}
 
 
-@pytest.mark.variant
 def test_a_request_for_two_nodes_keeps_its_place(slurm):
     project = slurm().rules(
         wide=(1, "nodes=2, tasks=2, gpus_per_node=4, runtime=10", "probe"),
@@ -69,7 +68,6 @@ def test_a_request_for_two_nodes_keeps_its_place(slurm):
     assert [job["NumNodes"][0] for job in project.site.jobs()].count("2") == 1
 
 
-@pytest.mark.variant
 def test_an_earlier_run_is_used_until_its_code_or_parameters_change(slurm):
     project = slurm().write(SNAKEFILE).write("pass", "train.py")
     assert "may end far apart" in project.tool("plan")

@@ -1,7 +1,5 @@
 """The ready profiles of the manual, each on the kind of site that it is for."""
 
-import pytest
-
 from tests.harness import ROOT, assert_no_gpu_held_twice, most_at_once
 
 
@@ -36,7 +34,6 @@ def test_a_time_that_yaml_turned_into_a_number_is_not_taken_for_minutes(local):
     assert "put that in quotes" in local.run("--profile", "typed", ok=False)
 
 
-@pytest.mark.variant
 def test_workstation(local):
     local.environment["CUDA_VISIBLE_DEVICES"] = "0,1,2,3"
     run_with(local, "workstation")

@@ -23,7 +23,6 @@ def as_an_outsider(project):
 
 @needs_root
 @pytest.mark.parametrize("hidden", ["nodes", "partitions"])
-@pytest.mark.variant
 def test_a_site_that_hides_its_nodes_needs_one_setting_and_says_so_at_once(slurm, hidden):
     project = slurm(conf=[f"PrivateData={hidden}"], nodes=[Node(threads_per_core=2)] * 2)
     project.rules(work=(3, f"{SHORT}, cpus_per_task=7", "probe first=3"))
@@ -49,7 +48,6 @@ def test_nodes_that_cannot_be_counted_hold_no_job_back_and_get_no_number(slurm):
 
 
 @pytest.mark.parametrize("sharing", ["EXCLUSIVE", "NO"])
-@pytest.mark.variant
 def test_gpus_that_slurm_does_not_count_are_split_by_the_agent(slurm, sharing):
     partitions = [
         "PartitionName=normal Nodes=n1 Default=YES",
@@ -83,7 +81,6 @@ def test_no_hidden_or_dead_partition_and_no_slice_is_chosen(slurm):
     assert {job.node for job in project.seen("whole")} == {"n4"}
 
 
-@pytest.mark.variant
 def test_a_gres_that_selects_or_comes_with_each_gpu_packs(slurm):
     nodes = [Node(gres="gpumem:no_consume:11G"), Node(gres="gpumem:no_consume:24G,fast:no_consume:1,vram:96G,disk:9")]
     project = slurm(nodes=nodes, conf=["GresTypes=gpu,gpumem,fast,vram,disk"])

@@ -331,7 +331,6 @@ def test_a_reader_that_goes_away_cancels_nothing(local):
     assert local.outputs() == ["work-0", "work-1"]
 
 
-@pytest.mark.variant
 def test_a_death_in_the_last_hook_leaves_no_lock(local):
     local.rules(work=(1, "gpus=1", "probe"))
     local.write((local.path / "Snakefile").read_text() + 'onsuccess: shell("probe hook until=go")')
@@ -365,7 +364,6 @@ def test_nothing_is_stopped_for_a_variable_that_was_forgotten_and_local_jobs_nev
     assert starts(local) == {"monitor": 1, "prepare": 1, "train": 1, "near": 2}
 
 
-@pytest.mark.variant
 def test_on_a_terminal_it_asks_before_it_stops_a_job(local):
     run = local.rules(work=(1, "gpus=1", "probe until=go")).start()
     (job,) = local.wait_for_probes(1)
@@ -382,7 +380,6 @@ def test_on_a_terminal_it_asks_before_it_stops_a_job(local):
     assert not is_running(job.pid)
 
 
-@pytest.mark.variant
 def test_an_order_from_a_snakemake_that_was_taken_for_dead_does_not_count(local):
     run = local.rules(work=(1, "gpus=1", "probe until=go")).start()
     local.wait_for_probes(1)

@@ -22,7 +22,6 @@ def sharers(seen):
     return sorted(most_at_once([r for r in seen if r.gpus == [gpu]]) for gpu in {r.gpus[0] for r in seen})
 
 
-@pytest.mark.in_ci("slurm")
 def test_sizes_fill_a_device_and_leave_room_for_each_context(anywhere):
     # Without their contexts, four would fit.
     project = anywhere.rules(work=(6, 'gpus="20 gb", mem_mb=200', "probe meet=3"))
@@ -45,21 +44,18 @@ def test_the_agent_tells_the_memory_and_sizes_share_with_fractions(local):
         assert float(record.env["XLA_PYTHON_CLIENT_MEM_FRACTION"]) * 81559 == pytest.approx(17 * 1024, abs=10)
 
 
-@pytest.mark.variant
 def test_while_the_memory_is_unknown_a_job_gets_a_whole_gpu(local):
     output = gpu_stand_in.install(local, no_nvml=True).rules(work=(4, 'gpus="2GB"', "probe meet=4")).run()
     assert_no_gpu_held_twice(local.seen())
     assert output.count("set --gpu-device-memory") == 1
 
 
-@pytest.mark.variant
 def test_a_size_that_this_machine_lacks_fails_before_the_job_starts(local):
     output = gpu_stand_in.install(local, 24564).rules(work=(2, 'gpus="30GiB"', "probe")).run(ok=False)
     assert "asks for 30 GiB of GPU memory, but the largest GPU to be had has 24 GiB" in output
     assert local.seen() == []
 
 
-@pytest.mark.variant
 def test_the_names_of_models_choose_the_nodes_and_refuse_what_none_holds(slurm):
     project = slurm(nodes=[Node([("v100", 4)]), Node([("h200", 4)])]).rules(
         first=(1, "gpus=1", "probe"), huge=(1, 'gpus="1TB"', "probe", "first")
@@ -70,7 +66,6 @@ def test_the_names_of_models_choose_the_nodes_and_refuse_what_none_holds(slurm):
     assert ({record.node for record in project.seen()}, sharers(project.seen())[-1]) == ({"n2"}, 2)
 
 
-@pytest.mark.variant
 def test_a_card_that_turns_out_too_small_is_left_and_the_next_run_knows(slurm):
     project = gpu_stand_in.install(slurm(nodes=[Node(), Node(cpus=32)]), {"n1": 40960, "n2": 81920})
     project.rules(work=(1, 'gpus="60GB"', "probe mb=57000")).run()
@@ -79,7 +74,6 @@ def test_a_card_that_turns_out_too_small_is_left_and_the_next_run_knows(slurm):
     assert ([record.node for record in project.seen()], asked, len(project.site.jobs())) == (["n2"] * 2, 2, 3)
 
 
-@pytest.mark.variant
 def test_a_request_that_was_queued_before_the_memory_was_known_is_used_and_the_next_run_shares(slurm):
     project = gpu_stand_in.install(slurm(nodes=[Node([("tesla", 4)])])).rules(
         work=(3, 'gpus="9GB", mem_mb=200', "probe meet=3")
@@ -90,7 +84,6 @@ def test_a_request_that_was_queued_before_the_memory_was_known_is_used_and_the_n
     assert sharers(project.seen()[3:]) == [3]
 
 
-@pytest.mark.in_ci("slurm")
 def test_auto_measures_on_a_whole_gpu_then_shares_and_gives_more_to_a_job_that_runs_out(anywhere):
     # The first is measured at 12 GB, however much JAX would grab, so that four could share.
     command = "probe like=jax mb=12000 sampled=1 $(mkdir once 2>/dev/null || echo meet=4)"
@@ -119,7 +112,6 @@ def test_auto_measures_on_a_whole_gpu_then_shares_and_gives_more_to_a_job_that_r
     assert max(appetite["gpu_mb"] for appetite in remembered.values()) > 30000 * 1.25
 
 
-@pytest.mark.variant
 def test_auto_ends_on_a_whole_card_and_reruns_no_other_failure(local):
     local.add_program("options", "case $1 in big) echo mb=70000;; bad) echo exit=3;; *) echo mb=1000;; esac")
     gpu_stand_in.install(local).write(
@@ -138,7 +130,6 @@ def test_auto_ends_on_a_whole_card_and_reruns_no_other_failure(local):
     assert "big" in local.outputs() and "bad" not in local.outputs()
 
 
-@pytest.mark.variant
 @pytest.mark.parametrize(
     ("faults", "options", "said"),
     [
@@ -154,7 +145,6 @@ def test_auto_keeps_whole_gpus(local, faults, options, said):
     assert output.count("keeps whole GPUs") == bool(said) and (said or "") in output
 
 
-@pytest.mark.variant
 def test_a_job_that_passes_its_fraction_still_runs_and_one_that_passes_its_size_does_not(local):
     project = gpu_stand_in.install(local).rules(
         part=(1, 'gpus="1/8"', "probe like=torch mb=20000"), sized=(1, 'gpus="10GB"', "probe like=torch mb=20000")
@@ -163,7 +153,6 @@ def test_a_job_that_passes_its_fraction_still_runs_and_one_that_passes_its_size_
     assert (project.outputs(), parts(project.seen())) == (["part-0"], [1])
 
 
-@pytest.mark.in_ci("slurm")
 def test_under_mps_a_greedy_job_fails_alone_and_those_lost_to_a_fault_run_again_unshared(anywhere):
     project = gpu_stand_in.install(anywhere).rules(
         modest=(2, 'gpus="10GB", mem_mb=200', "probe mb=9000 sampled=1 until=go"),
@@ -183,7 +172,6 @@ def test_under_mps_a_greedy_job_fails_alone_and_those_lost_to_a_fault_run_again_
     assert gpu_stand_in.leftovers(project) == []
 
 
-@pytest.mark.variant
 @pytest.mark.parametrize("end", ["interrupt", "worker", "agent", "scancel"])
 def test_each_shared_device_has_a_daemon_that_ends_with_the_allocation(slurm, request, end):
     project = gpu_stand_in.install(slurm() if end == "scancel" else request.getfixturevalue("local"))
@@ -203,7 +191,6 @@ def test_each_shared_device_has_a_daemon_that_ends_with_the_allocation(slurm, re
         assert len(list(project.path.with_name("gpus").glob("terminated-*"))) == 4
 
 
-@pytest.mark.variant
 @pytest.mark.parametrize(
     ("trouble", "said"),
     [
@@ -229,7 +216,6 @@ def test_where_mps_cannot_be_had_jobs_share_without_it_and_the_user_is_told_once
     assert (len(gpu_stand_in.daemons(project)), gpu_stand_in.leftovers(project)) == (2 * (trouble == "container"), [])
 
 
-@pytest.mark.variant
 @pytest.mark.parametrize(("train", "own_mb"), [("gpu=1", None), ('gpu="8GiB"', "8192")])
 def test_a_group_shares_only_if_each_member_gives_a_size(local, train, own_mb):
     project = gpu_stand_in.install(local).rules(train=(1, train, "probe"), test=(1, 'gpus="2GB"', "probe", "train"))
@@ -237,7 +223,6 @@ def test_a_group_shares_only_if_each_member_gives_a_size(local, train, own_mb):
     assert [record.env.get("SNAKEMAKE_GPU_MEMORY_MB") for record in project.seen()] == [own_mb] * 2
 
 
-@pytest.mark.variant
 @pytest.mark.parametrize(("gpus", "own_mb"), [("20GB", {"19074"}), ("auto", {None})])
 def test_a_profile_or_the_command_line_may_give_the_size(local, gpus, own_mb):
     project = gpu_stand_in.install(local).rules(work=(2, "gpus=1", "probe"), other=(2, "runtime=5", "probe"))
@@ -251,7 +236,6 @@ def test_a_profile_or_the_command_line_may_give_the_size(local, gpus, own_mb):
     }
 
 
-@pytest.mark.variant
 def test_a_resumed_run_adopts_sharers_and_their_daemon(slurm):
     project = gpu_stand_in.install(slurm()).rules(work=(4, 'gpus="20GB", mem_mb=200', "probe until=go"))
     run = project.start("--gpu-mps", "--gpu-device-memory", "80GB", *ONE_GPU)

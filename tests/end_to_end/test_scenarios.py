@@ -46,7 +46,6 @@ def check(project, number, *flags):
 
 @pytest.mark.parametrize("number", SCENARIOS)
 @pytest.mark.parametrize("flags", [(), ("--gpu-fresh-steps",)], ids=["warm", "fresh"])
-@pytest.mark.in_ci("warm-(7|8)|fresh-9")
 def test_on_slurm(slurm, number, flags):
     project = slurm()
     check(project, number, *flags)
@@ -55,6 +54,5 @@ def test_on_slurm(slurm, number, flags):
 
 
 @pytest.mark.parametrize("number", SCENARIOS)
-@pytest.mark.in_ci("7")
 def test_on_lsf(lsf, number):
     check(lsf(portable=True), number)

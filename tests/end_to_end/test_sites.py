@@ -3,8 +3,6 @@
 import shlex
 import shutil
 
-import pytest
-
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, most_at_once, wait_for
 
@@ -83,7 +81,6 @@ def test_whole_nodes_are_filled_and_short_cpu_rules_use_their_spare_cores(slurm)
     assert len(project.site.jobs()) == 1
 
 
-@pytest.mark.variant
 def test_a_partitions_minimum_node_count_is_honoured(slurm):
     project = slurm(partitions=[WHOLE + " MinNodes=2"]).rules(work=(8, "gpus=1", "probe meet=8"))
     project.run()
@@ -103,7 +100,6 @@ def test_a_partition_that_fits_and_is_open_is_chosen_and_named(slurm):
     assert "Rule barred (i=0) cannot run" in output
 
 
-@pytest.mark.variant
 def test_a_list_of_partitions_keeps_the_smaller_nodes_eligible(slurm):
     project = slurm(**SEVERAL).rules(work=(6, 'gpus=1, runtime=29, slurm_partition="long,short"', "probe meet=6"))
     project.add_program("sbatch", f'echo "$@" >> submitted; exec {shutil.which("sbatch")} "$@"')
@@ -113,7 +109,6 @@ def test_a_list_of_partitions_keeps_the_smaller_nodes_eligible(slurm):
         assert {"--partition=long,short", "--gres=gpu:2", "--time=30"} <= set(line.split())
 
 
-@pytest.mark.variant
 def test_two_models_on_a_node_and_a_job_that_names_none(slurm):
     project = slurm(nodes=[Node(gpus=[("a100-80gb", 2), ("4090", 2)]), CPU_ONLY]).rules(
         new=(2, 'gres="gpu:a100-80gb:1", runtime=5', "probe meet=4"),
@@ -200,7 +195,6 @@ def submit_snakemake(project, options, *flags):
     return output
 
 
-@pytest.mark.variant
 def test_the_current_allocation_is_used_across_its_nodes_and_nothing_is_submitted(on_cluster):
     options = {
         "slurm": ["-N2", "--gpus-per-node=2", "--ntasks-per-node=1", "-c4", "--mem=8000"],
@@ -218,7 +212,6 @@ def test_the_current_allocation_is_used_across_its_nodes_and_nothing_is_submitte
     assert_no_gpu_held_twice(on_cluster.seen())
 
 
-@pytest.mark.variant
 def test_the_current_allocation_from_inside_an_srun_step(slurm):
     project = slurm().rules(work=(2, "gpus=1", "probe meet=2"))
     command = project.command("--gpu-current-allocation")

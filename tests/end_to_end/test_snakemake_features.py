@@ -257,7 +257,6 @@ def test_the_local_backend_splits_the_devices_that_it_is_shown(local):
     assert sorted(job.gpus for job in local.seen()) == [["GPU-aa"], ["MIG-bb"]]
 
 
-@pytest.mark.in_ci("slurm|lsf")
 def test_users_text_stays_text_and_secrets_stay_out_of_files(anywhere):
     values = ["a b", "it's $(touch pwned)", 'q"(x)', "%j", "line\nbreak", "ünï/çode", "a,b", "'edge'", "-dash"]
     home = anywhere.path / "dir %j $(touch pwned) 'é"

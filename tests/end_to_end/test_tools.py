@@ -53,7 +53,6 @@ def test_on_a_live_and_then_finished_run(slurm):
     assert len(project.site.jobs()) == 1
 
 
-@pytest.mark.variant
 def test_on_a_killed_run(slurm):
     project = slurm().rules(work=WORK)
     run = project.start("--gpu-max-gpus", "2", "--gpu-gpus-per-node", "2")

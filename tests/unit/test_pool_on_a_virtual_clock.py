@@ -176,7 +176,7 @@ def test_single_free_gpus_are_used_within_a_minute():
     assert trace.wall < 1200
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.variant) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", range(3))
 def test_on_a_crowded_cluster_it_is_not_later_than_one_allocation_per_job(seed):
     tasks, site = [Task("work", 600, 1200)] * 100, {"seed": seed, "nodes": 8, "other_users": 30}
     assert run(tasks, site, 64).wall <= 1.05 * plain(tasks, site, 64).wall
