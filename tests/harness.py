@@ -306,6 +306,13 @@ class Project:
         self.runs[-1].wait_until(lambda: len(self.seen(prefix)) >= count, "its jobs began")
         return self.seen(prefix)
 
+    def scratch_left(self):
+        return list(self.tmp.glob("g[4-7]*"))
+
+    def contents(self, prefix=""):
+        """Of each output, by its name."""
+        return {path.name: path.read_text().strip() for path in sorted((self.path / "out").glob(f"{prefix}*"))}
+
     def outputs(self):
         return sorted(path.name for path in (self.path / "out").glob("*"))
 

@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-FAMILIES = "SLURM|LSB|SNAKEMAKE_GPU|MASTER|TEST|XLA|TF|CUPY|CONDA|PET|JAX|OMP|MKL|PYTORCH|CUDA_MPS"
+FAMILIES = "SLURM|LSB|SNAKEMAKE_GPU|MASTER|TEST|XLA|TF|CUPY|CONDA|PET|JAX|OMP|MKL|PYTORCH|CUDA_MPS|APPTAINER"
 OF_INTEREST = f"^({FAMILIES})_|VISIBLE_DEVICES|RANK$|WORLD_SIZE$|^TMPDIR$"
 
 
@@ -47,9 +47,11 @@ record = {
     "name": sys.argv[1],
     "pid": os.getpid(),
     "node": env.get("SLURMD_NODENAME") or env.get("STAND_IN_HOST") or socket.gethostname(),
-    "allocation": env.get("SLURM_JOB_ID") or env.get("LSB_JOBID"),
+    "allocation": env.get("SNAKEMAKE_GPU_ALLOCATION_ID") or env.get("SLURM_JOB_ID") or env.get("LSB_JOBID"),
     "gpus": [gpu for gpu in env.get("CUDA_VISIBLE_DEVICES", "unrestricted").split(",") if gpu],
     "env": {name: value for name, value in env.items() if re.search(OF_INTEREST, name)},
+    "tmpdir": os.path.realpath(env.get("TMPDIR", "/tmp")),
+    "job_id": env.get("SLURM_JOB_ID") or env.get("LSB_JOBID"),
     "start": time.time(),
     "end": None,
 }

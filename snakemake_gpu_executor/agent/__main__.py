@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from snakemake_gpu_executor.agent import handover, nvml
+from snakemake_gpu_executor.agent import handover, nvml, site_folders, wrappers
 from snakemake_gpu_executor.agent.agent import Agent
 from snakemake_gpu_executor.agent.clock import Clock
 from snakemake_gpu_executor.agent.connection import RunConnection
@@ -16,7 +16,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.schedulers import devices, host_for
+from snakemake_gpu_executor.schedulers import devices, host_for, job_ids
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 
 
@@ -35,8 +35,10 @@ def main(folder: AllocationFolder, clock: Clock) -> None:
                 return
             time.sleep(1)
         else:
-            host.prepare(folder.path)
-            if successor := Agent(host, folder, run, _with_gpu_memory(grant, tokens), tokens, clock).serve():
+            if ids := job_ids.allocation_of(config.backend, os.environ):
+                wrappers.install(folder, ids.scheduler)
+            origins = site_folders.origins(host, folder, first_environment)
+            if successor := Agent(host, folder, run, _with_gpu_memory(grant, tokens), tokens, clock, origins).serve():
                 handover.become(successor, first_environment)
             return
 

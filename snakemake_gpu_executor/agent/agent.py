@@ -24,6 +24,11 @@ MAX_STEP_FAILURES = 3
 STEP_RETRY = 2.0
 HARMLESS_MB = 50  # of leftovers in shared memory: the steps' padding holds that much
 NO_STEPS = "it has used up the steps that the site allows"
+FIXED_PATHS = (
+    "Jobs leave files in /tmp or /dev/shm, which this site keeps apart for each allocation but not for the jobs in "
+    "one. Such an allocation takes no further job. Jobs that run side by side do see each other's files: have them "
+    "write under $TMPDIR, or give their rule the resource gpu_pack=0."
+)
 
 
 class Agent:
@@ -35,7 +40,9 @@ class Agent:
         grant: Grant,
         tokens: dict[str, list[str]] | None,
         clock: Clock,
+        origins: messages.Origins,
     ) -> None:
+        self._origins = origins
         self._host, self._run, self._grant, self._clock = host, run, grant, clock
         self._steps = Steps(host, folder, grant, tokens)
         self._wakeup = Wakeup()
@@ -89,7 +96,7 @@ class Agent:
     def _be_ended(self) -> None:
         if not self._is_being_ended:
             self._is_being_ended = True
-            self._leave("the scheduler is ending it")
+            self._leave(messages.SCHEDULER_ENDS_IT)
             for job in self._jobs:
                 self._order(messages.Terminate(job))
 
@@ -109,9 +116,11 @@ class Agent:
                 if job in self._jobs:
                     self._jobs[job].was_stopped |= isinstance(message, messages.Kill)
                     self._order(message)
+            case messages.SelfCancel():
+                self._cancel_itself(message)
             case messages.HandOver(folder):
                 self._successor = None if self._leaving else AllocationFolder(Path(folder))
-                self._leave("the next run takes it over", is_at_fault=False)
+                self._leave(messages.NEXT_RUN_TAKES_IT, is_at_fault=False)
             case messages.Superseded(session):
                 self._session = session
             case messages.Ping():
@@ -126,23 +135,36 @@ class Agent:
             case _:
                 assert_never(message)
 
+    def _cancel_itself(self, request: messages.SelfCancel) -> None:
+        """As under the scheduler, the job gets TERM and some time to act on it."""
+        assignment = self._jobs.get(request.job)
+        if not assignment or assignment.order.number != request.start or assignment.has_cancelled_itself:
+            return
+        if request.signal:
+            self._order(messages.Warn(request.job, request.signal))
+            return
+        assignment.has_cancelled_itself = True
+        assignment.stop_at = min(assignment.stop_at, self._clock.awake() + self._host.config.overrun_grace)
+        self._order(messages.Terminate(request.job))
+
     def _hear_worker(self, step: Step, report: messages.FromWorker) -> None:
         now = self._clock.awake()
         match report:
             case messages.Ready():
                 step.ready = True
             case messages.Signalled():  # the batch script may hear nothing
-                self._leave("the scheduler is ending it")
+                self._leave(messages.SCHEDULER_ENDS_IT)
             case messages.Started(job):
                 self._jobs[job].set_alarms(now, self._ends_at - self._clock.elapsed(), self._host.config.overrun_grace)
                 self._step_failures = 0
                 self._run.send(report)
             case messages.Exited(job):
                 if report.allocation_is_ending:
-                    self._leave("the scheduler is ending it")
+                    self._leave(messages.SCHEDULER_ENDS_IT)
                 if report.is_out_of_steps:
                     self._leave(NO_STEPS)
                 self._mind_leftovers(self._jobs[job], report.left_mb)
+                self._mind_fixed_paths(self._jobs[job], report.fixed_paths)
                 self._steps.count_launches(self._jobs[job].order, report.launched_tasks or 0)
                 self._jobs[job].end, self._jobs[job].report_at = report, now + (BLAME_DELAY if report.code else 0)
             case messages.Remark():
@@ -161,6 +183,11 @@ class Agent:
         self._leftovers_mb = left_mb
         if not self._host.config.is_only_one:
             self._leave(f"a job of rule {ended.order.rule} left {left_mb} MB in /dev/shm", is_at_fault=False)
+
+    def _mind_fixed_paths(self, ended: Assignment, paths: tuple[str, ...]) -> None:
+        if paths and not self._leaving:
+            self._run.send(messages.Remark(FIXED_PATHS))
+            self._leave(f"a job of rule {ended.order.rule} left {', '.join(paths)}", is_at_fault=False)
 
     def _step_ended(self, step: Step) -> None:
         ours = [a for a in self._jobs.values() if a.step is step]
@@ -280,4 +307,8 @@ class Agent:
                 assignment.sent = True
                 pairs = zip(order.layout.parts, step.parts, strict=True)
                 parts = tuple(replace(asked, devices=held.devices) for asked, held in pairs)
-                step.channel.send(structs.replace(order, layout=replace(order.layout, parts=parts)))
+                layout = replace(order.layout, parts=parts)
+                left = self._ends_at - self._clock.elapsed()
+                step.channel.send(
+                    structs.replace(order, layout=layout, origins=self._origins, allocation_seconds_left=left)
+                )

@@ -16,6 +16,10 @@ _CROWDED = {
     Crowding.REFUSAL: "its shared GPU admitted no further process",
     Crowding.FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
 }
+_ABOUT_OWN_ID = (
+    ". Its log has {}, the id that it got in place of its allocation's, which the scheduler and the site's folders do "
+    "not know. If that is the cause, give the rule the resource gpu_pack=0, or use $SNAKEMAKE_GPU_ALLOCATION_ID"
+)
 
 
 @dataclass(eq=False)
@@ -29,6 +33,7 @@ class Assignment:
     warned_of_allocation_end: bool = False
     overran: bool = False
     was_stopped: bool = False  # on request
+    has_cancelled_itself: bool = False
     leftovers_mb: int = 0  # of earlier jobs, under the same limit
     end: Exited | str | None = None  # its supervisor's report, or why there will be none
     report_at: float = math.inf
@@ -44,11 +49,14 @@ class Assignment:
         end, (outcome, cause) = self.end, self._verdict(self.end, allocation_is_ending)
         if isinstance(end, str):
             return Result(outcome, now - (self.started_at or now), cause)
-        crowding = self._crowding(end) if outcome is Outcome.FAILED and self.order.layout.fraction else None
+        is_own_failure = outcome is Outcome.FAILED and not self.has_cancelled_itself
+        crowding = self._crowding(end) if is_own_failure and self.order.layout.fraction else None
         if crowding and crowding in self.order.gpu.excused:
             outcome, cause = Outcome.INTERRUPTED, _CROWDED[crowding]
         elif crowding is Crowding.GPU_MEMORY:
             cause += ", out of its part of the GPU's memory (raise gpus)"
+        elif is_own_failure and end.logged_id:
+            cause += _ABOUT_OWN_ID.format(end.logged_id)
         return Result(
             outcome, end.seconds, cause, end.devices, False, end.usage, end.outputs, end.launched_tasks, crowding
         )
@@ -60,6 +68,8 @@ class Assignment:
 
     def _verdict(self, end: Exited | str, allocation_is_ending: bool) -> tuple[Outcome, str]:
         """Only the supervisor's report of exit code 0 is a success."""
+        if self.has_cancelled_itself:
+            return Outcome.FAILED, "it cancelled itself, through its own job id"
         if isinstance(end, Exited) and end.out_of_memory is Blame.OWN:
             left = f"; earlier jobs had left {self.leftovers_mb} MB in /dev/shm" * bool(self.leftovers_mb)
             code = f"{describe_exit(end.code)}, " * bool(end.code)

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import signal
+import site
 import sys
 import tempfile
 import time
@@ -24,6 +26,15 @@ def _never_collected() -> Iterator[None]:
     yield
     gc.freeze()
     gc.enable()
+
+
+def _installed_at() -> dict[str, int]:
+    """When a package was last installed or removed, in each folder for them."""
+    folders = (*site.getsitepackages(), site.getusersitepackages())
+    return {folder: os.stat(folder).st_mtime_ns for folder in folders if os.path.isdir(folder)}
+
+
+_INSTALLED_AT = _installed_at()
 
 
 @_never_collected()
@@ -47,16 +58,23 @@ def run(command: Command, log: str, environ: dict[str, str]) -> NoReturn:
     os.chdir(command.directory)
     _wait_for_inputs(command.inputs, command.patience)
 
+    # A precommand may change what Python would load, and so may a package that an earlier rule has installed.
+    again = [sys.executable, "-m", __name__, str(command.library_threads), str(int(command.is_alone))]
     if command.precommand:
-        # It may change what Python would load, so it gets a real shell and a new interpreter.
-        again = [sys.executable, "-m", __name__, str(command.library_threads), str(int(command.is_alone))]
-        os.execvp(
-            "bash", ["bash", "-c", f'{{\n{command.precommand}\n}} && exec "$@"', "bash", *again, *command.arguments]
-        )
+        script = f'{{\n{command.precommand}\n}} && exec "$@"'
+        os.execvp("bash", ["bash", "-c", script, "bash", *again, *command.arguments])
+    if _installed_at() != _INSTALLED_AT:
+        os.execv(sys.executable, [*again, *command.arguments])
+    importlib.invalidate_caches()  # The worker may have seen a folder before a rule built modules there.
     _be_snakemake(command.arguments, command.library_threads, command.is_alone)
 
 
 def _be_snakemake(arguments: Sequence[str], library_threads: int, is_alone: bool) -> NoReturn:
+    if not is_alone and (tmpdir := os.environ.get("TMPDIR")) and not os.path.isdir(tmpdir):
+        # A precommand has named the site's folder for the allocation by the job's own id.
+        os.environ["TMPDIR"] = job_ids.private(tmpdir, os.environ)
+        with contextlib.suppress(OSError):
+            os.mkdir(os.environ["TMPDIR"])
     with _never_collected():
         main = warm_start.entry_point()
         in_job.try_once()

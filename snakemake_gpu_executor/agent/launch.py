@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,10 +13,11 @@ from pathlib import Path
 from snakemake_gpu_executor.agent import rendezvous
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import Device
-from snakemake_gpu_executor.protocol import codec, mailbox
+from snakemake_gpu_executor.protocol import codec, mailbox, variables
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import (
+    SHARE,
     Blame,
     FromTask,
     JobShare,
@@ -27,9 +29,8 @@ from snakemake_gpu_executor.protocol.messages import (
     ToJob,
     Warn,
 )
-from snakemake_gpu_executor.schedulers import devices, host_for
+from snakemake_gpu_executor.schedulers import devices, host_for, job_ids, wrapped
 
-SHARE = "SNAKEMAKE_GPU_SHARE"
 LAUNCH = "SNAKEMAKE_GPU_LAUNCH"  # set for all that one launch starts
 LATE_REPORTS = 10.0
 
@@ -95,23 +96,29 @@ def launch(command: list[str]) -> int:
     port, claim = rendezvous.claim_port()
     master = rendezvous.master(layout)
     if share.tasks is None:  # one task, and this process already holds its share
+        plain = dict(os.environ)
         devices.export(os.environ, rendezvous.task_variables(layout, 0, port, master, command))
+        wrapped.note_replaced(share, plain, os.environ)
         claim.set_inheritable(True)
         try:
             os.execvp(command[0], command)
         except OSError as error:
             raise GpuError(f"{command[0]} cannot be run: {error.strerror}.") from None
 
-    host = host_for(AgentConfig.read(AllocationFolder(Path(share.allocation)).config))
+    folder = AllocationFolder(Path(share.allocation))
+    host = host_for(AgentConfig.read(folder.config))
     tasks, name = TaskFolder(Path(share.tasks)), f"{os.getpid()}-{time.monotonic_ns()}"
     reports = [tasks.report(name, rank) for rank in range(len(layout.ranks()))]
     for report in reports:
         mailbox.append(report)
     # The command travels in the environment, where no scheduler's launcher can take it for its own syntax.
-    described = Launch(name, tuple(command), port, master, os.getcwd())
-    environ = host.step_environment(os.environ) | {LAUNCH: codec.encode(described).decode().strip()}
+    environ = host.step_environment(job_ids.with_real(os.environ, share.ids))
+    described = Launch(name, tuple(command), port, master, os.getcwd(), variables.folder_digests(os.environ))
+    environ[LAUNCH] = codec.as_variable(described)
+    # Our own tasks need no wrapper to give them the job's id.
+    search = os.pathsep.join(wrapped.search_path(environ, without=folder))
     starters = [
-        subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL)
+        subprocess.Popen(argv, executable=shutil.which(argv[0], path=search), env=environ, stdin=subprocess.DEVNULL)
         for argv in host.task_commands(layout, [sys.executable, "-m", "snakemake_gpu_executor.agent.task"])
     ]
     # Each task hears of the job's end from its own supervisor, and should get its grace time.

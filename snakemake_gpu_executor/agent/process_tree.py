@@ -70,7 +70,7 @@ class ProcessTree:
                 if not self._was_told_to_end:
                     self._was_told_to_end, self._pass_on_term_at = True, time.monotonic() + 0.5
             case Warn():
-                self._warning = signal.Signals[order.signal]
+                self._warning, self._warned = signal.Signals[order.signal], set()
             case _:
                 assert_never(order)
 

@@ -112,6 +112,8 @@ class Steps:
     def book_launches(self, job: RunJob) -> bool:
         """Whether enough steps are left for the job's tasks. One that finds none half way would lose its work."""
         needed = self._launches.get(job.rule, 1) * job.layout.launched
+        if len(job.layout.parts) > 1:  # One more removes its scratch folders.
+            needed += 1
         if needed and self._used and self._used + needed > self.host.most_steps:
             return False
         self._used += needed

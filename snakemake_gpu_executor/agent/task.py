@@ -8,14 +8,14 @@ from pathlib import Path
 
 from snakemake_gpu_executor.agent import environment, processes, rendezvous, visitor
 from snakemake_gpu_executor.agent.channel import Channel
-from snakemake_gpu_executor.agent.launch import LAUNCH, SHARE, TaskFolder
+from snakemake_gpu_executor.agent.launch import LAUNCH, TaskFolder
 from snakemake_gpu_executor.agent.memory import MemoryGuard
 from snakemake_gpu_executor.agent.process_tree import ProcessTree
-from snakemake_gpu_executor.agent.scratch import Scratch
 from snakemake_gpu_executor.protocol import codec, mailbox
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import (
+    SHARE,
     Exec,
     JobShare,
     Kill,
@@ -45,15 +45,12 @@ def main() -> None:
     report = tasks.report(launch.name, rank)
     mailbox.append(report, TaskStarted(tuple((part.node, device) for device in host.node_wide(tokens))))
 
-    environ, scratch = host.task_environment(layout, rank), None
+    environ = host.task_environment(layout, rank)
     if tokens or not part.gpus:
         devices.narrow(environ, tokens)
     devices.export(environ, rendezvous.task_variables(layout, rank, launch.port, launch.master, launch.command))
-    devices.export(environ, {"SNAKEMAKE_GPU_NODE": part.node})
-    if part.node != layout.parts[0].node:  # the job's own folder is on its first node
-        scratch = Scratch()
-        environ |= dict.fromkeys(("TMPDIR", "TMP", "TEMP", "TEMPDIR"), str(scratch.path))
-        environment.divide_site_folders(environ, scratch)
+    scratch = environment.adapt_for_task(environ, share, launch.folders, part.node)
+    environment.add_share(environ, share, host)
     memory = MemoryGuard(host, share.memory, shares_step=False)
     tree, reader = ProcessTree(folder.fence, host.launchers), mailbox.Reader[ToJob](tasks.orders, ToJob)
 
@@ -79,7 +76,7 @@ def main() -> None:
         code = processes.CANNOT_RUN
     else:
         code = tree.wait(child.pid, orders)
-    if scratch:
+    if tree.fenced:  # The job's supervisor may no longer reach this node.
         scratch.remove()
     # The exit code stays 0: to LSF, a task that fails is a reason to kill the whole allocation.
     if report.exists():

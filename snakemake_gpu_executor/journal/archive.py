@@ -10,7 +10,7 @@ from typing import IO
 
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.protocol import codec
-from snakemake_gpu_executor.protocol.folders import RunFolder
+from snakemake_gpu_executor.protocol.folders import AllocationFolder, RunFolder
 
 FORMAT = 1
 
@@ -29,7 +29,7 @@ def pack(record: RunRecord) -> None:
     with contextlib.suppress(OSError):
         _move(spare_logs(record), run.packed_logs)
         _move([path for folder in folders for path in folder.rglob("*") if path.is_file()], run.packed_allocations)
-    for folder in (*folders, run.logs):
+    for folder in (*(AllocationFolder(path).wrappers for path in folders), *folders, run.logs):
         with contextlib.suppress(OSError):
             folder.rmdir()
 

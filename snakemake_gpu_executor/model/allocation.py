@@ -56,6 +56,7 @@ class Allocation:
     has_run_a_job: bool = False
     draining: bool = False
     is_spare: bool = False  # only --gpu-linger keeps it
+    was_cancelled: bool = False  # by somebody else, who may be one of its jobs
     fault: str | None = None  # why it is ending against our will
 
     def __post_init__(self) -> None:

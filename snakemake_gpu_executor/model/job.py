@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final, NamedTuple
 
 import msgspec
@@ -51,6 +51,10 @@ class Kind:
     def but(self, shape: Shape, needs_full_time: bool) -> "Kind":
         return kind_of(self.rule, (self.nodeset, shape), self.runtime, self.remembered, self.priority, needs_full_time)
 
+    def alone(self, why: str) -> "Kind":
+        fitted = _solo(self.nodeset, why), self.shape
+        return kind_of(self.rule, fitted, self.runtime, self.remembered, self.priority, self.needs_full_time)
+
     def rank(self, ready_at: float, path: float, arrival: int) -> Rank:
         """A later job overtakes only if more work hangs on it than the other has waited longer."""
         return -self.priority, not self.shape.gpus, ready_at - path, arrival
@@ -63,6 +67,11 @@ _shared_kind = functools.cache(Kind)
 @functools.cache
 def _shared_shape(shape: Shape) -> Shape:
     return shape
+
+
+@functools.cache
+def _solo(nodeset: NodeSet, why: str) -> NodeSet:
+    return nodeset if nodeset.solo else replace(nodeset, solo=True, why_solo=why)
 
 
 def kind_of(
@@ -122,6 +131,8 @@ class Job:
     starts: int = 0
     interruptions: int = 0
     is_cancelled: bool = False
+    interrupted_by: "Result | None" = None  # while the pool waits to hear why its allocation is ending
+    runs_alone: bool = False  # since it lost a cancelled allocation together with other jobs
 
     @property
     def key(self) -> str:

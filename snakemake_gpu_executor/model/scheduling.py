@@ -94,6 +94,7 @@ class Status:
     taken_away: bool = False  # ended by a person, a preemption or a failing node
     excess: Excess = Excess.UNCLEAR
     limits: Limits | None = None  # if the site has moved it to where others hold than we thought
+    was_cancelled: bool = False  # by somebody's order
 
 
 class Trouble(enum.StrEnum):

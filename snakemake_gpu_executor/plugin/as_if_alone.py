@@ -1,8 +1,6 @@
 """Reads a rule's text for what packing would change, and then adapts its request or tells the user."""
 
 import functools
-import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +8,6 @@ from typing import Any
 from snakemake_gpu_executor.compat import rule_text
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
-from snakemake_gpu_executor.plugin import shared_ids
 from snakemake_gpu_executor.resources.declared import Declared, count_or_off
 from snakemake_gpu_executor.resources.parse import request_from
 from snakemake_gpu_executor.resources.submit_command import SETTING
@@ -25,23 +22,25 @@ OTHER_LAUNCHERS = ("resources.mpi", "mpirun", "mpiexec", *(name for b in BACKEND
 class AsIfAlone:
     def __init__(self, site: Site, warn_once: Callable[[str], None]) -> None:
         self._site, self._warn = site, warn_once
-        self._id_use = functools.cache(shared_ids.use_by)
+        self._own_text = functools.cache(rule_text.own)
         self._all_text = functools.cache(rule_text.with_called)
 
     def request_of(self, rule: Any, declared: Declared, threads: int) -> Request:
         site, is_embedded = self._site, self._site.terms.embedded
-        use = self._id_use(rule) if site.backend.job_variable or job_ids.is_set(os.environ) else None
-        loner = f"{use.variable} in its {use.where}" if use and use.is_certain else ""
-        request = request_from(declared, threads, site.dialect, loner)
-        if use and not declared.all("gpu_pack"):
-            fact = f"Rule {rule.name} names {use.variable} in its {use.where}, which all jobs of an allocation share"
-            instead = f"${job_ids.OWN_ID}, which is unique to each job"
-            if is_embedded:
-                self._warn(f"{fact}, and this run has only one. Name files after {instead}.")
-            elif loner:
-                self._warn(f"{fact}, so each of its jobs gets its own. To pack them, use {instead}, or set gpu_pack=1.")
-            elif request.pack:
-                self._warn(f"{fact}. If files are named after it, use {instead}. If not, gpu_pack=1 ends this warning.")
+        launcher = self._launcher_with_real_id(rule)
+        # A site may make a folder such as /lscratch/ID, which only the real id finds.
+        variable = job_ids.MENTION.search(self._own_text(rule)) if site.backend.job_variable else None
+        loner = f"`{launcher}` in its command" if launcher else f"{variable[0]} in its text" if variable else ""
+        request = request_from(declared, threads, site.dialect, "" if is_embedded else loner)
+        request = replace(request, needs_real_id=bool(launcher))
+        if launcher and (is_embedded or request.pack):
+            self._warn(
+                f"Rule {rule.name}: `{launcher}` needs the allocation's real job id, so its jobs all have the same. "
+                f"Name files after ${job_ids.START_ID}, which is unique to each job."
+            )
+        elif loner and request.unpacked_by == loner:
+            fix = "" if launcher else " With gpu_pack=1 they are packed, each with an id of its own."
+            self._warn(f"Rule {rule.name} has {loner}, so each of its jobs gets an allocation with the real id.{fix}")
         if is_embedded and request.options.exclusive and not request.pack:
             self._warn(f"Rule {rule.name}: {request.unpacked_by} has no effect in an allocation that is already there.")
         if source := declared.sources("mail"):
@@ -53,6 +52,11 @@ class AsIfAlone:
         if declared.sources("tasks", "tasks_per_node").startswith(SETTING) and request.tasks > 1:
             request = self._with_tasks_as_submitted(rule, request, declared)
         return self._with_launcher(rule, request)
+
+    def _launcher_with_real_id(self, rule: Any) -> str | None:
+        pattern = self._site.backend.needs_real_id
+        found = pattern and pattern.search(self._all_text(rule))
+        return found[0][-200:] if found else None
 
     def _with_tasks_as_submitted(self, rule: Any, request: Request, declared: Declared) -> Request:
         """A submit command's tasks have one CPU each, and if the rule starts none, they only stand for its CPUs."""
@@ -68,7 +72,7 @@ class AsIfAlone:
     def _with_launcher(self, rule: Any, request: Request) -> Request:
         """The GPUs are the tasks'. A command may start those out of our sight, so only a script is refused."""
         text, own_step = self._all_text(rule), self._site.backend.own_step
-        if own_step and not request.launched and (found := re.search(own_step, text)):
+        if own_step and not request.launched and (found := own_step.search(text)):
             if request.fraction:
                 raise GpuError(f"`{found[0]}` needs a step of its own, which part of a GPU is not. Leave it out.")
             self._warn(f"Rule {rule.name}: `{found[0]}` gets the job's GPUs, and the rest of the command sees none.")

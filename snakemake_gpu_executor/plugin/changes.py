@@ -9,7 +9,7 @@ from snakemake_gpu_executor.compat import internals
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.plugin import fingerprints
-from snakemake_gpu_executor.runtime import booking
+from snakemake_gpu_executor.protocol.variables import digests
 
 NOT_READY = "a job before it is to run again, or it is no longer needed"
 
@@ -34,5 +34,5 @@ def compare(record: RunRecord, workflow: Any, keep_changed: bool) -> tuple[dict[
 
 def variables(before: Mapping[str, str], workflow: Any) -> list[str]:
     """Those that the Snakefiles seem to read, and that have another value than when the run began."""
-    now, named = booking.digests(os.environ), set(re.findall(r"""["'](\w+)["']""", internals.snakefiles(workflow)))
+    now, named = digests(os.environ), set(re.findall(r"""["'](\w+)["']""", internals.snakefiles(workflow)))
     return sorted(name for name in named if before.get(name) != now.get(name))

@@ -1,6 +1,7 @@
 """The command of the Snakemake that runs one job."""
 
 import ast
+import functools
 import os
 import re
 import shlex
@@ -8,10 +9,11 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
-from snakemake_gpu_executor.compat import declarations, internals
+from snakemake_gpu_executor.compat import declarations, internals, rule_text
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.requests import members
 from snakemake_gpu_executor.protocol.messages import Command
+from snakemake_gpu_executor.schedulers import devices
 
 FILE_PATIENCE = 60.0  # for how long NFS may remember that a file does not exist
 _LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -42,6 +44,10 @@ class Commands:
             *("--mode", "remote"),
         ]
         self._shares_files = SharedFSUsage.INPUT_OUTPUT in workflow.storage_settings.shared_fs_usage
+        container_options = workflow.deployment_settings.apptainer_args or ""
+        self._chooses_container_gpus = functools.cache(
+            lambda rule: bool(devices.CONTAINER_OPTION.search(f"{container_options} {rule_text.own(rule)}"))
+        )
 
     def of(self, job: Any, request: Request, is_alone: bool) -> Command:
         outputs = (path for member in members(job) for path in member.output)
@@ -54,6 +60,9 @@ class Commands:
             patience=max(self._workflow.execution_settings.latency_wait, FILE_PATIENCE),
             library_threads=0 if job.is_group() or declarations.names_threads(job.rule) else request.task_cpus,
             is_alone=is_alone,
+            needs_real_id=request.needs_real_id,
+            logs=tuple(os.path.abspath(path) for member in members(job) for path in member.log),
+            chooses_container_gpus=any(self._chooses_container_gpus(member.rule) for member in members(job)),
         )
 
     def _arguments(self, job: Any, request: Request) -> list[str]:

@@ -119,6 +119,7 @@ class Requests:
             runtime=max(60.0 * runtime, serial) if isinstance(runtime, int) else None,
             pack=all(request.pack for request in requests),
             unpacked_by=max(request.unpacked_by for request in requests),
+            needs_real_id=any(request.needs_real_id for request in requests),
             names_cpus=group.threads > 1 or any(request.names_cpus for request in requests),
         )
         if first.launched:

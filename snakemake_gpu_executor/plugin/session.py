@@ -27,7 +27,8 @@ from snakemake_gpu_executor.policy.sizing import NoCard
 from snakemake_gpu_executor.pool.events import JobUnfit
 from snakemake_gpu_executor.protocol.folders import MEMORY
 from snakemake_gpu_executor.protocol.invocation import Invocation
-from snakemake_gpu_executor.runtime import booking, housekeeping, local_jobs
+from snakemake_gpu_executor.protocol.variables import digests
+from snakemake_gpu_executor.runtime import housekeeping, local_jobs
 from snakemake_gpu_executor.runtime.driver import Driver
 from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.jobs import InHand
@@ -35,7 +36,6 @@ from snakemake_gpu_executor.runtime.run import Run
 from snakemake_gpu_executor.runtime.site import Site, Unreadable
 from snakemake_gpu_executor.runtime.sizer import Sizer
 from snakemake_gpu_executor.runtime.takeover import Takeover
-from snakemake_gpu_executor.runtime.tenure import Tenure
 
 PROFILE = "SNAKEMAKE_PROFILE"
 
@@ -99,7 +99,7 @@ class Session:
         specs = {
             old: structs.replace(self.describe(job), key=old.key, new_jobid=_jobid(job)) for old, job in adopted.items()
         }
-        driver = self._open(takeover.tenure)
+        driver = self._open(takeover)
         if self.looks_ahead:
             self.dag.recall(takeover.runtimes())
             driver.post(self.dag.snapshot(job for old, job in adopted.items() if old.state == "succeeded"))
@@ -136,12 +136,13 @@ class Session:
         driver.start()
         self._name_limit()
 
-    def _open(self, held: Tenure | None = None) -> Driver:
-        if held:
-            run = Run(self.site, self._reporter, held)
+    def _open(self, takeover: Takeover | None = None) -> Driver:
+        if takeover:
+            starts = sum(len(job.starts) for job in takeover.record.jobs.values())
+            run = Run(self.site, self._reporter, takeover.tenure, starts)
         else:
             arguments, directory = internals.command_line(self._workflow)
-            started = Invocation(arguments, directory, os.environ.get(PROFILE), booking.digests(os.environ))
+            started = Invocation(arguments, directory, os.environ.get(PROFILE), digests(os.environ))
             run = Run.begin(self.site, self._reporter, started)
         self._driver = driver = Driver(run, {**os.environ, **self._executor.envvars()}, self.earlier, self.sizer)
         self._reporter.tenure = run.tenure

@@ -14,9 +14,10 @@ from snakemake_gpu_executor.pool.actions import Finish, Reject, Requeue, Running
 from snakemake_gpu_executor.pool.consulting import GATHER, Consultant
 from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.state import State
-from snakemake_gpu_executor.protocol.messages import Started
+from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Started
 
 FENCE_WAIT = 5.0  # a job's supervisor looks at the fence every second
+REASON_TIMEOUT = 60.0  # for the scheduler to show that it has ended an allocation, and why
 
 
 class Jobs:
@@ -90,10 +91,14 @@ class Jobs:
         is_last = result.outcome is Outcome.INTERRUPTED and job.interruptions >= self._reruns(job)
         if is_last and allocation.fault and allocation.stage is not Stage.ENDED:
             return  # its error should give the scheduler's reason, which comes with the allocation's end
+        if result.outcome is Outcome.INTERRUPTED and self._awaits_reason(allocation):
+            job.interrupted_by = result
+            return
         if result.outcome is Outcome.INTERRUPTED and allocation.stage is Stage.RELEASED and allocation.fault:
             # An agent that wakes as it is cancelled cannot know why we gave it up.
             result = structs.replace(result, cause=f"{result.cause} ({allocation.fault})")
         del allocation.jobs[key]
+        job.interrupted_by = None
         share, job.share = job.share, None
         assert share
         allocation.ledger.give_back(share, job.shape, for_good=result.parked)
@@ -109,16 +114,37 @@ class Jobs:
         else:
             self._finish(job, result)
 
+    def _awaits_reason(self, allocation: Allocation) -> bool:
+        """Whether jobs that the scheduler has ended together may be packed again depends on why it did."""
+        state = self._state
+        is_ending = allocation.fault == SCHEDULER_ENDS_IT and allocation.stage is Stage.RUNNING
+        is_shared = len(allocation.jobs) > 1 and not state.terms.embedded
+        return is_ending and is_shared and state.now < allocation.stage_since + REASON_TIMEOUT
+
     def settle_lost(self) -> float:
         """Run the jobs of ended allocations again once the old copies must be dead. Returns when next."""
         state, due = self._state, math.inf
-        for allocation in [a for a in state.allocations.values() if a.stage is Stage.ENDED]:
-            if allocation.jobs and state.now < (fenced_at := allocation.stage_since + FENCE_WAIT + allocation.lag):
-                due = min(due, fenced_at)
+        for allocation in [a for a in state.allocations.values() if a.fault and a.stage is not Stage.ENDED]:
+            if self._awaits_reason(allocation):
+                due = min(due, allocation.stage_since + REASON_TIMEOUT)
                 continue
             for job in list(allocation.jobs.values()):
+                if job.interrupted_by:
+                    self.ended(allocation, job.key, job.interrupted_by)
+        for allocation in [a for a in state.allocations.values() if a.stage is Stage.ENDED]:
+            may_still_run = any(not job.interrupted_by for job in allocation.jobs.values())
+            if may_still_run and state.now < (fenced_at := allocation.stage_since + FENCE_WAIT + allocation.lag):
+                due = min(due, fenced_at)
+                continue
+            started = [job for job in allocation.jobs.values() if job.started_at is not None]
+            if allocation.was_cancelled and len(started) > 1:  # One of them may have done it, and would do it again.
+                for job in started:
+                    job.runs_alone = True
+            for job in list(allocation.jobs.values()):
                 outcome = Outcome.UNSTARTED if job.started_at is None else Outcome.INTERRUPTED
-                self.ended(allocation, job.key, Result(outcome, cause=f"its allocation ended ({allocation.fault})"))
+                result = job.interrupted_by or Result(outcome)
+                cause = f"its allocation ended ({allocation.fault})"
+                self.ended(allocation, job.key, structs.replace(result, cause=cause))
             state.forget(allocation)
         return due
 
@@ -144,6 +170,9 @@ class Jobs:
         # No bet is made on its length without a second try.
         needs_full_time |= job.kind.needs_full_time or job.interruptions >= self._reruns(job)
         job.kind = spec.kind.but(shape, needs_full_time)
+        if job.runs_alone:
+            job.kind = job.kind.alone("an allocation that was cancelled while it ran beside other jobs")
+            state.queue(job.nodeset)
         self._consultant.rank(job)
         state.line_up(job)
         state.should_place = True

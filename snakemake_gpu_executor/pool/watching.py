@@ -139,6 +139,7 @@ class Watcher:
 
     def _ended(self, allocation: Allocation, status: Status) -> None:
         state = self._state
+        allocation.was_cancelled = status.was_cancelled and allocation.stage is not Stage.RELEASED
         if allocation.stage is not Stage.RELEASED or allocation.fault:
             allocation.fault = "; ".join(filter(None, [allocation.fault, status.reason])) or "it ended"
             if not allocation.has_run_a_job:

@@ -28,6 +28,11 @@ def encode(record: object, hook: Callable[[Any], object] | None = None) -> bytes
     return json.dumps(msgspec.to_builtins(record, enc_hook=hook), separators=(",", ":")).encode() + b"\n"
 
 
+def as_variable(record: object) -> str:
+    """The record as the value of an environment variable."""
+    return encode(record).decode().strip()
+
+
 def decode(line: bytes | str, types: Any, source: object, hook: Callable[[type, Any], object] | None = None) -> Any:
     """`types` is a tagged struct or a union of them, and `source` names the line's origin in errors."""
     fields = None

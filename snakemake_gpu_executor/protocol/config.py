@@ -10,8 +10,8 @@ from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.protocol import codec
 from snakemake_gpu_executor.protocol.messages import Message
 
-PROTOCOL = 5  # raise it with any change to the messages
-FIRST_ENVIRONMENT = "SNAKEMAKE_GPU_FIRST_ENVIRONMENT"  # the descriptor from which an agent that may linger reads that
+PROTOCOL = 6  # raise it with any change to the messages
+FIRST_ENVIRONMENT = "SNAKEMAKE_GPU_FIRST_ENVIRONMENT"  # the descriptor from which an agent reads that
 
 
 class AgentConfig(Message, frozen=True, omit_defaults=False):
@@ -28,6 +28,7 @@ class AgentConfig(Message, frozen=True, omit_defaults=False):
     overrun_grace: float = 30
     step_timeout: float = 300
     backend_settings: dict[str, str] = msgspec.field(default_factory=dict)
+    folders: tuple[str, ...] = ()  # digests of the variables that name one in the submission's environment
     protocol: int = PROTOCOL
 
     def write(self, path: Path) -> None:

@@ -70,6 +70,15 @@ class AllocationFolder:
         return self.path / "changes.jsonl"
 
     @property
+    def wrappers(self) -> Path:
+        """The programs that stand for the scheduler's commands on a job's PATH."""
+        return self.path / "bin"
+
+    def dependents(self, number: int) -> Path:
+        """The ids of the jobs that a job has submitted to wait for itself."""
+        return self.path / f"dependents-{number}.jsonl"
+
+    @property
     def fence(self) -> Path:
         """Once this has a record, every job of the allocation is killed, even without the agent."""
         return self.path / "fence.jsonl"

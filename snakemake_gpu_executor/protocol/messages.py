@@ -1,6 +1,7 @@
 """Every message between a run, its agents, their workers, the jobs' supervisors and their tasks."""
 
 import enum
+import math
 
 import msgspec
 
@@ -39,6 +40,9 @@ class Command(msgspec.Struct, frozen=True):
     patience: float  # for files to become visible
     library_threads: int = 0  # for OpenMP and its like, where the rule gives CPUs but no `threads`
     is_alone: bool = False  # in its allocation, so what is named after that is the job's own
+    needs_real_id: bool = False  # because its launcher goes past our wrappers
+    logs: tuple[str, ...] = ()  # the rule's own, which may say why it failed
+    chooses_container_gpus: bool = False  # by an option of the user's
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -54,8 +58,20 @@ class GpuShare(msgspec.Struct, frozen=True, omit_defaults=True):
     mb: int | None = None  # besides its CUDA context. None where only its fraction is known
     is_measured: bool = False
     excused: tuple[Crowding, ...] = ()  # failures after which it runs again, with more
-    logs: tuple[str, ...] = ()  # the rule's own, which may say why it failed
     limits_torch: bool = True
+
+
+class Origins(msgspec.Struct, frozen=True):
+    """Where the folders in an allocation's environment came from. Any that is not listed came from the site.
+
+    Each entry is the digest of a variable and its value.
+    """
+
+    users: tuple[str, ...] = ()
+    # These were set by --gpu-setup, or were there before Snakemake started inside the allocation.
+    unclear: tuple[str, ...] = ()
+    submitted_at: float = math.inf  # Unix time, which is not known for an allocation that we did not request
+    agent_started_at: float = 0.0
 
 
 class RunJob(Message, frozen=True):
@@ -72,6 +88,10 @@ class RunJob(Message, frozen=True):
     memory: Memory = Memory()
     session: int = 1
     gpu: GpuShare = GpuShare()
+    number: int = 0  # its own job id
+    # The agent fills these in.
+    origins: Origins = Origins()
+    allocation_seconds_left: float = math.inf
 
 
 class Ping(Message, frozen=True):
@@ -134,13 +154,21 @@ class Exec(Message, frozen=True):
     launch: str | None = None  # whose first task is to run it
 
 
+class SelfCancel(Message, frozen=True):
+    """The job has called the scheduler's cancel command on its own id."""
+
+    job: str
+    start: int  # its number, since the job may have started again meanwhile
+    signal: str | None = None  # to send in place of ending the job
+
+
 class Left(Message, frozen=True):
     code: int
     written: tuple[int, int]  # bytes of output and of errors
 
 
 ToRun = CancelJob | Superseded
-FromUser = Kill | Exec
+FromUser = Kill | Exec | SelfCancel
 
 
 # From an agent to the run
@@ -163,6 +191,10 @@ class Started(Message, frozen=True):
 class Ended(Message, frozen=True):
     job: str
     result: Result
+
+
+SCHEDULER_ENDS_IT = "the scheduler is ending it"
+NEXT_RUN_TAKES_IT = "the next run takes it over"
 
 
 class Leaving(Message, frozen=True):
@@ -232,6 +264,8 @@ class Exited(Message, frozen=True):
     is_out_of_steps: bool = False  # the allocation, so the job's tasks could not start
     left_mb: int = 0  # in shared memory, which still counts against the allocation
     crowding: Crowding | None = None
+    logged_id: str | None = None  # its own id, if it failed and a log has that
+    fixed_paths: tuple[str, ...] = ()  # that it left in a /tmp or /dev/shm which only this allocation has
 
 
 class Crashed(Message, frozen=True):
@@ -244,15 +278,51 @@ FromSupervisor = Started | Exited | Remark
 FromWorker = FromSupervisor | Ready | Signalled | Crashed
 
 
-# To `snakemake-gpu launch` and its tasks, in their environment, and back from each task in a file
+# To the programs that a job starts, in their environment, and back from each task in a file
+
+SHARE = "SNAKEMAKE_GPU_SHARE"
+
+
+class Cleanup(enum.Enum):
+    """What becomes of the folder that a job gets inside one of its allocation's."""
+
+    REMOVED = "removed"  # at the job's end
+    KEPT = "kept"  # unless it is empty, since the site may not mean to clear it away
+
+
+class JobIds(msgspec.Struct, frozen=True):
+    scheduler: str
+    own: str  # which is the allocation's for a job that keeps the real id
+    allocation: str
+    step: str = ""  # that holds the job's share, where there is one
 
 
 class JobShare(Message, frozen=True):
+    """What `snakemake-gpu launch`, tasks and the wrappers of the scheduler's commands know of their job."""
+
     job: str
+    number: int
     layout: Layout
     allocation: str  # its folder
     tasks: str | None  # their folder, unless the job is its one task
     memory: Memory
+    ids: JobIds | None  # None outside of any scheduler
+    is_alone: bool
+    has_container_gpus: bool  # with no option from the user
+    started_at: float  # Unix time
+    ends_at: float  # by its runtime or its allocation's end
+    origins: Origins  # without the digests, which only the supervisor needs
+    tmpdir: str  # as a plain job would have it
+    scratch: dict[str, Cleanup]  # the variables that name the allocation's
+    # For each variable that a plain job would not pass on like this: the digest of ours, and the plain value.
+    replaced: dict[str, tuple[str, str | None]] = msgspec.field(default_factory=dict)
+
+
+class Dependent(Message, frozen=True):
+    """A job of the scheduler's that waits for one of ours, which has submitted it."""
+
+    job_id: str
+    dependency: str  # as the submitter wrote it
 
 
 class Launch(Message, frozen=True):
@@ -261,6 +331,7 @@ class Launch(Message, frozen=True):
     port: int
     master: str
     directory: str
+    folders: tuple[str, ...]  # digests of those in the caller's environment
 
 
 class TaskStarted(Message, frozen=True):

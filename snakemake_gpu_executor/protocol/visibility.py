@@ -3,10 +3,22 @@
 import contextlib
 import ctypes
 import os
+import struct
 from collections.abc import Collection, Iterable, Mapping
 
 _statx = getattr(ctypes.CDLL(None), "statx", None)  # since glibc 2.28
 _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_MTIME_AND_SIZE, _STATX_BYTES = -100, 0x2000, 0x240, 256
+_AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = 0x100, 0x800, 80
+
+
+def created_at(path: str | os.PathLike[str]) -> float | None:
+    """When the file or folder was made, if its file system keeps that. Python's `stat` does not say on Linux."""
+    answer = ctypes.create_string_buffer(_STATX_BYTES)
+    if not _statx or _statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer):
+        return None
+    (answered,) = struct.unpack_from("I", answer)
+    seconds, nanoseconds = struct.unpack_from("qI", answer, _BTIME_OFFSET)
+    return seconds + nanoseconds / 1e9 if answered & _STATX_BTIME else None
 
 
 def forget_attributes(path: str | os.PathLike[str]) -> None:

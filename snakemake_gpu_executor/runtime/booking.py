@@ -1,8 +1,5 @@
 """What a later Snakemake must know to take an allocation over. docs/formats.md describes the file."""
 
-import hashlib
-import os
-from collections.abc import Mapping
 from fractions import Fraction
 
 from snakemake_gpu_executor.model.scheduling import Grant
@@ -29,9 +26,3 @@ def read(folder: AllocationFolder) -> Booking:
     path = folder.booking
     booking: Booking = codec.decode_versioned(path.read_bytes(), Booking, FORMAT, path, lambda _, text: Fraction(text))
     return booking
-
-
-def digests(environ: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: hashlib.blake2b(os.fsencode(f"{name}={environ[name]}"), digest_size=8).hexdigest() for name in environ
-    }

@@ -18,6 +18,7 @@ from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.pool.events import Adopted, Inherited
 from snakemake_gpu_executor.protocol import invocation, mailbox
 from snakemake_gpu_executor.protocol.messages import Changes, HandOver
+from snakemake_gpu_executor.protocol.variables import digests
 from snakemake_gpu_executor.runtime import booking, housekeeping, submissions
 from snakemake_gpu_executor.runtime.aftermath import Aftermath, Mail
 from snakemake_gpu_executor.runtime.connection import AgentConnection
@@ -100,7 +101,7 @@ class Inheritance:
     def _changes(self, before: Mapping[str, str]) -> Changes:
         environ = self.run.site.scheduler.environment(self.environ)
         changed = {
-            name: environ[name] for name, digest in booking.digests(environ).items() if before.get(name) != digest
+            name: environ[name] for name, digest in digests(environ).items() if before.get(name) != digest
         }
         os.umask(umask := os.umask(0o077))
         return Changes(changed, tuple(before.keys() - environ.keys()), umask)

@@ -1,5 +1,6 @@
 """Carries out the pool's actions on jobs: sends them to agents, and their results to their owner."""
 
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.runtime.run import Run
 from snakemake_gpu_executor.runtime.sizer import Sizer
 from snakemake_gpu_executor.runtime.threads import Call, Errands, OutputWatch
+from snakemake_gpu_executor.schedulers import job_ids
 
 TAIL_LINES = 25
 TAIL_BYTES = 8192
@@ -50,6 +52,7 @@ class Jobs:
             self._logs = RunFolder(Path(logdir).absolute() / run.folder.name)
             self._logs.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._logs.logs.mkdir(mode=0o700, exist_ok=True)
+        self._starts = itertools.count(run.earlier_starts)
         self._in_hand: dict[str, InHand] = {}
         self._telling, self._outputs = Errands("tell", run.fail), OutputWatch(run.fail)
 
@@ -126,7 +129,7 @@ class Jobs:
 
     def _start(self, job: InHand, start: actions.Start) -> None:
         run, connection, layout = self._run, self._connections[start.allocation], start.layout
-        spec, gpu = self._sizer.start(job.spec, bool(layout.fraction), job.rule_logs)
+        spec, gpu = self._sizer.start(job.spec, bool(layout.fraction))
         is_as_shaped = bool(layout.fraction) == bool(spec.kind.shape.fraction)
         log = self._logs.job_log(spec.key, spec.kind.rule, start.count)
         job.log, job.nodes, job.job_id = str(log), start.layout.nodes, connection.job_id or ""
@@ -146,6 +149,7 @@ class Jobs:
             ),
             session=run.tenure.session,
             gpu=gpu,
+            number=job_ids.number(run.folder.name, next(self._starts)),
         )
         run.retrying(mailbox.append, log)
         relative_log = os.path.relpath(log, run.folder.path)

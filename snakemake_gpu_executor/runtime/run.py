@@ -18,7 +18,8 @@ HURRIED_EXIT, CALM_EXIT = 3.0, 20.0
 
 
 class Run:
-    def __init__(self, site: Site, owner: Owner, held: tenure.Tenure) -> None:
+    def __init__(self, site: Site, owner: Owner, held: tenure.Tenure, earlier_starts: int = 0) -> None:
+        self.earlier_starts = earlier_starts  # of jobs, before the run was resumed
         self.site, self.owner, self.say, settings = site, owner, owner.say, site.settings
         self.exit_patience: float | None = None  # set when the run is to end
         self.retrying = retrying.for_writes(

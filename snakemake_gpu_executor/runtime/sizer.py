@@ -1,7 +1,6 @@
 """Keeps the shapes of jobs that share GPUs in step with what agents tell of the cards and of those jobs."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -77,7 +76,7 @@ class Sizer:
         if request.may_share:
             self._foreseen[number] = _wish(request, fingerprint)
 
-    def start(self, spec: JobSpec, shares: bool, logs: tuple[str, ...]) -> tuple[JobSpec, messages.GpuShare]:
+    def start(self, spec: JobSpec, shares: bool) -> tuple[JobSpec, messages.GpuShare]:
         """The job as it is shaped by now, and what its agent must know."""
         if not (job := self._jobs.get(spec.key)):
             return spec, messages.GpuShare()
@@ -94,8 +93,7 @@ class Sizer:
         elif request.fraction and not self._site.settings.mps:  # where a job that passes its part has always run
             excused.append(Crowding.GPU_MEMORY)
         limits_torch = Crowding.GPU_MEMORY not in excused or self._site.terms.reruns(request) > 0
-        paths = tuple(map(os.path.abspath, logs))
-        return job.spec, messages.GpuShare(own_mb, request.is_auto, tuple(excused), paths, limits_torch)
+        return job.spec, messages.GpuShare(own_mb, request.is_auto, tuple(excused), limits_torch)
 
     def forget(self, key: str) -> None:
         self._jobs.pop(key, None)

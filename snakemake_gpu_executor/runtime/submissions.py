@@ -12,6 +12,7 @@ from snakemake_gpu_executor.pool.events import Booked
 from snakemake_gpu_executor.protocol import mailbox
 from snakemake_gpu_executor.protocol.config import FIRST_ENVIRONMENT, AgentConfig
 from snakemake_gpu_executor.protocol.folders import RunFolder, safe_name
+from snakemake_gpu_executor.protocol.variables import digests, folder_digests, folder_digests_in
 from snakemake_gpu_executor.runtime import booking
 from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers.scheduler import Submission
@@ -35,7 +36,7 @@ def script(submission: Submission, site: Site) -> str:
     lines = [
         "#!/bin/bash",
         f"exec >>{shlex.quote(str(folder.log))} 2>&1 || exit",
-        *[f'exec {{kept}}<<<"$(env -0 | base64)"; export {FIRST_ENVIRONMENT}=$kept'] * bool(site.terms.linger),
+        *[f'exec {{kept}}<<<"$(env -0 | base64)"; export {FIRST_ENVIRONMENT}=$kept'] * bool(site.terms.linger or setup),
         *(["set -e", setup] if setup else []),
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
         f"exec {shlex.join(agent)}",
@@ -50,7 +51,8 @@ def prepare(submission: Submission, booked: Booked, run: RunFolder, site: Site, 
     for path in (folder.to_agent, folder.to_pool, folder.from_user, folder.fence, folder.log):
         mailbox.append(path)
     folder.script.write_text(script(submission, site))
-    variables = booking.digests(site.scheduler.environment(submission.environment)) if site.terms.linger else {}
+    environ = site.scheduler.environment(submission.environment)
+    variables = digests(environ) if site.terms.linger else {}
     booking.Booking(booked, dict(submission.spelling), variables, grant).write(folder)
     config = AgentConfig(
         backend=site.backend.name,
@@ -66,5 +68,6 @@ def prepare(submission: Submission, booked: Booked, run: RunFolder, site: Site, 
         overrun_grace=settings.overrun_grace,
         step_timeout=max(settings.agent_timeout, 60),
         backend_settings={**site.backend.agent_settings(), **submission.spelling},
+        folders=folder_digests(environ) + folder_digests_in(spec.options.extra),
     )
     config.write(folder.config)

@@ -1,6 +1,7 @@
 """From the settings, as people type them, to the policy's terms."""
 
 import math
+import re
 from dataclasses import fields
 
 from snakemake_gpu_executor.model import units
@@ -57,7 +58,12 @@ def _linger(settings: Settings) -> float:
 
 
 def _seconds(settings: Settings, name: str) -> float:
-    text = str(getattr(settings, name))
+    text = str(getattr(settings, name)).strip()
+    if clock := re.fullmatch(r"(\d+):(\d+)", text):  # Slurm reads minutes first, while LSF and YAML read hours.
+        raise GpuError(
+            f"{flag(name)} is {text}, which can mean hours and minutes, or minutes and seconds. "
+            f'Write "{text}:00" for {int(clock[1])} hours, or "0:{text}" for {int(clock[1])} minutes.'
+        )
     if text.isdecimal() and int(text) >= 3600:  # YAML reads an unquoted 1:30:00 as the number 5400
         raise GpuError(
             f'{flag(name)} is {text}. If your profile says H:MM:SS, put that in quotes; for minutes, write "{text}m".'

@@ -8,6 +8,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from snakemake_gpu_executor.protocol.config import AgentConfig
     from snakemake_gpu_executor.schedulers.host import Host
+    from snakemake_gpu_executor.schedulers.wrapped import Wrappers
+
+
+def wrappers_for(scheduler: str) -> "Wrappers":
+    """What answers a job's call of each of the scheduler's commands."""
+    if scheduler == "slurm":
+        from snakemake_gpu_executor.schedulers.slurm import inside as slurm
+
+        return slurm.WRAPPERS
+    from snakemake_gpu_executor.schedulers.lsf import inside as lsf
+
+    return lsf.WRAPPERS
 
 
 def host_for(config: "AgentConfig") -> "Host":

@@ -3,6 +3,7 @@
 import abc
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
@@ -34,7 +35,9 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     job_variable: ClassVar[str] = ""  # holds the job's id inside one of the scheduler's jobs
     launchers: ClassVar[tuple[str, ...]] = ()  # its own commands that start tasks
-    own_step: ClassVar[str] = ""  # matches a command that cannot run within the step of a job with one task
+    # These match a command that cannot run within the step of a job with one task, and one that refuses its own id.
+    own_step: ClassVar[re.Pattern[str] | None] = None
+    needs_real_id: ClassVar[re.Pattern[str] | None] = None
     partition_resource: ClassVar[str] = ""
     account_resource: ClassVar[str] = ""
     without_gpus: ClassVar[str] = ""  # cause and fix, if it shows no GPU at all

@@ -11,6 +11,8 @@ TORCH_OPTIONS, OLDER_TORCH_OPTIONS = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_C
 TORCH_LIMIT = "per_process_memory_fraction"
 # The numbered ones are LSF's per-task lists, which MPI copies into the plain variable.
 _VARIABLES = re.compile(r"((APPTAINER|SINGULARITY)ENV_)?((CUDA|ROCR|HIP)_VISIBLE_DEVICES\d*|GPU_DEVICE_ORDINAL)")
+_CONTAINER_CHOICE = re.compile(r"(APPTAINER|SINGULARITY)_(NV|NVCCLI|ROCM|NV_OFF|NO_NV|ROCM_OFF|NO_ROCM)")
+CONTAINER_OPTION = re.compile(r"--(no-nv|no-rocm|rocm)\b")  # which `show_in_containers` would overrule
 
 
 def split(text: str) -> list[str]:
@@ -115,3 +117,10 @@ def detect() -> dict[str, str]:
         agents = Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")
         count = sum(os.access(p, os.R_OK) and "\nsimd_count 0\n" not in p.read_text() for p in agents)
         return dict.fromkeys(map(str, range(count)), "")
+
+
+def show_in_containers(environ: MutableMapping[str, str]) -> None:
+    """Have Apptainer bring the GPU's driver into containers, as --nv or --rocm does, unless the user has spoken."""
+    if not any(_CONTAINER_CHOICE.fullmatch(name) for name in environ):
+        option = "ROCM" if is_amd(environ) else "NV"
+        environ[f"APPTAINER_{option}"] = environ[f"SINGULARITY_{option}"] = "1"

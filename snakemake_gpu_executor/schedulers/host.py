@@ -2,16 +2,23 @@
 
 import math
 import os
+import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers import devices
+from snakemake_gpu_executor.schedulers.commands import Commands
 
 RANK = "SNAKEMAKE_GPU_RANK"
+# These variables say where a job works, or where a service of the site's listens for it.
+NOT_SCRATCH = re.compile(r"(OLD)?PWD|HOME|XDG_RUNTIME_DIR|LSB_OUTDIR|(SLURM_)?(CUDA_MPS|PMIX|PALS)_.*")
+NAMES_A_FILE = re.compile(r"FILE|^(LSB|LSF|LS)_|^KRB5")  # perhaps, so a path that is missing there is not ours to make
 
 
 class Host:
@@ -31,8 +38,24 @@ class Host:
         grant = Grant(str(os.getpid()), (GrantedNode(name, self.config.size),))
         return grant, {name: devices.visible(os.environ) or []}
 
-    def prepare(self, folder: Path) -> None:
-        """Put into the allocation's folder what its jobs will need."""
+    def site_variables(self) -> dict[str, str]:
+        """What the site sets for a task, where that can be told apart from what Snakemake's own shell had."""
+        return {}
+
+    def _added_by(self, launcher: list[str], is_needed: Callable[[str], bool]) -> dict[str, str]:
+        """The variables that the site adds for a task, which is given only the folders that its launcher needs."""
+        environ = self.step_environment(os.environ)
+        needed = {name for name in environ if name in ("PATH", "LD_LIBRARY_PATH", "HOME") or is_needed(name)}
+        given = {name: value for name, value in environ.items() if name in needed or not value.startswith("/")}
+        try:
+            printed = Commands().run([*launcher, "env", "-0"], given).out
+        except GpuError:
+            return {}
+        seen = dict(entry.partition("=")[::2] for entry in printed.split("\0"))
+        return {name: value for name, value in seen.items() if name not in given}
+
+    def settle_dependents(self, dependents: Sequence[Dependent], own_id: str, has_succeeded: bool) -> None:
+        """Let the jobs that wait for a job which has ended go on, or cancel those that now never can."""
 
     def owns_cgroup(self, name: str) -> bool:
         """Whether the scheduler made that cgroup."""
@@ -40,6 +63,14 @@ class Host:
 
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return dict(environ)
+
+    def submission_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """The environment without what the scheduler has set for this allocation and its steps."""
+        return {name: value for name, value in environ.items() if name != RANK}
+
+    def commands_for_each_node(self, parts: Sequence[Part], name: str, command: list[str]) -> list[list[str]]:
+        """Command lines that between them run a small `command` once on each part's node, holding nothing."""
+        return [[*self.step_command(part, name, overlap=True), *command] for part in parts]
 
     def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
         """What to put before a command to run it in that part; with `overlap`, without holding it."""
@@ -68,7 +99,7 @@ class Host:
         """The ids under which the node knows the GPUs that this process knows by these tokens."""
         return list(tokens)
 
-    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path, folder: Path) -> dict[str, str]:
+    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path) -> dict[str, str]:
         """This process's, with the scheduler's variables speaking of the job's share and not of the allocation."""
         return dict(os.environ)
 

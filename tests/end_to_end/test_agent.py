@@ -1,5 +1,6 @@
 """A real agent, with the test at the other end of its mailbox."""
 
+import secrets
 import sys
 
 import pytest
@@ -11,6 +12,8 @@ from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.protocol import mailbox, messages
 from snakemake_gpu_executor.protocol.config import AgentConfig
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.variables import folder_digests
+from snakemake_gpu_executor.schedulers.job_ids import NUMBERS
 from tests.harness import wait_for
 
 
@@ -20,7 +23,8 @@ class Agent:
         self.folder.path.mkdir()
         for path in (self.folder.to_agent, self.folder.to_pool, self.folder.fence):
             path.touch()
-        AgentConfig("local", size=Size(0, 4, 1000), fresh_steps=True).write(self.folder.config)
+        folders = folder_digests(project.environment)
+        AgentConfig("local", size=Size(0, 4, 1000), fresh_steps=True, folders=folders).write(self.folder.config)
         self._inbox = mailbox.Reader(self.folder.to_pool, messages.FromAgent)
         self.run = self.start()
         self.node = self.next(messages.Hello).grant.nodes[0].name
@@ -31,7 +35,16 @@ class Agent:
     def order(self, shell, inputs=()):
         command = messages.Command((), str(self.project.path), f"{shell}; exit", inputs, (), patience=200)
         layout = Layout((Part(self.node, 0, 1, 100),))
-        return messages.RunJob("1.1", "run-1.1-1", "rule", 1, layout, command, str(self.project.path / "log"))
+        return messages.RunJob(
+            "1.1",
+            "run-1.1-1",
+            "rule",
+            1,
+            layout,
+            command,
+            str(self.project.path / "log"),
+            number=secrets.choice(NUMBERS),
+        )
 
     def send(self, *orders):
         mailbox.append(self.folder.to_agent, *orders)

@@ -80,11 +80,12 @@ def test_lsf_slots_are_the_jobs_and_not_the_allocations(lsf):
 def test_srun_in_a_rule_with_one_task_runs_in_its_share(slurm, confine):
     project = slurm(confine=confine)
     where = f"meet=5 devices={project.site.sandbox.folder}" if confine else "meet=5"
+    project.add_program("job-id", "echo $SLURM_JOB_ID")
     project.add_program("hidden", 'exec srun -K1 --export=ALL,TEST_GIVEN=yes -- "$@"')
     project.rules(
         bare=(1, "gpus=1", f"srun probe {where}"),
         options=(1, "gpus=1", f"srun -n1 -N 1 --gres gpu:1 --cpu-bind=none -u probe {where}"),
-        by_path=(1, "gpus=1", f"{shutil.which('srun')} probe {where}"),
+        attached=(1, "gpus=1", f"srun -un1 --jobid=$(job-id) probe {where}"),
         shared=(2, 'gpus="1/2"', f"hidden probe {where}"),
     ).run(*ONE_NODE)
     assert len(allocations(project.seen())) == 1

@@ -94,8 +94,10 @@ def test_a_rule_that_names_the_id_gets_allocations_of_its_own_unless_told_to_pac
     assert len(allocations(on_cluster.seen("names")) - packed) == 2
     if SNAKEMAKE >= (9, 14):  # which expands variables in tmpdir
         assert all(job.env["TMPDIR"] == f"scratch/{job.allocation}" for job in on_cluster.seen("names"))
-    (said,) = [line for line in output.splitlines() if "$SNAKEMAKE_GPU_JOB_ID" in line]
-    assert f"Rule names names {variable} in its command" in said
+    (said,) = [line for line in output.splitlines() if "with the real id" in line]
+    assert f"Rule names has {variable} in its text" in said
+    assert all(job.job_id == job.allocation for job in on_cluster.seen("names"))
+    assert len({job.job_id for job in on_cluster.seen()}) == 6
 
 
 def test_the_id_is_found_wherever_a_rule_keeps_it(lsf):
@@ -130,17 +132,18 @@ def test_the_id_is_found_wherever_a_rule_keeps_it(lsf):
     output = project.tool("plan", "--json", *project.site.flags, "--gpu-gpus-per-node", "4")
     plan = json.JSONDecoder().raw_decode(output[output.index('{"ready"') :])[0]
     together = [sorted(allocation["jobs"]) for allocation in plan["allocations"] if len(allocation["jobs"]) > 1]
-    assert together == [["in_comment", "in_logs", "in_plain"]]
-    assert len(plan["allocations"]) == 8
-    assert "Rule in_logs names SLURM_JOB_ID in its script reads.py" in output
-    assert "Rule in_comment names" not in output
+    assert together == [["in_called", "in_comment", "in_logs", "in_plain"]]
+    assert len(plan["allocations"]) == 7
+    assert "Rule in_script has SLURM_JOB_ID in its text" in output
+    assert "Rule in_logs has" not in output
 
 
-def test_a_run_with_one_allocation_is_told_that_the_id_is_shared(local):
-    local.rules(names=(1, "gpus=1", "echo ${{SLURM_JOB_ID:-}}"))
-    assert "names SLURM_JOB_ID" not in local.run()
+def test_the_local_backend_gives_ids_only_inside_a_schedulers_job(local):
+    local.rules(names=(2, "gpus=1", "echo ${{SLURM_JOB_ID:-none}} > {output}")).run()
+    assert set(local.contents().values()) == {"none"}
     local.environment["SLURM_JOB_ID"] = "4711"
-    assert "and this run has only one. Name files after $SNAKEMAKE_GPU_JOB_ID" in local.run("--forceall")
+    local.run("--forceall")
+    assert len(set(local.contents().values()) - {"4711"}) == 2
 
 
 def test_exclusive_jobs_are_alone_on_their_nodes(on_cluster):

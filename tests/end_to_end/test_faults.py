@@ -38,7 +38,7 @@ def test_a_cancelled_allocations_jobs_run_again_from_clean_outputs(on_cluster):
     assert on_cluster.outputs() == ["work-0", "work-1"]
     assert len(on_cluster.seen()) == 3
     assert "again, at no cost in retries" in output
-    assert not list(on_cluster.tmp.glob("smk-*"))
+    assert not on_cluster.scratch_left()
 
 
 def test_reruns_are_bounded_and_a_rule_can_lower_the_bound(slurm):
@@ -285,7 +285,7 @@ def test_ctrl_c_cancels_running_and_pending_allocations(on_cluster):
     run.finish(ok=False)
     wait_for(lambda: not on_cluster.site.live(), "an empty queue", patience=20)
     assert not any(is_running(job.pid) for job in on_cluster.seen())
-    assert not list(on_cluster.tmp.glob("smk-*"))
+    assert not on_cluster.scratch_left()
 
 
 def test_ctrl_c_during_a_submission_cancels_it_by_name(slurm):

@@ -35,7 +35,7 @@ def test_an_uneven_step_leaves_its_neighbours_gpus_alone(on_cluster):
     assert len({(job.node, gpu) for job in seen for gpu in job.gpus}) == 8
     assert sorted(len(task.gpus) for task in on_cluster.seen("wide")) == [2, 3]
     assert len(allocations(seen)) == 1
-    assert not list(on_cluster.tmp.glob("smk-*"))
+    assert not on_cluster.scratch_left()
 
 
 @pytest.mark.since_snakemake(8, 29)

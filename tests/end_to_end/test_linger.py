@@ -103,3 +103,10 @@ def test_a_run_that_took_an_allocation_over_can_be_resumed(on_cluster):
 def test_where_nothing_is_submitted_it_says_that_it_has_no_effect(local):
     assert "--gpu-linger has no effect here" in local.rules(work=(1, "gpus=1", "probe")).run(*LINGER)
     assert not local.processes("agent")
+
+
+def test_a_job_without_a_runtime_does_not_start_in_an_allocation_with_little_time_left(slurm):
+    project = slurm().rules(short=(1, "gpus=1, runtime=2", "probe"), open_ended=(1, "gpus=1", "probe"))
+    linger(project, "out/short-0")
+    project.run("out/open_ended-0")
+    assert len(allocations(project.seen())) == 2

@@ -21,8 +21,8 @@ def test_a_burst_fills_every_gpu_in_at_most_two_allocations(anywhere):
         assert len(anywhere.site.jobs()) <= 2
     assert len({job.env["SNAKEMAKE_GPU_STEP"] for job in seen}) == width, "warm workers were not reused"
     assert len({job.env["TMPDIR"] for job in seen}) == len({job.env["SNAKEMAKE_GPU_JOB_ID"] for job in seen}) == 32
-    assert {os.path.dirname(job.env["TMPDIR"]) for job in seen} == {str(anywhere.tmp)}
-    assert not list(anywhere.tmp.glob("smk-*"))
+    assert {os.path.dirname(job.tmpdir) for job in seen} == {str(anywhere.tmp)}
+    assert not anywhere.scratch_left()
     assert all(job.env["APPTAINERENV_CUDA_VISIBLE_DEVICES"] == job.gpus[0] for job in seen)
     assert not any("CUDA_VISIBLE_DEVICES1" in job.env for job in seen)
 

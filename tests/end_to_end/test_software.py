@@ -82,3 +82,30 @@ def test_apptainer_sees_the_jobs_devices_under_cleanenv(slurm, image):
     assert len({(project.path / f"contained-{i}").read_text().strip() for i in range(2)} - {""}) == 2
     ranks, gpus = zip(*map(str.split, (project.path / "tasks").read_text().splitlines()), strict=True)
     assert (sorted(ranks), len(set(gpus))) == (["0", "1"], 2)
+
+
+@needs("apptainer")
+def test_a_container_gets_the_driver_and_the_jobs_tmpdir(slurm, image):
+    """Apptainer names the driver's socket when it looks for the driver, even if there is none."""
+    project = slurm().write(
+        f"""
+        rule all:
+            input: "gpu", "cpu", "bound"
+        rule contained:
+            output: "{{kind,gpu|cpu}}"
+            container: "{image}"
+            resources: gpus=lambda wildcards: int(wildcards.kind == "gpu")
+            shell: "echo $TMPDIR > $TMPDIR/file; echo $(< $TMPDIR/file) > {{output}}"
+        rule bound:
+            output: "bound"
+            shell:
+                "apptainer exec --userns -C -B $TMPDIR {image} sh -c 'echo seen > $0/file' $TMPDIR;"
+                "apptainer exec --userns -B $TMPDIR {image} sh -c 'echo again >> $TMPDIR/file';"
+                "cp $TMPDIR/file bound"
+        """
+    )
+    project.environment["APPTAINER_VERBOSE"] = "true"
+    project.run("--sdm", "apptainer", "--apptainer-args=--userns", "--gpu-keep-successful-logs")
+    logs = [path.read_text() for path in project.journal().folder.logs.glob("contained-*")]
+    assert {"kind=gpu" in log: "nvidia-persistenced" in log for log in logs} == {True: True, False: False}
+    assert (project.path / "bound").read_text() == "seen\nagain\n"

@@ -100,3 +100,18 @@ def test_lightning_stops_and_resumes_and_leaves_the_allocation_alone(slurm, caus
     assert [(one["total"], one["first_step"] > 0) for one in reports(project)] == [(2, True)] * 2
     assert not list(project.path.rglob("*.ckpt"))
     assert {job["Restarts"] for job in project.site.jobs()} == {"0"}
+
+
+def test_a_second_job_finds_what_the_first_has_compiled(local):
+    local.write(
+        """
+        import torch
+        from torch._dynamo.utils import counters
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8))
+        print(counters["inductor"]["fxgraph_cache_hit"])
+        """,
+        "compiles.py",
+    )
+    command = f"{ROOT}/.venv-frameworks/bin/python compiles.py > {{output}}"
+    local.rules(first=(1, "gpus=1", command), second=(1, "gpus=1", command, "first")).run()
+    assert local.contents() == {"first-0": "0", "second-0": "1"}

@@ -41,6 +41,7 @@ DEFAULTS = {
     "quotas": {},  # for the user: ngpus_physical, SLOTS, MEM, JOBS
     "shows_quotas": True,
     "most_pending": None,
+    "starter": None,  # a program that prints `export NAME=value` lines for each job and task, as a job starter may
 }
 TERMINATE_INTERVAL = 2
 
@@ -136,6 +137,7 @@ class StandIn:
             "TEST_MEMORY_LIMIT": str(job["mem_limit"]),
             "STAND_IN_JOB": f"{self.folder} {job['id']}",
         }
+        environ |= lsf_state.from_starter(site, environ)
         if job["gpus"]:
             environ |= dict.fromkeys(("CUDA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES1"), ",".join(held[first]))
         with open(job["options"].get("-o", os.devnull), "a") as log:

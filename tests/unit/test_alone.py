@@ -5,7 +5,9 @@ import math
 import pytest
 
 from snakemake_gpu_executor.agent.cgroup import MemoryCgroup
+from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.schedulers.job_ids import private
+from snakemake_gpu_executor.schedulers.slurm.inside.submitting import remaining
 from tests.unit.test_resources import parse
 
 
@@ -49,15 +51,16 @@ def test_variables_in_raw_options_are_expanded_as_by_a_shell(monkeypatch, typed,
         ("/scratch/job.4711", "/scratch/job.4711/own"),
         ("/scratch/47110", "/scratch/47110"),
         ("/scratch/4711/own", "/scratch/4711/own"),
-        ("/tmp/smk-gpu-4711abcd-x", "/tmp/smk-gpu-4711abcd-x"),
-        ("/scratch/4711/smk-gpu-0123abcd-x/inner", "/scratch/4711/smk-gpu-0123abcd-x/inner"),
-        ("/scratch/$SLURM_JOB_SLUID", "/scratch/s1CHMB08G18600/own"),
-        ("/scratch/job.s1CHMB08G18600", "/scratch/job.s1CHMB08G18600/own"),
+        ("/tmp/g4711abcd", "/tmp/g4711abcd"),
+        ("/scratch/4711/g5123abcd/inner", "/scratch/4711/g5123abcd/inner"),
+        ("/scratch/$SLURM_JOB_SLUID", "/scratch/4711/own"),
+        ("/scratch/job.1234567890", "/scratch/job.4711/own"),
         ("", ""),
     ],
 )
 def test_a_folder_named_after_the_id_is_divided_once(folder, own):
-    environ = {"SLURM_JOB_ID": "4711", "SLURM_JOB_SLUID": "s1CHMB08G18600", "SNAKEMAKE_GPU_JOB_ID": "own"}
+    environ = dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOB_SLUID"), "1234567890")
+    environ |= {"SNAKEMAKE_GPU_ALLOCATION_ID": "4711", "SNAKEMAKE_GPU_JOB_ID": "own"}
     assert private(folder, environ) == own
 
 
@@ -75,3 +78,25 @@ def test_a_cgroup_of_version_2_has_the_least_limit_above_it(tmp_path):
 def test_without_cgroups_there_is_no_limit(tmp_path):
     cgroup = MemoryCgroup(tmp_path / "missing", tmp_path)
     assert (cgroup.limit(), cgroup.kills(), cgroup.held()) == (math.inf, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("dependency", "after_success", "after_failure"),
+    [
+        ("afterok:77", "", None),
+        ("afternotok:77", None, ""),
+        ("77", "", ""),
+        ("after:77+5", "", ""),
+        ("afterok:12:77,singleton", "afterok:12,singleton", None),
+        ("afterok:77?afterany:12", "", "afterany:12"),
+        ("afterok:770,afterany:77", "afterok:770", "afterok:770"),
+    ],
+)
+def test_what_a_submitted_job_still_waits_for_when_its_submitter_ends(dependency, after_success, after_failure):
+    assert [remaining(dependency, "77", outcome) for outcome in (True, False)] == [after_success, after_failure]
+
+
+def test_no_id_repeats_in_a_run_and_runs_begin_far_apart():
+    numbers = [job_ids.number(f"20260101-000000-{run:04x}", start) for run in range(20) for start in range(5000)]
+    assert len(set(numbers)) == len(numbers)
+    assert all(job_ids.FOLDER_NAME.fullmatch(job_ids.folder_name(number)) for number in (min(numbers), 2**31 - 1))

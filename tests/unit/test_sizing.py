@@ -209,7 +209,7 @@ def test_a_lone_job_books_no_seats_for_the_sharers_that_end_before_it(is_foresee
     seats = []
     for specs in (trainings, [last]):
         site.sizer.adapt([events.JobArrived(spec) for spec in specs], {})
-        seats.append(site.sizer.start(specs[0], True, ())[0].kind.shape.seats)
+        seats.append(site.sizer.start(specs[0], True)[0].kind.shape.seats)
         for spec in specs:
             site.sizer.forget(spec.key)
     assert seats == [8, 1]
@@ -219,7 +219,7 @@ def test_adopted_sharers_keep_their_cpus_and_memory():
     partition, job = Partition("p", (nodes("a", "h100"),)), {"gpus": "2GB", "mem_mb": 16000, "threads": 4}
     first = Sized([partition], max_gpus=1).ask(7, **job).grant("a", 80 * GIB)
     starts, (allocation,) = first.done(actions.Start), first.pool.state.allocations.values()
-    seat = first.sizer.start(first.specs["0.1"], True, ())[0].kind.shape.seat
+    seat = first.sizer.start(first.specs["0.1"], True)[0].kind.shape.seat
     assert len(starts) == 4
 
     second = Sized([partition], max_gpus=1)
@@ -242,7 +242,7 @@ def test_auto_leaves_a_job_a_last_try_on_a_whole_gpu(reruns, parts):
     tries, ended = [], 0
     while ended < len(starts := site.done(actions.Start)):
         start, ended = starts[ended], ended + 1
-        site.sizer.start(site.specs[start.job], bool(start.layout.fraction), ())
+        site.sizer.start(site.specs[start.job], bool(start.layout.fraction))
         tries += [start.layout.fraction] * (start.job == "0.1")
         lacks = start.job == "0.1" and start.layout.fraction
         site.finish(

@@ -84,7 +84,9 @@ def test_a_refusal_that_passes_costs_no_job_and_no_packing(site, seconds):
 
 def test_what_was_planned_small_during_an_outage_is_planned_anew(site):
     site.refusal = lambda spec: UNKNOWN if site.now < 15 else None
-    assert len(site.add_jobs(40).wait(60).accepted) <= 1 + len(Scripted().add_jobs(40).accepted)
+    small, *others = site.add_jobs(40).wait(60).accepted.values()
+    assert sum(spec.gpus for spec in others) <= 8
+    assert min(spec.walltime for spec in others) > 5 * small.walltime
 
 
 def test_a_request_that_turns_out_hours_later_never_to_start_is_not_repeated_for_ever(site):

@@ -1,3 +1,4 @@
+import re
 import shutil
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +17,8 @@ class Lsf(Backend):
     name = "lsf"
     job_variable = "LSB_JOBID"
     launchers = ("blaunch",)
+    # MPI libraries start their tasks through LSF's library, which takes the id from the environment.
+    needs_real_id = re.compile(r"\b(mpirun|mpiexec|jsrun)\b|(?<!\S)\S{0,200}/blaunch(?!\S)")
     partition_resource = "lsf_queue"
     account_resource = "lsf_project"
     without_gpus = (

@@ -30,12 +30,16 @@ _OF_AN_OUTER_JOB = re.compile(
 )
 
 
-def environment(environ: Mapping[str, str]) -> dict[str, str]:
+def without_job(environ: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in environ.items() if not _OF_AN_OUTER_JOB.fullmatch(name)}
     devices.clear(kept)
+    return kept
+
+
+def environment(environ: Mapping[str, str]) -> dict[str, str]:
     # Without the first, commands retry for ever, and bsub sleeps for a minute at the limit on pending jobs.
     # Without the second, a job may run in /tmp.
-    return kept | {"LSB_NTRIES": "1", "LSB_EXIT_IF_CWD_NOTEXIST": "Y"}
+    return without_job(environ) | {"LSB_NTRIES": "1", "LSB_EXIT_IF_CWD_NOTEXIST": "Y"}
 
 
 def bjobs(commands: Commands, columns: str, selection: Sequence[str]) -> list[dict[str, str]]:

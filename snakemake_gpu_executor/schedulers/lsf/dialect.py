@@ -201,4 +201,4 @@ def _strip_requirement(declared: Declared, spelling: Spelling) -> str:
                     declared.warnings.append(f"{section[1]}[{key}] gives a job no GPU here. For GPUs, use gpus.")
         return f"{section[1]}[{':'.join(kept)}]" if kept else ""
 
-    return re.sub(r"\b(rusage|span)\[([^]]*)\]", strip, spelling.value).strip()
+    return re.sub(r"\b(rusage|span)\[([^][]*)\]", strip, spelling.value).strip()

@@ -42,10 +42,17 @@ class LsfHost(Host):
         # Our tasks always exit 0. Should one be killed, that must not end its neighbours.
         return {"LSB_DJOB_RTASK_GONE_ACTION": "IGNORE_TASKCRASH", **environ}
 
+    def submission_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return cli.without_job(super().submission_environment(environ))
+
+    def site_variables(self) -> dict[str, str]:
+        launcher = ["blaunch", "-n", "-no-shell", next(iter(_slots()))]
+        return self._added_by(launcher, lambda name: name.startswith(("LSF_", "LSB_", "LS_", "EGO_")))
+
     def owns_cgroup(self, name: str) -> bool:
         return f"/job.{os.environ['LSB_JOBID']}." in name
 
-    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path, folder: Path) -> dict[str, str]:
+    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path) -> dict[str, str]:
         """MPI libraries start a process for each slot that these name."""
         slots = {part.node: part.tasks * layout.cpus_per_task for part in layout.parts}
         hosts = [host for host, count in slots.items() for _ in range(count)]

@@ -46,8 +46,9 @@ def status(job_id: str, state: str, reason: str) -> Status:
         return Status(job_id, phase, " ".join(reason.split()) or state, next(found, Obstacle.OTHER), excess=excess)
     term = next(iter(re.findall(r"TERM_[A-Z_]+", reason)), "")
     words = f"{term}, {_ENDINGS[term]}" if term in _ENDINGS else f"{state} {reason}".strip()
-    taken_away = state == "ZOMBI" or any(by in term for by in ("OWNER", "ADMIN", "PREEMPT"))
-    return Status(job_id, phase, words, taken_away=taken_away)
+    was_cancelled = "OWNER" in term or "ADMIN" in term
+    taken_away = was_cancelled or state == "ZOMBI" or "PREEMPT" in term
+    return Status(job_id, phase, words, taken_away=taken_away, was_cancelled=was_cancelled)
 
 
 def refusal(words: str) -> Refusal:

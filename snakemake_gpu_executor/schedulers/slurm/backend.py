@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from dataclasses import replace
 from functools import cached_property
@@ -31,13 +32,17 @@ OFFICIAL_PLUGIN = OfficialPlugin(
     always_so=("slurm_no_account", "slurm_no_requeue"),
     variables={"SNAKEMAKE_SLURM_PARTITIONS": "slurm_partition_config"},
 )
+# The text after one `srun` up to the next, so that no character is read twice.
+_SAME_COMMAND = r"(?:(?!\bsrun\b).)*?"
 
 
 class Slurm(Backend):
     name = "slurm"
     job_variable = "SLURM_JOB_ID"
     launchers = ("srun",)
-    own_step = r"\S*/srun(?=\s)|\bsrun\b.*--container\S*"
+    own_step = re.compile(rf"(?<!\S)\S{{0,200}}/srun(?!\S)|\bsrun\b{_SAME_COMMAND}--container\S{{0,200}}")
+    # PMI-2 and PMIx have ids of their own. Other MPI libraries may ask Slurm about the job.
+    needs_real_id = re.compile(rf"{own_step.pattern}|\bsrun\b{_SAME_COMMAND}--mpi[= ](?!none|pmi2|pmix|list)[a-z]\w*")
     partition_resource = "slurm_partition"
     account_resource = "slurm_account"
     without_gpus = (

@@ -10,15 +10,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.host import Host
-from snakemake_gpu_executor.schedulers.slurm import environment, inside, text
+from snakemake_gpu_executor.schedulers.slurm import environment, text
 from snakemake_gpu_executor.schedulers.slurm.grant import from_variables, parse_grant
+from snakemake_gpu_executor.schedulers.slurm.inside import submitting
 from snakemake_gpu_executor.schedulers.slurm.spelling import Spelling, typed
 
 
@@ -54,7 +57,7 @@ class SlurmHost(Host):
 
     def is_out_of_steps(self, words: str | None = None) -> bool:
         if words is None:
-            trial = ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--job-name=count", *self._gpu_options(0), "true"]
+            trial = [*self._idle_step("count"), "--nodes=1", "--ntasks=1", "true"]
             with contextlib.suppress(Unavailable):
                 words = Commands().run(trial, self.step_environment(os.environ)).err
         return "Step limit reached" in (words or "")
@@ -78,8 +81,28 @@ class SlurmHost(Host):
         inherited = ["SLURM_MEM_PER_CPU"] * (self._form.memory == "none")
         return text.without_slurm(environ, keep=(*environment.DESCRIPTIVE, *inherited))
 
-    def prepare(self, folder: Path) -> None:
-        inside.install(folder / "bin", os.environ["SLURM_JOB_ID"])
+    def submission_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return text.without_slurm(environ, keep=tuple(name for name in environ if name.startswith("SBATCH_")))
+
+    def site_variables(self) -> dict[str, str]:
+        return self._added_by([*self._idle_step("site"), "--nodes=1", "--ntasks=1"], lambda name: name == "SLURM_CONF")
+
+    def settle_dependents(self, dependents: Sequence[Dependent], own_id: str, has_succeeded: bool) -> None:
+        for dependent in dependents:
+            left = submitting.remaining(dependent.dependency, own_id, has_succeeded)
+            update = ["scontrol", "update", f"JobId={dependent.job_id}", f"Dependency={left}"]
+            with contextlib.suppress(GpuError):  # It then waits for the allocation's end.
+                Commands().run(
+                    ["scancel", dependent.job_id] if left is None else update, self.step_environment(os.environ)
+                )
+
+    def commands_for_each_node(self, parts: Sequence[Part], name: str, command: list[str]) -> list[list[str]]:
+        """One step does for all, since a site may limit their number."""
+        nodes = [f"--nodes={len(parts)}", f"--ntasks={len(parts)}", f"--nodelist={','.join(p.node for p in parts)}"]
+        return [[*self._idle_step(name), *nodes, "--ntasks-per-node=1", *command]]
+
+    def _idle_step(self, name: str) -> list[str]:
+        return ["srun", "--overlap", "--mpi=none", f"--job-name={name}", *self._gpu_options(0)]
 
     def owns_cgroup(self, name: str) -> bool:
         return bool(re.search(r"/step_\w+", name))
@@ -139,10 +162,9 @@ class SlurmHost(Host):
         seen, real = devices.visible(os.environ) or [], devices.split(os.environ.get("SLURM_STEP_GPUS", ""))
         return devices.translate(tokens, seen, real)
 
-    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path, folder: Path) -> dict[str, str]:
+    def job_environment(self, layout: Layout, mem_mb: int, scratch: Path) -> dict[str, str]:
         environ = self._launcher_environment(layout, scratch) if layout.launched else self._step_environment(mem_mb)
-        path = os.pathsep.join([str(folder / "bin"), *os.get_exec_path()])
-        return environ | environment.of_job(layout) | {"PATH": path}
+        return environ | environment.of_job(layout)
 
     def task_environment(self, layout: Layout, rank: int) -> dict[str, str]:
         return {**os.environ, **environment.of_task(layout, rank)}
@@ -160,7 +182,6 @@ class SlurmHost(Host):
         hostfile = scratch / ".hosts"
         hostfile.write_text("".join(f"{part.node}\n" for part, _ in layout.ranks()))
         environ = self.step_environment(os.environ) | {
-            inside.STARTS_TASKS: "1",
             "SLURM_JOB_NAME": "tasks",
             "SLURM_EXACT": "1",
             "SLURM_HOSTFILE": str(hostfile),

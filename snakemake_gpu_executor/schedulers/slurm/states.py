@@ -62,7 +62,8 @@ def status(job_id: str, state: str, reason: str) -> Status:
     phase = PHASES.get(state, Phase.RUNNING)
     if phase is not Phase.PENDING:
         words = f"{state}, {_ENDINGS[state]}" if state in _ENDINGS else state
-        return Status(job_id, phase, words, taken_away=state in ("CANCELLED", "NODE_FAIL", "PREEMPTED"))
+        taken_away = state in ("CANCELLED", "NODE_FAIL", "PREEMPTED")
+        return Status(job_id, phase, words, taken_away=taken_away, was_cancelled=state == "CANCELLED")
     obstacle = Obstacle.OTHER
     if re.search(_NEVER, reason):
         obstacle = Obstacle.NEVER

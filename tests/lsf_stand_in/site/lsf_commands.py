@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import math
 import os
 import subprocess
 import sys
@@ -40,16 +41,19 @@ def bsub(words, state):
 
 
 def bjobs(words, state):
-    if words[:2] != ["-a", "-o"] or words[3] != "-json":
+    words = [word for word in words if word != "-a"]
+    if words[0] != "-o" or words[2] != "-json":
         fail("bjobs: illegal option")
     known = {job_id: job for job_id, job in state["jobs"].items() if not job.get("forgotten")}
     records = []
-    for job_id in words[4:] or known:
+    for job_id in words[3:] or known:
         job = known.get(job_id)
         if job is None:
             records.append({"JOBID": job_id, "ERROR": f"Job <{job_id}> is not found"})
             continue
+        left = int(job["options"].get("-W", 0)) - math.ceil((time.time() - job.get("began", time.time())) / 60)
         fields = {
+            "time_left": "{}:{} L".format(*divmod(left, 60)) if job["stat"] == "RUN" and left >= 0 else "",
             "jobid": job_id,
             "stat": job["stat"],
             "job_name": job["options"].get("-J", ""),
@@ -57,7 +61,7 @@ def bjobs(words, state):
             "pend_reason": job["reason"] if job["stat"] == "PEND" else "",
             "gpu_alloc": ";".join(f"{host}:{','.join(ids)}" for host, ids in job.get("held", {}).items()),
         }
-        records.append({name.upper(): fields[name] for name in words[2].split()})
+        records.append({name.upper(): fields[name] for name in words[1].split()})
     print("LSF is processing your request. Please wait ...")
     print(json.dumps({"COMMAND": "bjobs", "JOBS": len(records), "RECORDS": records}, indent=2))
     sys.exit(255 if len(records) > 1 and any("ERROR" in record for record in records) else 0)
@@ -77,14 +81,21 @@ def bkill(words, _):
 
 
 def blaunch(words, state):
-    flags = []
+    flags, hosts = [], None
     while words[0].startswith("-"):
-        flags.append(words.pop(0))
-    job = state["jobs"].get(os.environ.get("LSB_JOBID"))
-    if not job or words[0] not in job["held"] or set(flags) - {"-n", "-no-shell"}:
+        if (flag := words.pop(0)) == "-z":
+            hosts = words.pop(0).split()
+        else:
+            flags.append(flag)
+    job, hosts = state["jobs"].get(os.environ.get("LSB_JOBID")), hosts or [words.pop(0)]
+    if not job or set(hosts) - set(job["held"]) or set(flags) - {"-n", "-no-shell"}:
         fail("blaunch: bad option, or host not allocated to the job")
-    host, *command = words
+    sys.exit(max(run_task(host, words, flags, job, state) for host in hosts))
+
+
+def run_task(host, command, flags, job, state):
     environ = os.environ | {"STAND_IN_HOST": host}
+    environ |= lsf_state.from_starter(state["site"], environ)
     if state["site"]["blaunch_sets_devices"]:
         environ["CUDA_VISIBLE_DEVICES"] = ",".join(job["held"][host])
     argv = command if "-no-shell" in flags else ["sh", "-c", " ".join(command)]
@@ -94,7 +105,7 @@ def blaunch(words, state):
     if code and not is_tolerated:
         with lsf_state.queue() as current:
             lsf_state.kill(current["jobs"][job["id"]], "TERM_UNKNOWN: a remote task crashed")
-    sys.exit(1 if code else 0)
+    return 1 if code else 0
 
 
 def lshosts(words, state):

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -175,3 +176,8 @@ def kill(job, reason="TERM_OWNER: job killed by owner"):
         job.update(stat="EXIT", reason=reason)
     else:
         job.setdefault("kill", reason)
+
+
+def from_starter(site, environ):
+    printed = subprocess.check_output([site["starter"]], env=environ, text=True) if site["starter"] else ""
+    return dict(re.findall(r"^export (\w+)=(.*)$", printed, re.MULTILINE))

@@ -1,15 +1,27 @@
-"""`srun` and `scontrol` as a job finds them on its PATH, where Slurm's own would reach beyond its share."""
+"""`srun` in a job: it runs a single task in place, and gives real tasks the job's own id and scratch folders."""
 
 import argparse
 import os
 import re
-import shlex
-import shutil
+import subprocess
 import sys
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NoReturn
 
-STARTS_TASKS = "SNAKEMAKE_GPU_STARTS_TASKS"
+from snakemake_gpu_executor.schedulers.slurm.inside.options import split_at_command, with_values, without_option
+from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, Call, TaskEnvironment, TaskOrder
+
+PROLOG_VARIABLE = "SLURM_TASK_PROLOG"
+_ONLY_ASKING = ("--version", "-V", "--help", "--usage", "--mpi=list")
+_FILE_OPTIONS = ("-o", "--output", "-e", "--error")
+# The options that do not take the next word for their value.
+_SWITCH = re.compile(
+    r"-[EHIKOQVXZhklsuv]+|--(bcast|compress|contiguous|disable-status|exact|exclusive|external-launcher|help|hold"
+    r"|immediate|kill-on-bad-exit|label|multi-prog|nice|no-allocate|no-kill|oom-kill-step|overcommit|overlap"
+    r"|oversubscribe|preserve-env|propagate|pty|quiet|quit-on-interrupt|resv-ports|send-libs|spread-job|test-only"
+    r"|unbuffered|usage|use-min-nodes|verbose|version|wait-for-children|x11|(no-)?container-(mount-home|remap-root"
+    r"|entrypoint|entrypoint-log|writable|readonly))"
+)
 # What these ask for is settled by the share, or means nothing for one task.
 _SETTLED = (
     "-c --cpus-per-task", "-G --gpus", "-J --job-name", "-m --distribution", "-t --time", "-w --nodelist", "-W --wait",
@@ -24,12 +36,37 @@ _FLAGS = (
 _COUNTS = ("-n --ntasks", "-N --nodes", "--ntasks-per-node --tasks-per-node", "--ntasks-per-gpu")
 
 
-def install(folder: Path, job_id: str) -> None:
-    folder.mkdir(exist_ok=True)
-    for program in ("srun", "scontrol"):
-        start = shlex.join([sys.executable, "-I", __file__, job_id, str(folder), program])
-        (folder / program).write_text(f'#!/bin/sh\nexec {start} "$@"\n')
-        (folder / program).chmod(0o755)
+def srun(call: Call) -> NoReturn:
+    ids = call.ids
+    own_options, command = split_at_command(call.words, _SWITCH)
+    own_options, named_ids = without_option(own_options, "--jobid")
+    job_id = named_ids[-1] if named_ids else os.environ.get("SLURM_JOB_ID")
+    if not job_id:  # The caller wants a new allocation.
+        call.become(call.words, call.plain_environment())
+    if job_id not in (ids.own, ids.allocation) or set(own_options) & set(_ONLY_ASKING):
+        call.become(call.words)
+    own_options = with_values(own_options, _FILE_OPTIONS, lambda name: _with_own_id(name, ids.own))
+    if ids.step:
+        _run_in_place([*own_options, *command])
+    # Slurm takes one prolog from the user, so ours runs theirs.
+    own_options, prologs = without_option(own_options, "--task-prolog")
+    users_prolog = prologs[-1] if prologs else os.environ.get(PROLOG_VARIABLE)
+    ours = {"SLURM_JOB_ID": ids.allocation, PROLOG_VARIABLE: str(call.folder.wrappers / TASK_STARTER)}
+    call.become([*own_options, *command], call.task_environment(users_prolog) | ours)
+
+
+def print_as_prolog(order: TaskOrder, _: Sequence[str], environment_on: TaskEnvironment) -> NoReturn:
+    """Slurm applies the lines that a task prolog prints to the task's environment, after those of the site's."""
+    environ = environment_on(os.environ["SLURMD_NODENAME"])
+    lines = [f"export {name}={value}" for name, value in environ.items() if os.environ.get(name) != value]
+    print(*lines, f"unset {TASK_ORDER}", f"unset {PROLOG_VARIABLE}", sep="\n", flush=True)
+    sys.exit(subprocess.run([order.users_prolog], env=environ).returncode if order.users_prolog else 0)
+
+
+def _with_own_id(file_name: str, own: str) -> str:
+    """Slurm would fill in the allocation's id, and neighbours would then write one file."""
+    filled = {"%": "%%", "j": own, "A": own, "J": f"{own}.%s"}
+    return re.sub(r"%\d*([%jAJ])", lambda found: filled[found[1]], file_name)
 
 
 class _Options(argparse.ArgumentParser):
@@ -49,7 +86,7 @@ def _run_in_place(words: list[str]) -> NoReturn:
         parser.add_argument(*names.split(), action="store_true")
     for names in _COUNTS:
         parser.add_argument(*names.split(), choices=("1", "1-1"))
-    for names in ("-D --chdir", "-i --input", "-o --output", "-e --error", "--export", "--open-mode", "--jobid"):
+    for names in ("-D --chdir", "-i --input", "-o --output", "-e --error", "--export", "--open-mode"):
         parser.add_argument(*names.split())
     parser.add_argument("-v", "--verbose", action="count")
     parser.add_argument("command", nargs=argparse.REMAINDER)
@@ -76,23 +113,8 @@ def _redirect(options: argparse.Namespace, parser: argparse.ArgumentParser) -> N
     streams = ((0, options.input, os.O_RDONLY), (1, options.output, write), (2, options.error, write))
     for descriptor, name, flags in streams:
         if name and "%" in name:
-            parser.error(f"{name} is a pattern, which may be the same for neighbours")
+            parser.error(f"{name} has a pattern other than %j, which may be the same for neighbours")
         if name and name != "all":
             os.dup2(os.open(os.devnull if name == "none" else name, flags, 0o666), descriptor)
     if options.output and options.error in (None, options.output):
         os.dup2(1, 2)
-
-
-def main(job_id: str, folder: str, program: str, *words: str) -> NoReturn:
-    if program == "scontrol" and re.search(rf"\brequeue\w* (.*\D)?{job_id}\b", " ".join(words), re.IGNORECASE):
-        sys.exit("snakemake-gpu: the allocation is shared, so it is not requeued. Exit, and the job is run again.")
-    is_ours = os.environ.get("SLURM_JOB_ID") == job_id  # a job that this one submits inherits its PATH
-    only_asks = words[:1] in (("--version",), ("-V",), ("--help",), ("--usage",), ("--mpi=list",))
-    if program == "srun" and is_ours and STARTS_TASKS not in os.environ and not only_asks:
-        _run_in_place(list(words))
-    real = shutil.which(program, path=os.pathsep.join(path for path in os.get_exec_path() if path != folder))
-    os.execv(real or sys.exit(f"{program}: command not found"), [program, *words])
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
