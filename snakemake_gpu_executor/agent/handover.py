@@ -4,6 +4,7 @@ import base64
 import os
 from typing import NoReturn
 
+from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.protocol import mailbox
 from snakemake_gpu_executor.protocol.config import FIRST_ENVIRONMENT
 from snakemake_gpu_executor.protocol.folders import AllocationFolder
@@ -20,7 +21,9 @@ def first_environment() -> dict[str, str]:
 
 
 def become(successor: AllocationFolder, environ: dict[str, str]) -> NoReturn:
-    (changes,) = mailbox.Reader[Changes](successor.changes, Changes).read()
+    if not (sent := mailbox.Reader[Changes](successor.changes, Changes).poll()):
+        raise GpuError("The next run has stopped waiting for this allocation.")
+    (changes,) = sent
     successor.changes.unlink()  # it may hold secrets
     os.umask(changes.umask)
     kept = {name: value for name, value in environ.items() if name not in (*changes.removed, FIRST_ENVIRONMENT)}

@@ -3,7 +3,7 @@ import time
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.reader import Location, RunRecord
 from snakemake_gpu_executor.journal.records import PLACED, UNDER_WAY, AllocationRecord
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import CANCELLED
@@ -24,7 +24,10 @@ def _cancel_allocations(arguments: Namespace) -> int:
     unsettled = (run for run in common.runs(arguments) if not (run.path / housekeeping.SETTLED).exists())
     for record in map(common.read, unsettled):
         name = record.folder.name
-        if record.unended() and not record.folder.is_ours:
+        if record.location is Location.COPY:
+            if record.unended():
+                lines.append(f"Run {name} is a copy of the one in {record.header.directory}, so it was left alone.")
+        elif record.unended() and not record.folder.is_ours:
             is_foreign = True
             lines.append(f"Run {name} is another user's, so it was left alone.")
         elif (ended := _end_allocations(record)) is None:

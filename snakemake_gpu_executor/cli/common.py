@@ -77,6 +77,7 @@ def job_under_way(arguments: Namespace) -> tuple[RunRecord, JobRecord, bool]:
     """One to act on, and whether its run is live."""
     record, job = find_job(arguments)
     tenure.check_owner(record.folder)
+    tenure.check_location(record)
     if not (is_live := record.is_alive()):
         catch_up(record)
     if job.state not in UNDER_WAY or record.finished:

@@ -40,6 +40,17 @@ def on_conclusion(workflow: Any, note: Callable[[Any], None]) -> None:
     workflow.dag.finish = noting
 
 
+def before_recording(workflow: Any, note: Callable[[], None]) -> None:
+    """Calls `note` before Snakemake writes a finished job's metadata."""
+    finished = workflow.persistence.finished
+
+    async def noting(*arguments: object, **options: object) -> object:
+        note()
+        return await finished(*arguments, **options)
+
+    workflow.persistence.finished = noting
+
+
 def after_unlocking(workflow: Any, note: Callable[[], None]) -> None:
     """That comes after `onsuccess:` and `onerror:`, and never with --nolock."""
     unlock = workflow.persistence.unlock

@@ -15,6 +15,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 OLDEST, NEWEST = "8.20", "9.27"  # that the tests have run on
 _FIX = f"Upgrade snakemake-executor-plugin-gpu, or use a Snakemake from {OLDEST} to {NEWEST}."
 _SCHEDULER, _FLAGS = "scheduler", "command line"
+_PERSISTENCE = "persistence"
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
 
@@ -109,6 +110,9 @@ def _names_of(owner: str) -> frozenset[str]:
     try:
         if owner == _FLAGS:
             return _flags()
+        if owner == _PERSISTENCE:  # which has had a base class since it has had several back ends
+            module = vars(pkgutil.resolve_name("snakemake.persistence"))
+            return frozenset(dir(module.get("PersistenceBase") or module.get("Persistence")))
         # The scheduler's module has moved before.
         is_scheduler = owner == _SCHEDULER
         found = JobSchedulerExecutorInterface.__subclasses__()[0] if is_scheduler else pkgutil.resolve_name(owner)

@@ -1,8 +1,9 @@
 """Makes this process's Snakemake go on with a run in place of starting one. `needs` checks each name."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 from snakemake.io import is_flagged
@@ -24,6 +25,11 @@ class Past(Protocol):
     def companions(self, job: Any) -> Collection[str]:
         """The members of the group that it was begun in."""
 
+    def before_locking(self, workflow: Any) -> None:
+        """Called when Snakemake knows which jobs it would run."""
+
+    def after_locking(self, workflow: Any) -> None: ...
+
     def take_over(self, workflow: Any) -> None:
         """Called when the DAG stands, before any job is selected."""
 
@@ -40,7 +46,7 @@ def run(words: list[str], past: Past, skips_onstart: bool) -> bool:
     sanitize = DAG.sanitize_local_storage_copies
 
     async def init(dag: Any, as_usual: Callable[[], Any]) -> None:
-        _unlock_before_locking(dag.workflow.persistence)
+        _around_locking(dag.workflow, past)
         if skips_onstart:
             dag.workflow._onstart = lambda log: None
         await as_usual()
@@ -90,15 +96,19 @@ def _is_overdrawn(resources: Mapping[str, Any]) -> bool:
     return any(isinstance(left, int) and left < 0 for left in resources.values())
 
 
-def _unlock_before_locking(persistence: Any) -> None:
-    """And no sooner, or another Snakemake could get in between."""
+def _around_locking(workflow: Any, past: Past) -> None:
+    """The dead run's lock is lifted no sooner than this, or another Snakemake could get in between."""
+    persistence = workflow.persistence
     lock = persistence.lock
 
-    def anew() -> Any:
-        persistence.cleanup_locks()
-        if folder := getattr(persistence, "_lockdir", None):
+    @contextlib.contextmanager
+    def anew() -> Iterator[None]:
+        past.before_locking(workflow)
+        if folder := getattr(persistence, "_lockdir", None):  # Another run removes it when it unlocks.
             os.makedirs(folder, exist_ok=True)
-        return lock()
+        with lock():
+            past.after_locking(workflow)
+            yield
 
     persistence.lock = anew
 

@@ -23,6 +23,7 @@ class Run(Base, frozen=True):
     pid: int
     process_started: float
     keep_logs: object  # a truth value, which the first release stored as a program gave it
+    directory: str = ""  # the working directory, in which its agents have their mailboxes
     format: int = FORMAT
 
 

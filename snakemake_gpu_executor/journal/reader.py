@@ -1,8 +1,10 @@
 """A run as its journal tells it: while it lasts, after it ended, or after a crash."""
 
+import enum
 import functools
 import socket
 import time
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -12,9 +14,17 @@ from snakemake_gpu_executor.journal import events
 from snakemake_gpu_executor.journal.records import AllocationRecord, JobRecord
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.protocol import claims, codec, mailbox, visibility
-from snakemake_gpu_executor.protocol.folders import RunFolder
+from snakemake_gpu_executor.protocol.folders import RUNS, RunFolder
 
 PULSE = 2.0  # how often a live run adds to its pulse file
+
+
+class Location(enum.Enum):
+    """Where a run's folder is. Its agents know only the path that it began with."""
+
+    ORIGINAL = enum.auto()
+    COPY = enum.auto()  # The original is still there, and owns the allocations.
+    MOVED = enum.auto()  # No agent can be reached any more.
 
 
 class RunRecord:
@@ -49,6 +59,21 @@ class RunRecord:
         return str(number) if self.header.embedded else self.allocations[number].job_id
 
     @functools.cached_property
+    def location(self) -> Location:
+        if not self.header.directory:
+            return Location.ORIGINAL
+        original = RunFolder(Path(self.header.directory) / RUNS / self.folder.name)
+        try:
+            if original.path.samefile(self.folder.path):
+                return Location.ORIGINAL
+            original.journal.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return Location.MOVED
+        except PermissionError:  # It is another user's.
+            pass
+        return Location.COPY
+
+    @functools.cached_property
     def holder(self) -> claims.Claim:
         """The last process to act for the run."""
         header = self.header
@@ -66,7 +91,7 @@ class RunRecord:
 
     def holder_lives(self) -> bool:
         """On another host this takes a few seconds: only a pulse that advances is proof."""
-        if not self.header.backend:
+        if not self.header.backend or self.location is Location.COPY:
             return False
         if self.holder.host == socket.gethostname():
             try:
@@ -81,8 +106,12 @@ class RunRecord:
         return self._pulse() != before
 
     def died_at(self) -> float:
+        return max(self.last_seen, self.last_pulse_at())
+
+    def last_pulse_at(self) -> float:
+        """By the file server's clock, so that it can be compared with the times of files."""
         pulse = self.folder.pulse_of(self.session)
-        return max(self.last_seen, pulse.stat().st_mtime if pulse.exists() else 0)
+        return pulse.stat().st_mtime if pulse.exists() else 0
 
     def _pulse(self) -> int:
         visibility.forget_attributes(pulse := self.folder.pulse_of(self.holder.session))
@@ -93,6 +122,8 @@ class RunRecord:
         return [allocation for allocation in self.allocations.values() if allocation.ended is None]
 
     def lingering(self) -> list[AllocationRecord]:
+        if self.location is Location.COPY:
+            return []
         return [a for a in self.unended() if self.finished and (a.lingers_until or 0) > time.time()]
 
     def gpu_seconds_lingered(self, now: float) -> float:

@@ -41,7 +41,7 @@ class Executor(RealExecutor):
             support = needs.check()  # before the imports that depend on it
             from snakemake_gpu_executor.plugin.session import Session
 
-            self._session = Session(self, support)
+            self._session = Session(self, support, is_resumed=RESUME.get(None) is not None)
             if preview := PREVIEW.get(None):
                 preview(self._session, self.workflow)
             if resume := RESUME.get(None):

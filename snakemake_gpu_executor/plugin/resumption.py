@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from snakemake_gpu_executor.compat import needs, resuming
+from snakemake_gpu_executor.compat import locks, needs, resuming
 from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.plugin import changes, fingerprints
+from snakemake_gpu_executor.plugin import changes, fingerprints, later_runs
 from snakemake_gpu_executor.plugin.executor import RESUME, as_workflow_errors
 from snakemake_gpu_executor.plugin.session import PROFILE, Session
 from snakemake_gpu_executor.protocol import invocation
@@ -26,6 +26,7 @@ def resume(record: RunRecord, keep_changed: bool, may_stop: Callable[[], bool]) 
     tenure.check_owner(record.folder)
     if record.finished and not record.is_cut_short():
         raise GpuError(f"Run {name} has finished, so there is nothing to resume. Start Snakemake as usual.")
+    tenure.check_location(record)
     if not (started := invocation.read(record.folder)):
         raise GpuError(
             f"Run {name} was started by another release, so it cannot be resumed. Once it is dead, run {anew}."
@@ -70,6 +71,17 @@ class Resumption:
 
     def companions(self, job: Any) -> Collection[str]:
         return self.record.latest[_identity(job)].members if self.has_begun(job) else ()
+
+    def before_locking(self, workflow: Any) -> None:
+        lock = locks.Lock(workflow, self.record.folder.name)
+        with as_workflow_errors():
+            later_runs.check(self.record, workflow, lock)
+        lock.lift()
+        lock.sign_in_advance()
+
+    def after_locking(self, workflow: Any) -> None:
+        if workflow.execution_settings.lock:
+            locks.Lock(workflow, self.record.folder.name).own()
 
     def take_over(self, workflow: Any) -> None:
         with as_workflow_errors():

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from snakemake_gpu_executor.compat import declarations, hooks, internals
+from snakemake_gpu_executor.compat import declarations, hooks, internals, locks
 from snakemake_gpu_executor.compat.needs import Extra, Support
 from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
@@ -41,9 +41,12 @@ PROFILE = "SNAKEMAKE_PROFILE"
 
 
 class Session:
-    def __init__(self, executor: Any, support: Support) -> None:
+    def __init__(self, executor: Any, support: Support, is_resumed: bool) -> None:
         self._executor, self._workflow = executor, executor.workflow
         workflow = self._workflow
+        self._new_folder = housekeeping.new_folder()
+        if workflow.execution_settings.lock and not is_resumed:  # First, since any error below leads to unlocking.
+            locks.Lock(workflow, self._new_folder.name).own()
         if workflow.remote_execution_settings.immediate_submit:
             raise GpuError(
                 "--immediate-submit cannot work with --executor gpu, which places each job only once it is ready "
@@ -86,7 +89,7 @@ class Session:
             self._warn_of_local_gpu_jobs()
 
     def begin(self) -> None:
-        housekeeping.tidy_up(self.site.settings)
+        housekeeping.tidy_up(self.site.settings, self._reporter.warn_once)
         if self.looks_ahead and not self._workflow.execution_settings.keep_going:
             self._refuse_sizes_that_no_card_holds()
         # Early, so that it can be resumed from its first local job on. A run with nothing to do is never shut down.
@@ -143,13 +146,14 @@ class Session:
         else:
             arguments, directory = internals.command_line(self._workflow)
             started = Invocation(arguments, directory, os.environ.get(PROFILE), digests(os.environ))
-            run = Run.begin(self.site, self._reporter, started)
+            run = Run.begin(self.site, self._reporter, self._new_folder, started)
         self._driver = driver = Driver(run, {**os.environ, **self._executor.envvars()}, self.earlier, self.sizer)
         self._reporter.tenure = run.tenure
         local_jobs.mark(run.folder)
         hooks.around_onstart(self._workflow, local_jobs.unmarked)
         hooks.outlast_the_reader()
         hooks.on_conclusion(self._workflow, lambda job: driver.concluded(identities(job)))
+        hooks.before_recording(self._workflow, run.show_life)
         if self._workflow.execution_settings.lock:
             run.holds_lock = True
             hooks.after_unlocking(self._workflow, run.unlocked)

@@ -25,6 +25,7 @@ class Mail:
         self.folder, self.inbox = folder, mailbox.Reader[messages.FromAgent](folder.to_pool, messages.FromAgent)
         self.grant: Grant | None = None
         self.is_draining = False
+        self.leaves_because: str | None = None
         sent = mailbox.Reader[messages.ToAgent](folder.to_agent, messages.ToAgent).read()
         self.is_released = any(isinstance(message, messages.Release | messages.HandOver) for message in sent)
         self.orders = defaultdict[str, list[messages.RunJob]](list)
@@ -42,8 +43,8 @@ class Mail:
             match message:
                 case messages.Hello(grant):
                     self.grant = grant
-                case messages.Leaving():
-                    self.is_draining = True
+                case messages.Leaving(why):
+                    self.is_draining, self.leaves_because = True, why
                 case messages.Started(job):
                     self._started[job, len(self._results[job])] = message
                 case messages.Ended(job, result):

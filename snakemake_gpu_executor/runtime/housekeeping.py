@@ -6,10 +6,11 @@ import secrets
 import shutil
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from snakemake_gpu_executor.journal import archive, events
-from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.journal.reader import Location, RunRecord
 from snakemake_gpu_executor.journal.records import AllocationRecord
 from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
@@ -19,6 +20,7 @@ from snakemake_gpu_executor.model.site import Partition
 from snakemake_gpu_executor.protocol import invocation, mailbox, visibility
 from snakemake_gpu_executor.protocol.folders import RUNS, AllocationFolder, RunFolder, runs_in
 from snakemake_gpu_executor.protocol.messages import BEAT, Fence, Release
+from snakemake_gpu_executor.runtime import tenure
 from snakemake_gpu_executor.runtime.aftermath import Aftermath
 from snakemake_gpu_executor.schedulers import registry
 from snakemake_gpu_executor.schedulers.local.embedded import Embedded
@@ -42,32 +44,43 @@ def create(run: RunFolder) -> None:
     mailbox.append(run.control)
 
 
-def tidy_up(settings: Settings) -> None:
+def tidy_up(settings: Settings, say: Callable[[str], None]) -> None:
     """Refuse to race a dead run's allocations, and delete what has expired."""
     for run in runs_in(Path.cwd()):
         with contextlib.suppress(PermissionError, FileNotFoundError):  # a colleague's, or being deleted
-            if not (run.path / SETTLED).exists() and not _settle(RunRecord(run)):
+            if not (run.path / SETTLED).exists() and not _settle(RunRecord(run), say):
                 continue
             if settings.keep_days and time.time() - run.journal.stat().st_mtime > settings.keep_days * 86400:
                 shutil.rmtree(run.path, ignore_errors=True)
 
 
-def _unsettled() -> list[RunFolder]:
+def _unsettled_folders() -> list[RunFolder]:
     return [run for run in runs_in(Path.cwd()) if run.is_ours and not (run.path / SETTLED).exists()]
 
 
+def unsettled() -> list[RunRecord]:
+    """The runs here that may still have allocations."""
+    return [RunRecord(run) for run in _unsettled_folders()]
+
+
 def lingering() -> list[RunRecord]:
-    return [record for record in map(RunRecord, _unsettled()) if record.lingering()]
+    return [record for record in unsettled() if record.lingering() and _is_original(record)]
+
+
+def _is_original(record: RunRecord) -> bool:
+    return record.location is Location.ORIGINAL
 
 
 def advice_on_dead_run() -> str:
     """For someone who starts Snakemake where the last run has died."""
-    last = [RunRecord(run) for run in _unsettled()[-1:]]
+    last = [RunRecord(run) for run in _unsettled_folders()[-1:]]
     dead = (record for record in last if record.is_cut_short())
     return "".join(f"Run {record.folder.name} died here. {ways_on(record)}" for record in dead)
 
 
 def ways_on(record: RunRecord) -> str:
+    if not _is_original(record):
+        return tenure.elsewhere(record)
     started = invocation.read(record.folder)
     which = f" --run {record.folder.name}" * (runs_in(record.folder.workdir)[-1] != record.folder)
     anew = "`snakemake-gpu cancel` ends what it left; then run `snakemake --unlock`, and add --rerun-incomplete."
@@ -75,7 +88,14 @@ def ways_on(record: RunRecord) -> str:
     return resume * bool(started and started.arguments is not None) + anew
 
 
-def _settle(record: RunRecord) -> bool:
+def _settle(record: RunRecord, say: Callable[[str], None]) -> bool:
+    if record.location is Location.MOVED and record.lingering():
+        say(
+            f"The project has moved from {record.header.directory}, so the allocations that run {record.folder.name} "
+            "has kept cannot be used. They are given back."
+        )
+        cancel(record)
+        record = RunRecord(record.folder)
     if record.is_alive() or record.lingering():
         return False
     orphans = survivors(record)
@@ -100,13 +120,14 @@ def _scheduler(record: RunRecord) -> Scheduler:
     return registry.BACKENDS[record.header.backend](SchedulerSettings()).client()
 
 
-def _ref(allocation: AllocationRecord) -> JobRef:
-    return JobRef(allocation.name, allocation.job_id, allocation.cluster)
+def _ref(allocation: AllocationRecord, record: RunRecord) -> JobRef:
+    """A project may have moved to another cluster, where the id is another job's. The name is unique everywhere."""
+    return JobRef(allocation.name, allocation.job_id if _is_original(record) else None, allocation.cluster)
 
 
 def survivors(record: RunRecord) -> list[AllocationRecord]:
     """The run's allocations that still exist. The scheduler may leave one out by mistake, so it is asked again."""
-    unended = record.unended()
+    unended = [] if record.location is Location.COPY else record.unended()
     if record.header.embedded and record.header.host != socket.gethostname():
         return _still_speaking(record.folder, unended)
     statuses = _statuses(record, unended)
@@ -118,7 +139,9 @@ def survivors(record: RunRecord) -> list[AllocationRecord]:
 
 def _statuses(record: RunRecord, allocations: list[AllocationRecord]) -> dict[str, Status]:
     try:
-        return _scheduler(record).status([_ref(allocation) for allocation in allocations]) if allocations else {}
+        return (
+            _scheduler(record).status([_ref(allocation, record) for allocation in allocations]) if allocations else {}
+        )
     except GpuError as error:
         raise GpuError(
             f"Run {record.folder.name} may have left allocations, and the scheduler does not say: {error} "
@@ -150,8 +173,8 @@ def cancel(record: RunRecord) -> list[AllocationRecord]:
     for allocation in record.unended():
         with contextlib.suppress(OSError):
             shut_out(record.folder.allocation(allocation.number))
-    if doomed and not record.header.embedded:
-        _scheduler(record).cancel([_ref(allocation) for allocation in doomed])
+    if doomed and not (record.header.embedded and _is_original(record)):
+        _scheduler(record).cancel([_ref(allocation, record) for allocation in doomed])
     give_up_at = time.monotonic() + CANCEL_PATIENCE
     while doomed and (left := survivors(record)):
         if time.monotonic() > give_up_at:

@@ -17,7 +17,7 @@ from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.pool.events import Adopted, Inherited
 from snakemake_gpu_executor.protocol import invocation, mailbox
-from snakemake_gpu_executor.protocol.messages import Changes, HandOver
+from snakemake_gpu_executor.protocol.messages import NEXT_RUN_TAKES_IT, Changes, HandOver, Release
 from snakemake_gpu_executor.protocol.variables import digests
 from snakemake_gpu_executor.runtime import booking, housekeeping, submissions
 from snakemake_gpu_executor.runtime.aftermath import Aftermath, Mail
@@ -25,6 +25,19 @@ from snakemake_gpu_executor.runtime.connection import AgentConnection
 from snakemake_gpu_executor.runtime.run import Run
 from snakemake_gpu_executor.runtime.tenure import Tenure
 from snakemake_gpu_executor.schedulers.scheduler import Submission
+
+HANDOVER_TIMEOUT = 15.0
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """A lingering allocation whose agent has been asked to serve this run."""
+
+    allocation: AllocationRecord
+    mail: Mail
+    submission: Submission
+    inherited: Inherited
+    grant: Grant
 
 
 @dataclass
@@ -70,13 +83,20 @@ class Inheritance:
             earlier = Aftermath(record := RunRecord(record.folder))
             alive = housekeeping.survivors(record)
             earlier.catch_up([allocation.number for allocation in alive])
+            offers = []
             for allocation in alive:
                 mail = earlier.mail[allocation.number]
                 if mail.grant and allocation.lingers_until and not (mail.is_released or mail.is_draining):
-                    self._hand_over(allocation, mail, _as_of_now(mail.grant, allocation), record)
+                    offers.append(self._offer(allocation, mail, _as_of_now(mail.grant, allocation)))
+            give_up_at = time.monotonic() + HANDOVER_TIMEOUT + max(record.round_trips, default=0)
+            for offer in offers:
+                if _is_acknowledged(offer.mail, give_up_at):
+                    self._take(offer, record)
+                else:
+                    self._withdraw(offer)
 
-    def _hand_over(self, allocation: AllocationRecord, mail: Mail, grant: Grant, earlier: RunRecord) -> None:
-        """The agent becomes this run's script, so that code, setup and environment are as in a new allocation."""
+    def _offer(self, allocation: AllocationRecord, mail: Mail, grant: Grant) -> _Offer:
+        """The agent is to become this run's script, so that code, setup and environment are as in a new allocation."""
         run, stored, number = self.run, booking.read(mail.folder), self.numbers_used + 1
         self.numbers_used, booked = number, structs.replace(stored.booked, sized_for=())
         spec = replace(booked.spec, walltime=grant.seconds_left)
@@ -84,6 +104,20 @@ class Inheritance:
         submissions.prepare(submission, booked, run.folder, run.site, grant)
         mailbox.append(submission.folder.changes, self._changes(stored.variables))
         mailbox.append(mail.folder.to_agent, HandOver(str(submission.folder.path)))
+        return _Offer(allocation, mail, submission, Inherited(number, booked, 0, grant), grant)
+
+    def _withdraw(self, offer: _Offer) -> None:
+        """The allocation stays the earlier run's. Should its agent come after all, it finds this and exits."""
+        mailbox.append(offer.submission.folder.to_agent, Release())
+        offer.submission.folder.changes.unlink(missing_ok=True)
+        self.run.say(
+            f"Allocation {offer.grant.job_id} is not taken over, since its agent does not answer. "
+            "If it is still there, `snakemake-gpu cancel` gives it back.",
+            True,
+        )
+
+    def _take(self, offer: _Offer, earlier: RunRecord) -> None:
+        run, allocation, grant, number = self.run, offer.allocation, offer.grant, offer.inherited.number
         mailbox.append(earlier.folder.journal, journal.HandedOver(allocation.number, run.folder.name))  # never in both
         described = allocation.name, allocation.description, allocation.gpus, allocation.cluster
         run.journal.add(journal.Requested(number, *described))
@@ -91,20 +125,27 @@ class Inheritance:
         for queue in [queue for queue in earlier.queues if queue.for_gpus == (allocation.gpus > 0)][-1:]:
             run.journal.add(structs.replace(queue, time=time.time()))  # a plain submission would wait as long again
         run.retrying(run.journal.flush)
-        connection = AgentConnection(number, submission, run.retrying)
+        connection = AgentConnection(number, offer.submission, run.retrying)
         connection.job_id = grant.job_id
         self.connections.append(connection)
-        self.allocations.append(Inherited(number, booked, 0, grant))
+        self.allocations.append(offer.inherited)
         left = format_duration(grant.seconds_left)
         run.say(f"Allocation {grant.job_id} taken over from run {earlier.folder.name}; time left: {left}.")
 
     def _changes(self, before: Mapping[str, str]) -> Changes:
         environ = self.run.site.scheduler.environment(self.environ)
-        changed = {
-            name: environ[name] for name, digest in digests(environ).items() if before.get(name) != digest
-        }
+        changed = {name: environ[name] for name, digest in digests(environ).items() if before.get(name) != digest}
         os.umask(umask := os.umask(0o077))
         return Changes(changed, tuple(before.keys() - environ.keys()), umask)
+
+
+def _is_acknowledged(mail: Mail, give_up_at: float) -> bool:
+    """An agent that leaves for another reason never becomes this run's."""
+    mail.read()
+    while not mail.leaves_because and time.monotonic() < give_up_at:
+        time.sleep(0.02)
+        mail.read()
+    return mail.leaves_because == NEXT_RUN_TAKES_IT
 
 
 def _as_of_now(grant: Grant, allocation: AllocationRecord) -> Grant:

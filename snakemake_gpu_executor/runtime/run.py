@@ -9,6 +9,7 @@ from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import format_moment, plural
+from snakemake_gpu_executor.protocol.folders import RunFolder
 from snakemake_gpu_executor.protocol.invocation import Invocation
 from snakemake_gpu_executor.runtime import housekeeping, retrying, tenure
 from snakemake_gpu_executor.runtime.owner import Owner
@@ -31,12 +32,13 @@ class Run:
         self.final_record: RunRecord | None = None
 
     @staticmethod
-    def begin(site: Site, owner: Owner, invocation: Invocation) -> "Run":
-        housekeeping.create(folder := housekeeping.new_folder())
+    def begin(site: Site, owner: Owner, folder: RunFolder, invocation: Invocation) -> "Run":
+        housekeeping.create(folder)
         invocation.write(folder)
         run = Run(site, owner, tenure.Tenure(folder))
         keep_logs = site.settings.keep_successful_logs or bool(site.settings.logdir)
-        run.journal.add(events.Run(site.backend.name, site.terms.embedded, *tenure.this_process(), keep_logs))
+        backend, is_embedded = site.backend.name, site.terms.embedded
+        run.journal.add(events.Run(backend, is_embedded, *tenure.this_process(), keep_logs, str(folder.workdir)))
         run.journal.flush()
         return run
 
@@ -48,6 +50,11 @@ class Run:
         if self.exit_patience is None:
             self.exit_patience = CALM_EXIT
             threading.Thread(target=self.owner.crashed, args=[error], daemon=True).start()
+
+    def show_life(self) -> None:
+        """A resume takes an output that was recorded after the run's last sign of life for another run's."""
+        with contextlib.suppress(OSError):
+            self.tenure.pulse()
 
     def unlocked(self) -> None:
         self.journal.add(events.Unlocked())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from snakemake_gpu_executor.journal.reader import PULSE, RunRecord
+from snakemake_gpu_executor.journal.reader import PULSE, Location, RunRecord
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.protocol import claims, mailbox
 from snakemake_gpu_executor.protocol.folders import RunFolder
@@ -32,6 +32,24 @@ def this_process() -> tuple[str, int, float]:
 def check_owner(run: RunFolder) -> None:
     if not run.is_ours:
         raise GpuError(f"Run {run.name} is another user's, and only its owner can act on it. Ask them, or become them.")
+
+
+def check_location(record: RunRecord) -> None:
+    """For orders to a run's agents, which listen only where the run began."""
+    if record.location is not Location.ORIGINAL:
+        raise GpuError(elsewhere(record))
+
+
+def elsewhere(record: RunRecord) -> str:
+    """What to tell a user whose project is a copy, or has been moved."""
+    name, original = record.folder.name, record.header.directory
+    anew = "run `snakemake --unlock`, and add --rerun-incomplete"
+    if record.location is Location.COPY:
+        return f"Run {name} is a copy of the one in {original}, which owns its allocations. To start anew here, {anew}."
+    return (
+        f"Run {name} began in {original}, and its jobs cannot follow the project here. Move it back to resume it. "
+        f"To start anew, `snakemake-gpu cancel` ends what it left; then {anew}."
+    )
 
 
 def cancelled_in(run: RunFolder) -> set[tuple[str, ...]]:
