@@ -9,7 +9,9 @@ from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Phase, Status
 from snakemake_gpu_executor.model.shapes import NodeSet
 
-FRESH_FOR = 60.0
+MIN_FRESH_FOR, MAX_FRESH_FOR = 5.0, 60.0
+# A job that no allocation has time to spare for may start with this part of its time.
+TIME_FLOOR = 0.9
 
 
 class Stage(enum.Enum):
@@ -48,6 +50,7 @@ class Allocation:
     jobs: dict[str, Job] = field(default_factory=dict)
     started_at: float | None = None
     ends_at: float = math.inf
+    default_time: float = math.inf  # what the site granted, if no time was asked for
     heard_at: float | None = None  # or when the scheduler first called it running
     lag: float = 0.0  # of a message to its agent and back
     empty_since: float = 0.0
@@ -99,4 +102,9 @@ class Allocation:
         return replace(spec, size=spec.size if nodeset.whole_nodes else size, walltime=min(spec.walltime, kind.limit))
 
     def is_fresh(self, now: float) -> bool:
-        return self.started_at is None or (now - self.started_at < FRESH_FOR and self.placements == len(self.jobs))
+        """Whether it is as good as new, so that the jobs it was requested for may start with the time that it has."""
+        if self.started_at is None:
+            return True
+        spare = (1 - TIME_FLOOR) * (self.ends_at - self.started_at)
+        fresh_for = min(max(spare, MIN_FRESH_FOR), MAX_FRESH_FOR)
+        return now - self.started_at < fresh_for and self.placements == len(self.jobs)

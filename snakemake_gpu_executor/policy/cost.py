@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snakemake_gpu_executor.model.allocation import TIME_FLOOR
 from snakemake_gpu_executor.model.job import Kind
 from snakemake_gpu_executor.model.limits import Amounts
 from snakemake_gpu_executor.model.shapes import NodeSet
@@ -102,12 +103,26 @@ def is_counted(snapshot: Snapshot, nodeset: NodeSet) -> bool:
     return snapshot.queues[nodeset].most_jobs < math.inf or bool(nodeset.node.gpus and snapshot.terms.max_allocations)
 
 
+def min_time(kind: Kind, room: Room) -> float:
+    """The time that an allocation must have left for a job to start in it.
+
+    That is the job's declared runtime. If it declares none, or over nine tenths of the longest that the site grants,
+    no allocation could serve a second such job, so nine tenths of the longest will do.
+    """
+    if not kind.runtime:
+        return TIME_FLOOR * min(kind.limit, room.default_time)
+    longest = max(min(kind.nodeset.max_time, kind.nodeset.limits.seconds or math.inf), kind.runtime)
+    return min(kind.runtime, TIME_FLOOR * longest)
+
+
 def of_starting(snapshot: Snapshot, now: float, kind: Kind, room: Room, load: Load, wider: float | None) -> float:
     """What a job costs here more than in a new allocation; infinite if it must not start here.
 
     With the limit on allocations reached, `wider` is what this one could be exchanged for.
     """
     runtime, left = snapshot.runtimes[kind], room.ends_at - now - START_UP
+    if left < min_time(kind, room):
+        return math.inf
     risk = 0.0 if left >= kind.limit else 1.0 if kind.needs_full_time else runtime.exceeds(left)
     if risk >= PROBABLY:
         return math.inf

@@ -28,6 +28,7 @@ class Room:
     worth: float
     width: int  # what it takes of the site's limits
     ends_at: float = math.inf
+    default_time: float = math.inf  # as for `Allocation`
     closes_at: float = math.inf  # to new jobs
     promised: list[Kind] = field(default_factory=list)  # the jobs that it is for, until it has started them
     running: dict[Task, float] = field(default_factory=dict)  # with the time when each should leave its share
@@ -64,6 +65,7 @@ def room_of(allocation: Allocation, snapshot: Snapshot) -> Room:
     room = Room(allocation.nodeset, suits, size, size, billed, allocation.width, allocation=allocation)
     if started_at is not None:
         room.ends_at, room.closes_at = allocation.ends_at, started_at + terms.max_lifetime
+        room.default_time = allocation.default_time
         idle_since = allocation.gpu_idle_since
         room.is_neglected = idle_since is not None and now - idle_since > terms.drain_after
     if not allocation.takes_work or (allocation.nodeset.solo and allocation.placements):

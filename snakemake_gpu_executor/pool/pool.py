@@ -142,6 +142,8 @@ class Pool:
         allocation.ledger = Ledger(grant.nodes)
         allocation.started_at = allocation.empty_since = state.now
         allocation.ends_at = state.now + min(grant.seconds_left, allocation.spec.walltime)
+        if math.isinf(allocation.spec.walltime):
+            allocation.default_time = grant.seconds_left
         if state.terms.embedded:
             allocation.spec = replace(allocation.spec, size=grant.nodes[0].size)
         elif allocation.sized_for and not any(

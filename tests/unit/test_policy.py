@@ -280,3 +280,23 @@ def test_a_scene_file_gives_a_trace(tmp_path):
         held = trace["allocations"][run_["allocation"]]
         assert 60 <= held["start"] < run_["start"] < run_["end"] <= held["end"]
         assert run_["end"] - run_["start"] == pytest.approx(812.5)
+
+
+def least_time_given(trace):
+    return min(run.booking.started + run.booking.walltime - run.start for run in trace.runs)
+
+
+@pytest.mark.parametrize("site", [{"max_jobs": 2}, {"whole_nodes": True}], ids=["few jobs", "whole nodes"])
+def test_a_job_starts_only_with_the_time_that_it_declares(site):
+    """The rule's first jobs are short, which says nothing of the later ones."""
+    tasks = [Task("work", 600, 4 * HOUR)] * 60 + [Task("work", 3.9 * HOUR, 4 * HOUR, 1, tuple(range(60)))]
+    trace = run(tasks, site | {"queue_wait": 900}, walltime=4.5 * HOUR)
+    assert least_time_given(trace) >= 4 * HOUR
+    assert trace.cut_off == 0
+
+
+@pytest.mark.parametrize("runtime", [4 * HOUR, None], ids=["the limit", "none"])
+def test_a_job_that_may_need_a_whole_allocation_gets_nine_tenths_of_one(runtime):
+    trace = run([Task("work", 300, runtime)] * 60, {"max_jobs": 1, "queue_wait": 900}, walltime=4 * HOUR)
+    assert least_time_given(trace) >= 0.9 * 4 * HOUR
+    assert len(trace.started) <= 60 / 4

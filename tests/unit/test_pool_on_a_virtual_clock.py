@@ -30,7 +30,8 @@ def test_a_job_whose_runtime_equals_the_limit_runs():
 
 def test_a_day_declared_for_short_jobs_still_reuses_allocations():
     trace = run([Task("work", 600 + 30 * i, DAY) for i in range(100)], {"queue_wait": 600})
-    assert len(trace.started) <= 8
+    # Each GPU has over seven hours of work, and takes new jobs in the first tenth of its allocation's day.
+    assert len(trace.started) <= 8 * 3
     assert trace.billed < 1.01 * trace.used
 
 
