@@ -50,8 +50,9 @@ def read_config(path: Path) -> Any:
 
 
 def is_plain_file(path: Any) -> bool:
-    """Snakemake fetches and checks what is in storage, and pipes exist only within their group."""
-    return not (getattr(path, "is_storage", False) or io.is_flagged(path, "pipe") or io.is_flagged(path, "service"))
+    """Snakemake fetches and checks what is in storage. Pipes and node-local files exist only within their group."""
+    is_within_group = any(io.is_flagged(path, flag) for flag in ("pipe", "service", "nodelocal"))
+    return not (getattr(path, "is_storage", False) or is_within_group)
 
 
 def is_stopping(workflow: Any) -> bool:

@@ -32,9 +32,11 @@ _ESSENTIAL = {
     _SCHEDULER: "_user_kill _errors keepgoing _lock running failed _free_resources _open_jobs",
     _FLAGS: "--snakefile --resources --directory --mode --allowed-rules --attempt --unneeded-temp-files "
     "--local-groupid --cores --set-threads --force-use-threads --scheduler --max-jobs-per-timespan --target-jobs",
+    _PERSISTENCE: "lock unlock finished metadata all_inputfiles all_outputfiles",
     "snakemake.cli": "main parse_args args_to_api",
     "snakemake.io": "is_flagged get_flag_value",
-    "snakemake.dag:DAG": "finish",
+    "snakemake.dag:DAG": "finish update_groups _update_group_components update_ready group_job_factory _group "
+    "_running _ready_jobs",
     "snakemake.jobs:Job": "wildcards_dict restart_times priority container_img_url reset_params_and_resources",
     "snakemake.jobs:GroupJob": "restart_times priority",
     "snakemake.rules:Rule": "resources ruleinfo workflow restart_times expand_resources apply_input_function "

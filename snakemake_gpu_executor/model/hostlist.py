@@ -11,7 +11,7 @@ MAX_NAMES = 1_000_000
 
 def expand(text: str) -> list[str]:
     names: list[str] = []
-    for entry in re.findall(r"(?:[^,\s\[]|\[[^\]]*\])+", text):
+    for entry in re.findall(r"(?:[^,\s\[]|\[[^\][]*\])+", text):
         pieces = re.split(r"\[([^\]]*)\]", entry)
         choices = [numbers(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
         if math.prod(map(len, choices)) > MAX_NAMES:

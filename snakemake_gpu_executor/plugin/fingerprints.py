@@ -79,8 +79,8 @@ def _stamp(path: str | None) -> object:
 class Fingerprints:
     """Of what a job's runtime depends on. With any of it changed, earlier runs are not found."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self._config = _without_lists(config)
+    def __init__(self, config: object) -> None:
+        self._config = config
         self._rules: dict[tuple[str, frozenset[str]], str] = {}
 
     def of(self, job: Any, nodeset: NodeSet) -> Fingerprint | None:
@@ -89,7 +89,7 @@ class Fingerprints:
             return None
         try:
             if (rule := (job.name, nodeset.models)) not in self._rules:
-                self._rules[rule] = _digest(*rule, self._config, internals.written_as(job.rule))
+                self._rules[rule] = _digest(*rule, _without_lists(self._config), internals.written_as(job.rule))
             return Fingerprint(
                 self._rules[rule], _digest(self._rules[rule], job.wildcards_dict, internals.own_params(job))
             )
@@ -97,10 +97,11 @@ class Fingerprints:
             return None
 
 
-def _without_lists(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_lists(config: object) -> object:
     """Lists mostly name the samples, and other samples say something of the same rule."""
-    kept = ((str(key), value) for key, value in config.items() if not isinstance(value, list))
-    return {key: _without_lists(value) if isinstance(value, Mapping) else value for key, value in kept}
+    if not isinstance(config, Mapping):
+        return config
+    return {str(key): _without_lists(value) for key, value in config.items() if not isinstance(value, list)}
 
 
 def _digest(*parts: object) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from snakemake_gpu_executor.compat import declarations, hooks, internals, locks
+from snakemake_gpu_executor.compat import declarations, groups, hooks, internals, locks
 from snakemake_gpu_executor.compat.needs import Extra, Support
 from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
@@ -52,6 +52,7 @@ class Session:
                 "--immediate-submit cannot work with --executor gpu, which places each job only once it is ready "
                 "and so needs Snakemake to keep running. Leave the flag out; Snakemake itself can be submitted."
             )
+        groups.keep_disjoint(workflow.dag)
         self._reporter = reporter = Reporter(executor)
         self.say = reporter.say
         settings = workflow.executor_settings or ExecutorSettings()

@@ -61,7 +61,7 @@ def eligible(request: Request, partition: Partition) -> list[NodeKind]:
 
 def _has_features(kind: NodeKind, constraint: str | None) -> bool:
     """Brackets, counts and parentheses are left for the scheduler to judge."""
-    if not constraint or kind.features is None or re.search(r"[\[(*]|\|.*&|&.*\|", constraint):
+    if not constraint or kind.features is None or re.search(r"[\[(*]", constraint) or {"|", "&"} <= set(constraint):
         return True
     return any(set(re.split("[&,]", choice)) <= kind.features for choice in constraint.split("|"))
 
