@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+_MARK = re.compile(r"\.snakemake/gpu/[^/]+/lock")
+
 
 class Lock:
     def __init__(self, workflow: Any, run: str) -> None:
@@ -20,24 +22,31 @@ class Lock:
 
     def own(self) -> None:
         """Mark the lock that this process has just taken, and have Snakemake lift no other at its end."""
-        self._sign()
+        if self._is_in_files:
+            self._sign_files()
+        else:
+            self._sign_rows()
         self._persistence.unlock = lambda *_: self.lift()
 
-    def _sign(self) -> None:
-        persistence = self._persistence
-        jobs = list(persistence.dag.jobs)
-        wanted = {(kind, str(path)) for kind in ("input", "output") for job in jobs for path in getattr(job, kind)}
-        wanted -= {("output", str(path)) for job in jobs if not persistence.dag.needrun(job) for path in job.output}
-        if self._is_in_files:
+    def _sign_files(self) -> None:
+        ours = set(map(Path, self._persistence._lockfile.values()))
+        for file, _, paths in self._files():
             # While software was deployed, another Snakemake may have removed our files, and a third reused the names.
-            ours = set(map(Path, persistence._lockfile.values()))
-            for file, kind, paths in self._files():
-                if file in ours and any((kind, path) in wanted for path in paths):
-                    with file.open("a") as lines:
-                        print(self._mark, file=lines)
-            return
-        # A row has no neighbours, so each gets a marked twin. A path is in the table only once.
-        persistence._write_locks("input", [self._twin(*row) for row in wanted & set(persistence._read_locks())])
+            if file in ours and not any(map(_MARK.match, paths)):
+                with file.open("a") as lines:
+                    print(self._mark, file=lines)
+
+    def _sign_rows(self) -> None:
+        """A row has no neighbours, so each gets a marked twin. A path is in the table only once."""
+        persistence, dag = self._persistence, self._persistence.dag
+        rows = set(persistence._read_locks())
+        twins = {path for _, path in rows if _MARK.match(path)}
+        signed = {_MARK.sub("", twin, count=1) for twin in twins}
+        ours = {(kind, path) for kind, path in rows if path not in twins and f"/{kind}/{path}" not in signed}
+        if not (dag.untilrules or dag.untilfiles):  # With --until, the DAG has lost jobs since their paths were locked.
+            inputs = {("input", str(path)) for path in persistence.all_inputfiles()}
+            ours &= inputs | {("output", str(path)) for path in persistence.all_outputfiles()}
+        persistence._write_locks("input", [self._twin(*row) for row in ours])
 
     def sign_in_advance(self) -> None:
         """Have the mark written with the lock that Snakemake takes next, so that no kill can come between them."""

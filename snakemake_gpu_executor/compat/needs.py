@@ -36,7 +36,7 @@ _ESSENTIAL = {
     "snakemake.cli": "main parse_args args_to_api",
     "snakemake.io": "is_flagged get_flag_value",
     "snakemake.dag:DAG": "finish update_groups _update_group_components update_ready group_job_factory _group "
-    "_running _ready_jobs",
+    "_running _ready_jobs untilrules untilfiles",
     "snakemake.jobs:Job": "wildcards_dict restart_times priority container_img_url reset_params_and_resources",
     "snakemake.jobs:GroupJob": "restart_times priority",
     "snakemake.rules:Rule": "resources ruleinfo workflow restart_times expand_resources apply_input_function "

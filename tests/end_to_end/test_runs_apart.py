@@ -191,3 +191,12 @@ def test_a_run_goes_on_if_another_lifts_every_lock_while_it_starts(local):
             shell: "true"
     """).run()
     assert local.outputs() == ["work"]
+
+
+@pytest.mark.parametrize("backend", [pytest.param((), id="files"), DATABASE])
+@pytest.mark.parametrize("flag", [("--until", "work"), ("--omit-from", "then")], ids=["until", "omit-from"])
+def test_a_run_of_a_part_of_the_workflow_leaves_no_lock(local, backend, flag):
+    local.rules(work=(1, "gpus=1", "true"), then=(1, "gpus=1", "true", "work"))
+    local.run(*backend, *flag)
+    local.run(*backend)
+    assert local.outputs() == ["then-0", "work-0"]
