@@ -135,7 +135,7 @@ class StandIn:
             "STAND_IN_HOST": first,
             "TEST_GPU_MODE": job["gpu_mode"],
             "TEST_MEMORY_LIMIT": str(job["mem_limit"]),
-            "STAND_IN_JOB": f"{self.folder} {job['id']}",
+            "STAND_IN_JOB": f"{job['id']} {self.folder}",  # With the path first, it would look like scratch.
         }
         environ |= lsf_state.from_starter(site, environ)
         if job["gpus"]:
@@ -167,5 +167,5 @@ class StandIn:
         """To every process that the job started, which all carry its mark."""
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("STAND_IN_JOB") == f"{self.folder} {job_id}":
+                if process.environ().get("STAND_IN_JOB") == f"{job_id} {self.folder}":
                     process.send_signal(number)
