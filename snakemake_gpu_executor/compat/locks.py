@@ -6,12 +6,14 @@ list that names the run, and removes only the list that has it.
 
 import contextlib
 import importlib.metadata
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 _MARK = re.compile(r"\.snakemake/gpu/[^/]+/lock")
+_TIMES = ("starttime", "endtime")
 
 
 class Lock:
@@ -99,8 +101,11 @@ class Lock:
 def finished_at(persistence: Any, path: Any) -> float | None:
     """The time that the file had when a Snakemake last recorded it as made."""
     record = persistence.metadata(path)
-    end: float | None = record.get("endtime") if isinstance(record, dict) else getattr(record, "endtime", None)
-    return end
+    fields = record if isinstance(record, dict) else {name: getattr(record, name, None) for name in _TIMES}
+    start, end = map(fields.get, _TIMES)
+    # Snakemake also records the missing outputs of a failed job, and puts the present moment in place of their times.
+    is_missing = not (getattr(path, "is_storage", False) or os.path.lexists(path))
+    return None if is_missing or start == end else end
 
 
 def jobs_record_outputs() -> bool:

@@ -1,6 +1,7 @@
 """No run can hurt another: not by resuming, by unlocking, or from a copy of the project."""
 
 import copy
+import os
 import shutil
 
 import pytest
@@ -200,3 +201,16 @@ def test_a_run_of_a_part_of_the_workflow_leaves_no_lock(local, backend, flag):
     local.run(*backend, *flag)
     local.run(*backend)
     assert local.outputs() == ["then-0", "work-0"]
+
+
+@pytest.mark.parametrize("early", ["true", "touch {output}"], ids=["missing", "begun"])
+def test_a_runs_own_failed_attempt_is_not_taken_for_a_later_run(local, early):
+    """Snakemake records a failure by the submit host's clock, which may be ahead of the file server's."""
+    work = f"test -e failed || ! touch failed || exit 1; {early}; probe until=go"
+    run = local.rules(work=(1, "gpus=1", work)).start("--retries", "1")
+    local.wait_for_probes(1)
+    run.kill()
+    os.utime(local.journal().folder.pulse_of(1), (1, 1))
+    local.open_gate()
+    local.tool("resume")
+    assert local.outputs() == ["work-0"]
