@@ -114,7 +114,7 @@ def _own_folders(
 
 
 def _keep_caches(environ: dict[str, str], tmpdir: str) -> None:
-    """A container may not see that folder. It does see /tmp, which a plain job in it would then cleanup."""
+    """Point each cache to where a plain job has it: in `tmpdir`, or in /tmp for a container, which may not see that."""
     for variable, name in _CACHES.items():
         if variable not in environ:
             name = name.format(user=site_folders.user_name())
