@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.protocol.folders import runs_in
+from snakemake_gpu_executor.protocol.paths import runs_in
 from snakemake_gpu_executor.schedulers import devices
+from snakemake_gpu_executor.store.records import RunRecord
 
 SNAKEFILE = """
 import json, os, sys

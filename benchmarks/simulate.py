@@ -16,8 +16,8 @@ from benchmarks import scenes
 from benchmarks.simulator import Packed
 from benchmarks.site import Site
 from benchmarks.workflow import Groups, OnePerJob, Task, Trace
-from snakemake_gpu_executor.model.terms import PRICES
-from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
+from snakemake_gpu_executor.model.config import PRICES
+from snakemake_gpu_executor.store.history import History
 
 EARLIER_RUN_DIFFERS_BY = 0.2
 FORECASTS_AT = (0.1, 0.5, 0.9)
@@ -29,9 +29,9 @@ def trace_of(scene: dict, prefer: str) -> Trace:
     return Packed(tasks, site, scene["jobs"], prefer=prefer).run()
 
 
-def after_one_run(tasks: list[Task], site: Site) -> EarlierRuns:
+def after_one_run(tasks: list[Task], site: Site) -> History:
     """What a real run leaves behind, of the same jobs with somewhat different runtimes."""
-    draw, memory = random.Random(0), EarlierRuns()
+    draw, memory = random.Random(0), History()
     factors = (1 + draw.uniform(-1, 1) * EARLIER_RUN_DIFFERS_BY for _ in tasks)
     earlier = [
         replace(task, seconds=min(task.seconds * factor, 0.99 * (task.runtime or site.partitions[0].max_time)))

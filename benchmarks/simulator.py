@@ -8,17 +8,17 @@ from typing import Any
 
 from benchmarks.site import Booking, Site
 from benchmarks.workflow import COLD_START, Run, Snakemake, Task, Trace
-from snakemake_gpu_executor.model.job import Fingerprint, JobSpec, Outcome, Result, kind_of
+from snakemake_gpu_executor.fit.candidates import fit
+from snakemake_gpu_executor.model.config import PRICES, PlannerConfig
+from snakemake_gpu_executor.model.job import Fingerprint, JobSpec, Outcome, Result, job_class_of
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Status
-from snakemake_gpu_executor.model.terms import PRICES, Terms
-from snakemake_gpu_executor.policy.fitting import fit
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.pool.watching import AT_REST
 from snakemake_gpu_executor.protocol.messages import Ended, Hello, Started
-from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.schedulers.slurm.states import refusal, status
+from snakemake_gpu_executor.store.history import History
 
 WARM_START = 0.3
 SUBMISSION = 0.05
@@ -33,33 +33,33 @@ class Packed(Snakemake):
         tasks: Sequence[Task],
         site: Site,
         jobs: int,
-        memory: EarlierRuns | None = None,
+        memory: History | None = None,
         prefer: str = "balanced",
         **settings: Any,
     ) -> None:
         super().__init__(tasks, site, jobs)
-        terms = Terms(PRICES[prefer], max_jobs=jobs, **settings)
-        self.memory = memory or EarlierRuns()
-        self.pool = Pool(terms, self.memory.waits)
+        config = PlannerConfig(PRICES[prefer], max_jobs=jobs, **settings)
+        self.memory = memory or History()
+        self.pool = Pool(config, self.memory.waits)
         self.bookkeeping = self.longest_step = 0.0  # real seconds in the plugin
         self.queries = 0
         self.notices: list[str] = []
-        self._fit = lru_cache(4096)(lambda request: fit(request, site.partitions, terms))
+        self._fit = lru_cache(4096)(lambda request: fit(request, site.partitions, config)[0])
         self._bookings: dict[int, Booking] = {}
         self._with_agent: set[int] = set()
         self._told: dict[int, Status] = {}
         self._news: list[events.Event] = []
         self._runs: dict[str, Run] = {}
         self._step_at = math.inf
-        self._unanswered: tuple[actions.Query, float] | None = None
+        self._unanswered: tuple[actions.QueryAction, float] | None = None
         earlier = {
             task.rule: tuple(runs) for task in tasks if (runs := self.memory.of_rule(Fingerprint(task.rule, "")))
         }
-        self._tell(events.DagChanged(self._timed(tuple, map(self._vertex, range(len(tasks)))), earlier))
+        self._tell(events.DagChangedEvent(self._timed(tuple, map(self._vertex, range(len(tasks)))), earlier))
 
     def run(self) -> Trace:
         trace = super().run()
-        self.memory.note_waits(self.pool.state.queues.values())
+        self.memory.note_waits(self.pool.queue_waits())
         return trace
 
     def _keys(self, index: int) -> Fingerprint:
@@ -68,16 +68,16 @@ class Packed(Snakemake):
     def _job(self, index: int) -> JobSpec:
         task, remembered = self.tasks[index], self.memory.of_job(self._keys(index))
         request = Request(gpus=task.gpus, cpus_per_task=task.cpus, mem_mb=task.mem_mb, runtime=task.runtime)
-        kind = kind_of(task.rule, self._fit(request), task.runtime, remembered, task.priority)
-        return JobSpec(str(index), kind, request, (index,))
+        job_class = job_class_of(task.rule, self._fit(request), task.runtime, remembered, task.priority)
+        return JobSpec(str(index), job_class, request, (index,))
 
-    def _vertex(self, index: int) -> events.Foreseen:
+    def _vertex(self, index: int) -> events.DagNodeSpec:
         task = self.tasks[index]
-        kind = kind_of(task.rule, runtime=task.runtime) if task.local else self._job(index).kind
-        return events.Foreseen(index, kind, task.needs)
+        job_class = job_class_of(task.rule, runtime=task.runtime) if task.local else self._job(index).job_class
+        return events.DagNodeSpec(index, job_class, task.needs)
 
     def execute(self, index: int) -> None:
-        self._tell(events.JobArrived(self._timed(self._job, index)))
+        self._tell(events.JobArrivedEvent(self._timed(self._job, index)))
 
     def _timed(self, call: Callable[..., Any], *arguments: object) -> Any:
         began = time.process_time()
@@ -109,42 +109,42 @@ class Packed(Snakemake):
 
     def _perform(self, action: actions.Action) -> None:
         match action:
-            case actions.Submit(allocation, spec):
+            case actions.SubmitAction(allocation, spec):
                 assert spec.nodes == 1, "the model has no allocations of several nodes"
                 booking = Booking(spec.size, spec.walltime, partial(self._boot, allocation), self._has_news)
                 if words := self.site.refusal(booking):
-                    self.clock.after(SUBMISSION, partial(self._tell, events.Refused(allocation, refusal(words))))
+                    self.clock.after(SUBMISSION, partial(self._tell, events.RefusedEvent(allocation, refusal(words))))
                     return
                 self._bookings[allocation] = self.site.submit(booking)
                 self.trace.bookings.append(booking)
                 self.clock.after(SUBMISSION, partial(self._submitted, allocation))
-            case actions.Release(allocation) | actions.Cancel(allocation) if allocation in self._bookings:
+            case actions.ReleaseAction(allocation) | actions.CancelAction(allocation) if allocation in self._bookings:
                 self.clock.after(EXIT, partial(self.site.end, self._bookings[allocation]))
                 self._answer(self._unanswered)
-            case actions.Query(allocations):
+            case actions.QueryAction(allocations):
                 self.queries += 1
                 self._unanswered = action, self.clock.now
                 if not self.skips_idle_polls or any(map(self._is_news, allocations)):
                     self._answer(self._unanswered)
-            case actions.Start(job, allocation):
+            case actions.StartAction(job, allocation):
                 run = self._runs[job] = Run(int(job), self._bookings[allocation], self.clock.now + WARM_START)
                 self.trace.runs.append(run)
-                self._tell(events.Reported(allocation, Started(job)))
+                self._tell(events.ReportedEvent(allocation, Started(job)))
                 self.clock.after(WARM_START + self.tasks[run.task].seconds, partial(self._ended, allocation, run))
-            case actions.Finish(job, result):
+            case actions.FinishAction(job, result):
                 assert result.outcome is Outcome.SUCCEEDED, result
                 self.memory.note_run(self._keys(int(job)), result.seconds, self.tasks[int(job)].runtime)
                 self.finished(self._runs.pop(job).task)
-            case actions.Requeue(job):
+            case actions.RequeueAction(job):
                 run = self._runs.pop(job)
                 run.cut_off, run.end = True, max(run.booking.ended, run.start)
-            case actions.Notice(text):
+            case actions.NoticeAction(text):
                 self.notices.append(text)
-            case actions.Reject():
+            case actions.RejectAction():
                 raise AssertionError(action.reason)
 
     def _submitted(self, allocation: int) -> None:
-        self._tell(events.Submitted(allocation, str(allocation)))
+        self._tell(events.SubmittedEvent(allocation, str(allocation)))
         self._answer(self._unanswered)
 
     def _boot(self, allocation: int, booking: Booking) -> None:
@@ -154,13 +154,13 @@ class Packed(Snakemake):
         if booking.ended is None:
             grant = Grant("", (GrantedNode(booking.node, booking.size, "a100"),), booking.walltime - COLD_START)
             self._with_agent.add(allocation)
-            self._tell(events.Reported(allocation, Hello(grant)))
+            self._tell(events.ReportedEvent(allocation, Hello(grant)))
 
     def _ended(self, allocation: int, run: Run) -> None:
         if run.booking.ended is None:
             run.end = self.clock.now
             result = Result(Outcome.SUCCEEDED, run.end - run.start + WARM_START)
-            self._tell(events.Reported(allocation, Ended(str(run.task), result)))
+            self._tell(events.ReportedEvent(allocation, Ended(str(run.task), result)))
 
     # Days of polls that bring no news would take most of the time, so such a poll is left open until one would.
 
@@ -175,13 +175,13 @@ class Packed(Snakemake):
             until_poll = AT_REST - (self.clock.now - self._unanswered[1]) % AT_REST
             self.clock.after(until_poll, partial(self._answer, self._unanswered))
 
-    def _answer(self, poll: tuple[actions.Query, float] | None) -> None:
+    def _answer(self, poll: tuple[actions.QueryAction, float] | None) -> None:
         if poll and poll is self._unanswered:
             self._unanswered = None
             statuses = {allocation: self._status(allocation) for allocation in poll[0].allocations}
             self._told |= statuses
-            self._tell(events.Heard(tuple(self._with_agent & statuses.keys())))
-            self._tell(events.Answered(statuses))
+            self._tell(events.HeardEvent(tuple(self._with_agent & statuses.keys())))
+            self._tell(events.AnsweredEvent(statuses))
 
     def _status(self, allocation: int) -> Status:
         booking = self._bookings[allocation]

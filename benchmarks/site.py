@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks import philly
-from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
+from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
 
 MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
 CYCLE = 10.0
@@ -75,8 +75,8 @@ class Site:
         self._queue: list[Booking] = []
         self._our_jobs = self._our_gpus = 0
         self._cycle_is_due = False
-        with_gpus = NodeKind(frozenset(self._free), self.node.cpus, self.node.mem_mb, (("a100", gpus),))
-        without = NodeKind(frozenset(f"c{number}" for number in range(100)), 64, 256_000)
+        with_gpus = NodeType(frozenset(self._free), self.node.cpus, self.node.mem_mb, (("a100", gpus),))
+        without = NodeType(frozenset(f"c{number}" for number in range(100)), 64, 256_000)
         self.partitions = [
             Partition("gpu", (with_gpus,), False, max_time, whole_nodes=whole_nodes, default_mem_per_cpu=2000),
             Partition("cpu", (without,), True, max_time, default_mem_per_cpu=2000),

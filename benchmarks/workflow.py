@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from benchmarks.site import Booking, Site
-from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.model.cluster import Size
 
 COLD_START = 3.0  # an agent and its workers, or one plain Snakemake job
 HAND_OVER = 0.05

@@ -23,15 +23,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.folders import runs_in
-from snakemake_gpu_executor.runtime import recording
+from snakemake_gpu_executor.controller import recording
+from snakemake_gpu_executor.protocol import jsonl
+from snakemake_gpu_executor.protocol.paths import runs_in
 from snakemake_gpu_executor.sandbox.config import Cluster
+from snakemake_gpu_executor.store.records import RunRecord
 from tests.forks import ForkedSnakemake
 
 ROOT = Path(__file__).parent.parent
-PATIENCE = 200
+TIMEOUT = 200
 SNAKEMAKE = tuple(map(int, importlib.metadata.version("snakemake").split(".")[:2]))
 ONE_NODE = ("--gpu-gpus-per-node", "4", "--gpu-max-allocations", "1", "--cores", "8")  # so that jobs are neighbours
 PREEMPTIBLE = {
@@ -44,8 +44,8 @@ PREEMPTIBLE = {
 needs_pyslurm = pytest.mark.skipif(not importlib.util.find_spec("pyslurm"), reason="pyslurm cannot be imported")
 
 
-def wait_for(condition, what="a condition", patience=PATIENCE):
-    give_up_at = time.monotonic() + patience
+def wait_for(condition, what="a condition", timeout=TIMEOUT):
+    give_up_at = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < give_up_at, f"waited in vain for {what}"
         time.sleep(0.1)
@@ -148,7 +148,7 @@ class Run:
         self.wait_until(lambda: text in self.output, repr(text))
 
     def finish(self, ok=True):
-        code = self.process.wait(PATIENCE)
+        code = self.process.wait(TIMEOUT)
         assert (code == 0) == ok, f"Snakemake exited with {code}"
         assert "Traceback" not in self.output or not ok
         return self.output
@@ -346,7 +346,7 @@ class Project:
 
     def assert_replays(self):
         for path in self.path.glob(".snakemake/gpu/*/pool*.jsonl"):
-            if mailbox.whole_lines(path):
+            if jsonl.whole_lines(path):
                 assert_replays(path)
 
 
@@ -365,7 +365,7 @@ def assert_no_gpu_held_twice(seen):
             assert not set(one.gpus) & set(other.gpus), f"{one.name} and {other.name} shared a GPU"
 
 
-def most_at_once(seen):
+def max_at_once(seen):
     return max(len({other.name for other in seen if other.start <= one.start < other.end}) for one in seen)
 
 

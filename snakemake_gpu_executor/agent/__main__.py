@@ -11,11 +11,11 @@ from snakemake_gpu_executor.agent import handover, nvml, site_folders, wrappers
 from snakemake_gpu_executor.agent.agent import Agent
 from snakemake_gpu_executor.agent.clock import Clock
 from snakemake_gpu_executor.agent.connection import RunConnection
-from snakemake_gpu_executor.model.cards import RESERVED_MB
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.gpu_memory import RESERVED_MB
 from snakemake_gpu_executor.model.scheduling import Grant
-from snakemake_gpu_executor.protocol.config import AgentConfig
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, host_for, job_ids
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 

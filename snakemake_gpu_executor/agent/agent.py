@@ -14,8 +14,8 @@ from snakemake_gpu_executor.agent.processes import Wakeup, describe_exit
 from snakemake_gpu_executor.agent.steps import Step, Steps, Sweep
 from snakemake_gpu_executor.model.job import Outcome, Result
 from snakemake_gpu_executor.model.scheduling import Grant
-from snakemake_gpu_executor.protocol import mailbox, messages
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol import jsonl, messages
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers.host import Host
 
 # When an allocation is ended, a job may die a moment before the agent hears of it.
@@ -64,7 +64,7 @@ class Agent:
         run.greet(messages.Hello(self._grant))
         while not self._leaving or self._jobs or self._steps.live:
             heard = [step for step in self._steps.live if not step.channel.closed]
-            pause = mailbox.poll_interval(self._clock.awake() - run.active_at)
+            pause = jsonl.poll_interval(self._clock.awake() - run.active_at)
             ready = self._wakeup.wait([step.channel for step in heard], pause)
             if self._wakeup.ending:
                 self._be_ended()

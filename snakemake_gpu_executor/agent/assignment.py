@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from snakemake_gpu_executor.agent.processes import describe_exit
 from snakemake_gpu_executor.agent.steps import Step
-from snakemake_gpu_executor.model.job import Crowding, Outcome, Result
+from snakemake_gpu_executor.model.job import FailureCause, Outcome, Result
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.protocol.messages import Blame, Exited, RunJob
 
 _CROWDED = {
-    Crowding.GPU_MEMORY: "it ran out of memory on a shared GPU",
-    Crowding.MAIN_MEMORY: "it ran out of its part of the main memory that comes with a shared GPU",
-    Crowding.TIME: "it overran its runtime on a shared GPU",
-    Crowding.REFUSAL: "its shared GPU admitted no further process",
-    Crowding.FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
+    FailureCause.GPU_MEMORY: "it ran out of memory on a shared GPU",
+    FailureCause.MAIN_MEMORY: "it ran out of its part of the main memory that comes with a shared GPU",
+    FailureCause.TIME: "it overran its runtime on a shared GPU",
+    FailureCause.REFUSAL: "its shared GPU admitted no further process",
+    FailureCause.FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
 }
 _ABOUT_OWN_ID = (
     ". Its log has {}, the id that it got in place of its allocation's, which the scheduler and the site's folders do "
@@ -53,7 +53,7 @@ class Assignment:
         crowding = self._crowding(end) if is_own_failure and self.order.layout.fraction else None
         if crowding and crowding in self.order.gpu.excused:
             outcome, cause = Outcome.INTERRUPTED, _CROWDED[crowding]
-        elif crowding is Crowding.GPU_MEMORY:
+        elif crowding is FailureCause.GPU_MEMORY:
             cause += ", out of its part of the GPU's memory (raise gpus)"
         elif is_own_failure and end.logged_id:
             cause += _ABOUT_OWN_ID.format(end.logged_id)
@@ -61,10 +61,10 @@ class Assignment:
             outcome, end.seconds, cause, end.devices, False, end.usage, end.outputs, end.launched_tasks, crowding
         )
 
-    def _crowding(self, end: Exited) -> Crowding | None:
+    def _crowding(self, end: Exited) -> FailureCause | None:
         if end.out_of_memory is Blame.OWN:
-            return None if self.order.memory.is_declared else Crowding.MAIN_MEMORY
-        return Crowding.TIME if self.overran else end.crowding
+            return None if self.order.memory.is_declared else FailureCause.MAIN_MEMORY
+        return FailureCause.TIME if self.overran else end.crowding
 
     def _verdict(self, end: Exited | str, allocation_is_ending: bool) -> tuple[Outcome, str]:
         """Only the supervisor's report of exit code 0 is a success."""

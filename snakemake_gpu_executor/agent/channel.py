@@ -3,7 +3,7 @@
 import os
 from typing import Generic, TypeVar
 
-from snakemake_gpu_executor.protocol import codec
+from snakemake_gpu_executor.protocol import jsonl
 
 Outgoing = TypeVar("Outgoing")
 Incoming = TypeVar("Incoming")
@@ -21,7 +21,7 @@ class Channel(Generic[Outgoing, Incoming]):
         os.set_blocking(write_end, not is_parent)
 
     def send(self, message: Outgoing) -> None:
-        self.unsent += b"\n" + codec.encode(message)  # the newline ends whatever a site's prolog printed
+        self.unsent += b"\n" + jsonl.encode(message)  # the newline ends whatever a site's prolog printed
         self.flush()
 
     def flush(self) -> None:
@@ -41,4 +41,4 @@ class Channel(Generic[Outgoing, Incoming]):
             data = b""
         self.closed = not data
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        return [codec.decode(line, self._incoming, "A step") for line in lines if line.startswith(b'{"type":')]
+        return [jsonl.decode(line, self._incoming, "A step") for line in lines if line.startswith(b'{"type":')]

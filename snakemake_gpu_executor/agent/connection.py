@@ -3,9 +3,18 @@
 import contextlib
 
 from snakemake_gpu_executor.agent.clock import Clock
-from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.protocol.messages import BEAT, Beat, FromAgent, FromUser, Hello, Linger, Release, ToAgent
+from snakemake_gpu_executor.protocol import jsonl
+from snakemake_gpu_executor.protocol.messages import (
+    BEAT_INTERVAL,
+    Beat,
+    FromAgent,
+    FromUser,
+    Hello,
+    Linger,
+    Release,
+    ToAgent,
+)
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 
 FIRST_ANSWER = 3.0
 USER_POLL = 1.0
@@ -15,8 +24,8 @@ class RunConnection:
     def __init__(self, folder: AllocationFolder, orphan_timeout: float, clock: Clock) -> None:
         self.active_at = 0.0
         self._folder, self._orphan_timeout, self._now = folder, orphan_timeout, clock.awake
-        self._inbox = mailbox.Reader[ToAgent](folder.to_agent, ToAgent)
-        self._from_user = mailbox.Reader[FromUser](folder.from_user, FromUser)
+        self._inbox = jsonl.Reader[ToAgent](folder.to_agent, ToAgent)
+        self._from_user = jsonl.Reader[FromUser](folder.from_user, FromUser)
         self._unread: list[ToAgent] = []
         self.is_lingering = False
         self._unsent: list[FromAgent] = []
@@ -40,8 +49,8 @@ class RunConnection:
             self._unsent.append(Beat())
         if self._unsent:
             with contextlib.suppress(OSError):
-                mailbox.append(self._folder.to_pool, *self._unsent)
-                self._unsent, self._beat_at = [], self._now() + BEAT
+                jsonl.append(self._folder.to_pool, *self._unsent)
+                self._unsent, self._beat_at = [], self._now() + BEAT_INTERVAL
 
     def is_released(self) -> bool:
         """Before the agent serves. An allocation that was handed over has its first jobs by then."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from snakemake_gpu_executor.model.job import Crowding
+from snakemake_gpu_executor.model.job import FailureCause
 
 _GPU = r"(?:cuda|cupy|gpu|\bhip|device)"
 _OUT_OF = r"out.?of.?memory"
@@ -26,10 +26,10 @@ _FATAL = re.compile(
 )
 
 
-def read(tails: Iterable[str], is_under_mps: bool) -> Crowding | None:
+def read(tails: Iterable[str], is_under_mps: bool) -> FailureCause | None:
     text = "\n".join(tails)
     if is_under_mps and _FATAL.search(text):
-        return Crowding.FAULT
+        return FailureCause.FAULT
     if _REFUSED.search(text):
-        return Crowding.REFUSAL
-    return Crowding.GPU_MEMORY if _NO_MEMORY.search(text) else None
+        return FailureCause.REFUSAL
+    return FailureCause.GPU_MEMORY if _NO_MEMORY.search(text) else None

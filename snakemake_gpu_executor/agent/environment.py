@@ -15,8 +15,8 @@ from snakemake_gpu_executor.agent.launch import LAUNCH
 from snakemake_gpu_executor.agent.scratch import NODE_TMP, Scratch
 from snakemake_gpu_executor.agent.sweeper import STEP
 from snakemake_gpu_executor.protocol import variables
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import Cleanup, JobShare, Origins, RunJob
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, job_ids, wrapped
 from snakemake_gpu_executor.schedulers.host import Host
 

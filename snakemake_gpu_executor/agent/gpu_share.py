@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from snakemake_gpu_executor.agent import crowding, mps, nvml
-from snakemake_gpu_executor.model.cards import CONTEXT_MB, RESERVED_MB
-from snakemake_gpu_executor.model.job import Crowding
+from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, RESERVED_MB
+from snakemake_gpu_executor.model.job import FailureCause
 from snakemake_gpu_executor.protocol.messages import RunJob
 from snakemake_gpu_executor.schedulers import devices
 
@@ -48,10 +48,10 @@ class SharedGpu:
         if self._client:
             self._client.leave()
 
-    def crowding(self, last_words: Iterable[str]) -> Crowding | None:
+    def crowding(self, last_words: Iterable[str]) -> FailureCause | None:
         """For a job that has failed."""
         if not self._job.layout.fraction:
             return None
         if self._client and self._client.saw_fault():
-            return Crowding.FAULT
+            return FailureCause.FAULT
         return crowding.read(last_words, is_under_mps=bool(self._client))

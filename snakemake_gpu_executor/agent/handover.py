@@ -5,10 +5,10 @@ import os
 from typing import NoReturn
 
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.config import FIRST_ENVIRONMENT
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol import jsonl
+from snakemake_gpu_executor.protocol.agent_config import FIRST_ENVIRONMENT
 from snakemake_gpu_executor.protocol.messages import Changes
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 
 
 def first_environment() -> dict[str, str]:
@@ -21,7 +21,7 @@ def first_environment() -> dict[str, str]:
 
 
 def become(successor: AllocationFolder, environ: dict[str, str]) -> NoReturn:
-    if not (sent := mailbox.Reader[Changes](successor.changes, Changes).poll()):
+    if not (sent := jsonl.Reader[Changes](successor.changes, Changes).poll()):
         raise GpuError("The next run has stopped waiting for this allocation.")
     (changes,) = sent
     successor.changes.unlink()  # it may hold secrets

@@ -56,7 +56,7 @@ def run(command: Command, log: str, environ: dict[str, str]) -> NoReturn:
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()  # or every job would draw the same numbers
     os.chdir(command.directory)
-    _wait_for_inputs(command.inputs, command.patience)
+    _wait_for_inputs(command.inputs, command.timeout)
 
     # A precommand may change what Python would load, and so may a package that an earlier rule has installed.
     again = [sys.executable, "-m", __name__, str(command.library_threads), str(int(command.is_alone))]
@@ -91,9 +91,9 @@ def _be_snakemake(arguments: Sequence[str], library_threads: int, is_alone: bool
     teardown.exit(code)
 
 
-def _wait_for_inputs(paths: Sequence[str], patience: float) -> None:
+def _wait_for_inputs(paths: Sequence[str], timeout: float) -> None:
     """If some never show up, Snakemake says which."""
-    missing, give_up_at = dict.fromkeys(paths, 0.0), time.monotonic() + patience
+    missing, give_up_at = dict.fromkeys(paths, 0.0), time.monotonic() + timeout
     while (missing := visibility.unseen(missing)) and time.monotonic() < give_up_at:
         time.sleep(0.1)
         visibility.refresh(missing)

@@ -13,9 +13,8 @@ from pathlib import Path
 from snakemake_gpu_executor.agent import rendezvous
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import Device
-from snakemake_gpu_executor.protocol import codec, mailbox, variables
-from snakemake_gpu_executor.protocol.config import AgentConfig
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol import jsonl, variables
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import (
     SHARE,
     Blame,
@@ -29,6 +28,7 @@ from snakemake_gpu_executor.protocol.messages import (
     ToJob,
     Warn,
 )
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, host_for, job_ids, wrapped
 
 LAUNCH = "SNAKEMAKE_GPU_LAUNCH"  # set for all that one launch starts
@@ -50,18 +50,18 @@ class TaskFolder:
 
     def create(self) -> None:
         self.path.mkdir()
-        mailbox.append(self.orders)
+        jsonl.append(self.orders)
 
     def reports(self) -> list[list[FromTask]]:
-        return [mailbox.Reader[FromTask](path, FromTask).poll() for path in sorted(self.path.glob("rank-*"))]
+        return [jsonl.Reader[FromTask](path, FromTask).poll() for path in sorted(self.path.glob("rank-*"))]
 
     def is_winding_up(self) -> bool:
         """Whether the tasks have been told that their time is ending."""
-        return any(isinstance(order, Warn | Terminate) for order in mailbox.Reader[ToJob](self.orders, ToJob).poll())
+        return any(isinstance(order, Warn | Terminate) for order in jsonl.Reader[ToJob](self.orders, ToJob).poll())
 
     def running_launch(self) -> str | None:
         """One whose first task has started, and not ended."""
-        firsts = (path for path in self.path.glob("rank-0-*") if len(mailbox.whole_lines(path)) == 1)
+        firsts = (path for path in self.path.glob("rank-0-*") if len(jsonl.whole_lines(path)) == 1)
         return next((path.stem.removeprefix("rank-0-") for path in firsts), None)
 
     def devices(self) -> tuple[Device, ...]:
@@ -81,7 +81,7 @@ class TaskFolder:
         """Tasks on other nodes may have outlived their launcher. One that is killed outright never reports."""
         give_up_at = time.monotonic() + LATE_REPORTS
         with contextlib.suppress(OSError):
-            mailbox.append(self.orders, Kill(job))
+            jsonl.append(self.orders, Kill(job))
         while any(len(reports) == 1 for reports in self.reports()) and time.monotonic() < give_up_at:
             time.sleep(0.2)
 
@@ -91,7 +91,7 @@ def launch(command: list[str]) -> int:
         raise GpuError("`snakemake-gpu launch` works in a rule's command, under `snakemake --executor gpu`.")
     if LAUNCH in os.environ:
         raise GpuError("This is already a launched task. Call `snakemake-gpu launch` from the rule's command.")
-    share: JobShare = codec.decode(os.environ[SHARE], JobShare, SHARE)
+    share: JobShare = jsonl.decode(os.environ[SHARE], JobShare, SHARE)
     layout = share.layout
     port, claim = rendezvous.claim_port()
     master = rendezvous.master(layout)
@@ -110,11 +110,11 @@ def launch(command: list[str]) -> int:
     tasks, name = TaskFolder(Path(share.tasks)), f"{os.getpid()}-{time.monotonic_ns()}"
     reports = [tasks.report(name, rank) for rank in range(len(layout.ranks()))]
     for report in reports:
-        mailbox.append(report)
+        jsonl.append(report)
     # The command travels in the environment, where no scheduler's launcher can take it for its own syntax.
     environ = host.step_environment(job_ids.with_real(os.environ, share.ids))
     described = Launch(name, tuple(command), port, master, os.getcwd(), variables.folder_digests(os.environ))
-    environ[LAUNCH] = codec.as_variable(described)
+    environ[LAUNCH] = jsonl.as_variable(described)
     # Our own tasks need no wrapper to give them the job's id.
     search = os.pathsep.join(wrapped.search_path(environ, without=folder))
     starters = [
@@ -122,10 +122,10 @@ def launch(command: list[str]) -> int:
         for argv in host.task_commands(layout, [sys.executable, "-m", "snakemake_gpu_executor.agent.task"])
     ]
     # Each task hears of the job's end from its own supervisor, and should get its grace time.
-    signal.signal(signal.SIGTERM, lambda *_: mailbox.append(tasks.orders, Terminate(share.job, name)))
+    signal.signal(signal.SIGTERM, lambda *_: jsonl.append(tasks.orders, Terminate(share.job, name)))
     code = _wait(starters, reports, tasks)
     if code:
-        mailbox.append(tasks.orders, Kill(share.job, name))
+        jsonl.append(tasks.orders, Kill(share.job, name))
     for starter in starters:
         starter.wait()
     return code
@@ -133,7 +133,7 @@ def launch(command: list[str]) -> int:
 
 def _wait(starters: list[subprocess.Popen[bytes]], reports: list[Path], tasks: TaskFolder) -> int:
     """0 once every task has reported success; else the exit code of the first that fails."""
-    waiting = {rank: mailbox.Reader[FromTask](report, FromTask) for rank, report in enumerate(reports)}
+    waiting = {rank: jsonl.Reader[FromTask](report, FromTask) for rank, report in enumerate(reports)}
     began, silent_since, failure = time.monotonic(), None, 0
     while True:
         for rank, reader in list(waiting.items()):
@@ -151,4 +151,4 @@ def _wait(starters: list[subprocess.Popen[bytes]], reports: list[Path], tasks: T
             if time.monotonic() - silent_since > (1 if any(codes) else LATE_REPORTS):
                 print(f"snakemake-gpu launch: a task was lost; {sorted(waiting)} never ended.", file=sys.stderr)
                 return 1
-        time.sleep(mailbox.poll_interval(time.monotonic() - began) + len(waiting) / 200)
+        time.sleep(jsonl.poll_interval(time.monotonic() - began) + len(waiting) / 200)

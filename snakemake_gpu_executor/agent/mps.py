@@ -18,7 +18,7 @@ from snakemake_gpu_executor.schedulers import devices
 CONTROL = "nvidia-cuda-mps-control"
 PIPES, LOGS, LIMIT = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 SITES_DAEMON = Path("/tmp/nvidia-mps/nvidia-cuda-mps-control.pid")  # where one with no folder of its own is
-PATIENCE = 5.0
+TIMEOUT = 5.0
 
 Say = Callable[[str], None]
 
@@ -33,7 +33,7 @@ def ask(folder: Path, command: str) -> list[str] | None:
         fcntl.flock(turn, fcntl.LOCK_EX)  # the program fails if another is talking to the daemon
         environ = os.environ | folders(folder)
         done = subprocess.run(
-            [CONTROL], input=command + "\n", env=environ, capture_output=True, text=True, timeout=PATIENCE, check=True
+            [CONTROL], input=command + "\n", env=environ, capture_output=True, text=True, timeout=TIMEOUT, check=True
         )
         return done.stdout.split()
     return None

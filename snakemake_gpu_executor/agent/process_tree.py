@@ -11,7 +11,7 @@ import psutil
 
 from snakemake_gpu_executor.agent import processes
 from snakemake_gpu_executor.agent.launch import LAUNCH
-from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Fence, Kill, Order, Terminate, Warn
 
 FENCE_POLL = 1.0
@@ -25,7 +25,7 @@ class ProcessTree:
         processes.adopt_orphans()
         self.wakeup = processes.Wakeup()
         self.fenced = False
-        self._fence = mailbox.Reader[Fence](fence, Fence)
+        self._fence = jsonl.Reader[Fence](fence, Fence)
         self._must_kill = False
         self._pass_on_term_at: float | None = None
         self._was_told_to_end = False

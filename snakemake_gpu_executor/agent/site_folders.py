@@ -15,8 +15,8 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePath
 
 from snakemake_gpu_executor.protocol import variables, visibility
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
 from snakemake_gpu_executor.protocol.messages import Cleanup, JobIds, Origins
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.schedulers.host import NAMES_A_FILE, NOT_SCRATCH, Host
 

@@ -12,11 +12,11 @@ from typing import IO
 
 from snakemake_gpu_executor.agent.channel import Channel
 from snakemake_gpu_executor.agent.sweeper import STEP, SWEPT
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.layout import Part
 from snakemake_gpu_executor.model.scheduling import Grant
-from snakemake_gpu_executor.model.site import Size
-from snakemake_gpu_executor.protocol.folders import AllocationFolder, safe_name
 from snakemake_gpu_executor.protocol.messages import FromWorker, RunJob, ToWorker
+from snakemake_gpu_executor.protocol.paths import AllocationFolder, safe_name
 from snakemake_gpu_executor.schedulers.host import Host
 
 
@@ -114,7 +114,7 @@ class Steps:
         needed = self._launches.get(job.rule, 1) * job.layout.launched
         if len(job.layout.parts) > 1:  # One more removes its scratch folders.
             needed += 1
-        if needed and self._used and self._used + needed > self.host.most_steps:
+        if needed and self._used and self._used + needed > self.host.max_steps:
             return False
         self._used += needed
         return True

@@ -32,8 +32,7 @@ from snakemake_gpu_executor.agent.memory import WATCH_POLL, MemoryGuard
 from snakemake_gpu_executor.agent.process_tree import FENCE_POLL, ProcessTree
 from snakemake_gpu_executor.agent.usage import Usage
 from snakemake_gpu_executor.model.job import Device
-from snakemake_gpu_executor.protocol import logs, mailbox, visibility
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol import jsonl, visibility
 from snakemake_gpu_executor.protocol.messages import (
     Cleanup,
     Dependent,
@@ -48,6 +47,7 @@ from snakemake_gpu_executor.protocol.messages import (
     Started,
     ToJob,
 )
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, job_ids
 from snakemake_gpu_executor.schedulers.host import Host
 
@@ -147,7 +147,7 @@ class Supervisor:
         if self._memory.stops_job():
             orders.append(Kill(self._job.job))
         if self._tasks and orders:
-            mailbox.append(self._tasks.orders, *orders)
+            jsonl.append(self._tasks.orders, *orders)
         if self._usage.sample():
             self._gpu.check(self._usage.on_gpu)
         return orders
@@ -155,7 +155,7 @@ class Supervisor:
     def _let_in(self, order: Exec, environ: dict[str, str]) -> None:
         """While a job's tasks run, its GPUs are theirs."""
         if self._tasks and (launch := self._tasks.running_launch()):
-            mailbox.append(self._tasks.orders, structs.replace(order, launch=launch))
+            jsonl.append(self._tasks.orders, structs.replace(order, launch=launch))
         else:
             visitor.start(order, self._folder, environ)
 
@@ -214,14 +214,14 @@ class Supervisor:
         return ids.own if ids and ids.own != ids.allocation and any(ids.own in tail for tail in tails) else None
 
     def _settle_dependents(self, has_succeeded: bool) -> None:
-        dependents = mailbox.Reader[Dependent](self._folder.dependents(self._job.number), Dependent).poll()
+        dependents = jsonl.Reader[Dependent](self._folder.dependents(self._job.number), Dependent).poll()
         if ids := self._share.ids:
             self._host.settle_dependents(dependents, ids.own, has_succeeded)
 
 
 def _tail(log: str) -> str:
     try:
-        return logs.tail(log, LOG_TAIL)
+        return visibility.read_tail(log, LOG_TAIL)
     except OSError:
         return ""
 

@@ -11,9 +11,8 @@ from snakemake_gpu_executor.agent.channel import Channel
 from snakemake_gpu_executor.agent.launch import LAUNCH, TaskFolder
 from snakemake_gpu_executor.agent.memory import MemoryGuard
 from snakemake_gpu_executor.agent.process_tree import ProcessTree
-from snakemake_gpu_executor.protocol import codec, mailbox
-from snakemake_gpu_executor.protocol.config import AgentConfig
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol import jsonl
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import (
     SHARE,
     Exec,
@@ -27,12 +26,13 @@ from snakemake_gpu_executor.protocol.messages import (
     ToJob,
     Warn,
 )
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, host_for
 
 
 def main() -> None:
-    share: JobShare = codec.decode(os.environ[SHARE], JobShare, SHARE)
-    launch: Launch = codec.decode(os.environ[LAUNCH], Launch, LAUNCH)
+    share: JobShare = jsonl.decode(os.environ[SHARE], JobShare, SHARE)
+    launch: Launch = jsonl.decode(os.environ[LAUNCH], Launch, LAUNCH)
     assert share.tasks
     parent = _fork_below_the_task(share.job)
     folder, tasks = AllocationFolder(Path(share.allocation)), TaskFolder(Path(share.tasks))
@@ -43,7 +43,7 @@ def main() -> None:
     if count := layout.gpus_per_task:
         tokens = tokens[local_rank * count : (local_rank + 1) * count]
     report = tasks.report(launch.name, rank)
-    mailbox.append(report, TaskStarted(tuple((part.node, device) for device in host.node_wide(tokens))))
+    jsonl.append(report, TaskStarted(tuple((part.node, device) for device in host.node_wide(tokens))))
 
     environ = host.task_environment(layout, rank)
     if tokens or not part.gpus:
@@ -52,7 +52,7 @@ def main() -> None:
     scratch = environment.adapt_for_task(environ, share, launch.folders, part.node)
     environment.add_share(environ, share, host)
     memory = MemoryGuard(host, share.memory, shares_step=False)
-    tree, reader = ProcessTree(folder.fence, host.launchers), mailbox.Reader[ToJob](tasks.orders, ToJob)
+    tree, reader = ProcessTree(folder.fence, host.launchers), jsonl.Reader[ToJob](tasks.orders, ToJob)
 
     def orders() -> list[Order]:
         if tree.wakeup.wait([parent], 0.25):
@@ -80,7 +80,7 @@ def main() -> None:
         scratch.remove()
     # The exit code stays 0: to LSF, a task that fails is a reason to kill the whole allocation.
     if report.exists():
-        mailbox.append(report, TaskExited(code, tree.ending, memory.blame(code), memory.left_in_files_mb()))
+        jsonl.append(report, TaskExited(code, tree.ending, memory.blame(code), memory.left_in_files_mb()))
 
 
 def _fork_below_the_task(job: str) -> Channel[Order, Order]:

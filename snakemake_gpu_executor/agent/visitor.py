@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from snakemake_gpu_executor.agent import processes
-from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.folders import AllocationFolder, RunFolder, VisitFolder
-from snakemake_gpu_executor.protocol.messages import VISIT_BEAT, VISIT_SILENCE, Beat, Exec, Left
+from snakemake_gpu_executor.protocol import jsonl
+from snakemake_gpu_executor.protocol.messages import EXEC_BEAT_INTERVAL, EXEC_TIMEOUT, Beat, Exec, Left
+from snakemake_gpu_executor.protocol.paths import AllocationFolder, ExecFolder, RunFolder
 
 
 def start(order: Exec, allocation: AllocationFolder, environ: Mapping[str, str]) -> None:
@@ -23,9 +23,9 @@ def start(order: Exec, allocation: AllocationFolder, environ: Mapping[str, str])
         os.posix_spawn(sys.executable, argv, environ, file_actions=nothing, setsid=True)
 
 
-def main(folder: VisitFolder, command: list[str]) -> None:
+def main(folder: ExecFolder, command: list[str]) -> None:
     processes.adopt_orphans()
-    wakeup, caller = processes.Wakeup(), mailbox.Reader[Beat](folder.to_node, Beat)
+    wakeup, caller = processes.Wakeup(), jsonl.Reader[Beat](folder.to_node, Beat)
     with folder.output.open("ab") as output, folder.errors.open("ab") as errors:
         try:
             child = subprocess.Popen(
@@ -34,19 +34,19 @@ def main(folder: VisitFolder, command: list[str]) -> None:
         except OSError as error:
             errors.write(os.fsencode(f"snakemake-gpu: {command[0]} cannot be run: {error.strerror}.\n"))
             child = None
-    give_up_at = time.monotonic() + VISIT_SILENCE
+    give_up_at = time.monotonic() + EXEC_TIMEOUT
     with contextlib.suppress(OSError):  # the caller has taken the folder away
         while child and child.poll() is None and not wakeup.ending and time.monotonic() < give_up_at:
-            mailbox.append(folder.to_caller, Beat())
-            give_up_at = time.monotonic() + VISIT_SILENCE if caller.read() else give_up_at
-            wakeup.wait([], VISIT_BEAT)
+            jsonl.append(folder.to_caller, Beat())
+            give_up_at = time.monotonic() + EXEC_TIMEOUT if caller.read() else give_up_at
+            wakeup.wait([], EXEC_BEAT_INTERVAL)
     code = child.poll() if child else processes.CANNOT_RUN
     processes.end_all(processes.descendants)
     with contextlib.suppress(OSError):
         written = folder.output.stat().st_size, folder.errors.stat().st_size
-        mailbox.append(folder.to_caller, Left(-signal.SIGTERM if code is None else code, written))
+        jsonl.append(folder.to_caller, Left(-signal.SIGTERM if code is None else code, written))
 
 
 if __name__ == "__main__":
     with contextlib.suppress(FileNotFoundError):  # the caller has gone already
-        main(VisitFolder(Path(sys.argv[1])), sys.argv[2:])
+        main(ExecFolder(Path(sys.argv[1])), sys.argv[2:])

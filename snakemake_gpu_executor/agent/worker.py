@@ -14,9 +14,9 @@ from snakemake_gpu_executor.agent.processes import Wakeup
 from snakemake_gpu_executor.agent.supervisor import Supervisor
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.protocol import messages
-from snakemake_gpu_executor.protocol.config import AgentConfig
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import FromSupervisor, FromWorker, Order, RunJob, ToJob, ToWorker
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, host_for
 
 

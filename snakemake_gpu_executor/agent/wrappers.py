@@ -14,9 +14,9 @@ from typing import NoReturn
 
 import snakemake_gpu_executor
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.protocol import codec
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import SHARE, JobShare
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import wrappers_for
 from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, Call, TaskOrder
 
@@ -40,9 +40,9 @@ def main(scheduler: str, allocation: str, program: str, *words: str) -> NoReturn
     wrappers, name = wrappers_for(scheduler), os.path.basename(program)
     try:
         if program == TASK_STARTER:
-            order: TaskOrder = codec.decode(os.environ.pop(TASK_ORDER), TaskOrder, TASK_ORDER)
+            order: TaskOrder = jsonl.decode(os.environ.pop(TASK_ORDER), TaskOrder, TASK_ORDER)
             wrappers.start_task(order, words, functools.partial(_task_environment, order))
-        share: JobShare | None = codec.decode(os.environ[SHARE], JobShare, SHARE) if SHARE in os.environ else None
+        share: JobShare | None = jsonl.decode(os.environ[SHARE], JobShare, SHARE) if SHARE in os.environ else None
         if not (share and share.ids and share.allocation == allocation):  # The caller is no job of this allocation.
             os.execv(program, [name, *words])
         wrappers.commands[name](Call(program, list(words), share, share.ids))

@@ -3,14 +3,13 @@ import time
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.journal.reader import Location, RunRecord
-from snakemake_gpu_executor.journal.records import PLACED, UNDER_WAY, AllocationRecord
+from snakemake_gpu_executor.controller import housekeeping
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import CANCELLED
-from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import CancelJob, Kill
-from snakemake_gpu_executor.runtime import housekeeping
-from snakemake_gpu_executor.runtime.tenure import Taken, Tenure
+from snakemake_gpu_executor.store.lease import RunLease, Taken
+from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, AllocationRecord, Location, RunRecord
 
 POLL = 0.5
 
@@ -47,7 +46,7 @@ def _end_allocations(record: RunRecord) -> list[AllocationRecord] | None:
         return None if record.is_alive() else []
     with contextlib.ExitStack() as held:
         try:
-            held.callback(Tenure.claim(record).close)
+            held.callback(RunLease.claim(record).close)
         except Taken:
             return None
         except OSError:
@@ -57,10 +56,10 @@ def _end_allocations(record: RunRecord) -> list[AllocationRecord] | None:
 
 def _cancel_job(arguments: Namespace) -> int:
     record, job, is_live = common.job_under_way(arguments)
-    run, give_up_at = record.folder, time.monotonic() + housekeeping.CANCEL_PATIENCE
-    mailbox.append(run.control, CancelJob(job.members))  # a resume finds it there too
+    run, give_up_at = record.folder, time.monotonic() + housekeeping.CANCEL_TIMEOUT
+    jsonl.append(run.control, CancelJob(job.members))  # a resume finds it there too
     if not is_live and job.state in PLACED:
-        mailbox.append(run.allocation(job.starts[-1].allocation).from_user, Kill(job.key))
+        jsonl.append(run.allocation(job.starts[-1].allocation).from_user, Kill(job.key))
     while job.state in (UNDER_WAY if is_live else PLACED):
         if time.monotonic() > give_up_at:
             raise GpuError(

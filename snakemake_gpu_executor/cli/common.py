@@ -14,15 +14,15 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.records import UNDER_WAY, JobRecord
+from snakemake_gpu_executor.controller import housekeeping
+from snakemake_gpu_executor.controller.aftermath import Aftermath
+from snakemake_gpu_executor.controller.jobs import last_lines
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
-from snakemake_gpu_executor.protocol import invocation, visibility
-from snakemake_gpu_executor.protocol.folders import RunFolder, runs_in
-from snakemake_gpu_executor.runtime import housekeeping, tenure
-from snakemake_gpu_executor.runtime.aftermath import Aftermath
-from snakemake_gpu_executor.runtime.jobs import last_lines
+from snakemake_gpu_executor.protocol import visibility
+from snakemake_gpu_executor.protocol.paths import RunFolder, runs_in
+from snakemake_gpu_executor.store import invocation, lease
+from snakemake_gpu_executor.store.records import UNDER_WAY, JobRecord, RunRecord
 
 SNAKEMAKES_LAST_LINE = "    resources: "  # before a job's own
 STYLES = {"running": "green", "succeeded": "green", "pending": "yellow", "waiting": "yellow", "failed": "red"}
@@ -76,8 +76,8 @@ def _has_wildcard(job: JobRecord, word: str) -> bool:
 def job_under_way(arguments: Namespace) -> tuple[RunRecord, JobRecord, bool]:
     """One to act on, and whether its run is live."""
     record, job = find_job(arguments)
-    tenure.check_owner(record.folder)
-    tenure.check_location(record)
+    lease.check_owner(record.folder)
+    lease.check_location(record)
     if not (is_live := record.is_alive()):
         catch_up(record)
     if job.state not in UNDER_WAY or record.finished:

@@ -12,20 +12,20 @@ from typing import Any
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
-from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.controller.site import Site
+from snakemake_gpu_executor.model.cluster import ASSUMED_NODES, UNLIMITED, NodeType, Partition
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.settings import flag
-from snakemake_gpu_executor.model.site import ASSUMED_NODES, UNLIMITED, NodeKind, Partition
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.protocol import messages
-from snakemake_gpu_executor.protocol.folders import runs_in
+from snakemake_gpu_executor.protocol.paths import runs_in
 from snakemake_gpu_executor.resources.parse import parse_request
-from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers.backend import Backend
 from snakemake_gpu_executor.schedulers.scheduler import Findings
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
+from snakemake_gpu_executor.store.records import RunRecord
 
 SMALL_JOB = Request(gpus=1, runtime=180.0, names_cpus=False)
 
@@ -37,7 +37,7 @@ def main(arguments: Namespace) -> int:
     findings = _try_out(site if has_gpus else Site(SchedulerSettings(backend=name, gpus_per_node=1)))
     partitions = scheduler.partitions(parse_request(findings.resources, 1, site.dialect).options)
     free = scheduler.free_gpus()
-    nodes = [_nodes(partition, kind, free) for partition in partitions for kind in partition.nodes]
+    nodes = [_nodes(partition, node_type, free) for partition in partitions for node_type in partition.nodes]
     limits = {partition.name or "": words for partition in partitions if (words := [*partition.limits.in_words()])}
     profile = _profile(backend, partitions, findings)
     data: dict[str, Any] = {"backend": name, "version": scheduler.version(), "nodes": nodes, "profile": profile}
@@ -51,7 +51,7 @@ def main(arguments: Namespace) -> int:
     rows = [[*list(row.values())[:-2], format_duration(row["max_seconds"] or math.inf), row["notes"]] for row in nodes]
     blocks += [Table(("partition", "nodes", "GPUs", "free", "CPUs", "MB", "time limit", "notes"), rows), ""]
     blocks += [f"Your limits{f' in {where}' * bool(where)}: {', '.join(words)}." for where, words in limits.items()]
-    if not site.terms.embedded:
+    if site.scheduler.has_queue:
         blocks += ["No limits could be read. Any that there are will be learned during a run."] * (not limits)
     if findings.spelling:
         blocks.append(f"Spelling: {', '.join(f'{flag(key)} {value}' for key, value in findings.spelling.items())}.")
@@ -61,7 +61,7 @@ def main(arguments: Namespace) -> int:
         return 0
     if not arguments.json:
         common.show([*blocks, "Submitting the check; it waits in the queue like any job."], None, False)
-    data["check"] = check = _check(name, [*_flags(has_gpus or site.terms.embedded, findings), *arguments.rest])
+    data["check"] = check = _check(name, [*_flags(has_gpus or not site.scheduler.has_queue, findings), *arguments.rest])
     common.show(check["findings"], data, arguments.json)
     return 0 if check["ok"] else 1
 
@@ -71,28 +71,34 @@ def _try_out(site: Site) -> Findings:
     try:
         nodeset, shape = site.fit(SMALL_JOB)
     except GpuError as error:
-        return Findings(notes=[f"PROBLEM: {error}"] * (not site.terms.embedded))
+        return Findings(notes=[f"PROBLEM: {error}"] * (site.scheduler.has_queue))
     options = replace(nodeset.options, partition=nodeset.partition)
     return site.scheduler.try_out(AllocationSpec(options, nodeset.min_nodes, shape.largest, SMALL_JOB.runtime or 0))
 
 
-def _nodes(partition: Partition, kind: NodeKind, free: Mapping[str, int]) -> dict[str, Any]:
+def _nodes(partition: Partition, node_type: NodeType, free: Mapping[str, int]) -> dict[str, Any]:
     notes = ["default"] * partition.default + ["whole nodes"] * partition.whole_nodes
     notes += [partition.closed or "", partition.shunned or ""]
     return {
         "partition": partition.name,
-        "nodes": None if kind.names == ASSUMED_NODES else len(kind.names),
-        "gpus": ", ".join(f"{count} {model}".strip() for model, count in kind.gpus),
-        "free_gpus": sum(free.get(name, 0) for name in kind.names) if free and kind.gpus else None,
-        "cpus": kind.cpus if kind.cpus < UNLIMITED else None,
-        "mem_mb": kind.mem_mb if kind.mem_mb < UNLIMITED else None,
+        "nodes": None if node_type.names == ASSUMED_NODES else len(node_type.names),
+        "gpus": ", ".join(f"{count} {model}".strip() for model, count in node_type.gpus),
+        "free_gpus": sum(free.get(name, 0) for name in node_type.names) if free and node_type.gpus else None,
+        "cpus": node_type.cpus if node_type.cpus < UNLIMITED else None,
+        "mem_mb": node_type.mem_mb if node_type.mem_mb < UNLIMITED else None,
         "max_seconds": None if math.isinf(partition.max_time) else partition.max_time,
         "notes": ", ".join(filter(None, notes)),
     }
 
 
 def _profile(backend: Backend, partitions: Sequence[Partition], findings: Findings) -> str:
-    gpus = {node: kind.gpu_count() for p in partitions if not p.closed for kind in p.nodes for node in kind.names}
+    gpus = {
+        node: node_type.gpu_count()
+        for p in partitions
+        if not p.closed
+        for node_type in p.nodes
+        for node in node_type.names
+    }
     # More jobs than GPUs, so that the next is always at hand.
     lines = ["executor: gpu", f"gpu-backend: {backend.name}", f"jobs: {min(max(100, 4 * sum(gpus.values())), 2000)}"]
     return "\n".join([*lines, *backend.profile_lines(any(p.gpus for p in partitions), findings.resources)]) + "\n"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.protocol import mailbox, visibility
-from snakemake_gpu_executor.protocol.folders import VisitFolder
-from snakemake_gpu_executor.protocol.messages import VISIT_BEAT, VISIT_SILENCE, Beat, Exec, Left
+from snakemake_gpu_executor.protocol import jsonl, visibility
+from snakemake_gpu_executor.protocol.messages import EXEC_BEAT_INTERVAL, EXEC_TIMEOUT, Beat, Exec, Left
+from snakemake_gpu_executor.protocol.paths import ExecFolder
 
 POLL = 0.1
 
@@ -21,27 +21,27 @@ def main(arguments: Namespace) -> int:
     if job.state != "running":
         raise GpuError(f"Job {job.jobid}, {job.label}, is {job.state}. Try again when it runs.")
     allocation = record.folder.allocation(job.starts[-1].allocation)
-    visit = VisitFolder(Path(tempfile.mkdtemp(prefix="exec-", dir=allocation.path)))
+    visit = ExecFolder(Path(tempfile.mkdtemp(prefix="exec-", dir=allocation.path)))
     try:
         for path in (visit.output, visit.errors, visit.to_node, visit.to_caller):
-            mailbox.append(path)
-        mailbox.append(allocation.from_user, Exec(job.key, visit.path.name, tuple(arguments.rest)))
+            jsonl.append(path)
+        jsonl.append(allocation.from_user, Exec(job.key, visit.path.name, tuple(arguments.rest)))
         code = _relay(visit)
     finally:
         shutil.rmtree(visit.path, ignore_errors=True)
     return code if code >= 0 else 128 - code
 
 
-def _relay(visit: VisitFolder) -> int:
+def _relay(visit: ExecFolder) -> int:
     """Prints what the command writes, and returns its exit code."""
-    node = mailbox.Reader[Beat | Left](visit.to_caller, Beat | Left)
+    node = jsonl.Reader[Beat | Left](visit.to_caller, Beat | Left)
     streams, copied = ((visit.output, sys.stdout.buffer), (visit.errors, sys.stderr.buffer)), [0, 0]
     beat_at, heard_at, left = 0.0, time.monotonic(), None
     while not left or any(done < written for done, written in zip(copied, left.written, strict=True)):
         time.sleep(POLL)
         if time.monotonic() >= beat_at:
-            beat_at = time.monotonic() + VISIT_BEAT
-            mailbox.append(visit.to_node, Beat())
+            beat_at = time.monotonic() + EXEC_BEAT_INTERVAL
+            jsonl.append(visit.to_node, Beat())
         for message in node.poll():
             heard_at, left = time.monotonic(), message if isinstance(message, Left) else None
         for index, (path, stream) in enumerate(streams):
@@ -51,6 +51,6 @@ def _relay(visit: VisitFolder) -> int:
                 shutil.copyfileobj(file, stream)
                 copied[index] = file.tell()
             stream.flush()
-        if time.monotonic() > heard_at + VISIT_SILENCE:
+        if time.monotonic() > heard_at + EXEC_TIMEOUT:
             raise GpuError("The job's node does not answer. `snakemake-gpu status` shows whether the job still runs.")
     return left.code

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.journal import archive
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.records import UNDER_WAY, JobRecord
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
+from snakemake_gpu_executor.store import archive
+from snakemake_gpu_executor.store.records import UNDER_WAY, JobRecord, RunRecord
 
 POLL = 0.5
 

@@ -7,16 +7,15 @@ from rich.live import Live
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.records import PLACED, UNDER_WAY, JobRecord
+from snakemake_gpu_executor.controller import housekeeping
 from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import format_duration, format_moment, plural
-from snakemake_gpu_executor.protocol import invocation
-from snakemake_gpu_executor.protocol.folders import RunFolder
-from snakemake_gpu_executor.runtime import housekeeping
+from snakemake_gpu_executor.protocol.paths import RunFolder
+from snakemake_gpu_executor.store import invocation
+from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, JobRecord, RunRecord
 
 REFRESH = 2.0
-MOST_ROWS = 40
+MAX_ROWS = 40
 LINE_WIDTH = 100
 
 
@@ -85,10 +84,10 @@ def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Bloc
         blocks.append(f"It holds allocations until {format_moment(until)}. `snakemake-gpu cancel` gives them back.")
     elif orphans:
         blocks.append("It left allocations behind. `snakemake-gpu cancel` removes them.")
-    everything = everything or (state != "live" and len(jobs) <= MOST_ROWS)
+    everything = everything or (state != "live" and len(jobs) <= MAX_ROWS)
     listed = [job for job in jobs if everything or job["state"] not in ("succeeded", "withdrawn")]
     listed.sort(key=lambda job: job["state"] == "waiting")
-    shown = listed if everything else listed[: MOST_ROWS + sum(job["state"] == "running" for job in listed)]
+    shown = listed if everything else listed[: MAX_ROWS + sum(job["state"] == "running" for job in listed)]
     blocks += [
         Table(
             ("allocation", "state", "nodes", "time left", "request", "reason"),

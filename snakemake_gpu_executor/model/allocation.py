@@ -4,7 +4,7 @@ import enum
 import math
 from dataclasses import dataclass, field, replace
 
-from snakemake_gpu_executor.model.job import Job, Kind
+from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Phase, Status
 from snakemake_gpu_executor.model.shapes import NodeSet
@@ -32,7 +32,7 @@ class Allocation:
     number: int
     nodeset: NodeSet
     spec: AllocationSpec
-    sized_for: tuple[Kind, ...]  # one for each job that should start in it first
+    sized_for: tuple[JobClass, ...]  # one for each job that should start in it first
     why: str = ""  # it has this shape
     bulk: float = 1.0  # how many times longer than a plain request it may wait among other users
     revision: int = 0  # of the concessions under which it was planned
@@ -73,7 +73,7 @@ class Allocation:
     @property
     def held_gpus(self) -> int:
         """What counts against a cap. Before its start, the most that it may turn out to have."""
-        return self.nodeset.most_gpus(self.spec) if self.started_at is None else max(self.spec.gpus, self.ledger.gpus)
+        return self.nodeset.max_gpus(self.spec) if self.started_at is None else max(self.spec.gpus, self.ledger.gpus)
 
     @property
     def held_cpus(self) -> int:
@@ -95,11 +95,13 @@ class Allocation:
     def for_one_job(self) -> AllocationSpec:
         """What its narrowest job would ask for by itself."""
         spec, nodeset = self.spec, self.nodeset
-        kind = min(self.sized_for, key=lambda kind: kind.shape.worth, default=None)
-        if kind is None:
+        job_class = min(self.sized_for, key=lambda job_class: job_class.shape.gpu_equivalents, default=None)
+        if job_class is None:
             return spec
-        size = kind.shape.largest._replace(gpus=spec.size.gpus) if nodeset.fixed_gpus else kind.shape.largest
-        return replace(spec, size=spec.size if nodeset.whole_nodes else size, walltime=min(spec.walltime, kind.limit))
+        size = job_class.shape.largest._replace(gpus=spec.size.gpus) if nodeset.fixed_gpus else job_class.shape.largest
+        return replace(
+            spec, size=spec.size if nodeset.whole_nodes else size, walltime=min(spec.walltime, job_class.limit)
+        )
 
     def is_fresh(self, now: float) -> bool:
         """Whether it is as good as new, so that the jobs it was requested for may start with the time that it has."""

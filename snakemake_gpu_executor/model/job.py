@@ -8,21 +8,21 @@ from typing import Final, NamedTuple
 
 import msgspec
 
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
-from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.model.units import printable
 
 # Lowest first: by priority, GPU jobs before others, then by when the job should have started.
 Rank = tuple[float, bool, float, int]
 Device = tuple[str, str]  # a node, and the id under which it knows the GPU
-Run = tuple[float, float | None]  # how long a job took, and the runtime that it declared
+PastRuntime = tuple[float, float | None]  # how long a job took, and the runtime that it declared
 CANCELLED = "it was cancelled with `snakemake-gpu cancel`"
 NOWHERE = NodeSet(SubmitOptions(), None, Size(), frozenset(), 0), Shape((Size(),))
 
 
-class Kind:
+class JobClass:
     """All that the policy knows of a job. `kind_of` gives equal jobs the same object, which is recorded only once."""
 
     def __init__(
@@ -48,12 +48,14 @@ class Kind:
         # What its length can be told from, best first. The rule's runs show by what factor.
         self.scales: Final = [("remembered", remembered), declared] if remembered else [declared]
 
-    def but(self, shape: Shape, needs_full_time: bool) -> "Kind":
-        return kind_of(self.rule, (self.nodeset, shape), self.runtime, self.remembered, self.priority, needs_full_time)
+    def but(self, shape: Shape, needs_full_time: bool) -> "JobClass":
+        return job_class_of(
+            self.rule, (self.nodeset, shape), self.runtime, self.remembered, self.priority, needs_full_time
+        )
 
-    def alone(self, why: str) -> "Kind":
+    def alone(self, why: str) -> "JobClass":
         fitted = _solo(self.nodeset, why), self.shape
-        return kind_of(self.rule, fitted, self.runtime, self.remembered, self.priority, self.needs_full_time)
+        return job_class_of(self.rule, fitted, self.runtime, self.remembered, self.priority, self.needs_full_time)
 
     def rank(self, ready_at: float, path: float, arrival: int) -> Rank:
         """A later job overtakes only if more work hangs on it than the other has waited longer."""
@@ -61,7 +63,7 @@ class Kind:
 
 
 # Never evicted: decisions depend on which objects are the same, and a replay must make the same ones.
-_shared_kind = functools.cache(Kind)
+_shared_job_class = functools.cache(JobClass)
 
 
 @functools.cache
@@ -74,16 +76,16 @@ def _solo(nodeset: NodeSet, why: str) -> NodeSet:
     return nodeset if nodeset.solo else replace(nodeset, solo=True, why_solo=why)
 
 
-def kind_of(
+def job_class_of(
     rule: str,
     fitted: tuple[NodeSet, Shape] = NOWHERE,
     runtime: float | None = None,
     remembered: float | None = None,
     priority: float = 0,
     needs_full_time: bool = False,
-) -> Kind:
+) -> JobClass:
     rounded = remembered and round_up(remembered, steps_per_doubling=16)
-    return _shared_kind(rule, *fitted, runtime, rounded, priority, needs_full_time)
+    return _shared_job_class(rule, *fitted, runtime, rounded, priority, needs_full_time)
 
 
 class Fingerprint(NamedTuple):
@@ -97,7 +99,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """One attempt at a Snakemake job or group."""
 
     key: str  # Snakemake's job id and the attempt, and after a resume the session, with dots between
-    kind: Kind
+    job_class: JobClass
     request: Request
     members: tuple[int, ...] = ()  # its vertices in the DAG
     tight_shape: Shape | None = None  # with no more memory than it declares
@@ -114,13 +116,13 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def label(self) -> str:
-        return f"job {self.jobid}, {label(self.kind.rule, self.wildcards)}"
+        return f"job {self.jobid}, {label(self.job_class.rule, self.wildcards)}"
 
 
 @dataclass(eq=False, slots=True)
 class Job:
     spec: JobSpec
-    kind: Kind  # the spec's, until a refusal or an interruption changes it
+    job_class: JobClass  # the spec's, until a refusal or an interruption changes it
     arrival: int
     ready_at: float
     rank: Rank = field(init=False)
@@ -140,31 +142,31 @@ class Job:
 
     @property
     def nodeset(self) -> NodeSet:
-        return self.kind.nodeset
+        return self.job_class.nodeset
 
     @property
     def shape(self) -> Shape:
-        return self.kind.shape
+        return self.job_class.shape
 
 
 @dataclass(eq=False, slots=True)
-class Vertex:
+class DagNode:
     """A place in the DAG, whether or not Snakemake has handed its job over."""
 
     number: int
-    kind: Kind
+    job_class: JobClass
     needs: tuple[int, ...] = ()
     checkpoint: bool = False
 
     unmet: int = 0
-    feeds: list["Vertex"] = field(default_factory=list)
+    feeds: list["DagNode"] = field(default_factory=list)
     ready_at: float = 0.0
     handed_over: bool = False
     tail: float = 0.0  # the longest chain of work after it
     chain: float = 0.0  # the part of such work that could follow it in its share without a pause
 
 
-Task = Job | Vertex
+Task = Job | DagNode
 
 
 class Outcome(enum.StrEnum):
@@ -174,7 +176,7 @@ class Outcome(enum.StrEnum):
     UNSTARTED = "unstarted"
 
 
-class Crowding(enum.StrEnum):
+class FailureCause(enum.StrEnum):
     """What a job that shared a GPU failed of, and might not have alone."""
 
     GPU_MEMORY = "gpu_memory"
@@ -195,7 +197,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     usage: dict[str, int | float] = msgspec.field(default_factory=dict)
     outputs: dict[str, float] = msgspec.field(default_factory=dict)  # with their times, as its node sees them
     launched_tasks: int | None = None  # None unless its command was to start them
-    crowding: Crowding | None = None
+    crowding: FailureCause | None = None
 
 
 def label(rule: str, wildcards: Mapping[str, str]) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.job import Device
-from snakemake_gpu_executor.model.site import Size
 
 
 @dataclass(frozen=True)

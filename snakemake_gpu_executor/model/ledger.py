@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import GrantedNode
-from snakemake_gpu_executor.model.shapes import Shape, worth
-from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.model.shapes import Shape, gpu_equivalents
 
 
 @dataclass(eq=False)
-class Node:
+class HeldNode:
     name: str
     size: Size
     free: Size
@@ -31,7 +31,7 @@ class Share:
     """The room of one step: one job's, or that of the jobs that share a GPU."""
 
     shape: Shape
-    nodes: list[Node]  # one for each part of the shape
+    nodes: list[HeldNode]  # one for each part of the shape
     number: int = 0
     occupants: list[Shape] = field(default_factory=list)
 
@@ -47,10 +47,10 @@ class Share:
 
 class Ledger:
     def __init__(self, nodes: Iterable[GrantedNode]) -> None:
-        self.nodes = [Node(node.name, node.size, node.size, node.gpu_model) for node in nodes]
+        self.nodes = [HeldNode(node.name, node.size, node.size, node.gpu_model) for node in nodes]
         self.gpus = self.free_gpus = sum(node.size.gpus for node in self.nodes)
         self.cpus = self.free_cpus = sum(node.size.cpus for node in self.nodes)
-        self.worth = sum(worth(*node.size) for node in self.nodes)
+        self.gpu_equivalents = sum(gpu_equivalents(*node.size) for node in self.nodes)
         self.shared: list[Share] = []
         self._last_number = 0
 
@@ -104,7 +104,7 @@ class Ledger:
                 self.free_cpus += part.cpus
 
 
-def match(shape: Shape, rooms: list[tuple[Size, Node]]) -> list[Node] | None:
+def match(shape: Shape, rooms: list[tuple[Size, HeldNode]]) -> list[HeldNode] | None:
     """A different node for each part. Parts come largest first, so the tightest fit never misses."""
     rooms.sort(key=lambda room: room[0])
     chosen = []

@@ -1,13 +1,32 @@
 """What a site lets one user have, as numbers."""
 
+import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 from snakemake_gpu_executor.model.units import format_duration, plural
 
 Amounts = tuple[float, float, float]  # GPUs, CPUs and megabytes, over all nodes
 ANY: Amounts = (math.inf, math.inf, math.inf)
+
+
+class Scope(enum.StrEnum):
+    """Whose jobs a limit counts."""
+
+    USER = "user"  # The user's jobs, wherever they run.
+    ACCOUNT = "account"  # The jobs that are charged to one account or project.
+    QOS = "QOS"  # The jobs under one QOS, which several partitions may have in common.
+    PARTITION = "partition"  # The jobs in one partition or queue.
+
+
+@dataclass(frozen=True)
+class ScopedLimits:
+    """The limits that one source sets. Partitions that list the same scope and name draw on the same allowance."""
+
+    scope: Scope
+    name: str
+    limits: "Limits"
 
 
 @dataclass(frozen=True)
@@ -25,6 +44,8 @@ class Limits:
     job_time: Amounts = ANY
     booked_time: Amounts = ANY  # that all running jobs have left
     budget: Amounts = ANY  # what is left of it, which running jobs must not be able to overdraw
+    # The figures above are the tightest of these.
+    sources: tuple[ScopedLimits, ...] = field(default=(), compare=False)
 
     @property
     def largest(self) -> Amounts:
@@ -43,9 +64,10 @@ class Limits:
 
     def or_else(self, other: "Limits") -> "Limits":
         """For a job that may run under either."""
-        pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self)}
+        common = tuple(source for source in self.sources if source in other.sources)
+        pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}
         looser = {name: each(max, *pair) if isinstance(pair[0], tuple) else max(pair) for name, pair in pairs.items()}
-        return replace(Limits(**looser), least=each(min, self.least, other.least))  # type: ignore[arg-type]
+        return replace(Limits(**looser), least=each(min, self.least, other.least), sources=common)  # type: ignore[arg-type]
 
     def in_words(self) -> Iterator[str]:
         if self.seconds < math.inf:

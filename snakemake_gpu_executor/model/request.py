@@ -53,7 +53,7 @@ class Request:
     needs_real_id: bool = False  # the scheduler's, because its launcher would refuse the job's own
     gpu_mb: int | None = None  # MiB of one GPU's memory, from which fitting works out `fraction`
     is_auto: bool = False  # `gpu_mb` is to be measured
-    most_sharers: int = 0  # for `gpu_mb`: how many may be there to share. With 0, the job gets a whole GPU
+    max_sharers: int = 0  # for `gpu_mb`: how many may be there to share. With 0, the job gets a whole GPU
 
     @property
     def is_sized(self) -> bool:

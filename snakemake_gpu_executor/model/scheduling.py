@@ -4,9 +4,9 @@ import enum
 import math
 from dataclasses import dataclass, replace
 
+from snakemake_gpu_executor.model.cluster import UNLIMITED, Size
 from snakemake_gpu_executor.model.limits import Limits, each
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.site import UNLIMITED, Size
 from snakemake_gpu_executor.model.units import format_duration, plural
 
 
@@ -63,7 +63,7 @@ class Phase(enum.StrEnum):
     ENDED = enum.auto()
 
 
-class Obstacle(enum.StrEnum):
+class PendingReason(enum.StrEnum):
     """Why an allocation is pending."""
 
     OTHER = enum.auto()
@@ -90,14 +90,14 @@ class Status:
     job_id: str
     phase: Phase
     reason: str = ""
-    obstacle: Obstacle = Obstacle.OTHER
+    pending_reason: PendingReason = PendingReason.OTHER
     taken_away: bool = False  # ended by a person, a preemption or a failing node
     excess: Excess = Excess.UNCLEAR
     limits: Limits | None = None  # if the site has moved it to where others hold than we thought
     was_cancelled: bool = False  # by somebody's order
 
 
-class Trouble(enum.StrEnum):
+class SubmitFailure(enum.StrEnum):
     """How a submission failed."""
 
     UNSURE = enum.auto()  # it may have gone through
@@ -122,7 +122,7 @@ class DefaultMemory:
 
 @dataclass(frozen=True)
 class Refusal:
-    trouble: Trouble
+    failure: SubmitFailure
     words: str
     excess: Excess = Excess.UNCLEAR
     default_memory: DefaultMemory | None = None  # from now on, no other can be had

@@ -4,18 +4,19 @@ import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, reduce
+from typing import NamedTuple
 
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.limits import NO_LIMITS, Limits
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
-from snakemake_gpu_executor.model.site import Size
 
 # What a CPU and a megabyte count for beside a GPU, roughly as sites and clouds bill them.
-CPU_WORTH, MB_WORTH = 1 / 50, 1e-6
+GPUS_PER_CPU, GPUS_PER_MB = 1 / 50, 1e-6
 
 
-def worth(gpus: float, cpus: float, mem_mb: float) -> float:
-    return gpus + cpus * CPU_WORTH + mem_mb * MB_WORTH
+def gpu_equivalents(gpus: float, cpus: float, mem_mb: float) -> float:
+    return gpus + cpus * GPUS_PER_CPU + mem_mb * GPUS_PER_MB
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class Shape:
         return gpus / self.seats, cpus / self.seats, mem_mb / self.seats
 
     @cached_property
-    def worth(self) -> float:
-        return worth(*self.need)
+    def gpu_equivalents(self) -> float:
+        return gpu_equivalents(*self.need)
 
     @cached_property
     def seat(self) -> Size:
@@ -96,10 +97,10 @@ class NodeSet:
     why_solo: str = ""
 
     @cached_property
-    def least_worth(self) -> float:
+    def min_gpu_equivalents(self) -> float:
         """What even the smallest allocation is billed for."""
         if self.whole_nodes:
-            return self.min_nodes * worth(*self.node._replace(gpus=self.whole_node_gpus))
+            return self.min_nodes * gpu_equivalents(*self.node._replace(gpus=self.whole_node_gpus))
         return self.min_nodes * (self.node.gpus if self.fixed_gpus else self.min_nodes > 1 and self.node.gpus > 0)
 
     @cached_property
@@ -115,8 +116,15 @@ class NodeSet:
     def width(self, size: Size) -> int:
         return size.gpus if self.node.gpus else size.cpus
 
-    def most_gpus(self, spec: AllocationSpec) -> int:
+    def max_gpus(self, spec: AllocationSpec) -> int:
         return spec.nodes * max(spec.size.gpus, self.whole_node_gpus)
+
+
+class Candidate(NamedTuple):
+    """One place where a job can run: the nodes that it may get, and what it takes of each."""
+
+    nodeset: NodeSet
+    shape: Shape
 
 
 def seats_in(step: Size, cpus: int, mem_mb: int, most: int) -> int:

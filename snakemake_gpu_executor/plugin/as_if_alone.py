@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from snakemake_gpu_executor.compat import rule_text
+from snakemake_gpu_executor.controller.site import Site
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.resources.declared import Declared, count_or_off
 from snakemake_gpu_executor.resources.parse import request_from
 from snakemake_gpu_executor.resources.submit_command import SETTING
-from snakemake_gpu_executor.runtime.site import Site
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.schedulers.registry import BACKENDS
 
@@ -26,7 +26,7 @@ class AsIfAlone:
         self._all_text = functools.cache(rule_text.with_called)
 
     def request_of(self, rule: Any, declared: Declared, threads: int) -> Request:
-        site, is_embedded = self._site, self._site.terms.embedded
+        site, is_embedded = self._site, not self._site.scheduler.has_queue
         launcher = self._launcher_with_real_id(rule)
         # A site may make a folder such as /lscratch/ID, which only the real id finds.
         variable = job_ids.MENTION.search(self._own_text(rule)) if site.backend.job_variable else None

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from snakemake_gpu_executor.compat import internals
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.records import PLACED, JobRecord
 from snakemake_gpu_executor.plugin import fingerprints
 from snakemake_gpu_executor.protocol.variables import digests
+from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord
 
 NOT_READY = "a job before it is to run again, or it is no longer needed"
 

@@ -15,7 +15,7 @@ from snakemake_gpu_executor.plugin.requests import members
 from snakemake_gpu_executor.protocol.messages import Command
 from snakemake_gpu_executor.schedulers import devices
 
-FILE_PATIENCE = 60.0  # for how long NFS may remember that a file does not exist
+FILE_TIMEOUT = 60.0  # for how long NFS may remember that a file does not exist
 _LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _WORD = re.compile(rf"""(?P<literal>{_LITERAL})(?=\s|$)|(?P<shell>(?:'[^']*'|"[^"]*"|\S)+)""")
 
@@ -28,7 +28,7 @@ def split(general_arguments: str) -> list[str]:
     ]
 
 
-class Commands:
+class JobCommands:
     def __init__(self, workflow: Any, common_settings: Any) -> None:
         self._workflow = workflow
         factory = workflow.spawned_job_args_factory
@@ -57,7 +57,7 @@ class Commands:
             precommand=self._precommand,
             inputs=self._shared_files(job.get_wait_for_files()),
             outputs=self._shared_files(outputs),
-            patience=max(self._workflow.execution_settings.latency_wait, FILE_PATIENCE),
+            timeout=max(self._workflow.execution_settings.latency_wait, FILE_TIMEOUT),
             library_threads=0 if job.is_group() or declarations.names_threads(job.rule) else request.task_cpus,
             is_alone=is_alone,
             needs_real_id=request.needs_real_id,

@@ -25,7 +25,7 @@ RESUME: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("resume")
 
 
 def _advice_on_dead_run() -> str:
-    from snakemake_gpu_executor.runtime import housekeeping
+    from snakemake_gpu_executor.controller import housekeeping
 
     return housekeeping.advice_on_dead_run()
 

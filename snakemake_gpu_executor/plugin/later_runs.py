@@ -3,12 +3,12 @@
 from typing import Any
 
 from snakemake_gpu_executor.compat import locks
-from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.controller import housekeeping
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
 from snakemake_gpu_executor.plugin import fingerprints
 from snakemake_gpu_executor.protocol import visibility
-from snakemake_gpu_executor.runtime import housekeeping
+from snakemake_gpu_executor.store.records import RunRecord
 
 
 def check(record: RunRecord, workflow: Any, lock: locks.Lock) -> None:
@@ -39,7 +39,7 @@ def _made_by_another(job: Any, record: RunRecord, workflow: Any) -> list[str]:
     recorded = {str(path): locks.finished_at(workflow.persistence, path) for path in job.output}
     if not any(recorded.values()):
         return []
-    until = record.last_pulse_at()
+    until = record.last_heartbeat_at()
     own = record.latest.get(fingerprints.identity(job))
     if own and own.starts and locks.jobs_record_outputs():  # The job writes its log after that.
         until = max([until, *visibility.stamps([str(record.folder.path / own.starts[-1].log)]).values()])

@@ -5,13 +5,13 @@ from collections import Counter
 from typing import Any
 
 from snakemake_gpu_executor.compat import internals
+from snakemake_gpu_executor.controller import housekeeping, submissions
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.plugin.executor import PREVIEW
 from snakemake_gpu_executor.plugin.session import Session
-from snakemake_gpu_executor.pool.actions import Notice
-from snakemake_gpu_executor.pool.events import Event, JobArrived
+from snakemake_gpu_executor.pool.actions import NoticeAction
+from snakemake_gpu_executor.pool.events import Event, JobArrivedEvent
 from snakemake_gpu_executor.pool.pool import Pool
-from snakemake_gpu_executor.runtime import housekeeping, submissions
 
 # With these Snakemake would act on files without ever making an executor.
 _ACTIONS = ("touch", "delete_all_output", "delete_temp_output", "cleanup_metadata", "cleanup_shadow", "unlock")
@@ -47,14 +47,14 @@ def _plan(session: Session, workflow: Any) -> None:
     for job in ready[: workflow.nodes]:
         try:
             job.reset_params_and_resources()  # as the scheduler would, now that the inputs are there
-            news.append(JobArrived(session.describe(job)))
+            news.append(JobArrivedEvent(session.describe(job)))
         except GpuError as error:
             errors.append(f"Rule {job.name} cannot run. {error}")
-    pool, news = Pool(site.terms, session.earlier.waits), session.sizer.adapt(news, {})
-    notes = [action.text for action in [*pool.handle(0.0, news), *pool.handle(1.0)] if isinstance(action, Notice)]
+    pool, news = Pool(site.config, session.earlier.waits), session.sizer.adapt(news, {})
+    notes = [action.text for action in [*pool.handle(0.0, news), *pool.handle(1.0)] if isinstance(action, NoticeAction)]
     run, allocations = housekeeping.new_folder(), []
     for allocation in pool.state.allocations.values():
-        rules = [kind.rule for kind in allocation.sized_for]
+        rules = [job_class.rule for job_class in allocation.sized_for]
         submission = submissions.describe(allocation.number, allocation.spec, rules, run, site, {})
         allocations.append(
             {

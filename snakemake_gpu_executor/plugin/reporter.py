@@ -11,18 +11,18 @@ from snakemake_gpu_executor.model.job import CANCELLED, JobSpec, Result, label
 from snakemake_gpu_executor.plugin.as_if_alone import OTHER_LAUNCHERS
 from snakemake_gpu_executor.plugin.fingerprints import identities
 from snakemake_gpu_executor.plugin.requests import members, name_of, wildcards_of
-from snakemake_gpu_executor.runtime.tenure import Tenure
+from snakemake_gpu_executor.store.lease import RunLease
 
 
 class Reporter:
     def __init__(self, executor: Any) -> None:
         self._executor, self._workflow = executor, executor.workflow
         self.in_hand: dict[str, tuple[Any, JobSpec]] = {}  # Snakemake's own job, by our key
-        self.tenure: Tenure | None = None
+        self.lease: RunLease | None = None
         self._said: set[str] = set()
 
     def is_cancelled(self, job: Any) -> bool:
-        return bool(self.tenure and self.tenure.cancelled and identities(job) in self.tenure.cancelled)
+        return bool(self.lease and self.lease.cancelled and identities(job) in self.lease.cancelled)
 
     def warn_once(self, text: str) -> None:
         self.say_once(text, True)
@@ -64,11 +64,12 @@ class Reporter:
 
     def _ran(self, spec: JobSpec, result: Result) -> Any:
         job, _ = self.in_hand.pop(spec.key)
+        rule = spec.job_class.rule
         if result.launched_tasks == 0:
             shell = " ".join(str(member.rule.shellcmd or "") for member in members(job)).strip()
             if not any(name in shell for name in OTHER_LAUNCHERS) and (shell or not spec.request.mpi):
                 self.say(
-                    f"Rule {spec.kind.rule} has several tasks but never started them, so its command ran once and its "
+                    f"Rule {rule} has several tasks but never started them, so its command ran once and its "
                     "GPUs may have been idle. Put `snakemake-gpu launch` before the program, or set tasks=1.",
                     True,
                 )

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from snakemake_gpu_executor.compat import declarations
-from snakemake_gpu_executor.model.cards import CONTEXT_MB
+from snakemake_gpu_executor.controller.site import Site
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.as_if_alone import AsIfAlone
 from snakemake_gpu_executor.plugin.submit_template import SubmitTemplate
@@ -15,7 +16,6 @@ from snakemake_gpu_executor.resources import other_names
 from snakemake_gpu_executor.resources.collect import collect
 from snakemake_gpu_executor.resources.declared import clean
 from snakemake_gpu_executor.resources.parse import request_from
-from snakemake_gpu_executor.runtime.site import Site
 
 
 def members(job: Any) -> list[Any]:

@@ -6,16 +6,14 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from snakemake_gpu_executor.compat import locks, needs, resuming
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.records import PLACED, JobRecord
+from snakemake_gpu_executor.controller.takeover import Takeover
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.plugin import changes, fingerprints, later_runs
 from snakemake_gpu_executor.plugin.executor import RESUME, as_workflow_errors
 from snakemake_gpu_executor.plugin.session import PROFILE, Session
-from snakemake_gpu_executor.protocol import invocation
-from snakemake_gpu_executor.protocol.invocation import Invocation
-from snakemake_gpu_executor.runtime import tenure
-from snakemake_gpu_executor.runtime.takeover import Takeover
+from snakemake_gpu_executor.store import invocation, lease
+from snakemake_gpu_executor.store.invocation import Invocation
+from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord
 
 _identity = functools.cache(fingerprints.identity)
 
@@ -23,10 +21,10 @@ _identity = functools.cache(fingerprints.identity)
 def resume(record: RunRecord, keep_changed: bool, may_stop: Callable[[], bool]) -> bool:
     """Whether Snakemake succeeded. `may_stop` is asked before running jobs that have changed are stopped."""
     name, anew = record.folder.name, "`snakemake-gpu cancel` and `snakemake --unlock`, and then start it again"
-    tenure.check_owner(record.folder)
+    lease.check_owner(record.folder)
     if record.finished and not record.is_cut_short():
         raise GpuError(f"Run {name} has finished, so there is nothing to resume. Start Snakemake as usual.")
-    tenure.check_location(record)
+    lease.check_location(record)
     if not (started := invocation.read(record.folder)):
         raise GpuError(
             f"Run {name} was started by another release, so it cannot be resumed. Once it is dead, run {anew}."
@@ -57,7 +55,7 @@ class Resumption:
 
     def attach(self, session: Session, workflow: Any) -> None:
         header, site, folder = self.record.header, session.site, self.record.folder
-        if (header.backend, header.embedded) != (site.backend.name, site.terms.embedded):
+        if (header.backend, header.embedded) != (site.backend.name, not site.scheduler.has_queue):
             raise GpuError(f"Run {folder.name} used the {header.backend} backend. Resume it on a host that has that.")
         if not folder.workdir.samefile("."):
             raise GpuError(f"Run {folder.name} is in {folder.workdir}, but its workflow now works in {os.getcwd()}.")

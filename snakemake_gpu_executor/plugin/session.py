@@ -12,30 +12,30 @@ from msgspec import structs
 
 from snakemake_gpu_executor.compat import declarations, groups, hooks, internals, locks
 from snakemake_gpu_executor.compat.needs import Extra, Support
-from snakemake_gpu_executor.journal.records import PLACED, JobRecord
+from snakemake_gpu_executor.controller import housekeeping, local_jobs
+from snakemake_gpu_executor.controller.jobs import InHand
+from snakemake_gpu_executor.controller.loop import Driver
+from snakemake_gpu_executor.controller.run import LiveRun
+from snakemake_gpu_executor.controller.site import Site, Unreadable
+from snakemake_gpu_executor.controller.sizer import Sizer
+from snakemake_gpu_executor.controller.takeover import Takeover
+from snakemake_gpu_executor.fit.gpu_memory import NoCard
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import CANCELLED, JobSpec
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.plugin import official_flags
-from snakemake_gpu_executor.plugin.command import Commands
+from snakemake_gpu_executor.plugin.command import JobCommands
 from snakemake_gpu_executor.plugin.dag import DagReader
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures, identities
 from snakemake_gpu_executor.plugin.reporter import Reporter
 from snakemake_gpu_executor.plugin.requests import Requests, members, wildcards_of
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
-from snakemake_gpu_executor.policy.sizing import NoCard
-from snakemake_gpu_executor.pool.events import JobUnfit
-from snakemake_gpu_executor.protocol.folders import MEMORY
-from snakemake_gpu_executor.protocol.invocation import Invocation
+from snakemake_gpu_executor.pool.events import JobUnfitEvent
+from snakemake_gpu_executor.protocol.paths import HISTORY_FILE
 from snakemake_gpu_executor.protocol.variables import digests
-from snakemake_gpu_executor.runtime import housekeeping, local_jobs
-from snakemake_gpu_executor.runtime.driver import Driver
-from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
-from snakemake_gpu_executor.runtime.jobs import InHand
-from snakemake_gpu_executor.runtime.run import Run
-from snakemake_gpu_executor.runtime.site import Site, Unreadable
-from snakemake_gpu_executor.runtime.sizer import Sizer
-from snakemake_gpu_executor.runtime.takeover import Takeover
+from snakemake_gpu_executor.store.history import History
+from snakemake_gpu_executor.store.invocation import Invocation
+from snakemake_gpu_executor.store.records import PLACED, JobRecord
 
 PROFILE = "SNAKEMAKE_PROFILE"
 
@@ -68,22 +68,22 @@ class Session:
         self.looks_ahead = Extra.LOOK_AHEAD not in support.lacks
         self.site = site = Site(settings, workflow.nodes or math.inf, internals.cores(workflow), reporter.warn_once)
         self.say(f"Using the {site.backend.name} backend ({site.why}).")
-        if not site.terms.embedded and site.backend.is_in_job_with_gpus():
+        if site.scheduler.has_queue and site.backend.is_in_job_with_gpus():
             self.say(
                 "Snakemake runs in an allocation that holds GPUs. To use those, add --gpu-current-allocation.", True
             )
-        if site.terms.embedded and settings.linger is not None:
+        if not site.scheduler.has_queue and settings.linger is not None:
             self.say("--gpu-linger has no effect here, since nothing is submitted and so nothing waits in a queue.")
         self._requests = Requests(site, declarations.caps(workflow), template, reporter.say_once)
-        self.earlier = EarlierRuns()
-        if notice := self.earlier.load(MEMORY):
+        self.earlier = History()
+        if notice := self.earlier.load(HISTORY_FILE):
             self.say(notice, True)
         self.sizer = Sizer(site, self.earlier, reporter.say_once)
         self.dag = DagReader(
             workflow.dag, self._requests, site, self.earlier, Fingerprints(workflow.config), self.sizer
         )
         self._driver: Driver | None = None
-        self._commands: Commands | None = None
+        self._commands: JobCommands | None = None
         self._may_name_limit = Extra.LIMIT_HINT not in support.lacks
         self._local_rules: set[str] = set()
         if self.looks_ahead:
@@ -119,7 +119,7 @@ class Session:
             held.log, held.nodes = os.path.normpath(record.folder.path / start.log), start.nodes
             held.job_id, held.may_have_resumed = record.allocations[start.allocation].job_id or "", len(old.starts) > 1
             if old.state == "failed" and not specs[old].will_retry:
-                driver.post(JobUnfit(specs[old].members))
+                driver.post(JobUnfitEvent(specs[old].members))
             driver.adopt(held, None if old.key in running else takeover.result(old))
         driver.start()
 
@@ -135,7 +135,7 @@ class Session:
                 described.append(self._hold(job, self.describe(job), signatures))
             except GpuError as error:
                 self._reporter.reject(job, str(error), is_its_own_fault=not isinstance(error, Unreadable))
-                driver.post(JobUnfit(self.dag.numbers(job)))
+                driver.post(JobUnfitEvent(self.dag.numbers(job)))
         driver.add(described)
         driver.start()
         self._name_limit()
@@ -143,13 +143,13 @@ class Session:
     def _open(self, takeover: Takeover | None = None) -> Driver:
         if takeover:
             starts = sum(len(job.starts) for job in takeover.record.jobs.values())
-            run = Run(self.site, self._reporter, takeover.tenure, starts)
+            run = LiveRun(self.site, self._reporter, takeover.lease, starts)
         else:
             arguments, directory = internals.command_line(self._workflow)
             started = Invocation(arguments, directory, os.environ.get(PROFILE), digests(os.environ))
-            run = Run.begin(self.site, self._reporter, self._new_folder, started)
+            run = LiveRun.begin(self.site, self._reporter, self._new_folder, started)
         self._driver = driver = Driver(run, {**os.environ, **self._executor.envvars()}, self.earlier, self.sizer)
-        self._reporter.tenure = run.tenure
+        self._reporter.lease = run.lease
         local_jobs.mark(run.folder)
         hooks.around_onstart(self._workflow, local_jobs.unmarked)
         hooks.outlast_the_reader()
@@ -161,8 +161,8 @@ class Session:
         return driver
 
     def _hold(self, job: Any, spec: JobSpec, signatures: Signatures) -> InHand:
-        self._commands = self._commands or Commands(self._workflow, self._executor.common_settings)
-        command = self._commands.of(job, spec.request, spec.kind.nodeset.solo)
+        self._commands = self._commands or JobCommands(self._workflow, self._executor.common_settings)
+        command = self._commands.of(job, spec.request, spec.job_class.nodeset.solo)
         logs = tuple(str(path) for member in members(job) for path in member.log)
         self._reporter.in_hand[spec.key] = job, spec
         return InHand(spec, command, logs, identities(job), signatures.of(job))
@@ -174,15 +174,15 @@ class Session:
 
     def describe(self, job: Any) -> JobSpec:
         request = self._requests.of(job)
-        kind, fingerprint = self.dag.classify(job, request)
-        if kind.nodeset.partition and not request.options.partition:
+        job_class, fingerprint = self.dag.classify(job, request)
+        if job_class.nodeset.partition and not request.options.partition:
             self._reporter.say_once(
-                f"Using {kind.nodeset.partition} for rules with no {self.site.terms.partition_resource}.", False
+                f"Using {job_class.nodeset.partition} for rules with no {self.site.config.partition_resource}.", False
             )
-        will_retry, session = job.restart_times >= job.attempt, held.session if (held := self._reporter.tenure) else 1
+        will_retry, session = job.restart_times >= job.attempt, held.session if (held := self._reporter.lease) else 1
         return JobSpec(
             key=f"{_jobid(job)}.{job.attempt}" + f".{session}" * (session > 1),
-            kind=kind,
+            job_class=job_class,
             request=request,
             members=self.dag.numbers(job),
             tight_shape=self.site.fit(request, True)[1],
@@ -225,14 +225,14 @@ class Session:
     def _name_limit(self) -> None:
         if not self._may_name_limit or not (limit := internals.limit_in_force(self._workflow)):
             return
-        shapes = [spec.kind.shape for _, spec in list(self._reporter.in_hand.values())]
+        shapes = [spec.job_class.shape for _, spec in list(self._reporter.in_hand.values())]
         in_hand = sum(shape.weight for shape in shapes if shape.gpus)
         for job in itertools.islice((job for job in self._workflow.dag.ready_jobs if not job.is_local), 20):
             try:
                 nodeset, shape = self.site.fit(self._requests.of(job))
             except GpuError:
                 continue
-            if shape.gpus and in_hand + shape.weight <= min(nodeset.capacity, self.site.terms.max_gpus or math.inf):
+            if shape.gpus and in_hand + shape.weight <= min(nodeset.capacity, self.site.config.max_gpus or math.inf):
                 self._may_name_limit = False
                 self.say(f"{limit} holds back GPU jobs that are ready and could be packed. Raise it.", True)
                 return

@@ -34,7 +34,7 @@ _ORDERS = {
 
 
 @dataclass
-class Concessions:
+class InferredLimits:
     refused: dict[Concession, float] = field(default_factory=dict)  # the least of each that was too much
     enough_time: float = 0.0  # which was granted, or which jobs need anyway
     is_guessing: bool = False  # at the cause, or at a budget, so requests stay at what their jobs declare
@@ -48,7 +48,7 @@ class Concessions:
     def next(self, allocation: Allocation, excess: Excess) -> tuple[Concession, float] | None:
         """What the request could do without, and how much of it was too much."""
         spec, nodeset = allocation.spec, allocation.nodeset
-        shapes = [kind.shape for kind in allocation.sized_for]
+        shapes = [job_class.shape for job_class in allocation.sized_for]
         # Where the GPUs are fixed, fewer jobs still ask for fewer CPUs and less memory.
         own = sum(nodeset.width(shape.largest) / shape.seats for shape in shapes)
         width = math.ceil(own) if nodeset.fixed_gpus else nodeset.width(spec.size)
@@ -91,4 +91,4 @@ class Concessions:
 
 
 def declared_time(allocation: Allocation) -> float:
-    return max((kind.runtime or 0.0 for kind in allocation.sized_for), default=math.inf)
+    return max((job_class.runtime or 0.0 for job_class in allocation.sized_for), default=math.inf)

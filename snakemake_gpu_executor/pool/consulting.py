@@ -10,10 +10,10 @@ from snakemake_gpu_executor.model.allocation import BEFORE_START, Stage
 from snakemake_gpu_executor.model.job import Job
 from snakemake_gpu_executor.model.limits import NO_LIMITS
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
-from snakemake_gpu_executor.policy import decide, plain
-from snakemake_gpu_executor.policy.estimates import Runtimes
-from snakemake_gpu_executor.policy.forecast import Forecast, forecast
-from snakemake_gpu_executor.policy.snapshot import Plan, QueueEstimate, Snapshot
+from snakemake_gpu_executor.planner import fallback, plan
+from snakemake_gpu_executor.planner.estimates import Runtimes
+from snakemake_gpu_executor.planner.plan import Forecast, forecast
+from snakemake_gpu_executor.planner.snapshot import Plan, QueueEstimate, Snapshot
 from snakemake_gpu_executor.pool.state import BY_RANK, State
 
 GATHER = 0.1  # jobs that arrive this close together are planned together
@@ -22,7 +22,7 @@ FEW = 8  # with more jobs than this left waiting on purpose, one more changes no
 Answer = TypeVar("Answer")
 
 
-class Consultant:
+class Replanner:
     def __init__(self, state: State) -> None:
         self._state = state
         self._has_failed = False
@@ -44,19 +44,21 @@ class Consultant:
     def learn(self, job: Job, seconds: float) -> None:
         state = self._state
         self._finished_since_ranking += 1
-        runs = state.experience.record(job.kind, seconds)
+        runs = state.experience.record(job.job_class, seconds)
         if runs == round_up(runs, steps_per_doubling=2) and (state.waiting or state.dag.coming):
             state.review_within(max(GATHER, self._rest_until - state.now))
         if runs == round_up(runs, steps_per_doubling=8):
             self._runtimes = None
-            if self._finished_since_ranking * 20 >= len(state.dag.vertices):  # it costs a pass over the DAG
+            if self._finished_since_ranking * 20 >= len(state.dag.dag_nodes):  # it costs a pass over the DAG
                 self.rank_anew()
 
     def rank(self, job: Job) -> None:
-        vertices = self._state.dag.of(job)
-        seconds = self._guarded(lambda: self._ranked_by[job.kind].mean) or 0.0
-        job.chain = max((vertex.chain for vertex in vertices), default=0.0)
-        job.rank = job.kind.rank(job.ready_at, seconds + max((v.tail for v in vertices), default=0.0), job.arrival)
+        dag_nodes = self._state.dag.of(job)
+        seconds = self._guarded(lambda: self._ranked_by[job.job_class].mean) or 0.0
+        job.chain = max((dag_node.chain for dag_node in dag_nodes), default=0.0)
+        job.rank = job.job_class.rank(
+            job.ready_at, seconds + max((v.tail for v in dag_nodes), default=0.0), job.arrival
+        )
 
     def rank_anew(self) -> None:
         state, self._finished_since_ranking, self._runtimes = self._state, 0, None
@@ -80,7 +82,7 @@ class Consultant:
         if review or len(self._queues) < len(state.queues):
             self._runtimes, self._queues = None, self._read_queues()
         snapshot = self._snapshot(self._estimates(), self._queues, review)
-        return self._guarded(lambda: decide.decide(snapshot)) or plain.one_for_each_job(snapshot)
+        return self._guarded(lambda: plan.decide(snapshot)) or fallback.one_for_each_job(snapshot)
 
     def forecast(self) -> Forecast | None:
         """It changes nothing, so that a replay need not know when it was asked for."""
@@ -94,8 +96,8 @@ class Consultant:
         state = self._state
         dag, avoided = state.dag, frozenset(n for n, until in state.avoided_nodes.items() if until > state.now)
         return Snapshot(
-            *(state.now, state.terms, runtimes, queues, state.allocations.values(), state.waiting),
-            *(dag.vertices, dag.withheld, dag.coming, dag.is_changing, avoided, review),
+            *(state.now, state.config, runtimes, queues, state.allocations.values(), state.waiting),
+            *(dag.dag_nodes, dag.withheld, dag.coming, dag.is_changing, avoided, review),
         )
 
     def reviewed(self, plan: Plan) -> None:
@@ -105,7 +107,7 @@ class Consultant:
         for nodeset, width in plan.widths.items():
             state.queue(nodeset).width = width
         for setting in sorted(plan.binding):
-            cap = f"--gpu-{setting.replace('_', '-')} {getattr(state.terms, setting)}"
+            cap = f"--gpu-{setting.replace('_', '-')} {getattr(state.config, setting)}"
             state.say_once(f"{cap} is reached; further jobs wait for room.", holds_jobs=True)
 
     def _guarded(self, call: Callable[[], Answer]) -> Answer | None:
@@ -136,20 +138,22 @@ class Consultant:
                 pending[allocation.nodeset].append(allocation)
         unfinished = defaultdict[NodeSet, Counter[Shape]](Counter)
         if any(queue.limits != NO_LIMITS for queue in state.queues.values()):
-            kinds = Counter(job.kind for job in state.running_jobs()) + state.dag.coming
-            for kind, count in (kinds + Counter({kind: len(jobs) for kind, jobs in state.waiting.items()})).items():
-                if kind.shape.weight:
-                    unfinished[kind.nodeset][kind.shape] += count
+            job_classes = Counter(job.job_class for job in state.running_jobs()) + state.dag.coming
+            for job_class, count in (
+                job_classes + Counter({job_class: len(jobs) for job_class, jobs in state.waiting.items()})
+            ).items():
+                if job_class.shape.weight:
+                    unfinished[job_class.nodeset][job_class.shape] += count
         return {n: queue.estimate(pending[n], unfinished[n], state.now) for n, queue in state.queues.items()}
 
     def _weigh(self) -> object:
         """Roughly, the jobs that lack a request and the allocations that lack jobs."""
         state, lacking, empty = self._state, Counter[tuple[int, int]](), []
-        for kind, jobs in state.waiting.items():
-            lacking[id(kind.nodeset), id(kind.shape)] += len(jobs)
+        for job_class, jobs in state.waiting.items():
+            lacking[id(job_class.nodeset), id(job_class.shape)] += len(jobs)
         for allocation in state.allocations.values():
             if allocation.stage is Stage.RUNNING and not allocation.jobs:
                 empty.append((allocation.number, allocation.placements))
             elif allocation.stage in BEFORE_START and not allocation.draining:
-                lacking.subtract((id(kind.nodeset), id(kind.shape)) for kind in allocation.sized_for)
+                lacking.subtract((id(job_class.nodeset), id(job_class.shape)) for job_class in allocation.sized_for)
         return empty, round_up(lacking.total(), 2), {key: min(count, FEW) for key, count in lacking.items() if count}

@@ -2,55 +2,55 @@
 
 import msgspec
 
-from snakemake_gpu_executor.model.job import JobSpec, Kind, Run
+from snakemake_gpu_executor.model.job import JobClass, JobSpec, PastRuntime
 from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant, Refusal, Status
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape
 from snakemake_gpu_executor.protocol.messages import News
 
 
-class Base(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
+class BaseEvent(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
     pass
 
 
 # From Snakemake
 
 
-class Foreseen(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class DagNodeSpec(msgspec.Struct, frozen=True, array_like=True, gc=False):
     number: int
-    kind: Kind  # one that runs nowhere for a local job, or if its needs are not known yet
+    job_class: JobClass  # one that runs nowhere for a local job, or if its needs are not known yet
     needs: tuple[int, ...] = ()
     checkpoint: bool = False
 
 
-class DagChanged(Base, frozen=True):
-    vertices: tuple[Foreseen, ...]  # the unfinished ones, each after those that it needs
-    earlier_runs: dict[str, tuple[Run, ...]]  # by rule
+class DagChangedEvent(BaseEvent, frozen=True):
+    dag_nodes: tuple[DagNodeSpec, ...]  # the unfinished ones, each after those that it needs
+    earlier_runs: dict[str, tuple[PastRuntime, ...]]  # by rule
 
 
-class JobArrived(Base, frozen=True):
+class JobArrivedEvent(BaseEvent, frozen=True):
     spec: JobSpec
 
 
-class JobUnfit(Base, frozen=True):
+class JobUnfitEvent(BaseEvent, frozen=True):
     """A job was refused before it reached the pool, so nothing that needs it will come."""
 
     members: tuple[int, ...]
 
 
-class JobCancelled(Base, frozen=True):
+class JobCancelledEvent(BaseEvent, frozen=True):
     job: str
 
 
-class Refitted(Base, frozen=True):
+class RefittedEvent(BaseEvent, frozen=True):
     """More is known of the GPUs' memory, or of what jobs need of it."""
 
-    jobs: dict[str, tuple[Kind, Shape]] = msgspec.field(default_factory=dict)  # with the new tight shape
-    coming: dict[int, Kind] = msgspec.field(default_factory=dict)  # by vertex
+    jobs: dict[str, tuple[JobClass, Shape]] = msgspec.field(default_factory=dict)  # with the new tight shape
+    coming: dict[int, JobClass] = msgspec.field(default_factory=dict)  # by vertex
     unfit: dict[str, str] = msgspec.field(default_factory=dict)  # and why
 
 
-class Stopping(Base, frozen=True):
+class StoppingEvent(BaseEvent, frozen=True):
     """Let running jobs finish, and start nothing more."""
 
 
@@ -88,7 +88,7 @@ class Inherited(msgspec.Struct, frozen=True, omit_defaults=True):
     is_released: bool = False
 
 
-class TookOver(Base, frozen=True):
+class TookOverEvent(BaseEvent, frozen=True):
     allocations: tuple[Inherited, ...]
     numbers_used: int
 
@@ -96,58 +96,58 @@ class TookOver(Base, frozen=True):
 # From the scheduler
 
 
-class Submitted(Base, frozen=True):
+class SubmittedEvent(BaseEvent, frozen=True):
     allocation: int
     job_id: str
 
 
-class Refused(Base, frozen=True):
+class RefusedEvent(BaseEvent, frozen=True):
     allocation: int
     refusal: Refusal
 
 
-class Answered(Base, frozen=True):
+class AnsweredEvent(BaseEvent, frozen=True):
     """To the open `Query`, without the allocations that the scheduler left out."""
 
     statuses: dict[int, Status]
 
 
-class Unanswered(Base, frozen=True):
+class UnansweredEvent(BaseEvent, frozen=True):
     words: str
 
 
 # From the agents
 
 
-class Reported(Base, frozen=True):
+class ReportedEvent(BaseEvent, frozen=True):
     allocation: int
     news: News
 
 
-class Heard(Base, frozen=True):
+class HeardEvent(BaseEvent, frozen=True):
     """These agents have shown signs of life."""
 
     allocations: tuple[int, ...]
 
 
-class RoundTrip(Base, frozen=True):
+class RoundTripEvent(BaseEvent, frozen=True):
     allocation: int
     seconds: float
 
 
 Event = (
-    DagChanged
-    | JobArrived
-    | JobUnfit
-    | JobCancelled
-    | Refitted
-    | Stopping
-    | TookOver
-    | Submitted
-    | Refused
-    | Answered
-    | Unanswered
-    | Reported
-    | Heard
-    | RoundTrip
+    DagChangedEvent
+    | JobArrivedEvent
+    | JobUnfitEvent
+    | JobCancelledEvent
+    | RefittedEvent
+    | StoppingEvent
+    | TookOverEvent
+    | SubmittedEvent
+    | RefusedEvent
+    | AnsweredEvent
+    | UnansweredEvent
+    | ReportedEvent
+    | HeardEvent
+    | RoundTripEvent
 )

@@ -57,13 +57,15 @@ class Health:
 
     def _works(self, job: Job, failed_after: float) -> bool:
         """A rule that fails everywhere says nothing about the hardware."""
-        return job.kind.rule in self._state.experience.runs or bool(self._survivors(job, failed_after))
+        return job.job_class.rule in self._state.experience.runs or bool(self._survivors(job, failed_after))
 
     def _survivors(self, job: Job, failed_after: float) -> list[Job]:
         latest = self._state.now - 2 * failed_after - 2
         running = self._state.running_jobs()
         return [
-            j for j in running if j.kind.rule == job.kind.rule and j.started_at is not None and j.started_at < latest
+            j
+            for j in running
+            if j.job_class.rule == job.job_class.rule and j.started_at is not None and j.started_at < latest
         ]
 
     def _avoid(self, node: str, what: str) -> None:

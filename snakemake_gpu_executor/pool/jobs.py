@@ -10,8 +10,16 @@ from snakemake_gpu_executor.model.job import CANCELLED, Job, JobSpec, Outcome, R
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import DefaultMemory
 from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.pool.actions import Finish, Reject, Requeue, Running, Start, Stop, Withdraw
-from snakemake_gpu_executor.pool.consulting import GATHER, Consultant
+from snakemake_gpu_executor.pool.actions import (
+    FinishAction,
+    RejectAction,
+    RequeueAction,
+    RunningAction,
+    StartAction,
+    StopAction,
+    WithdrawAction,
+)
+from snakemake_gpu_executor.pool.consulting import GATHER, Replanner
 from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.state import State
 from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Started
@@ -21,7 +29,7 @@ REASON_TIMEOUT = 60.0  # for the scheduler to show that it has ended an allocati
 
 
 class Jobs:
-    def __init__(self, state: State, consultant: Consultant) -> None:
+    def __init__(self, state: State, consultant: Replanner) -> None:
         self._state, self._consultant = state, consultant
         self._health = Health(state)
         self._arrivals = itertools.count()
@@ -30,7 +38,7 @@ class Jobs:
         self.enqueue(self.admit(spec))
 
     def admit(self, spec: JobSpec) -> Job:
-        job = Job(spec, spec.kind, next(self._arrivals), self._state.now)
+        job = Job(spec, spec.job_class, next(self._arrivals), self._state.now)
         self._state.dag.hand_over(job, self._state.now)
         return job
 
@@ -45,7 +53,7 @@ class Jobs:
             self.drop(job, CANCELLED)
         for allocation in (allocation for allocation in state.allocations.values() if key in allocation.jobs):
             allocation.jobs[key].is_cancelled = True
-            state.actions.append(Stop(key, allocation.number))
+            state.actions.append(StopAction(key, allocation.number))
 
     def reshape(self, nodeset: NodeSet | None = None) -> None:
         for job in self._state.waiting_jobs(nodeset):
@@ -71,13 +79,13 @@ class Jobs:
         fraction = float(shape.fraction) if shape.fraction else None
         layout = Layout(parts, shape.cpus_per_task, shape.gpus_per_task, shape.launched, fraction)
         suspects = self._health.suspects(job, share)
-        state.actions.append(Start(job.key, allocation.number, job.starts, share.number, layout, suspects))
+        state.actions.append(StartAction(job.key, allocation.number, job.starts, share.number, layout, suspects))
 
     def started(self, allocation: Allocation, report: Started) -> None:
         state = self._state
         if job := allocation.jobs.get(report.job):
             job.started_at = job.placed_at = state.now
-            state.actions.append(Running(job.key, report.devices, report.step))
+            state.actions.append(RunningAction(job.key, report.devices, report.step))
             if not allocation.has_run_a_job:
                 allocation.has_run_a_job = True
                 for queue in state.queues_served_by(allocation):
@@ -118,7 +126,7 @@ class Jobs:
         """Whether jobs that the scheduler has ended together may be packed again depends on why it did."""
         state = self._state
         is_ending = allocation.fault == SCHEDULER_ENDS_IT and allocation.stage is Stage.RUNNING
-        is_shared = len(allocation.jobs) > 1 and not state.terms.embedded
+        is_shared = len(allocation.jobs) > 1 and not state.config.is_single_allocation
         return is_ending and is_shared and state.now < allocation.stage_since + REASON_TIMEOUT
 
     def settle_lost(self) -> float:
@@ -156,22 +164,22 @@ class Jobs:
         state.review_within(0)
         if job.interruptions:  # what it left behind must be cleaned up
             cause = reason or "it was interrupted, and the run stopped before it could run again"
-            state.actions.append(Finish(job.key, Result(Outcome.FAILED, cause=cause)))
+            state.actions.append(FinishAction(job.key, Result(Outcome.FAILED, cause=cause)))
         else:
-            state.actions.append(Reject(job.key, reason, allocation) if reason else Withdraw(job.key))
+            state.actions.append(RejectAction(job.key, reason, allocation) if reason else WithdrawAction(job.key))
 
     def enqueue(self, job: Job, needs_full_time: bool = False) -> None:
-        state, spec, nodeset = self._state, job.spec, job.spec.kind.nodeset
+        state, spec, nodeset = self._state, job.spec, job.spec.job_class.nodeset
         mb_per_cpu = state.default_memory.get(nodeset.place, DefaultMemory()).per_cpu
-        is_tight = state.queue(nodeset).concessions.is_tight or mb_per_cpu
-        shape = (is_tight and spec.tight_shape) or spec.kind.shape
+        is_tight = state.queue(nodeset).inferred.is_tight or mb_per_cpu
+        shape = (is_tight and spec.tight_shape) or spec.job_class.shape
         if mb_per_cpu and nodeset.node.holds((paid := shape.paid_in_cpus(mb_per_cpu)).largest):
             shape = paid
         # No bet is made on its length without a second try.
-        needs_full_time |= job.kind.needs_full_time or job.interruptions >= self._reruns(job)
-        job.kind = spec.kind.but(shape, needs_full_time)
+        needs_full_time |= job.job_class.needs_full_time or job.interruptions >= self._reruns(job)
+        job.job_class = spec.job_class.but(shape, needs_full_time)
         if job.runs_alone:
-            job.kind = job.kind.alone("an allocation that was cancelled while it ran beside other jobs")
+            job.job_class = job.job_class.alone("an allocation that was cancelled while it ran beside other jobs")
             state.queue(job.nodeset)
         self._consultant.rank(job)
         state.line_up(job)
@@ -187,10 +195,10 @@ class Jobs:
             state.review_within(GATHER)
             # Snakemake takes a moment to notice, and the freed share must not start another job meanwhile.
             state.halted = state.halted or (job.spec.stops_run and not job.is_cancelled)
-        state.actions.append(Finish(job.key, result))
+        state.actions.append(FinishAction(job.key, result))
 
     def _reruns(self, job: Job) -> int:
-        return self._state.terms.reruns(job.spec.request)
+        return self._state.config.reruns(job.spec.request)
 
     def _run_again(self, job: Job, allocation: Allocation, result: Result) -> None:
         was_interrupted = result.outcome is Outcome.INTERRUPTED
@@ -199,6 +207,6 @@ class Jobs:
             cause = f"{result.cause}, and its {limit} reruns are used up (--gpu-max-reruns, gpu_reruns)"
             self._finish(job, structs.replace(result, outcome=Outcome.FAILED, cause=cause))
             return
-        self._state.actions.append(Requeue(job.key, result))
+        self._state.actions.append(RequeueAction(job.key, result))
         # If it may have run out of time, it now waits for an allocation that has all of it.
-        self.enqueue(job, was_interrupted and job.placed_at + job.kind.limit > allocation.ends_at)
+        self.enqueue(job, was_interrupted and job.placed_at + job.job_class.limit > allocation.ends_at)

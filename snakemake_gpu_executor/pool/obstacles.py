@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
-from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Trouble
-from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.model.cluster import Size
+from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, SubmitFailure
 from snakemake_gpu_executor.pool.state import State
 from snakemake_gpu_executor.pool.submitting import Submitter
 
@@ -24,32 +24,40 @@ def read(state: State, submitter: Submitter) -> None:
     for nodeset, queue in state.queues.items():
         count, width = len(running[nodeset]), sum(allocation.width for allocation in running[nodeset])
         queue.peak = max(queue.peak[0], count), max(queue.peak[1], width)
-        if count > queue.most_jobs or width > queue.most_width:  # other jobs took part of what is allowed
-            queue.most_jobs = queue.most_width = math.inf
+        if count > queue.max_jobs or width > queue.max_width:  # other jobs took part of what is allowed
+            queue.max_jobs = queue.max_width = math.inf
             state.review_within(0)
         was_held_up = queue.is_held_up
-        queue.is_held_up = any(s.obstacle in (Obstacle.LIMIT, Obstacle.JOB_LIMIT) for _, s in pending[nodeset])
+        queue.is_held_up = any(
+            s.pending_reason in (PendingReason.LIMIT, PendingReason.JOB_LIMIT) for _, s in pending[nodeset]
+        )
         if queue.is_held_up and not was_held_up and len(state.queues) > 1:
             state.review_within(0)
         for allocation, status in pending[nodeset]:
-            obstacle = status.obstacle
-            is_full = obstacle is Obstacle.BUSY and _is_kept_out_by_us(allocation, width, ours)
-            allocation.held_up = is_full or obstacle in (Obstacle.LIMIT, Obstacle.JOB_LIMIT)
+            pending_reason = status.pending_reason
+            is_full = pending_reason is PendingReason.BUSY and _is_kept_out_by_us(allocation, width, ours)
+            allocation.held_up = is_full or pending_reason in (PendingReason.LIMIT, PendingReason.JOB_LIMIT)
             allocation.was_held_up |= allocation.held_up
             queue.limited_at = state.now if allocation.held_up else queue.limited_at
             is_settled = state.now - allocation.stage_since > SETTLED_AFTER
-            if obstacle is Obstacle.JOB_LIMIT and count:
+            if pending_reason is PendingReason.JOB_LIMIT and count:
                 state.limit(nodeset, jobs=queue.peak[0])
-            elif obstacle is Obstacle.LIMIT and status.excess is Excess.MEMORY and not queue.concessions.is_tight:
-                submitter.concede(allocation, Refusal(Trouble.TOO_LARGE, status.reason, status.excess))
+            elif (
+                pending_reason is PendingReason.LIMIT and status.excess is Excess.MEMORY and not queue.inferred.is_tight
+            ):
+                submitter.concede(allocation, Refusal(SubmitFailure.TOO_LARGE, status.reason, status.excess))
                 state.release(allocation, status.reason)
-            elif obstacle is Obstacle.LIMIT and (count or len(allocation.sized_for) > 1):
+            elif pending_reason is PendingReason.LIMIT and (count or len(allocation.sized_for) > 1):
                 # CPUs are too many to give up one by one.
                 fitting = allocation.width - 1 if allocation.for_gpus else allocation.width // 2
                 state.limit(nodeset, width=max(width + fitting, queue.peak[1]))
-                if allocation.width > queue.most_width and len(allocation.sized_for) > 1 and not nodeset.least_worth:
+                if (
+                    allocation.width > queue.max_width
+                    and len(allocation.sized_for) > 1
+                    and not nodeset.min_gpu_equivalents
+                ):
                     state.release(allocation, status.reason)
-            elif is_settled and obstacle is Obstacle.BUSY and not (queue.crowded or allocation.was_held_up):
+            elif is_settled and pending_reason is PendingReason.BUSY and not (queue.crowded or allocation.was_held_up):
                 queue.crowded = True
                 state.doubt(a for a in state.allocations.values() if a.nodeset is nodeset and a.bulk > 1)
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import assert_never
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import Grant
-from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.model.units import format_duration
-from snakemake_gpu_executor.policy.forecast import Forecast
-from snakemake_gpu_executor.policy.snapshot import Plan
+from snakemake_gpu_executor.planner.plan import Forecast
+from snakemake_gpu_executor.planner.snapshot import Plan
 from snakemake_gpu_executor.pool import events, inheriting, refitting, spares
-from snakemake_gpu_executor.pool.actions import Action, Granted
-from snakemake_gpu_executor.pool.consulting import GATHER, Consultant
+from snakemake_gpu_executor.pool.actions import Action, GrantedAction
+from snakemake_gpu_executor.pool.consulting import GATHER, Replanner
 from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS
 from snakemake_gpu_executor.pool.state import State
@@ -24,9 +24,9 @@ from snakemake_gpu_executor.protocol import messages
 
 
 class Pool:
-    def __init__(self, terms: Terms, earlier_waits: Mapping[str, Sequence[float]]) -> None:
-        self.state = State(terms, earlier_waits)
-        self._consultant = Consultant(self.state)
+    def __init__(self, config: PlannerConfig, earlier_waits: Mapping[str, Sequence[float]]) -> None:
+        self.state = State(config, earlier_waits)
+        self._consultant = Replanner(self.state)
         self._jobs = Jobs(self.state, self._consultant)
         self._submitter = Submitter(self.state, self._jobs)
         self._watcher = Watcher(self.state, self._submitter)
@@ -47,6 +47,9 @@ class Pool:
     def forecast(self) -> Forecast | None:
         return None if self.state.halted else self._consultant.forecast()
 
+    def queue_waits(self) -> dict[str, list[float]]:
+        return {nodeset.queue_name: list(queue.waits) for nodeset, queue in self.state.queues.items() if queue.waits}
+
     def worth_keeping(self) -> list[Allocation]:
         """For the next run."""
         return [a for a in self.state.allocations.values() if spares.is_worth_keeping(self.state, a)]
@@ -56,51 +59,51 @@ class Pool:
     def _apply(self, event: events.Event) -> None:
         state = self.state
         match event:
-            case events.DagChanged():
+            case events.DagChangedEvent():
                 self._foresee(event)
-            case events.JobArrived(spec):
+            case events.JobArrivedEvent(spec):
                 self._jobs.add(spec)
-            case events.JobUnfit(members):
+            case events.JobUnfitEvent(members):
                 state.dag.failed(members, False, state.now)
                 state.review_within(GATHER)
-            case events.JobCancelled(job):
+            case events.JobCancelledEvent(job):
                 self._jobs.cancel(job)
-            case events.Refitted():
+            case events.RefittedEvent():
                 refitting.apply(state, self._jobs, event)
-            case events.TookOver():
+            case events.TookOverEvent():
                 inheriting.take_in(state, self._jobs, event)
-            case events.Stopping():
+            case events.StoppingEvent():
                 state.halted = self._stopping = True
-            case events.Answered(statuses):
+            case events.AnsweredEvent(statuses):
                 self._watcher.answered(statuses)
-            case events.Unanswered(words):
+            case events.UnansweredEvent(words):
                 self._watcher.unanswered(words)
-            case events.Heard(numbers):
+            case events.HeardEvent(numbers):
                 for heard in filter(None, map(state.allocations.get, numbers)):
                     heard.heard_at = state.now
             case _ if event.allocation not in state.allocations:
                 pass  # late news of one that is gone
-            case events.Submitted(number, job_id):
+            case events.SubmittedEvent(number, job_id):
                 self._submitter.succeeded(state.allocations[number], job_id)
-            case events.Refused(number, refusal):
+            case events.RefusedEvent(number, refusal):
                 self._submitter.failed(state.allocations[number], refusal)
-            case events.Reported(number, news):
+            case events.ReportedEvent(number, news):
                 self._hear(state.allocations[number], news)
-            case events.RoundTrip(number, seconds):
-                state.allocations[number].lag = min(seconds, state.terms.agent_timeout)
+            case events.RoundTripEvent(number, seconds):
+                state.allocations[number].lag = min(seconds, state.config.agent_timeout)
                 if seconds > messages.SLOW_ROUND_TRIP:
                     took = f"A message to a node and back took {format_duration(seconds)}."
                     state.say_once(f"{took} {messages.WHY_SLOW}", warning=True, topic="slow mailbox")
             case _:
                 assert_never(event)
 
-    def _foresee(self, event: events.DagChanged) -> None:
+    def _foresee(self, event: events.DagChangedEvent) -> None:
         state = self.state
         for rule, runs in event.earlier_runs.items():
             state.experience.recall(rule, runs)
-        state.dag.replace(event.vertices, [*state.running_jobs(), *state.waiting_jobs()], state.now)
-        for kind in state.dag.coming:
-            state.queue(kind.nodeset)
+        state.dag.replace(event.dag_nodes, [*state.running_jobs(), *state.waiting_jobs()], state.now)
+        for job_class in state.dag.coming:
+            state.queue(job_class.nodeset)
         self._consultant.rank_anew()
         state.review_at = state.now + GATHER
 
@@ -127,14 +130,14 @@ class Pool:
     def _agent_started(self, allocation: Allocation, grant: Grant) -> None:
         state = self.state
         queue, waited = state.queue(allocation.nodeset), state.now - allocation.submitted_at
-        most_jobs, most_width = queue.at_once()
-        limits = max(min(most_width, state.terms.max_gpus or math.inf), queue.peak[1]), most_jobs
-        state.actions.append(Granted(allocation.number, grant, waited, allocation.was_held_up, *limits))
+        max_jobs, max_width = queue.at_once()
+        limits = max(min(max_width, state.config.max_gpus or math.inf), queue.peak[1]), max_jobs
+        state.actions.append(GrantedAction(allocation.number, grant, waited, allocation.was_held_up, *limits))
         if not allocation.was_held_up:
             queue.waits.append(queue.waited(allocation, state.now))
         allocation.held_up = False
         queue.settle_concessions(state.now)
-        queue.concessions.note_start(min(allocation.spec.walltime, grant.seconds_left + 60) // 60 * 60)
+        queue.inferred.note_start(min(allocation.spec.walltime, grant.seconds_left + 60) // 60 * 60)
         state.move(allocation, Stage.RUNNING)
         others_pend = any(a.nodeset is queue.nodeset and a.stage is Stage.PENDING for a in state.allocations.values())
         if others_pend and not any(queue.peak):
@@ -144,10 +147,11 @@ class Pool:
         allocation.ends_at = state.now + min(grant.seconds_left, allocation.spec.walltime)
         if math.isinf(allocation.spec.walltime):
             allocation.default_time = grant.seconds_left
-        if state.terms.embedded:
+        if state.config.is_single_allocation:
             allocation.spec = replace(allocation.spec, size=grant.nodes[0].size)
         elif allocation.sized_for and not any(
-            allocation.ledger.could_hold(kind.shape, kind.nodeset.options) for kind in allocation.sized_for
+            allocation.ledger.could_hold(job_class.shape, job_class.nodeset.options)
+            for job_class in allocation.sized_for
         ):
             self._watcher.abandon(allocation, f"it holds less than was asked for: {grant.nodes}")
         state.should_place = True

@@ -9,13 +9,13 @@ from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.limits import Amounts, Limits, each, times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape
-from snakemake_gpu_executor.policy.estimates import Duration, Evidence
-from snakemake_gpu_executor.policy.room import CRUMB
-from snakemake_gpu_executor.policy.snapshot import QueueEstimate
-from snakemake_gpu_executor.pool.concessions import Concession, Concessions
+from snakemake_gpu_executor.planner.estimates import Duration, Evidence
+from snakemake_gpu_executor.planner.room import EPSILON
+from snakemake_gpu_executor.planner.snapshot import QueueEstimate
+from snakemake_gpu_executor.pool.concessions import Concession, InferredLimits
 from snakemake_gpu_executor.pool.experience import latest
 
-MOST_WAITS = 64
+MAX_WAITS = 64
 FIRST_TRUST = 300.0
 # Before any request has started, it may wait a few times what it has, or among other users for hours.
 FIRST_WAIT, CROWDED_WAIT, LONGEST_WAIT = 10.0, 7200.0, 7 * 86400.0
@@ -38,10 +38,10 @@ class Refusals:
 class QueueState:
     nodeset: NodeSet
     earlier_waits: Sequence[float] = ()
-    waits: deque[float] = field(default_factory=lambda: deque(maxlen=MOST_WAITS))
+    waits: deque[float] = field(default_factory=lambda: deque(maxlen=MAX_WAITS))
     crowded: bool = False
-    most_jobs: float = math.inf
-    most_width: float = math.inf
+    max_jobs: float = math.inf
+    max_width: float = math.inf
     limited_at: float = -math.inf  # when a limit last kept a request pending
     limited_since: float = math.inf  # when one first did
     peak: tuple[int, int] = (0, 0)  # the most allocations, and the most width, that ran at once
@@ -49,7 +49,7 @@ class QueueState:
     limits: Limits = field(init=False)  # as published, less what the run has spent
     is_held_up: bool = False  # a limit keeps a request pending
     is_full: bool = False  # a limit keeps one from being submitted
-    concessions: Concessions = field(default_factory=Concessions)
+    inferred: InferredLimits = field(default_factory=InferredLimits)
     refusals: Refusals | None = None
     not_before: float = -math.inf  # for its next submission
     failed_starts: float = 0
@@ -64,11 +64,11 @@ class QueueState:
         return self.failed_starts >= MAX_FAILED_STARTS
 
     def expire(self, now: float) -> None:
-        if now > self.concessions.end:
-            self.concessions = Concessions(revision=self.concessions.revision + 1)
+        if now > self.inferred.end:
+            self.inferred = InferredLimits(revision=self.inferred.revision + 1)
         # The user's other jobs may have filled the limit, so it is trusted for as long again as it has been seen.
         if now > self.limited_at + min(max(self.limited_at - self.limited_since, FIRST_TRUST), INFERENCES_LAST):
-            self.most_jobs = self.most_width = math.inf
+            self.max_jobs = self.max_width = math.inf
         if self.is_broken and now > self.next_trial_from + INFERENCES_LAST:
             self.failed_starts = MAX_FAILED_STARTS - 1
 
@@ -78,7 +78,7 @@ class QueueState:
 
     def settle_concessions(self, now: float) -> None:
         """Their time runs only once they have helped or failed, since a queue may take hours to say which."""
-        self.concessions.end = min(self.concessions.end, now + INFERENCES_LAST)
+        self.inferred.end = min(self.inferred.end, now + INFERENCES_LAST)
 
     def note_failed_start(self, allocation: Allocation, was_taken_away: bool, now: float) -> None:
         """Only one that was still to start after the last failure is a new trial. The others fell with that one."""
@@ -99,24 +99,24 @@ class QueueState:
         evidence = Evidence.of(latest(self.earlier_waits, self.waits), ages)
         guess = max(4 * evidence.longest, CROWDED_WAIT if self.crowded else FIRST_WAIT)
         wait = Duration(evidence, 1, 1, LONGEST_WAIT if evidence.ends else guess)
-        limits = replace(self.limits, seconds=min(self.limits.seconds, self.concessions.longest))
-        most_jobs, most_width = self.at_once(unfinished)
+        limits = replace(self.limits, seconds=min(self.limits.seconds, self.inferred.longest))
+        max_jobs, max_width = self.at_once(unfinished)
         weight = sum(count * shape.weight for shape, count in unfinished.items())
-        part = min(most_width / weight, 1) if weight else 0
+        part = min(max_width / weight, 1) if weight else 0
         demand = [part * sum(n * shape.need[index] for shape, n in unfinished.items()) for index in range(3)]
         return QueueEstimate(
             wait=wait,
             crowded=self.crowded,
-            most_jobs=most_jobs,
-            most_width=most_width,
+            max_jobs=max_jobs,
+            max_width=max_width,
             limits=limits,
             affordable=times_in(each(min, limits.budget, limits.booked_time), demand),
-            widest=self.concessions.widest,
-            is_tight=self.concessions.is_tight,
+            widest=self.inferred.widest,
+            is_tight=self.inferred.is_tight,
             broken=self.is_broken,
             width=self.width,
             is_at_limit=self.is_held_up or self.is_full,
-            is_inferred=self.most_width < math.inf and not self.is_broken,
+            is_inferred=self.max_width < math.inf and not self.is_broken,
         )
 
     def at_once(self, shapes: Collection[Shape] = ()) -> tuple[float, float]:
@@ -125,6 +125,6 @@ class QueueState:
         # A limit on CPUs or memory comes to the most width with the leanest jobs.
         leanest = max((times_in(limits.user, shape.need) * shape.weight for shape in shapes), default=math.inf)
         allowed = min(leanest, limits.user[0 if self.nodeset.node.gpus else 1])
-        allowed = allowed if math.isinf(allowed) else max(int(allowed + CRUMB), 1)
-        most_jobs = min(self.most_jobs, limits.running_jobs, limits.submitted_jobs)
-        return max(most_jobs, jobs, 1), min(max(min(self.most_width, allowed), width), self.nodeset.capacity)
+        allowed = allowed if math.isinf(allowed) else max(int(allowed + EPSILON), 1)
+        max_jobs = min(self.max_jobs, limits.running_jobs, limits.submitted_jobs)
+        return max(max_jobs, jobs, 1), min(max(min(self.max_width, allowed), width), self.nodeset.capacity)

@@ -9,7 +9,7 @@ from snakemake_gpu_executor.pool.state import State
 def is_worth_keeping(state: State, allocation: Allocation) -> bool:
     is_used_up = allocation.nodeset.solo and allocation.placements
     is_sound = allocation.stage is Stage.RUNNING and not (allocation.draining or allocation.outdated or is_used_up)
-    return bool(state.terms.linger) and is_sound and not allocation.jobs
+    return bool(state.config.linger) and is_sound and not allocation.jobs
 
 
 def give_back(state: State, allocation: Allocation, reason: str) -> None:
@@ -23,7 +23,7 @@ def mind(state: State) -> float:
     """Returns when to call again."""
     due = math.inf
     for allocation in [a for a in state.allocations.values() if a.is_spare and not a.draining]:
-        if state.now >= (until := allocation.empty_since + state.terms.linger):
+        if state.now >= (until := allocation.empty_since + state.config.linger):
             state.release(allocation, "it has been idle for as long as --gpu-linger")
         elif _is_in_the_way(state, allocation):
             state.release(allocation, "waiting jobs need its place")
@@ -33,10 +33,10 @@ def mind(state: State) -> float:
 
 
 def _is_in_the_way(state: State, spare: Allocation) -> bool:
-    terms, queues = state.terms, [state.queue(kind.nodeset) for kind in state.waiting]
-    caps_gpus = spare.for_gpus and (terms.max_gpus or terms.max_allocations)
+    config, queues = state.config, [state.queue(job_class.nodeset) for job_class in state.waiting]
+    caps_gpus = spare.for_gpus and (config.max_gpus or config.max_allocations)
     return any(
-        terms.max_cpus or (caps_gpus and queue.nodeset.node.gpus) or queue.is_full or queue.is_held_up
+        config.max_cpus or (caps_gpus and queue.nodeset.node.gpus) or queue.is_full or queue.is_held_up
         for queue in queues
     ) or bool(queues and any(a.held_up or _waits_to_be_submitted(state, a) for a in state.allocations.values()))
 

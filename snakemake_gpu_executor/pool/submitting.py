@@ -7,9 +7,9 @@ from typing import assert_never
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job
-from snakemake_gpu_executor.model.scheduling import Excess, Refusal, Trouble
-from snakemake_gpu_executor.policy.snapshot import Order
-from snakemake_gpu_executor.pool.actions import Accepted, Submit
+from snakemake_gpu_executor.model.scheduling import Excess, Refusal, SubmitFailure
+from snakemake_gpu_executor.planner.snapshot import Order
+from snakemake_gpu_executor.pool.actions import AcceptedAction, SubmitAction
 from snakemake_gpu_executor.pool.concessions import Concession, declared_time
 from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.queues import QueueState, Refusals
@@ -45,14 +45,14 @@ class Submitter:
             if (at := max(self.not_before, queue.not_before)) <= state.now:
                 state.move(allocation, Stage.SUBMITTING)
                 allocation.submitted_at = allocation.queued_at = state.now
-                state.actions.append(Submit(allocation.number, allocation.spec, allocation.for_one_job()))
+                state.actions.append(SubmitAction(allocation.number, allocation.spec, allocation.for_one_job()))
                 return math.inf
             due = min(due, at)
         return due
 
     def succeeded(self, allocation: Allocation, job_id: str) -> None:
         state = self._state
-        state.actions.append(Accepted(allocation.number, job_id))
+        state.actions.append(AcceptedAction(allocation.number, job_id))
         self._backoff, queue = FIRST_BACKOFF, state.queue(allocation.nodeset)
         queue.is_full = False
         # If this very request was refused before, its size was never the cause.
@@ -64,25 +64,25 @@ class Submitter:
         state, words = self._state, refusal.words
         if allocation.stage is not Stage.SUBMITTING:
             return
-        if refusal.trouble is Trouble.UNSURE:
+        if refusal.failure is SubmitFailure.UNSURE:
             state.move(allocation, Stage.UNSURE)
             state.say_once(f"The scheduler does not answer; trying again. It said: {words}", True, True)
             return
         queue, allocation.fault = state.queue(allocation.nodeset), f"refused: {words}"
-        match refusal.trouble:
-            case Trouble.QUEUE_FULL:
+        match refusal.failure:
+            case SubmitFailure.QUEUE_FULL:
                 state.say_once(f"Your submit limit is reached; holding back until there is room: {words}", False, True)
                 ours = [a for a in state.allocations.values() if a.nodeset is queue.nodeset and a is not allocation]
                 if submitted := sum(a.stage is not Stage.PLANNED for a in ours):
                     state.limit(queue.nodeset, jobs=submitted)
                 queue.is_full = True
                 self.back_off()
-            case Trouble.WRONG_OPTIONS:
+            case SubmitFailure.WRONG_OPTIONS:
                 self._reject(queue, state.waiting_jobs(queue.nodeset), f"The scheduler refused its allocation: {words}")
-            case Trouble.TOO_LARGE:
+            case SubmitFailure.TOO_LARGE:
                 self._note_refusal(queue, allocation)
                 self.too_large(allocation, refusal)
-            case Trouble.MISSPELLED:
+            case SubmitFailure.MISSPELLED:
                 state.disown(allocation)
                 self._end_refusals(queue, keep_latest=False)
                 self._drop_planned(queue)
@@ -91,11 +91,11 @@ class Submitter:
                     for other in (q for q in state.queues.values() if q.nodeset.place == queue.nodeset.place):
                         other.limits = memory.bounding(other.limits)
                     self._jobs.reshape()
-            case Trouble.UNKNOWN:
+            case SubmitFailure.UNKNOWN:
                 state.disown(allocation)
                 self._try_again(queue, allocation, refusal)
             case _:
-                assert_never(refusal.trouble)
+                assert_never(refusal.failure)
         state.forget(allocation)
 
     def back_off(self) -> None:
@@ -107,16 +107,16 @@ class Submitter:
         if self.concede(allocation, refusal):
             return
         state, queue = self._state, self._state.queue(allocation.nodeset)
-        shapes = {kind.shape for kind in allocation.sized_for}
-        longest = max((kind.limit for kind in allocation.sized_for), default=0)
-        alike = [j for j in state.waiting_jobs(queue.nodeset) if j.shape in shapes and j.kind.limit >= longest]
+        shapes = {job_class.shape for job_class in allocation.sized_for}
+        longest = max((job_class.limit for job_class in allocation.sized_for), default=0)
+        alike = [j for j in state.waiting_jobs(queue.nodeset) if j.shape in shapes and j.job_class.limit >= longest]
         queue.settle_concessions(state.now)
         self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {refusal.words}")
         self._end_refusals(queue, keep_latest=False)
 
     def can_concede(self, allocation: Allocation, refusal: Refusal) -> bool:
-        concessions = self._state.queue(allocation.nodeset).concessions
-        return allocation.revision < concessions.revision or bool(concessions.next(allocation, refusal.excess))
+        inferred = self._state.queue(allocation.nodeset).inferred
+        return allocation.revision < inferred.revision or bool(inferred.next(allocation, refusal.excess))
 
     def concede(self, allocation: Allocation, refusal: Refusal) -> bool:
         """Whether the next request will differ. One from before the latest concession teaches nothing."""
@@ -124,9 +124,9 @@ class Submitter:
         if not self.can_concede(allocation, refusal):
             return False
         self._drop_planned(queue)
-        less = queue.concessions.next(allocation, refusal.excess)
-        if less and allocation.revision == queue.concessions.revision:
-            queue.concessions.make(*less, allocation, refusal.excess)
+        less = queue.inferred.next(allocation, refusal.excess)
+        if less and allocation.revision == queue.inferred.revision:
+            queue.inferred.make(*less, allocation, refusal.excess)
             concession, what = less[0], f"The scheduler will not run {allocation.spec.describe()} ({refusal.words})."
             state.say_once(f"{what} Asking for {concession.value}.", True, topic=refusal.words + concession.value)
             if queue.refusals:
@@ -142,7 +142,7 @@ class Submitter:
     def _note_refusal(self, queue: QueueState, allocation: Allocation) -> Refusals:
         now = self._state.now
         if not queue.refusals or allocation.submitted_at > queue.not_before + REFUSAL_LASTS:
-            queue.refusals = Refusals(now, dict(queue.concessions.refused))
+            queue.refusals = Refusals(now, dict(queue.inferred.refused))
         queue.refusals.specs.add(allocation.spec)
         queue.not_before = now
         return queue.refusals
@@ -151,9 +151,9 @@ class Submitter:
         """Of the concessions that a row of refusals has led to, only the one that ended it is known to help."""
         refusals, queue.refusals = queue.refusals, None
         if refusals and (latest := refusals.latest):
-            kept = {c: refused for c, refused in queue.concessions.refused.items() if keep_latest and c is latest}
-            if (before := refusals.before | kept) != queue.concessions.refused or queue.concessions.is_guessing:
-                queue.concessions.restore(before)
+            kept = {c: refused for c, refused in queue.inferred.refused.items() if keep_latest and c is latest}
+            if (before := refusals.before | kept) != queue.inferred.refused or queue.inferred.is_guessing:
+                queue.inferred.restore(before)
                 self._drop_planned(queue)
 
     def _try_again(self, queue: QueueState, allocation: Allocation, refusal: Refusal) -> None:

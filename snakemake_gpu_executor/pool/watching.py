@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.limits import Limits, times_in
-from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.pool import obstacles
-from snakemake_gpu_executor.pool.actions import Cancel, Fence, Pending, Query
+from snakemake_gpu_executor.pool.actions import CancelAction, FenceAction, PendingAction, QueryAction
 from snakemake_gpu_executor.pool.state import State
 from snakemake_gpu_executor.pool.submitting import Submitter
 
@@ -45,7 +45,7 @@ class Watcher:
             return due
         self._asked_about = [a for a in state.allocations.values() if a.stage in _ASKED_ABOUT]
         self._asked_at = state.now
-        state.actions.append(Query(tuple(allocation.number for allocation in self._asked_about)))
+        state.actions.append(QueryAction(tuple(allocation.number for allocation in self._asked_about)))
         return math.inf
 
     def _due(self) -> float:
@@ -86,7 +86,7 @@ class Watcher:
 
     def abandon(self, allocation: Allocation, why: str) -> None:
         allocation.fault = why
-        self._state.actions.append(Fence(allocation.number))
+        self._state.actions.append(FenceAction(allocation.number))
         self._state.release(allocation, why)
         self._state.review_within(0)
 
@@ -120,7 +120,7 @@ class Watcher:
             self._ended(allocation, status)
         elif allocation.stage is Stage.RELEASED:
             if waited > SLOW_EXIT and status.phase is not Phase.ENDING:
-                state.actions.append(Cancel(allocation.number))
+                state.actions.append(CancelAction(allocation.number))
         elif status.phase is Phase.ENDING:
             allocation.draining = True
             state.review_within(0)
@@ -130,11 +130,11 @@ class Watcher:
         elif status.phase is Phase.PENDING:
             allocation.queued_at = self._asked_at
             if before is None or before.reason != status.reason:
-                state.actions.append(Pending(allocation.number, status.reason))
+                state.actions.append(PendingAction(allocation.number, status.reason))
             self._pending(allocation, status, waited)
         elif status.phase in (Phase.BOOTING, Phase.SUSPENDED) or allocation.heard_at is None:
             allocation.heard_at = state.now
-        elif silence > state.terms.agent_timeout:
+        elif silence > state.config.agent_timeout:
             self.abandon(allocation, f"its agent was silent for {format_duration(silence)}")
 
     def _ended(self, allocation: Allocation, status: Status) -> None:
@@ -147,21 +147,21 @@ class Watcher:
                     queue.note_failed_start(allocation, status.taken_away, state.now)
         self._submitter.not_before = min(self._submitter.not_before, state.now + SOON)
         if allocation.jobs:
-            state.actions.append(Fence(allocation.number))
+            state.actions.append(FenceAction(allocation.number))
             state.move(allocation, Stage.ENDED)
         else:
             state.forget(allocation)
 
     def _pending(self, allocation: Allocation, status: Status, waited: float) -> None:
         state, submitter, spec = self._state, self._submitter, allocation.spec
-        refusal = Refusal(Trouble.TOO_LARGE, status.reason, status.excess)
-        is_limited, limits = status.obstacle is Obstacle.LIMIT, state.queue(allocation.nodeset).limits
+        refusal = Refusal(SubmitFailure.TOO_LARGE, status.reason, status.excess)
+        is_limited, limits = status.pending_reason is PendingReason.LIMIT, state.queue(allocation.nodeset).limits
         if is_limited and times_in(limits.user, spec.total) < 1:
             known = ", ".join(Limits(user=limits.user).in_words())
             refusal = replace(refusal, words=f"{status.reason}, since you may have {known}")
         elif is_limited and status.excess is Excess.BUDGET and submitter.can_concede(allocation, refusal):
             pass  # without any concession left it waits for the budget, as the job would by itself
-        elif status.obstacle is not Obstacle.NEVER:
+        elif status.pending_reason is not PendingReason.NEVER:
             if waited > LONG_PENDING:
                 state.say_once(f"Allocations are pending: {status.reason}. `snakemake-gpu status` lists them.")
             return

@@ -5,12 +5,12 @@ import math
 
 import msgspec
 
-from snakemake_gpu_executor.model.job import Crowding, Device, Result
+from snakemake_gpu_executor.model.job import Device, FailureCause, Result
 from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.scheduling import Grant
 
-BEAT = 5.0  # seconds between signs of life, in both directions
-VISIT_BEAT, VISIT_SILENCE = 0.5, 30.0  # the same for `snakemake-gpu exec`, and for how long they may be missing
+BEAT_INTERVAL = 5.0  # seconds between signs of life, in both directions
+EXEC_BEAT_INTERVAL, EXEC_TIMEOUT = 0.5, 30.0  # the same for `snakemake-gpu exec`, and for how long they may be missing
 SLOW_ROUND_TRIP = 5.0
 WHY_SLOW = (
     "The shared file system shows writes late, most often because a FUSE mount caches attributes, and every job will "
@@ -37,7 +37,7 @@ class Command(msgspec.Struct, frozen=True):
     precommand: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    patience: float  # for files to become visible
+    timeout: float  # for files to become visible
     library_threads: int = 0  # for OpenMP and its like, where the rule gives CPUs but no `threads`
     is_alone: bool = False  # in its allocation, so what is named after that is the job's own
     needs_real_id: bool = False  # because its launcher goes past our wrappers
@@ -57,7 +57,7 @@ class GpuShare(msgspec.Struct, frozen=True, omit_defaults=True):
 
     mb: int | None = None  # besides its CUDA context. None where only its fraction is known
     is_measured: bool = False
-    excused: tuple[Crowding, ...] = ()  # failures after which it runs again, with more
+    excused: tuple[FailureCause, ...] = ()  # failures after which it runs again, with more
     limits_torch: bool = True
 
 
@@ -263,7 +263,7 @@ class Exited(Message, frozen=True):
     launched_tasks: int | None
     is_out_of_steps: bool = False  # the allocation, so the job's tasks could not start
     left_mb: int = 0  # in shared memory, which still counts against the allocation
-    crowding: Crowding | None = None
+    crowding: FailureCause | None = None
     logged_id: str | None = None  # its own id, if it failed and a log has that
     fixed_paths: tuple[str, ...] = ()  # that it left in a /tmp or /dev/shm which only this allocation has
 

@@ -5,6 +5,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
 _statx = getattr(ctypes.CDLL(None), "statx", None)  # since glibc 2.28
 _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_MTIME_AND_SIZE, _STATX_BYTES = -100, 0x2000, 0x240, 256
@@ -51,3 +52,9 @@ def refresh(paths: Collection[str]) -> None:
             os.close(os.open(folder, os.O_RDONLY))
     for path in paths:
         forget_attributes(path)
+
+
+def read_tail(path: Path | str, max_bytes: int) -> str:
+    with open(path, "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - max_bytes))
+        return file.read().decode(errors="replace")

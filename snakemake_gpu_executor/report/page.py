@@ -4,11 +4,11 @@ from typing import Any
 
 import jinja2
 
-from snakemake_gpu_executor.journal import yardstick
-from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.report import timeline
 from snakemake_gpu_executor.report.rules import advice_on_idleness
+from snakemake_gpu_executor.store import baseline
+from snakemake_gpu_executor.store.records import RunRecord
 
 
 def render(record: RunRecord, state: str, now: float, rules: list[dict[str, Any]]) -> str:
@@ -23,7 +23,7 @@ def render(record: RunRecord, state: str, now: float, rules: list[dict[str, Any]
         state=state,
         totals=record.totals(now),
         rules=rules,
-        comparison=yardstick.in_words(record, now),
+        comparison=baseline.in_words(record, now),
         idleness=advice_on_idleness(record, now),
         timeline=timeline.build(record, now),
     )

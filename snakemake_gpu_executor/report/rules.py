@@ -5,12 +5,11 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.records import JobRecord
-from snakemake_gpu_executor.model.cards import CONTEXT_MB
+from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
-from snakemake_gpu_executor.policy.appetite import MARGIN
+from snakemake_gpu_executor.model.usage import MARGIN
+from snakemake_gpu_executor.store.records import JobRecord, RunRecord
 
 HEADROOM = 1.5
 BUSY_PERCENT = 50

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.records import AllocationRecord, JobRecord, Start
 from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
 
 
 def build(record: RunRecord, now: float) -> dict[str, Any]:
@@ -60,7 +59,7 @@ def build(record: RunRecord, now: float) -> dict[str, Any]:
     return {"seconds": max(now - zero, end - zero, 1), "rules": list(rules), "lanes": lanes, "bars": bars}
 
 
-def _gpu_lanes(allocation: AllocationRecord, starts: list[Start]) -> dict[object, str]:
+def _gpu_lanes(allocation: AllocationRecord, starts: list[StartRecord]) -> dict[object, str]:
     used = sorted({device for start in starts for device in start.devices}, key=lambda d: (d[0], len(d[1]), d[1]))
     names: dict[object, str] = {(node, device): f"{node} GPU {device[:12]}" for node, device in used}
     for node, count in (allocation.nodes or {"queued": allocation.gpus}).items():
@@ -75,7 +74,7 @@ def _seat(busy_until: list[float], began: float, ended: float) -> int:
     return seat
 
 
-def _details(job: JobRecord, start: Start, now: float) -> str:
+def _details(job: JobRecord, start: StartRecord, now: float) -> str:
     lines = [
         f"Job {job.jobid}: {job.label}",
         f"{start.outcome or 'unfinished'} on {describe_devices(start.devices, start.nodes)}",

@@ -29,7 +29,7 @@ PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 DATABASE_PROGRAMS = ("slurmdbd", "mariadbd")
 ACCOUNT = "lab"
 SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/usr/local/sbin"])
-PATIENCE = 60.0
+TIMEOUT = 60.0
 _AS_LOCALHOST = "import os, socket, sys; socket.sethostname('localhost'); os.execvp(sys.argv[1], sys.argv[1:])"
 
 
@@ -69,7 +69,7 @@ class Sandbox:
         with contextlib.suppress(GpuError, subprocess.SubprocessError):
             if controller and controller.poll() is None and self.run("squeue", "-h"):
                 self.run("scancel", f"--user={getpass.getuser()}")
-                self._wait_for(lambda: not self.run("squeue", "-h"), "its jobs to end", patience=5)
+                self._wait_for(lambda: not self.run("squeue", "-h"), "its jobs to end", timeout=5)
         # Step daemons and jobs detach from slurmd, but all of them carry our configuration's path.
         conf, ancestry = (
             self.environment["SLURM_CONF"],
@@ -94,7 +94,7 @@ class Sandbox:
 
     def run(self, *argv: str) -> str:
         environ = self.environment | {"PATH": SEARCH_PATH}
-        return subprocess.run(argv, env=environ, capture_output=True, text=True, timeout=PATIENCE).stdout
+        return subprocess.run(argv, env=environ, capture_output=True, text=True, timeout=TIMEOUT).stdout
 
     def start_daemon(self, name: str) -> None:
         """`slurmctld`, or a node's name. Also restarts one that was killed."""
@@ -159,7 +159,7 @@ class Sandbox:
 
     def administer(self, *words: str) -> None:
         argv = [_which("sacctmgr"), "--immediate", *words]
-        done = subprocess.run(argv, env=self.environment, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(argv, env=self.environment, capture_output=True, text=True, timeout=TIMEOUT)
         if done.returncode:
             raise GpuError(f"The sandbox's `sacctmgr {shlex.join(words)}` failed: {done.stderr or done.stdout}".strip())
 
@@ -190,8 +190,8 @@ class Sandbox:
                 start_new_session=True,  # Ctrl-C is for the command, which may still have jobs to cancel
             )
 
-    def _wait_for(self, is_ready: Callable[[], bool], what: str, patience: float = PATIENCE) -> None:
-        give_up_at = time.monotonic() + patience
+    def _wait_for(self, is_ready: Callable[[], bool], what: str, timeout: float = TIMEOUT) -> None:
+        give_up_at = time.monotonic() + timeout
         while not is_ready():
             dead = [name for name, daemon in self.daemons.items() if daemon.poll() is not None]
             if dead or time.monotonic() > give_up_at:

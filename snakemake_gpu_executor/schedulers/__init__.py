@@ -6,7 +6,7 @@ Every back end's names, options and error texts are in this package and nowhere 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from snakemake_gpu_executor.protocol.config import AgentConfig
+    from snakemake_gpu_executor.protocol.agent_config import AgentConfig
     from snakemake_gpu_executor.schedulers.host import Host
     from snakemake_gpu_executor.schedulers.wrapped import Wrappers
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from snakemake_gpu_executor.model import hostlist
+from snakemake_gpu_executor.model.cluster import Partition
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.site import Partition
-from snakemake_gpu_executor.model.terms import Terms
-from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.resources.dialect import Dialect
 from snakemake_gpu_executor.schedulers import devices, host_for
 from snakemake_gpu_executor.schedulers.local.embedded import Embedded, as_partition
@@ -61,7 +61,7 @@ class Backend(abc.ABC):
         excluded = frozenset(hostlist.expand(self.settings.exclude or ""))
         return SubmitOptions(qos=self.settings.qos, reservation=self.settings.reservation, exclude=excluded)
 
-    def terms(self, given: Terms) -> Terms:
+    def config(self, given: PlannerConfig) -> PlannerConfig:
         if self.settings.current_allocation:
             return given.in_place()
         return replace(given, partition_resource=self.partition_resource, account_resource=self.account_resource)

@@ -10,7 +10,7 @@ from pathlib import Path
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
-from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands
@@ -24,7 +24,7 @@ NAMES_A_FILE = re.compile(r"FILE|^(LSB|LSF|LS)_|^KRB5")  # perhaps, so a path th
 class Host:
     """This machine alone, whose GPUs the agent splits. Schedulers override what they do better."""
 
-    most_steps = math.inf  # in one allocation
+    max_steps = math.inf  # in one allocation
     limits_steps = False  # whether each step has a memory limit of its own, where the site has any
     launchers: tuple[str, ...] = ()  # programs that take TERM for an order to kill their tasks
 

@@ -4,13 +4,13 @@ import abc
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+from snakemake_gpu_executor.model.cluster import Partition, Size
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status, Trouble
-from snakemake_gpu_executor.model.site import Partition, Size
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status, SubmitFailure
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers.commands import Commands
 
 
@@ -53,14 +53,17 @@ def statuses(
     return {name: interpret(*row[:3]) for name, row in matches.items() if row}
 
 
-def trouble_in(words: str, patterns: Mapping[Trouble, str]) -> Trouble:
+def failure_in(words: str, patterns: Mapping[SubmitFailure, str]) -> SubmitFailure:
     """The first that matches. Other words are tried again, so a pattern must mean that doing so is useless."""
-    matches = (trouble for trouble, pattern in patterns.items() if re.search(pattern, words, re.IGNORECASE))
-    return next(matches, Trouble.UNKNOWN)
+    matches = (failure for failure, pattern in patterns.items() if re.search(pattern, words, re.IGNORECASE))
+    return next(matches, SubmitFailure.UNKNOWN)
 
 
 class Scheduler(abc.ABC):
     """Every method may raise `Unavailable`."""
+
+    # Without a queue there is one allocation, which is already there, and the agent's process id is its job id.
+    has_queue: ClassVar[bool] = True
 
     def __init__(self) -> None:
         self.commands = Commands()

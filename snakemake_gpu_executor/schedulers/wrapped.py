@@ -16,9 +16,9 @@ from typing import NoReturn
 
 from msgspec import structs
 
-from snakemake_gpu_executor.protocol import codec, mailbox, variables
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol import jsonl, variables
 from snakemake_gpu_executor.protocol.messages import SHARE, JobIds, JobShare, Message, SelfCancel
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import job_ids
 
 # This program lies beside the wrappers. The scheduler's launcher runs it for each task.
@@ -85,7 +85,7 @@ class Call:
         """For the scheduler's launcher. A folder that an option such as --export names is the caller's too."""
         folders = variables.folder_digests(os.environ) + variables.folder_digests_in(self.words)
         order = TaskOrder(self.share, folders, users_prolog)
-        return self.real_environment() | {TASK_ORDER: codec.as_variable(order)}
+        return self.real_environment() | {TASK_ORDER: jsonl.as_variable(order)}
 
     def become(self, words: Iterable[str], environ: Mapping[str, str] | None = None) -> NoReturn:
         """Replace this process with the real command."""
@@ -114,7 +114,7 @@ class Call:
         """End this job alone, or send it a signal that does not end it."""
         chosen = self._signal(signal_name) if signal_name else signal.SIGKILL
         passed_on = None if chosen in ENDING_SIGNALS else chosen.name
-        mailbox.append(self.folder.from_user, SelfCancel(self.share.job, self.share.number, passed_on))
+        jsonl.append(self.folder.from_user, SelfCancel(self.share.job, self.share.number, passed_on))
         if passed_on:
             sys.exit(0)
         # The real command ends its caller at once, so the caller must not go on while the order is on its way.
@@ -155,7 +155,7 @@ def note_replaced(share: JobShare, plain: Mapping[str, str], environ: MutableMap
     for name, value in environ.items():
         if name not in (SHARE, "PATH") and value != plain.get(name) and not is_own_folder(value, share):
             replaced[name] = variables.digest(name, value), replaced[name][1] if name in replaced else plain.get(name)
-    environ[SHARE] = codec.as_variable(structs.replace(share, replaced=replaced))
+    environ[SHARE] = jsonl.as_variable(structs.replace(share, replaced=replaced))
 
 
 def search_path(environ: Mapping[str, str], without: AllocationFolder) -> list[str]:

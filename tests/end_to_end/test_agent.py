@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from snakemake_gpu_executor.agent.clock import Clock
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.job import Outcome
 from snakemake_gpu_executor.model.layout import Layout, Part
-from snakemake_gpu_executor.model.site import Size
-from snakemake_gpu_executor.protocol import mailbox, messages
-from snakemake_gpu_executor.protocol.config import AgentConfig
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
+from snakemake_gpu_executor.protocol import jsonl, messages
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.protocol.variables import folder_digests
 from snakemake_gpu_executor.schedulers.job_ids import NUMBERS
 from tests.harness import wait_for
@@ -25,7 +25,7 @@ class Agent:
             path.touch()
         folders = folder_digests(project.environment)
         AgentConfig("local", size=Size(0, 4, 1000), fresh_steps=True, folders=folders).write(self.folder.config)
-        self._inbox = mailbox.Reader(self.folder.to_pool, messages.FromAgent)
+        self._inbox = jsonl.Reader(self.folder.to_pool, messages.FromAgent)
         self.run = self.start()
         self.node = self.next(messages.Hello).grant.nodes[0].name
 
@@ -33,7 +33,7 @@ class Agent:
         return self.project.spawn([sys.executable, "-m", "snakemake_gpu_executor.agent", str(self.folder.path)])
 
     def order(self, shell, inputs=()):
-        command = messages.Command((), str(self.project.path), f"{shell}; exit", inputs, (), patience=200)
+        command = messages.Command((), str(self.project.path), f"{shell}; exit", inputs, (), timeout=200)
         layout = Layout((Part(self.node, 0, 1, 100),))
         return messages.RunJob(
             "1.1",
@@ -47,7 +47,7 @@ class Agent:
         )
 
     def send(self, *orders):
-        mailbox.append(self.folder.to_agent, *orders)
+        jsonl.append(self.folder.to_agent, *orders)
 
     def next(self, kind):
         def take():

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.harness import ONE_NODE, SNAKEMAKE, allocations, most_at_once, overlap
+from tests.harness import ONE_NODE, SNAKEMAKE, allocations, max_at_once, overlap
 
 ID = {"slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID", "local": "SLURM_JOB_ID"}
 
@@ -151,7 +151,7 @@ def test_exclusive_jobs_are_alone_on_their_nodes(on_cluster):
     on_cluster.rules(alone=(3, f"gpus=1, {extra}", "probe first=2 hold=1")).run()
     seen = on_cluster.seen()
     assert not any(one.node == other.node and overlap(one, other) for one, other in itertools.combinations(seen, 2))
-    assert (len(allocations(seen)), most_at_once(seen)) == (3, 2)
+    assert (len(allocations(seen)), max_at_once(seen)) == (3, 2)
 
 
 @pytest.mark.parametrize("precommand", [(), ("--precommand", "true")], ids=["warm", "after a precommand"])

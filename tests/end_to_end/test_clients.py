@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from snakemake_gpu_executor.controller.site import Site
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, Obstacle, Phase, Trouble
-from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, PendingReason, Phase, SubmitFailure
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
-from snakemake_gpu_executor.protocol.folders import AllocationFolder
-from snakemake_gpu_executor.runtime.site import Site
+from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission, SubmitError
 from tests.harness import needs_pyslurm, wait_for
@@ -88,7 +88,10 @@ def test_refusals_are_told_apart(client):
         client.submit("lost", replace(SPEC, options=SubmitOptions(partition="nope")))
     with pytest.raises(SubmitError) as large:
         client.submit("large", replace(SPEC, size=Size(9, 3, 5000)))
-    assert (wrong.value.refusal.trouble, large.value.refusal.trouble) == (Trouble.WRONG_OPTIONS, Trouble.TOO_LARGE)
+    assert (wrong.value.refusal.failure, large.value.refusal.failure) == (
+        SubmitFailure.WRONG_OPTIONS,
+        SubmitFailure.TOO_LARGE,
+    )
 
 
 def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):
@@ -105,7 +108,7 @@ def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):
 def test_a_request_over_the_time_limit_is_known_never_to_start(slurm, monkeypatch):
     client = Client(slurm(), "cli", monkeypatch)
     job = client.submit("endless", replace(SPEC, walltime=90000))
-    wait_for(lambda: client.scheduler.status([job])["endless"].obstacle is Obstacle.NEVER)
+    wait_for(lambda: client.scheduler.status([job])["endless"].obstacle is PendingReason.NEVER)
 
 
 @needs_pyslurm

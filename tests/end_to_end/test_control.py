@@ -78,7 +78,7 @@ def test_exec_runs_beside_a_job_and_status_shows_how_far_it_is(anywhere, tasks):
     caller = project.command_line("exec", "work", "0", "--", "probe", "abandoned", "until=never")
     (abandoned,) = project.wait_for_probes(1, "abandoned")
     caller.interrupt()
-    wait_for(lambda: not is_running(abandoned.pid), patience=25)
+    wait_for(lambda: not is_running(abandoned.pid), timeout=25)
     status = run.wait_until(lambda: (status := project.status())["end"] and status)
     assert [(job["last_line"], job["seconds"] > 0) for job in status["jobs"]] == [("epoch 2", True)] * 2
     assert time.time() - 5 < status["end"]["earliest"] < status["end"]["latest"] < time.time() + 3600

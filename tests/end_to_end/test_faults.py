@@ -283,7 +283,7 @@ def test_ctrl_c_cancels_running_and_pending_allocations(on_cluster):
     run.wait_until(lambda: len(on_cluster.site.live()) == 3 and len(on_cluster.seen()) == 2)
     run.interrupt()
     run.finish(ok=False)
-    wait_for(lambda: not on_cluster.site.live(), "an empty queue", patience=20)
+    wait_for(lambda: not on_cluster.site.live(), "an empty queue", timeout=20)
     assert not any(is_running(job.pid) for job in on_cluster.seen())
     assert not on_cluster.scratch_left()
 
@@ -345,7 +345,7 @@ def test_an_agent_that_starts_after_its_run_died_exits_at_once(slurm):
     run.kill()
     os.utime(project.journal().folder.allocation(1).to_agent, (0, 0))  # its last word was long ago
     project.site.cancel(blocker)
-    wait_for(lambda: not project.site.live(), "the agent to leave", patience=45)  # the orphan timeout is 60
+    wait_for(lambda: not project.site.live(), "the agent to leave", timeout=45)  # the orphan timeout is 60
     assert project.site.jobs()[1]["JobState"] == "COMPLETED"
     assert not project.seen()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from snakemake_gpu_executor.runtime import recording
+from snakemake_gpu_executor.controller import recording
 
 
 def test_success_waits_for_outputs_that_become_visible_late(local):
@@ -41,7 +41,7 @@ def test_a_failing_file_system_ends_the_run_clearly_and_leaks_nothing(slurm, fau
     folder = project.journal().folder
     if fault == "full disk":
         (project.path / "full").symlink_to("/dev/full")
-        (project.path / "full").replace(folder.pulse)
+        (project.path / "full").replace(folder.heartbeat)
     else:
         with folder.allocation(1).to_pool.open("a") as mailbox:
             mailbox.write('{"type":"ended","job":"1.1","outco\n')
@@ -53,11 +53,11 @@ def test_a_failing_file_system_ends_the_run_clearly_and_leaks_nothing(slurm, fau
 def test_a_file_system_that_fails_for_a_while_kills_nothing(local):
     run = local.rules(work=(1, "gpus=1", "probe until=go")).start()
     local.wait_for_probes(1)
-    pulse = local.journal().folder.pulse
+    heartbeat = local.journal().folder.heartbeat
     (local.path / "full").symlink_to("/dev/full")
-    (local.path / "full").replace(pulse)
+    (local.path / "full").replace(heartbeat)
     run.wait_for_text("cannot be written")
-    pulse.unlink()
+    heartbeat.unlink()
     local.open_gate()
     run.finish()
     assert len(local.seen()) == 1

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once, needs_pyslurm
+from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once, needs_pyslurm
 
 BY_NODE = "job.min_mem_per_node"
 ANY_MEMORY = "job.min_mem_per_node or job.min_mem_per_cpu"
@@ -58,7 +58,7 @@ def test_a_form_is_found_in_a_few_tries_said_once_and_remembered(slurm, conditio
     forbid_in_steps(project, in_steps)
     assert project.run().count(f"This site wants requests with {said};") == 1
     assert len(calls()) <= 13
-    assert (most_at_once(project.seen()), len(project.site.jobs())) == (2, 1)
+    assert (max_at_once(project.seen()), len(project.site.jobs())) == (2, 1)
     assert_no_gpu_held_twice(project.seen())
     plan = json.loads(project.tool("plan", "--json", "--forceall").splitlines()[-1])
     assert project.spawn([*plan["allocations"][0]["command"][:-1], "--test-only", "--wrap=true"]).finish()
@@ -72,7 +72,7 @@ def test_the_form_holds_through_pyslurm(slurm, conditions):
     project = slurm(submit_filter=refusing(*conditions)).rules(work=WORK)
     calls = count_sbatch(project)
     project.run("--gpu-client", "api")
-    assert (most_at_once(project.seen()), len(project.site.jobs())) == (2, 1)
+    assert (max_at_once(project.seen()), len(project.site.jobs())) == (2, 1)
     assert all("--test-only" in call or call == "--version" for call in calls())
 
 

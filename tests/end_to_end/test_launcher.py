@@ -3,7 +3,7 @@
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Node
-from tests.harness import allocations, assert_no_gpu_held_twice, is_running, most_at_once
+from tests.harness import allocations, assert_no_gpu_held_twice, is_running, max_at_once
 
 TWO_NODES = ("--gpu-nodes", "2", "--gpu-gpus-per-node", "4", "--gpu-max-allocations", "1")
 
@@ -106,5 +106,5 @@ def test_unusual_nodes_pack_fully(slurm, cluster):
         pair=(1, "tasks=2, gpus_per_task=1", "snakemake-gpu launch probe meet=4"),
     )
     project.run("--gpu-gpus-per-node", "4")
-    assert most_at_once(project.seen()) == 3
+    assert max_at_once(project.seen()) == 3
     assert len(project.site.jobs()) == 1

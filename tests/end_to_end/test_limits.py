@@ -5,7 +5,7 @@ import re
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once
+from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once
 
 SHORT = "gpus=1, runtime=1"
 DENY = "Flags=DenyOnLimit"
@@ -56,7 +56,7 @@ def test_requests_fit_a_budget_in_gpu_minutes(limited):
     for project, is_read in limited("GrpTRESMins=gres/gpu=30"):
         at_once = 6 if is_read else 2  # unread, the first request may book more than its part
         project.rules(work=(12, "gpus=1, runtime=5", f"probe first={at_once}")).run()
-        assert most_at_once(project.seen()) >= at_once
+        assert max_at_once(project.seen()) >= at_once
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_requests_fit_a_budget_in_gpu_minutes(limited):
 def test_all_the_gpus_that_are_allowed_work(limited, limits, gpus):
     for project, is_read in limited(limits):
         output = project.rules(work=(12, "gpus=1, runtime=10", f"probe first={gpus}")).run()
-        assert most_at_once(project.seen()) == gpus
+        assert max_at_once(project.seen()) == gpus
         assert_no_gpu_held_twice(project.seen())
         assert not (is_read and re.search("will not run|submit limit", output))
 
@@ -138,7 +138,7 @@ def test_limits_do_not_hold_once_a_filter_has_chosen_another_qos(slurm):
         qos=["first MaxSubmitJobsPerUser=1 MaxTRESPerUser=gres/gpu=1", "real"], submit_filter="job.qos = 'real'"
     )
     project.rules(work=(3, "gpus=1, gpu_pack=0", "probe meet=3")).run()
-    assert most_at_once(project.seen()) == 3
+    assert max_at_once(project.seen()) == 3
 
 
 def test_the_cap_on_cpus_holds_for_gpu_and_cpu_jobs_together(slurm):
@@ -147,5 +147,5 @@ def test_the_cap_on_cpus_holds_for_gpu_and_cpu_jobs_together(slurm):
         cpu=(4, "cpus_per_task=2, runtime=1", "probe hold=0.3"),
     )
     assert "--gpu-max-cpus 6 is reached" in project.run("--gpu-max-cpus", "6")
-    assert most_at_once(project.seen()) == 3
+    assert max_at_once(project.seen()) == 3
     assert "--gpu-max-cpus" in project.run("--gpu-max-cpus", "1", "--forceall", ok=False).partition("cannot run")[2]

@@ -57,7 +57,7 @@ def test_the_agent_keeps_the_deadline_and_the_report_counts_the_wait(on_cluster)
     run = on_cluster.rules(work=(1, "gpus=1", "probe")).start("--gpu-linger", "6S", "--gpu-orphan-timeout", "2")
     run.finish()
     until = on_cluster.journal().allocations[1].lingers_until
-    wait_for(lambda: not on_cluster.site.live(), "the agent to leave", patience=60)
+    wait_for(lambda: not on_cluster.site.live(), "the agent to leave", timeout=60)
     assert time.time() > until
     report = json.loads(on_cluster.tool("report", "--json"))
     assert 3600 * (report["totals"]["gpu_hours_held"] - report["totals"]["gpu_hours_used"]) >= 6
@@ -83,7 +83,7 @@ def test_an_interrupt_keeps_nothing(slurm):
     run.wait_for_text("1 of 3 steps")
     run.interrupt()
     run.finish(ok=False)
-    wait_for(lambda: not project.site.live(), patience=60)
+    wait_for(lambda: not project.site.live(), timeout=60)
 
 
 def test_a_run_that_took_an_allocation_over_can_be_resumed(on_cluster):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once
+from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once
 
 both_clients = pytest.mark.parametrize("client", ["cli", "api"])
 SHORT = "gpus=1, runtime=1"
@@ -22,7 +22,7 @@ SHORT = "gpus=1, runtime=1"
 def test_a_quota_is_filled_and_not_waited_behind(lsf, client, site):
     project = lsf(**site).rules(work=(8, SHORT, "probe first=3"))
     project.run("--gpu-client", client)
-    assert most_at_once(project.seen()) == 3
+    assert max_at_once(project.seen()) == 3
     assert all(job["gpus"] <= 3 for job in project.site.jobs()) == site.get("shows_quotas", True)
 
 
@@ -89,7 +89,7 @@ def test_a_rules_own_limit_is_not_shared_and_suits_a_strict_site(lsf):
 
 
 def test_bsub_does_not_sleep_at_the_limit_on_pending_jobs(lsf):
-    project = lsf(hosts=["n1"], most_pending=1).rules(work=(3, "gpus=4, gpu_pack=0", "probe until=go"))
+    project = lsf(hosts=["n1"], max_pending=1).rules(work=(3, "gpus=4, gpu_pack=0", "probe until=go"))
     run = project.start()
     run.wait_for_text("Your submit limit is reached")
     project.open_gate()

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, most_at_once
+from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, max_at_once
 
 
 def test_a_burst_fills_every_gpu_in_at_most_two_allocations(anywhere):
@@ -14,7 +14,7 @@ def test_a_burst_fills_every_gpu_in_at_most_two_allocations(anywhere):
     seen = anywhere.seen()
     assert len(seen) == 32
     assert all(len(job.gpus) == 1 for job in seen)
-    assert most_at_once(seen) == width
+    assert max_at_once(seen) == width
     assert_no_gpu_held_twice(seen)
     assert len(allocations(seen)) <= 2
     if hasattr(anywhere.site, "jobs"):
@@ -85,7 +85,7 @@ def test_caps_bind_gpu_jobs_only_and_say_so(slurm, flag, value, width):
         cpu=(1, "runtime=1", "probe && touch cpu-ran"),
     )
     output = project.run(flag, str(value))
-    assert most_at_once(project.seen("work")) == width
+    assert max_at_once(project.seen("work")) == width
     assert output.count(f"{flag} {value} is reached") == 1
     (cpu,) = project.seen("cpu")
     assert "TresPerNode" not in next(job for job in project.site.jobs() if job["JobId"] == cpu.allocation)

@@ -82,7 +82,7 @@ def test_at_the_end_an_allocation_that_the_queue_leaves_out_is_cancelled_all_the
     project.add_program("squeue", "true")
     project.open_gate()
     run.finish()
-    wait_for(lambda: not project.site.live(), "an empty queue", patience=20)
+    wait_for(lambda: not project.site.live(), "an empty queue", timeout=20)
 
 
 def test_submissions_that_fail_for_two_seconds_in_unknown_words_are_tried_again(on_cluster):
@@ -133,13 +133,13 @@ rule pause:
 
 
 @pytest.mark.parametrize(
-    ("words", "patience"), [("Access/permission denied", 60), ("Unable to contact slurm controller", 600)]
+    ("words", "timeout"), [("Access/permission denied", 60), ("Unable to contact slurm controller", 600)]
 )
-def test_a_site_that_cannot_be_read_is_waited_for_once_and_the_reason_given(slurm, words, patience):
+def test_a_site_that_cannot_be_read_is_waited_for_once_and_the_reason_given(slurm, words, timeout):
     project = slurm().rules(one=(3, "gpus=1", "probe"), other=(3, 'gpus=2, slurm_account="lab"', "probe"))
     project.add_program("scontrol", f"echo '{words}' >&2; exit 1")
     output = amend(project, SKIPPING_CLOCK).run("--keep-going", ok=False)
-    assert patience / 2 < float((project.path / "skipped").read_text()) <= patience + 31
+    assert timeout / 2 < float((project.path / "skipped").read_text()) <= timeout + 31
     (verdict,) = (line for line in output.splitlines() if "does not describe the site" in line)
     assert words in verdict
 

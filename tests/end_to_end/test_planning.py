@@ -7,7 +7,7 @@ import re
 import pytest
 
 from snakemake_gpu_executor.model.units import megabytes
-from snakemake_gpu_executor.protocol.folders import MEMORY
+from snakemake_gpu_executor.protocol.paths import HISTORY_FILE
 from snakemake_gpu_executor.sandbox.config import Node
 from tests.harness import wait_for
 
@@ -82,9 +82,9 @@ def test_an_earlier_run_is_used_until_its_code_or_parameters_change(slurm):
 
 
 def test_a_damaged_memory_does_no_harm(local):
-    output = local.rules(work=(1, "gpus=1", "probe")).write("{", str(MEMORY)).run()
+    output = local.rules(work=(1, "gpus=1", "probe")).write("{", str(HISTORY_FILE)).run()
     assert "cannot be read" in output
-    assert len(json.loads((local.path / MEMORY).read_text())["jobs"]) == 1
+    assert len(json.loads((local.path / HISTORY_FILE).read_text())["jobs"]) == 1
 
 
 @pytest.mark.parametrize(("prefer", "expected"), [("balanced", [4, 4]), (" Cost ", [1] * 8)])

@@ -1,6 +1,6 @@
 """The ready profiles of the manual, each on the kind of site that it is for."""
 
-from tests.harness import ROOT, assert_no_gpu_held_twice, most_at_once
+from tests.harness import ROOT, assert_no_gpu_held_twice, max_at_once
 
 
 def run_with(project, profile):
@@ -8,7 +8,7 @@ def run_with(project, profile):
     project.snakemake("--profile", str(ROOT / "docs/profiles" / profile)).finish()
     seen = project.seen()
     assert [len(job.gpus) for job in seen] == [1] * 4
-    assert most_at_once(seen) == 4
+    assert max_at_once(seen) == 4
     assert {job.mem_mb for job in project.journal().jobs.values()} == {None}
     assert_no_gpu_held_twice(seen)
 

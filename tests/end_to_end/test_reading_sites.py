@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once
+from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once
 
 SHORT = "gpus=1, runtime=1"
 PARTITION = Cluster.partitions[0]
@@ -30,7 +30,7 @@ def test_a_site_that_hides_its_nodes_needs_one_setting_and_says_so_at_once(slurm
     output = project.run(ok=False)
     assert ("--gpu-gpus-per-node" in output, "trying again" in output) == (True, False)
     project.run("--gpu-gpus-per-node", "4")
-    assert most_at_once(project.seen()) == 3
+    assert max_at_once(project.seen()) == 3
     used = (job for job in project.site.jobs() if job["JobId"] in allocations(project.seen()))
     assert sum(int(job["TresPerNode"][-1]) for job in used) == 3
     assert_no_gpu_held_twice(project.seen())
@@ -94,7 +94,7 @@ def test_a_gres_that_selects_or_comes_with_each_gpu_packs(slurm):
     project.run()
     assert {job.node for job in project.seen()} == {"n2"}
     assert len(allocations(project.seen("selects"))) == 1
-    assert most_at_once(project.seen("each")) == 2
+    assert max_at_once(project.seen("each")) == 2
     assert len(allocations(project.seen("each"))) < 4
 
 

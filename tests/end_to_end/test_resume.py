@@ -13,9 +13,9 @@ import time
 import pytest
 from msgspec import structs
 
-from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.controller import recording
+from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import RunJob, ToAgent
-from snakemake_gpu_executor.runtime import recording
 from snakemake_gpu_executor.sandbox.config import Node
 from tests.harness import (
     ONE_NODE,
@@ -23,7 +23,7 @@ from tests.harness import (
     SNAKEMAKE,
     assert_no_gpu_held_twice,
     is_running,
-    most_at_once,
+    max_at_once,
     overlap,
     wait_for,
 )
@@ -94,7 +94,7 @@ def test_whenever_snakemake_is_killed_each_job_starts_once(anywhere, seed):
     assert starts(project) == {f"{rule}-{i}": 1 for rule in ("first", "then") for i in range(6)}
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
     assert outputs == {f"{rule}-{i}": str(i) * n for rule, n in (("first", 1), ("then", 2)) for i in range(6)}
-    assert most_at_once(project.seen()) <= 5
+    assert max_at_once(project.seen()) <= 5
     assert_no_gpu_held_twice(project.seen("then"))
     assert_nothing_is_left(project)
 
@@ -386,8 +386,8 @@ def test_an_order_from_a_snakemake_that_was_taken_for_dead_does_not_count(local)
     run.kill()
     resumed, folder = local.resume(), local.journal().folder.allocation(1)
     resumed.wait_for_text("1 job adopted")
-    (order,) = (m for m in mailbox.Reader(folder.to_agent, ToAgent).read() if isinstance(m, RunJob))
-    mailbox.append(folder.to_agent, structs.replace(order, job="late", id="late"))
+    (order,) = (m for m in jsonl.Reader(folder.to_agent, ToAgent).read() if isinstance(m, RunJob))
+    jsonl.append(folder.to_agent, structs.replace(order, job="late", id="late"))
     wait_for(lambda: local.journal().forecast and local.journal().forecast.time > time.time() - 1)
     local.open_gate()
     resumed.finish()

@@ -8,7 +8,7 @@ import pytest
 
 from snakemake_gpu_executor.sandbox.config import Node
 from tests import gpu_stand_in
-from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once, wait_for
+from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once, wait_for
 
 ONE_GPU = ("--gpu-max-gpus", "1", "--cores", "16")
 
@@ -19,7 +19,7 @@ def parts(seen):
 
 def sharers(seen):
     """The most jobs at once on each GPU."""
-    return sorted(most_at_once([r for r in seen if r.gpus == [gpu]]) for gpu in {r.gpus[0] for r in seen})
+    return sorted(max_at_once([r for r in seen if r.gpus == [gpu]]) for gpu in {r.gpus[0] for r in seen})
 
 
 def test_sizes_fill_a_device_and_leave_room_for_each_context(anywhere):
@@ -192,7 +192,7 @@ def test_each_shared_device_has_a_daemon_that_ends_with_the_allocation(slurm, re
 
 
 @pytest.mark.parametrize(
-    ("trouble", "said"),
+    ("failure", "said"),
     [
         ("site", "since the site runs its own"),
         ("missing", "since nvidia-cuda-mps-control is not on the node's PATH"),
@@ -201,19 +201,19 @@ def test_each_shared_device_has_a_daemon_that_ends_with_the_allocation(slurm, re
         ("container", "Jobs of rule work do not reach the MPS daemon"),
     ],
 )
-def test_where_mps_cannot_be_had_jobs_share_without_it_and_the_user_is_told_once(local, trouble, said):
-    project = gpu_stand_in.install(local, **{trouble: True})
-    if trouble == "site":
+def test_where_mps_cannot_be_had_jobs_share_without_it_and_the_user_is_told_once(local, failure, said):
+    project = gpu_stand_in.install(local, **{failure: True})
+    if failure == "site":
         project.environment["CUDA_MPS_PIPE_DIRECTORY"] = str(project.tmp)
-    if trouble == "missing":
+    if failure == "missing":
         (project.bin / "nvidia-cuda-mps-control").unlink()
-    command = "env -u CUDA_MPS_PIPE_DIRECTORY probe" if trouble == "container" else "probe"
+    command = "env -u CUDA_MPS_PIPE_DIRECTORY probe" if failure == "container" else "probe"
     run = project.rules(work=(4, 'gpus="1/2"', f"{command} meet=4 until=go")).start("--gpu-mps")
     run.wait_for_text(said)
     project.open_gate()
     output = run.finish()
     assert (sharers(project.seen()), output.count(said)) == ([2, 2], 1)
-    assert (len(gpu_stand_in.daemons(project)), gpu_stand_in.leftovers(project)) == (2 * (trouble == "container"), [])
+    assert (len(gpu_stand_in.daemons(project)), gpu_stand_in.leftovers(project)) == (2 * (failure == "container"), [])
 
 
 @pytest.mark.parametrize(("train", "own_mb"), [("gpu=1", None), ('gpu="8GiB"', "8192")])

@@ -210,7 +210,7 @@ def test_a_runs_own_failed_attempt_is_not_taken_for_a_later_run(local, early):
     run = local.rules(work=(1, "gpus=1", work)).start("--retries", "1")
     local.wait_for_probes(1)
     run.kill()
-    os.utime(local.journal().folder.pulse_of(1), (1, 1))
+    os.utime(local.journal().folder.heartbeat_of(1), (1, 1))
     local.open_gate()
     local.tool("resume")
     assert local.outputs() == ["work-0"]

@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-from tests.harness import allocations, assert_no_gpu_held_twice, most_at_once
+from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once
 
 # Nodes and GPUs on each; the steps, with the GPUs that each of their tasks sees; at once; delayed.
 SCENARIOS = {
@@ -32,7 +32,7 @@ def check(project, number, *flags):
     seen = project.seen()
     assert len(allocations(seen)) == 1
     assert_no_gpu_held_twice(seen)
-    assert most_at_once(seen) == at_once
+    assert max_at_once(seen) == at_once
     jobs = [sorted(project.seen(f"step{i}-"), key=lambda task: task.env["RANK"]) for i in range(len(steps))]
     first_end = min(max(task.end for task in tasks) for tasks in jobs)
     assert sum(min(task.start for task in tasks) > first_end for tasks in jobs) == delayed

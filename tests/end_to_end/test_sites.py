@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, most_at_once, wait_for
+from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, max_at_once, wait_for
 
 WHOLE = Cluster.partitions[0] + " OverSubscribe=EXCLUSIVE"
 SMALL, CPU_ONLY = Node(gpus=[("v100", 2)], cpus=8, memory=32000), Node(gpus=[])
@@ -76,7 +76,7 @@ def test_whole_nodes_are_filled_and_short_cpu_rules_use_their_spare_cores(slurm)
         """
     )
     project.run()
-    assert most_at_once(project.seen("wide")) == 4
+    assert max_at_once(project.seen("wide")) == 4
     assert [job.gpus for job in project.seen("cpu")] == [[]] * 5
     assert len(project.site.jobs()) == 1
 

@@ -8,7 +8,7 @@ import pytest
 from snakemake.common import tests as stock
 
 from snakemake_gpu_executor.plugin.settings import ExecutorSettings
-from tests.harness import SNAKEMAKE, most_at_once
+from tests.harness import SNAKEMAKE, max_at_once
 
 ONE_GPU = ("--gpu-devices", "7")
 
@@ -196,7 +196,7 @@ def test_a_priority_may_be_any_kind_of_number(local):
 def test_a_resources_cap_limits_and_clamps(local):
     local.rules(work=(4, "gpus=1", "probe meet=2"), big=(1, "gpus=8", "probe && [ {resources.gpus} = 2 ]", "work"))
     local.run("--resources", "gpus=2")
-    assert most_at_once(local.seen()) == 2
+    assert max_at_once(local.seen()) == 2
     assert len(local.seen("big")[0].gpus) == 2
 
 

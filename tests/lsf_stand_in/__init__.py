@@ -40,7 +40,7 @@ DEFAULTS = {
     "default_mem_limit": None,
     "quotas": {},  # for the user: ngpus_physical, SLOTS, MEM, JOBS
     "shows_quotas": True,
-    "most_pending": None,
+    "max_pending": None,
     "starter": None,  # a program that prints `export NAME=value` lines for each job and task, as a job starter may
 }
 TERMINATE_INTERVAL = 2

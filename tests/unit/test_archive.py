@@ -3,12 +3,12 @@ import zipfile
 
 import pytest
 
-from snakemake_gpu_executor.journal import archive, events
-from snakemake_gpu_executor.journal.reader import RunRecord
-from snakemake_gpu_executor.journal.writer import Journal
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import Outcome
-from snakemake_gpu_executor.protocol.folders import RunFolder
+from snakemake_gpu_executor.protocol.paths import RunFolder
+from snakemake_gpu_executor.store import archive, journal
+from snakemake_gpu_executor.store.journal import JournalWriter
+from snakemake_gpu_executor.store.records import RunRecord
 from tests.harness import ROOT
 
 LOG = "logs/work-1.1-1.log"
@@ -18,18 +18,18 @@ LOG = "logs/work-1.1-1.log"
 def record(tmp_path):
     """Allocation 1 ended well, 2 with a fault, and 3 may still start."""
     run = RunFolder(tmp_path)
-    journal = Journal(run.journal)
-    journal.add(events.Run("slurm", False, "host", 1, 0, False))
+    writer = JournalWriter(run.journal)
+    writer.add(journal.RunEntry("slurm", False, "host", 1, 0, False))
     for number in (1, 2, 3):
-        journal.add(events.Requested(number, f"name-{number}", "", 1, None))
+        writer.add(journal.RequestedEntry(number, f"name-{number}", "", 1, None))
         run.allocation(number).path.mkdir()
         run.allocation(number).to_agent.touch()
-    journal.add(events.Job("1.1", "1", "work", {}, 1, 1, 1, 1, None, None))
-    journal.add(events.Placed("1.1", 1, ["n1"], LOG))
-    journal.add(events.Done("1.1", "succeeded", Outcome.SUCCEEDED, "", 1, (), {}))
-    journal.add(events.Ended(1, ""))
-    journal.add(events.Ended(2, "its node failed"))
-    journal.flush()
+    writer.add(journal.JobEntry("1.1", "1", "work", {}, 1, 1, 1, 1, None, None))
+    writer.add(journal.PlacedEntry("1.1", 1, ["n1"], LOG))
+    writer.add(journal.DoneEntry("1.1", "succeeded", Outcome.SUCCEEDED, "", 1, (), {}))
+    writer.add(journal.EndedEntry(1, ""))
+    writer.add(journal.EndedEntry(2, "its node failed"))
+    writer.flush()
     run.logs.mkdir()
     (tmp_path / LOG).write_text("printed\n")
     return RunRecord(run)

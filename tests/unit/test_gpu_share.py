@@ -8,7 +8,7 @@ import pytest
 
 from snakemake_gpu_executor.agent import crowding, mps
 from snakemake_gpu_executor.agent.gpu_share import SharedGpu
-from snakemake_gpu_executor.model.job import Crowding
+from snakemake_gpu_executor.model.job import FailureCause
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.protocol.messages import GpuShare, RunJob
 
@@ -18,12 +18,15 @@ LIMIT = "per_process_memory_fraction:0.2250"
 @pytest.mark.parametrize(
     ("words", "meaning"),
     [
-        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 6.00 GiB.", Crowding.GPU_MEMORY),
-        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", Crowding.GPU_MEMORY),
-        ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4.00GiB.", Crowding.GPU_MEMORY),
-        ("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,000 bytes", Crowding.GPU_MEMORY),
-        ("HIP out of memory. Tried to allocate 2.00 GiB", Crowding.GPU_MEMORY),
-        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", Crowding.REFUSAL),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 6.00 GiB.", FailureCause.GPU_MEMORY),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", FailureCause.GPU_MEMORY),
+        (
+            "JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4.00GiB.",
+            FailureCause.GPU_MEMORY,
+        ),
+        ("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,000 bytes", FailureCause.GPU_MEMORY),
+        ("HIP out of memory. Tried to allocate 2.00 GiB", FailureCause.GPU_MEMORY),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", FailureCause.REFUSAL),
         ("CUDA error: an illegal memory access was encountered", None),
         ("MemoryError: Unable to allocate 8.00 GiB for an array", None),
         ("java.lang.OutOfMemoryError: Java heap space", None),
@@ -34,7 +37,9 @@ def test_last_words(words, meaning):
 
 
 def test_under_mps_a_fatal_error_may_be_a_neighbours():
-    assert crowding.read(["CUDA error: an illegal memory access was encountered"], is_under_mps=True) is Crowding.FAULT
+    assert (
+        crowding.read(["CUDA error: an illegal memory access was encountered"], is_under_mps=True) is FailureCause.FAULT
+    )
 
 
 @pytest.mark.parametrize(

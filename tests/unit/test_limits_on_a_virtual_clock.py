@@ -73,7 +73,7 @@ CASES = {
 }
 
 
-def most_at_once(trace):
+def max_at_once(trace):
     return max(sum(other.start <= run.start < other.end for other in trace.runs) for run in trace.runs)
 
 
@@ -102,7 +102,7 @@ def test_it_is_no_later_than_one_allocation_for_each_job_and_uses_all_that_is_al
     assert ours.cut_off == 0
     assert site.refused <= (0 if manner == "read" else 40)  # in ten hours, with limits that expire
     if "budget" not in limits:
-        assert most_at_once(ours) == limits.get("gpus", 6 if "wide" in limits else 8)
+        assert max_at_once(ours) == limits.get("gpus", 6 if "wide" in limits else 8)
 
 
 def test_an_inferred_limit_gives_way_when_the_users_other_jobs_end():
@@ -115,7 +115,7 @@ def test_an_inferred_limit_gives_way_when_the_users_other_jobs_end():
 
     site.clock.after(900, others_end)
     trace = Packed(jobs(100, 200, 400, 600), site, 1000).run()
-    assert most_at_once(trace) == 16
+    assert max_at_once(trace) == 16
     assert trace.wall < 900 + 1.2 * trace.used / 16
 
 
@@ -123,4 +123,4 @@ def test_a_submit_limit_that_other_jobs_fill_for_a_while_is_soon_doubted():
     site = WithQos("read", submitted=40)
     site.ours += (others := [SimpleNamespace(started=None, ended=None) for _ in range(39)])
     site.clock.after(300, lambda: [setattr(other, "ended", 300) for other in others])
-    assert most_at_once(Packed(jobs(80, 200, 300, 600), site, 1000).run()) > 24
+    assert max_at_once(Packed(jobs(80, 200, 300, 600), site, 1000).run()) > 24

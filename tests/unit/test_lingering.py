@@ -2,19 +2,19 @@
 
 import pytest
 
+from snakemake_gpu_executor.controller import config
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import Outcome, Result
 from snakemake_gpu_executor.model.settings import Settings
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import messages
-from snakemake_gpu_executor.runtime import terms
 from tests.unit.scripted import Scripted, job_spec
 
 
-def after_one_job(**terms):
-    script = Scripted(linger=600, **terms).add_jobs(1)
+def after_one_job(**config):
+    script = Scripted(linger=600, **config).add_jobs(1)
     script.start(1)
-    script.tell(events.Reported(1, messages.Ended("0.1", Result(Outcome.SUCCEEDED, 1))))
+    script.tell(events.ReportedEvent(1, messages.Ended("0.1", Result(Outcome.SUCCEEDED, 1))))
     return script
 
 
@@ -23,43 +23,45 @@ def test_an_allocation_has_time_for_the_next_run_and_waits_no_longer_than_asked_
     assert script.accepted[1].walltime >= 60 + 600 + 60
     emptied = script.now
     assert len(script.wait(590).pool.worth_keeping()) == 1
-    assert script.wait(20).times(actions.Release) == [pytest.approx(emptied + 600, abs=1)]
+    assert script.wait(20).times(actions.ReleaseAction) == [pytest.approx(emptied + 600, abs=1)]
 
 
 def test_a_spare_takes_a_further_job_and_then_waits_anew():
     script = after_one_job().wait(500).add_jobs(1)
-    assert [start.allocation for start in script.done(actions.Start)] == [1, 1]
-    assert not script.wait(200).done(actions.Release)
+    assert [start.allocation for start in script.done(actions.StartAction)] == [1, 1]
+    assert not script.wait(200).done(actions.ReleaseAction)
 
 
 @pytest.mark.parametrize(("cap", "releases"), [({}, 0), ({"max_gpus": 2}, 1), ({"max_allocations": 1}, 1)])
 def test_a_spare_makes_way_under_a_cap(cap, releases):
     script = after_one_job(**cap).wait(10).add_jobs(1, gpus=2)
-    assert len(script.done(actions.Release)) == releases
+    assert len(script.done(actions.ReleaseAction)) == releases
     script.end(*[1] * releases)
     assert script.wait(10).accepted[2].gpus == 2
 
 
 def test_an_inherited_request_serves_its_job_and_its_number_is_not_used_again():
     earlier = Scripted().add_jobs(1)
-    kind, script = job_spec("0.1", earlier.terms).kind, Scripted()
-    booked = events.Booked(kind.nodeset, earlier.accepted[1], ((kind.rule, kind.shape, kind.runtime),), 1)
+    job_class, script = job_spec("0.1", earlier.config).job_class, Scripted()
+    booked = events.Booked(
+        job_class.nodeset, earlier.accepted[1], ((job_class.rule, job_class.shape, job_class.runtime),), 1
+    )
     script.accepted, script.statuses = earlier.accepted, earlier.statuses
-    script.tell(events.TookOver((events.Inherited(1, booked, age=7200),), numbers_used=4))
+    script.tell(events.TookOverEvent((events.Inherited(1, booked, age=7200),), numbers_used=4))
     script.wait(1).add_jobs(1).wait(60)
-    assert not script.done(actions.Submit | actions.Cancel)
+    assert not script.done(actions.SubmitAction | actions.CancelAction)
     script.start(1)
-    assert [submit.allocation for submit in script.add_jobs(1, gpus=2).done(actions.Submit)] == [5]
+    assert [submit.allocation for submit in script.add_jobs(1, gpus=2).done(actions.SubmitAction)] == [5]
 
 
 @pytest.mark.parametrize(
     ("typed", "seconds"), [(None, 0), ("None", 0), ("0", 0), ("30", 1800), (" 30M ", 1800), ("1 h", 3600), ("90s", 90)]
 )
 def test_the_time_as_people_type_it(typed, seconds):
-    assert terms.from_settings(Settings(linger=typed), 1).linger == seconds
+    assert config.from_settings(Settings(linger=typed), 1).linger == seconds
 
 
 @pytest.mark.parametrize("typed", ["-5m", "soon", "unlimited", "5400"])
 def test_a_time_that_is_none_or_has_no_end_is_refused(typed):
     with pytest.raises(GpuError, match="--gpu-linger is"):
-        terms.from_settings(Settings(linger=typed), 1)
+        config.from_settings(Settings(linger=typed), 1)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from snakemake_gpu_executor.model.scheduling import Obstacle, Phase, Trouble
+from snakemake_gpu_executor.model.scheduling import PendingReason, Phase, SubmitFailure
 from snakemake_gpu_executor.schedulers.lsf import hosts, states
 from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
 from snakemake_gpu_executor.schedulers.lsf.queues import Queue
@@ -103,27 +103,36 @@ EXTERNAL RESOURCE LIMITS:
 
 
 @pytest.mark.parametrize(
-    ("reason", "obstacle"),
+    ("reason", "pending_reason"),
     [
-        ("Resource (slot) limit defined on project has been reached", Obstacle.LIMIT),
-        ("Not enough job slot(s): 3 hosts; Resource (x) limit defined cluster wide has been reached", Obstacle.LIMIT),
-        ("User has reached the per-user job slot limit of the queue;", Obstacle.LIMIT),
-        ("The queue has not enough job slots for the parallel job", Obstacle.LIMIT),
-        ("JOBS limit defined for the queue has been reached", Obstacle.JOB_LIMIT),
-        ("Job slot limit reached: 12 hosts", Obstacle.BUSY),
-        ("Job's requirements for reserving resource (mem) not satisfied", Obstacle.BUSY),
-        ("New job is waiting for scheduling;", Obstacle.OTHER),
+        ("Resource (slot) limit defined on project has been reached", PendingReason.LIMIT),
+        (
+            "Not enough job slot(s): 3 hosts; Resource (x) limit defined cluster wide has been reached",
+            PendingReason.LIMIT,
+        ),
+        ("User has reached the per-user job slot limit of the queue;", PendingReason.LIMIT),
+        ("The queue has not enough job slots for the parallel job", PendingReason.LIMIT),
+        ("JOBS limit defined for the queue has been reached", PendingReason.JOB_LIMIT),
+        ("Job slot limit reached: 12 hosts", PendingReason.BUSY),
+        ("Job's requirements for reserving resource (mem) not satisfied", PendingReason.BUSY),
+        ("New job is waiting for scheduling;", PendingReason.OTHER),
     ],
 )
-def test_pending_reasons(reason, obstacle):
-    assert states.status("1", "PEND", reason).obstacle is obstacle
+def test_pending_reasons(reason, pending_reason):
+    assert states.status("1", "PEND", reason).pending_reason is pending_reason
 
 
 def test_endings_and_refusals():
     status = states.status("1", "EXIT", "TERM_OWNER: job killed by owner")
     assert (status.phase, status.taken_away) == (Phase.ENDED, True)
-    assert states.refusal("User <u>: Pending job threshold reached. Job not submitted.").trouble is Trouble.QUEUE_FULL
-    assert states.refusal("Your project is p1. RUNLIMIT: Cannot exceed queue's hard limit").trouble is Trouble.TOO_LARGE
+    assert (
+        states.refusal("User <u>: Pending job threshold reached. Job not submitted.").failure
+        is SubmitFailure.QUEUE_FULL
+    )
+    assert (
+        states.refusal("Your project is p1. RUNLIMIT: Cannot exceed queue's hard limit").failure
+        is SubmitFailure.TOO_LARGE
+    )
 
 
 def test_reservation_for_each_task_is_read_from_lsb_resources(tmp_path, monkeypatch):

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from snakemake_gpu_executor.model.job import Fingerprint
-from snakemake_gpu_executor.runtime import earlier_runs as stored
-from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
 from snakemake_gpu_executor.schedulers.remembered import Remembered
+from snakemake_gpu_executor.store import history as stored
+from snakemake_gpu_executor.store.history import History
 from tests.harness import ROOT
 from tests.unit.virtual import DAY, HOUR, Task, plain, run
 
@@ -13,7 +13,7 @@ KEYS = Fingerprint("rule", "job")
 
 
 def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp_path):
-    memory, sample = EarlierRuns(), ROOT / "tests/memories/format-1.json"
+    memory, sample = History(), ROOT / "tests/memories/format-1.json"
     assert memory.load(sample) is None
     assert (memory.of_job(KEYS), memory.of_rule(KEYS)) == (812.5, [(812.5, 14400), (60, None)])
     memory.save(tmp_path / "copy")
@@ -21,9 +21,9 @@ def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp
 
 
 def test_cards_and_appetites_of_the_first_format_open_whole(tmp_path):
-    memory, sample = EarlierRuns(), ROOT / "tests/memories/gpus-format-1.json"
+    memory, sample = History(), ROOT / "tests/memories/gpus-format-1.json"
     assert memory.load(sample) is None
-    assert (memory.cards, memory.appetites["rule"].gpu_mb) == ({"/n1/a100": 81920}, 1152)
+    assert (memory.cards, memory.usage_by_rule["rule"].gpu_mb) == ({"/n1/a100": 81920}, 1152)
     memory.save(tmp_path / "copy")
     assert json.loads((tmp_path / "copy").read_text()) == json.loads(sample.read_text())
 
@@ -42,16 +42,16 @@ def test_cards_and_appetites_of_the_first_format_open_whole(tmp_path):
     ],
 )
 def test_a_damaged_file_is_named_not_used_and_replaced(tmp_path, content):
-    memory, path = EarlierRuns(), tmp_path / "memory.json"
+    memory, path = History(), tmp_path / "memory.json"
     path.write_bytes(content)
     assert "cannot be read" in memory.load(path)
     assert memory.of_job(KEYS) is None
     memory.save(path)
-    assert EarlierRuns().load(path) is None
+    assert History().load(path) is None
 
 
 def test_a_later_releases_file_is_left_alone(tmp_path):
-    memory, path = EarlierRuns(), tmp_path / "memory.json"
+    memory, path = History(), tmp_path / "memory.json"
     path.write_text('{"format": 2}')
     assert "later release" in memory.load(path)
     memory.save(path)
@@ -59,17 +59,17 @@ def test_a_later_releases_file_is_left_alone(tmp_path):
 
 
 def test_it_stays_small_and_keeps_the_latest(tmp_path):
-    memory, path = EarlierRuns(), tmp_path / "memory.json"
-    for number in range(3 * stored.MOST_JOBS):
+    memory, path = History(), tmp_path / "memory.json"
+    for number in range(3 * stored.MAX_JOBS):
         memory.note_run(Fingerprint(f"{number % 1000:016}", f"{number:016}"), 12345.678, DAY)
     memory.save(path)
     memory.load(path)
     assert path.stat().st_size < 1_000_000
-    assert [memory.of_job(Fingerprint("", f"{n:016}")) for n in (0, 3 * stored.MOST_JOBS - 1)] == [None, 12345.7]
+    assert [memory.of_job(Fingerprint("", f"{n:016}")) for n in (0, 3 * stored.MAX_JOBS - 1)] == [None, 12345.7]
 
 
 def test_runtimes_that_are_wrong_for_unseen_reasons_cut_nothing_off():
-    memory, site = EarlierRuns(), {"queue_wait": 30}
+    memory, site = History(), {"queue_wait": 30}
     run([Task("work", 60, 6 * HOUR)] * 24, site, memory=memory)
     tasks = [Task("work", 2 * HOUR + 600 * index, 6 * HOUR) for index in range(24)]
     trace = run(tasks, site, memory=memory)

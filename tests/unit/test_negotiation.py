@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
-from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.schedulers.slurm.negotiation import search
 from snakemake_gpu_executor.schedulers.slurm.spelling import CHOICES, Form
 

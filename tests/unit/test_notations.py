@@ -8,9 +8,9 @@ from snakemake_interface_executor_plugins.utils import format_cli_arg
 
 from snakemake_gpu_executor.agent.cgroup import MemoryCgroup
 from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.scheduling import GrantedNode, Obstacle, Phase
-from snakemake_gpu_executor.model.site import Size
+from snakemake_gpu_executor.model.scheduling import GrantedNode, PendingReason, Phase
 from snakemake_gpu_executor.plugin import command
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
@@ -88,8 +88,14 @@ def test_every_state_has_a_meaning_and_an_unknown_one_ends_nothing():
     assert slurm_states.status("1", "NOVEL", "").phase is Phase.RUNNING
     assert slurm_states.status("1", "COMPLETING", "").phase is Phase.ENDING
     reasons = ("QOSMaxGRESPerJob", "QOSMaxGRESPerUser", "Resources", "BeginTime", "QOSNotAllowed")
-    obstacles = [slurm_states.status("1", "PENDING", reason).obstacle for reason in reasons]
-    assert obstacles == [Obstacle.NEVER, Obstacle.LIMIT, Obstacle.BUSY, Obstacle.OTHER, Obstacle.NEVER]
+    obstacles = [slurm_states.status("1", "PENDING", reason).pending_reason for reason in reasons]
+    assert obstacles == [
+        PendingReason.NEVER,
+        PendingReason.LIMIT,
+        PendingReason.BUSY,
+        PendingReason.OTHER,
+        PendingReason.NEVER,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -4,23 +4,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from snakemake_gpu_executor.fit.candidates import fit
+from snakemake_gpu_executor.fit.shape import WORKER_MB
+from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.scheduling import GrantedNode
 from snakemake_gpu_executor.model.shapes import round_up
-from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
-from snakemake_gpu_executor.model.terms import Terms
-from snakemake_gpu_executor.policy.fitting import fit
-from snakemake_gpu_executor.policy.shaping import WORKER_MB
 
 NODE = Size(8, 32, 128000)
-KIND = NodeKind(frozenset({"a", "b", "c"}), NODE.cpus, NODE.mem_mb, (("a100", NODE.gpus),))
+KIND = NodeType(frozenset({"a", "b", "c"}), NODE.cpus, NODE.mem_mb, (("a100", NODE.gpus),))
 seeded = settings(derandomize=True, deadline=None, database=None)
 
 
-def shape_of(terms=None, partition=None, **request):
-    return fit(Request(**request), [partition or Partition("p", (KIND,))], terms or Terms())[1]
+def shape_of(config=None, partition=None, **request):
+    return fit(Request(**request), [partition or Partition("p", (KIND,))], config or PlannerConfig())[0].shape
 
 
 requests = st.one_of(
@@ -92,7 +92,7 @@ def test_a_job_gets_the_fewest_nodes_that_hold_it():
 
 
 @pytest.mark.parametrize(
-    ("request_", "terms", "message"),
+    ("request_", "config", "message"),
     [
         ({"gpus": 9}, {}, "one task cannot span nodes"),
         ({"gpus": 1, "cpus_per_gpu": 40}, {}, "cpus_per_gpu=40 needs 40 CPUs"),
@@ -105,6 +105,6 @@ def test_a_job_gets_the_fewest_nodes_that_hold_it():
         ({"options": SubmitOptions(constraint="fast")}, {}, "No node has constraint='fast'"),
     ],
 )
-def test_a_job_that_would_pend_for_ever_is_refused(request_, terms, message):
+def test_a_job_that_would_pend_for_ever_is_refused(request_, config, message):
     with pytest.raises(GpuError, match=message):
-        shape_of(Terms(**terms), **request_)
+        shape_of(PlannerConfig(**config), **request_)

@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from benchmarks import scenes
 from benchmarks.simulate import after_one_run
 from benchmarks.simulator import EXIT, Packed
-from snakemake_gpu_executor.model.job import kind_of
-from snakemake_gpu_executor.policy import decide, solver
-from snakemake_gpu_executor.policy.estimates import Duration, Evidence
-from snakemake_gpu_executor.policy.solver import Column
-from snakemake_gpu_executor.pool.actions import Start
-from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
+from snakemake_gpu_executor.model.job import job_class_of
+from snakemake_gpu_executor.planner import plan as planner
+from snakemake_gpu_executor.planner import solver
+from snakemake_gpu_executor.planner.estimates import Duration, Evidence
+from snakemake_gpu_executor.planner.solver import Column
+from snakemake_gpu_executor.pool.actions import StartAction
+from snakemake_gpu_executor.store.history import History
 from tests.harness import ROOT
 from tests.unit.scripted import Scripted
 from tests.unit.virtual import DAY, HOUR, Task, plain, run, small_site, starts, widths
@@ -70,7 +71,7 @@ def test_jobs_that_fit_two_nodes_together_start_together_in_whatever_order_they_
     for order in itertools.permutations(requests):
         site = Scripted(nodes=2, gpus_per_node=4, max_allocations=1).add([job | {"runtime": runtime} for job in order])
         site.start(1)
-        assert len(site.done(Start)) == len(requests), order
+        assert len(site.done(StartAction)) == len(requests), order
 
 
 def test_jobs_known_to_end_together_share_wide_allocations():
@@ -115,7 +116,7 @@ def test_time_holds_gpus_across_a_pause_that_balanced_does_not():
 def test_in_a_slow_queue_it_asks_ahead_of_need():
     tasks = [Task("prepare", 2 * HOUR, 3 * HOUR, 0), Task("train", HOUR, 2 * HOUR, 1, (0,))]
     site = {"queue_wait": 1800}
-    run(tasks, site, memory=(memory := EarlierRuns()))
+    run(tasks, site, memory=(memory := History()))
     trace = run(tasks, site, memory=memory)
     assert trace.wall < plain(tasks, site).wall - 900
     assert trace.billed < 1.1 * trace.used
@@ -164,8 +165,8 @@ def test_a_pending_request_keeps_its_place():
 
 @pytest.mark.parametrize("caps", [{}, {"max_gpus": 3}])
 def test_when_the_policy_fails_running_jobs_go_on_and_the_rest_get_an_allocation_each(monkeypatch, caps):
-    executor, working = Packed([Task("work", 20, 60)] * 24, small_site(), 100, **caps), decide.decide
-    monkeypatch.setattr(decide, "decide", lambda snapshot: 1 / 0 if executor.trace.runs else working(snapshot))
+    executor, working = Packed([Task("work", 20, 60)] * 24, small_site(), 100, **caps), planner.decide
+    monkeypatch.setattr(planner, "decide", lambda snapshot: 1 / 0 if executor.trace.runs else working(snapshot))
     trace = executor.run()
     assert (len(trace.runs), trace.cut_off) == (24, 0)
     assert len({run.booking for run in trace.runs[-12:]}) == 12
@@ -214,20 +215,20 @@ def test_cpu_jobs_on_whole_nodes_do_not_use_up_the_gpu_cap():
 
 
 def test_deciding_changes_nothing_and_gives_the_same_answer_twice(monkeypatch):
-    working, checked = decide.decide, []
+    working, checked = planner.decide, []
 
     def described(snapshot):
         held = [
             (vars(a) | {"ledger": [n.free for n in a.ledger.nodes], "jobs": [*a.jobs]}) for a in snapshot.allocations
         ]
-        return held, {kind: list(jobs) for kind, jobs in snapshot.waiting.items()}, dict(snapshot.coming)
+        return held, {job_class: list(jobs) for job_class, jobs in snapshot.waiting.items()}, dict(snapshot.coming)
 
     def twice(snapshot):
         before, plan = described(snapshot), working(snapshot)
         checked.append(working(snapshot) == plan and described(snapshot) == before)
         return plan
 
-    monkeypatch.setattr(decide, "decide", twice)
+    monkeypatch.setattr(planner, "decide", twice)
     run(scenes.mixed(Random(0), 20))
     assert len(checked) > 20
     assert all(checked)
@@ -240,7 +241,7 @@ def test_jobs_that_still_run_count_against_the_short_ones_that_ended_first():
 
 
 def test_the_solver_mixes_classes_and_places_each_job_once():
-    long, short = kind_of("long"), kind_of("short")
+    long, short = job_class_of("long"), job_class_of("short")
     costs = {Column((long,), 1): 60, Column((short,) * 4, 4): 80, Column((long, *(short,) * 3), 4): 900}
     assert solver.mix(costs, Counter({long: 1, short: 7}), 8) == ((long,), (short,) * 4, (short,) * 3)
     assert solver.mix(costs, Counter({long: 1, short: 7}), 2) == ((long, *(short,) * 3), (short,) * 4)
@@ -249,14 +250,16 @@ def test_the_solver_mixes_classes_and_places_each_job_once():
 @settings(derandomize=True, deadline=None, database=None, max_examples=25)
 @given(st.lists(st.integers(1, 100), min_size=5, max_size=5), st.integers(1, 3), st.integers(1, 3))
 def test_the_solver_finds_the_cheapest_mix_that_trying_all_would(prices, of_a, of_b):
-    a, b = kind_of("a"), kind_of("b")
-    columns = [Column(kinds, len(kinds)) for kinds in [(a,), (b,), (a, a), (a, b), (b, b, b)]]
+    a, b = job_class_of("a"), job_class_of("b")
+    columns = [Column(job_classes, len(job_classes)) for job_classes in [(a,), (b,), (a, a), (a, b), (b, b, b)]]
     costs, jobs = dict(zip(columns, prices, strict=True)), Counter({a: of_a, b: of_b})
     mixes = (mix for count in range(1, 7) for mix in itertools.combinations_with_replacement(columns, count))
-    cheapest = min(sum(map(costs.get, mix)) for mix in mixes if Counter(k for c in mix for k in c.kinds) >= jobs)
+    cheapest = min(sum(map(costs.get, mix)) for mix in mixes if Counter(k for c in mix for k in c.job_classes) >= jobs)
     groups = solver.mix(costs, jobs, 6)
-    assert Counter(kind for group in groups for kind in group) == jobs
-    assert sum(min(costs[c] for c in columns if Counter(c.kinds) >= Counter(group)) for group in groups) == cheapest
+    assert Counter(job_class for group in groups for job_class in group) == jobs
+    assert (
+        sum(min(costs[c] for c in columns if Counter(c.job_classes) >= Counter(group)) for group in groups) == cheapest
+    )
 
 
 def test_a_long_job_among_short_ones_gets_an_allocation_to_itself_unless_the_solver_fails(monkeypatch):
@@ -282,7 +285,7 @@ def test_a_scene_file_gives_a_trace(tmp_path):
         assert run_["end"] - run_["start"] == pytest.approx(812.5)
 
 
-def least_time_given(trace):
+def min_time_given(trace):
     return min(run.booking.started + run.booking.walltime - run.start for run in trace.runs)
 
 
@@ -291,12 +294,12 @@ def test_a_job_starts_only_with_the_time_that_it_declares(site):
     """The rule's first jobs are short, which says nothing of the later ones."""
     tasks = [Task("work", 600, 4 * HOUR)] * 60 + [Task("work", 3.9 * HOUR, 4 * HOUR, 1, tuple(range(60)))]
     trace = run(tasks, site | {"queue_wait": 900}, walltime=4.5 * HOUR)
-    assert least_time_given(trace) >= 4 * HOUR
+    assert min_time_given(trace) >= 4 * HOUR
     assert trace.cut_off == 0
 
 
 @pytest.mark.parametrize("runtime", [4 * HOUR, None], ids=["the limit", "none"])
 def test_a_job_that_may_need_a_whole_allocation_gets_nine_tenths_of_one(runtime):
     trace = run([Task("work", 300, runtime)] * 60, {"max_jobs": 1, "queue_wait": 900}, walltime=4 * HOUR)
-    assert least_time_given(trace) >= 0.9 * 4 * HOUR
+    assert min_time_given(trace) >= 0.9 * 4 * HOUR
     assert len(trace.started) <= 60 / 4

@@ -123,9 +123,9 @@ def test_caps_hold_at_every_moment(settings):
 
 def with_a_busy_node_of(gpus, **cluster):
     cluster = small_site(nodes=4, gpus=8, **cluster)
-    (kind,) = cluster.partitions[0].nodes
-    other = replace(kind, names=frozenset({"busy"}), gpus=(("a100", gpus),))
-    cluster.partitions[0] = replace(cluster.partitions[0], nodes=(kind, other))
+    (job_class,) = cluster.partitions[0].nodes
+    other = replace(job_class, names=frozenset({"busy"}), gpus=(("a100", gpus),))
+    cluster.partitions[0] = replace(cluster.partitions[0], nodes=(job_class, other))
     return cluster
 
 

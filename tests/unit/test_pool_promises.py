@@ -6,26 +6,26 @@ from fractions import Fraction
 from functools import partial
 from random import Random
 
+from snakemake_gpu_executor.controller.recording import RecordedPool
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.job import Outcome, Result
 from snakemake_gpu_executor.model.scheduling import (
     AllocationSpec,
     Grant,
     GrantedNode,
-    Obstacle,
+    PendingReason,
     Phase,
     Refusal,
     Status,
-    Trouble,
+    SubmitFailure,
 )
-from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import messages
-from snakemake_gpu_executor.runtime.recording import RecordedPool
 from tests.harness import assert_replays
 from tests.unit.scripted import job_spec
 
-FATES = ["accepted"] * 12 + ["can never start", "unanswered", "lost", "accepted with an error", *Trouble]
-FINAL = (Trouble.WRONG_OPTIONS, Trouble.TOO_LARGE)
+FATES = ["accepted"] * 12 + ["can never start", "unanswered", "lost", "accepted with an error", *SubmitFailure]
+FINAL = (SubmitFailure.WRONG_OPTIONS, SubmitFailure.TOO_LARGE)
 
 
 @dataclass(eq=False)
@@ -46,15 +46,15 @@ class Truth:
 
     @property
     def status(self):
-        obstacle = Obstacle.OTHER if self.can_start else Obstacle.NEVER
-        return Status(str(self.number), self.phase, "" if self.can_start else "never", obstacle)
+        pending_reason = PendingReason.OTHER if self.can_start else PendingReason.NEVER
+        return Status(str(self.number), self.phase, "" if self.can_start else "never", pending_reason)
 
 
 class World:
     def __init__(self, recording, max_gpus):
         self.reached = Counter()
-        self.now, self.terms = 0.0, Terms(max_gpus=max_gpus, max_reruns=2, use_solver=False)
-        self.recorded = RecordedPool(recording, self.terms, {})
+        self.now, self.config = 0.0, PlannerConfig(max_gpus=max_gpus, max_reruns=2, use_solver=False)
+        self.recorded = RecordedPool(recording, self.config, {})
         self.truths, self.submits, self.queries = {}, [], []
         self.open_jobs, self.ever_started, self.really_succeeded, self.arrived = set(), set(), set(), 0
         self.is_stopping, self.early_losses, self.unknown_since = False, 0, None
@@ -63,44 +63,44 @@ class World:
         for action in self.recorded.handle(self.now, list(news)):
             truth = self.truths.get(getattr(action, "allocation", None))
             match action:
-                case actions.Submit():
+                case actions.SubmitAction():
                     assert not self.is_stopping
                     self.submits.append(action)
-                case actions.Query():
+                case actions.QueryAction():
                     self.queries.append(action)
-                case actions.Release() if truth:
+                case actions.ReleaseAction() if truth:
                     assert not (action.is_faulty and truth.has_agent), "an agent that speaks was given up"
                     truth.released = True
-                case actions.Fence() if truth:
+                case actions.FenceAction() if truth:
                     assert not truth.has_agent, "an agent that speaks was fenced"
                     truth.fenced_at = truth.fenced_at or self.now
-                case actions.Cancel() if truth:
+                case actions.CancelAction() if truth:
                     self.end(truth, processes_survive=truth.phase is Phase.ENDED)
-                case actions.Gone(_, fault) if truth:
+                case actions.GoneAction(_, fault) if truth:
                     assert truth.phase is Phase.ENDED, "promise 4"
                     self.reached["given up as unknown"] += "no longer knows" in (fault or "")
-                case actions.Start(job, layout=layout):
+                case actions.StartAction(job, layout=layout):
                     assert not self.is_stopping
                     assert not any(job in t.copies or job in t.told for t in self.truths.values()), "promise 2"
                     if truth.phase is not Phase.ENDED:
                         truth.told[job] = Fraction(layout.fraction or layout.parts[0].gpus)
-                case actions.Finish(job, result):
+                case actions.FinishAction(job, result):
                     assert (result.outcome is Outcome.SUCCEEDED) <= (job in self.really_succeeded), "promise 1"
                     assert job in self.ever_started, "promise 3"
                     self.close(job)
-                case actions.Requeue():
+                case actions.RequeueAction():
                     self.reached["run again"] += 1
-                case actions.Reject(job, reason):
+                case actions.RejectAction(job, reason):
                     self.check_rejection(reason.rpartition(": ")[2])
                     self.close(job)
-                case actions.Withdraw(job):
+                case actions.WithdrawAction(job):
                     assert self.is_stopping
                     self.close(job)
-                case actions.Notice(text):
+                case actions.NoticeAction(text):
                     self.reached["made smaller, since it would never start"] += "(never). Asking for" in text
 
     def check_rejection(self, words):
-        if words == Trouble.UNKNOWN:
+        if words == SubmitFailure.UNKNOWN:
             assert self.now >= self.unknown_since + 60, "rejected for what may have passed"
         elif words in (*FINAL, "never"):
             self.reached["rejected for a refusal"] += 1
@@ -121,10 +121,10 @@ class World:
         return candidates[number % len(candidates)] if candidates else None
 
     def jobs_arrive(self, gpus, runtime):
-        specs = [job_spec(f"{self.arrived + n}.1", self.terms, count, runtime) for n, count in enumerate(gpus)]
+        specs = [job_spec(f"{self.arrived + n}.1", self.config, count, runtime) for n, count in enumerate(gpus)]
         self.arrived += len(specs)
         self.open_jobs |= {spec.key for spec in specs}
-        self.tell(*map(events.JobArrived, specs))
+        self.tell(*map(events.JobArrivedEvent, specs))
         self.time_passes(0.2)
 
     def a_submission_returns(self, fate):
@@ -133,32 +133,36 @@ class World:
         if fate in ("accepted", "can never start", "unanswered", "accepted with an error"):
             self.truths[number] = Truth(number, submit.spec, can_start=fate != "can never start")
         if fate in ("accepted", "can never start"):
-            self.tell(events.Submitted(number, str(number)))
+            self.tell(events.SubmittedEvent(number, str(number)))
             return
-        trouble = {"unanswered": Trouble.UNSURE, "lost": Trouble.UNSURE, "accepted with an error": Trouble.UNKNOWN}
-        trouble = trouble.get(fate, fate)
-        if trouble is Trouble.UNKNOWN:
+        failure = {
+            "unanswered": SubmitFailure.UNSURE,
+            "lost": SubmitFailure.UNSURE,
+            "accepted with an error": SubmitFailure.UNKNOWN,
+        }
+        failure = failure.get(fate, fate)
+        if failure is SubmitFailure.UNKNOWN:
             self.reached["refused in unknown words"] += 1
             self.unknown_since = self.now if self.unknown_since is None else self.unknown_since
-        self.tell(events.Refused(number, Refusal(trouble, trouble.value)))
+        self.tell(events.RefusedEvent(number, Refusal(failure, failure.value)))
 
     def an_allocation_starts(self, number):
         if truth := self.pick(number, lambda truth: truth.phase is Phase.PENDING and truth.can_start):
             truth.phase, truth.has_agent = Phase.RUNNING, True
             grant = Grant(str(truth.number), (GrantedNode("a", truth.spec.size, "a100"),), truth.spec.walltime)
-            self.tell(events.Reported(truth.number, messages.Hello(grant)))
+            self.tell(events.ReportedEvent(truth.number, messages.Hello(grant)))
 
     def an_agent_starts_its_jobs(self, number):
         if truth := self.pick(number, lambda truth: truth.has_agent and truth.told):
             truth.copies, told, truth.told, truth.has_run_a_job = truth.copies | truth.told, truth.told, {}, True
             self.ever_started |= set(told)
-            self.tell(*(events.Reported(truth.number, messages.Started(job)) for job in told))
+            self.tell(*(events.ReportedEvent(truth.number, messages.Started(job)) for job in told))
 
     def a_job_ends(self, number, outcome):
         if truth := self.pick(number, lambda truth: truth.has_agent and truth.copies):
             job, _ = truth.copies.popitem()
             self.really_succeeded |= {job} if outcome is Outcome.SUCCEEDED else set()
-            self.tell(events.Reported(truth.number, messages.Ended(job, Result(outcome, 100.0))))
+            self.tell(events.ReportedEvent(truth.number, messages.Ended(job, Result(outcome, 100.0))))
 
     def a_fault_strikes(self, number, fault):
         if truth := self.pick(number, lambda truth: truth.phase is not Phase.ENDED):
@@ -170,13 +174,13 @@ class World:
     def the_scheduler_answers(self, how):
         asked = [self.truths[number] for number in self.queries.pop().allocations if number in self.truths]
         if how == "not at all":
-            self.tell(events.Unanswered("down"))
+            self.tell(events.UnansweredEvent("down"))
         elif how == "with nothing":
             self.reached["left out while it runs a job"] += any(truth.has_agent and truth.copies for truth in asked)
             self.early_losses += sum(not truth.has_agent for truth in asked)  # if it goes on for a minute
-            self.tell(events.Answered({}))
+            self.tell(events.AnsweredEvent({}))
         else:
-            self.tell(events.Answered({truth.number: truth.status for truth in asked if not truth.is_forgotten}))
+            self.tell(events.AnsweredEvent({truth.number: truth.status for truth in asked if not truth.is_forgotten}))
 
     def time_passes(self, seconds):
         self.now += seconds
@@ -186,17 +190,17 @@ class World:
                 truth.copies = {}
             if truth.has_agent and truth.released:
                 self.end(truth, processes_survive=False)
-        self.tell(events.Heard(speaking))
+        self.tell(events.HeardEvent(speaking))
 
     def snakemake_stops(self):
         self.is_stopping = True
-        self.tell(events.Stopping())
+        self.tell(events.StoppingEvent())
 
     def nothing_is_overbooked(self):
         for truth in self.truths.values():
             assert sum((truth.copies | truth.told).values()) <= truth.spec.gpus
         alive = sum(truth.spec.gpus for truth in self.truths.values() if truth.phase is not Phase.ENDED)
-        assert alive <= (self.terms.max_gpus or alive)
+        assert alive <= (self.config.max_gpus or alive)
 
     def something_happens(self, draw):
         number, sizes = draw.randrange(20), draw.choices([0, 1, 2, 3, 4, Fraction(1, 2)], k=draw.randint(1, 4))
@@ -228,7 +232,7 @@ class World:
 
 
 def test_the_promises_hold_and_a_replay_gives_the_same_actions(monkeypatch, tmp_path):
-    monkeypatch.setattr("snakemake_gpu_executor.policy.future.RUNS", 1)  # they do not depend on how good the plan is
+    monkeypatch.setattr("snakemake_gpu_executor.planner.future.RUNS", 1)  # they do not depend on how good the plan is
     reached = Counter()
     for seed in range(60):
         print(f"Seed {seed}")

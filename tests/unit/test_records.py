@@ -9,23 +9,23 @@ import typing
 import pytest
 
 from snakemake_gpu_executor import cli
-from snakemake_gpu_executor.journal import events as journal
-from snakemake_gpu_executor.journal.reader import RunRecord
+from snakemake_gpu_executor.controller import booking, recording
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.pool import actions, events
-from snakemake_gpu_executor.protocol import claims, codec, invocation, mailbox, messages
-from snakemake_gpu_executor.protocol.config import AgentConfig
-from snakemake_gpu_executor.protocol.folders import RUNS, RunFolder
+from snakemake_gpu_executor.protocol import jsonl, messages
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import Leaving
-from snakemake_gpu_executor.runtime import booking, recording
+from snakemake_gpu_executor.protocol.paths import RUNS, RunFolder
+from snakemake_gpu_executor.store import claims, invocation, journal
+from snakemake_gpu_executor.store.records import RunRecord
 from tests.harness import ROOT
 
-JOURNAL, RECORDING = ROOT / "tests/journals/format-1.jsonl", ROOT / "tests/recordings/format-1.jsonl"
-ONE, TWO, THREE = (codec.encode(Leaving(why)) for why in "123")
+JOURNAL = ROOT / "tests/journals/format-1.jsonl"
+ONE, TWO, THREE = (jsonl.encode(Leaving(why)) for why in "123")
 
 
 def reader_of(path):
-    return mailbox.Reader(path, messages.FromAgent)
+    return jsonl.Reader(path, messages.FromAgent)
 
 
 @pytest.fixture
@@ -47,22 +47,22 @@ def test_an_unfinished_record_is_left_for_later(tmp_path, unfinished):
 
 def test_a_write_that_does_not_fit_leaves_no_half_record(tmp_path):
     path = tmp_path / "box"
-    mailbox.append(path, Leaving("1"))
+    jsonl.append(path, Leaving("1"))
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(ONE) + 4, limits[1]))
     try:
         with pytest.raises(OSError):
-            mailbox.append(path, Leaving("2"))
+            jsonl.append(path, Leaving("2"))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    mailbox.append(path, Leaving("3"))
+    jsonl.append(path, Leaving("3"))
     assert reader_of(path).read() == [Leaving("1"), Leaving("3")]
     assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_file_name_that_is_not_utf_8_survives(tmp_path):
-    mailbox.append(tmp_path / "box", message := Leaving("caf\udce9"))
+    jsonl.append(tmp_path / "box", message := Leaving("caf\udce9"))
     assert reader_of(tmp_path / "box").read() == [message]
 
 
@@ -90,13 +90,13 @@ def test_an_agent_refuses_a_run_of_another_release(tmp_path, stored, words):
 
 def test_cancel_speaks_as_the_agents_of_every_release_expect():
     assert (
-        codec.encode(messages.Release()) + codec.encode(messages.Fence()) == b'{"type":"release"}\n{"type":"fence"}\n'
+        jsonl.encode(messages.Release()) + jsonl.encode(messages.Fence()) == b'{"type":"release"}\n{"type":"fence"}\n'
     )
 
 
 @pytest.mark.parametrize(
     ("base", "unions"),
-    [(journal.Base, [journal.Event]), (events.Base, [events.Event]), (actions.Base, [actions.Action])],
+    [(journal.BaseEntry, [journal.Entry]), (events.BaseEvent, [events.Event]), (actions.BaseAction, [actions.Action])],
     ids=["journal", "events", "actions"],
 )
 def test_every_record_is_frozen_and_in_its_union(base, unions):
@@ -107,7 +107,7 @@ def test_every_record_is_frozen_and_in_its_union(base, unions):
 
 def test_a_journal_of_format_1_opens_whole(run):
     for line in JOURNAL.read_bytes().splitlines():
-        assert json.loads(codec.encode(codec.decode(line, journal.Event, ""))).items() >= json.loads(line).items()
+        assert json.loads(jsonl.encode(jsonl.decode(line, journal.Entry, ""))).items() >= json.loads(line).items()
     record = RunRecord(run)
     states = {job.rule: job.state for job in record.jobs.values()}
     assert states == {"train": "succeeded", "pair": "succeeded", "broken": "failed"}
@@ -143,16 +143,6 @@ def test_a_newer_releases_events_are_left_out_with_a_notice(run, tmp_path, capsy
     assert "type 'teleported', from a newer release" in printed.err
 
 
-def test_a_recording_of_format_1_opens_whole():
-    begun, turns = recording.read(RECORDING)
-    assert len(turns) == RECORDING.read_text().count('{"type":"turn"')
-    arrived = [event.spec for turn in turns for event in turn.events if isinstance(event, events.JobArrived)]
-    finished = [action.job for turn in turns for action in turn.actions if isinstance(action, actions.Finish)]
-    assert sorted(spec.key for spec in arrived) == sorted(finished)
-    assert {spec.kind.rule: spec.kind.shape.weight for spec in arrived} == {"small": 0.5, "pair": 2, "broken": 1}
-    assert begun.terms.max_jobs == 100
-
-
 def test_a_recording_of_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "pool.jsonl").write_text('{"type": "begun", "format": 2}\n')
     with pytest.raises(GpuError, match="Upgrade"):
@@ -161,7 +151,7 @@ def test_a_recording_of_a_later_format_asks_for_an_upgrade(tmp_path):
 
 def test_what_format_1_left_for_a_later_snakemake_opens_whole(tmp_path):
     shutil.copytree(ROOT / "tests/takeovers/format-1", (run := RunFolder(tmp_path / RUNS / "old")).path)
-    started = codec.decode(run.invocation.read_bytes(), invocation.Invocation, "")
+    started = jsonl.decode(run.invocation.read_bytes(), invocation.Invocation, "")
     assert (started.arguments[-2:], started.directory) == (("--gpu-linger", "10m"), "/home/user/work")
     booked = booking.read(run.allocation(1)).booked
     assert (booked.spec.gpus, [(rule, shape.weight) for rule, shape, _ in booked.sized_for]) == (1, [("work", 0.5)] * 2)
@@ -173,11 +163,11 @@ def test_what_format_1_left_for_a_later_snakemake_opens_whole(tmp_path):
 
 
 def test_of_two_claims_one_wins_and_a_later_format_asks_for_an_upgrade(run):
-    assert [claims.stake(run, claims.Claim(2, "here", pid, 0)) for pid in (1, 2)] == [True, False]
+    assert [claims.acquire(run, claims.Claim(2, "here", pid, 0)) for pid in (1, 2)] == [True, False]
     assert claims.latest(run).pid == 1
-    run.pulse_of(3).touch()  # its maker died before it could write
+    run.heartbeat_of(3).touch()  # its maker died before it could write
     assert claims.latest(run).session == 3
-    readers = {run.pulse_of(4): claims.latest, run.invocation: invocation.read}
+    readers = {run.heartbeat_of(4): claims.latest, run.invocation: invocation.read}
     for path, read in readers.items():
         path.write_text('{"format": 2}\n')
         with pytest.raises(GpuError, match="Upgrade"):

@@ -3,12 +3,12 @@ import re
 
 import pytest
 
-from snakemake_gpu_executor.journal import events, yardstick
-from snakemake_gpu_executor.journal.reader import RunRecord
 from snakemake_gpu_executor.model.job import Outcome
-from snakemake_gpu_executor.protocol import mailbox
-from snakemake_gpu_executor.protocol.folders import RunFolder
+from snakemake_gpu_executor.protocol import jsonl
+from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.report import page, rules
+from snakemake_gpu_executor.store import baseline, journal
+from snakemake_gpu_executor.store.records import RunRecord
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 H100 = {"gpu_total_mb": 81559, "mem_mb": 900}
@@ -17,19 +17,19 @@ H100 = {"gpu_total_mb": 81559, "mem_mb": 900}
 def journal_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60, **asked):
     """Jobs of ten seconds, one after the other on each of four GPUs."""
     records = [
-        events.Run("slurm", False, "login", 1, 0, False, time=0),
-        events.Requested(1, "a", "d", 4, None, time=0),
-        events.Granted(1, "9", {"n1": 4}, None, time=5),
+        journal.RunEntry("slurm", False, "login", 1, 0, False, time=0),
+        journal.RequestedEntry(1, "a", "d", 4, None, time=0),
+        journal.GrantedEntry(1, "9", {"n1": 4}, None, time=5),
     ]
     for number in range(jobs):
         at, key, held = 5 + 10 * (number // 4), str(number), (("n1", str(number % 4)),)
         records += [
-            events.Job(key, key, rule, {"w": rule}, 1, gpus, 1, 1, 1000, runtime, **asked, time=0),
-            events.Placed(key, 1, ["n1"], "log", time=at),
-            events.Running(key, held, "", time=at),
-            events.Done(key, "succeeded", Outcome.SUCCEEDED, "", 10, held, usage or {}, time=at + 10),
+            journal.JobEntry(key, key, rule, {"w": rule}, 1, gpus, 1, 1, 1000, runtime, **asked, time=0),
+            journal.PlacedEntry(key, 1, ["n1"], "log", time=at),
+            journal.RunningEntry(key, held, "", time=at),
+            journal.DoneEntry(key, "succeeded", Outcome.SUCCEEDED, "", 10, held, usage or {}, time=at + 10),
         ]
-    mailbox.append(folder / "journal.jsonl", *records)
+    jsonl.append(folder / "journal.jsonl", *records)
     return RunRecord(RunFolder(folder))
 
 
@@ -102,5 +102,5 @@ def test_the_page_finds_nothing_to_change_only_in_a_run_that_was_not_idle(tmp_pa
 def test_the_comparison_with_one_allocation_for_each_job_also_says_when_we_lost(tmp_path):
     record = journal_of(tmp_path, 5)
     # Five jobs of 10 s and 2 s of start-up, in two rounds on four GPUs after a wait of 5 s.
-    assert yardstick.estimate(record, 25) == (29, 60 / 3600)
-    assert yardstick.in_words(record, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")
+    assert baseline.estimate(record, 25) == (29, 60 / 3600)
+    assert baseline.in_words(record, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")

@@ -2,10 +2,10 @@ from fractions import Fraction
 
 import pytest
 
+from snakemake_gpu_executor.fit.candidates import fit
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
-from snakemake_gpu_executor.model.terms import Terms
-from snakemake_gpu_executor.policy.fitting import fit
 from snakemake_gpu_executor.resources.other_names import probably_meant
 from snakemake_gpu_executor.resources.parse import parse_request
 from snakemake_gpu_executor.schedulers import registry
@@ -133,7 +133,7 @@ def test_what_the_scheduler_decides_per_allocation():
 )
 def test_what_is_per_job_by_nature_keeps_the_job_unpacked(resources, gres):
     request = parse(**resources)
-    nodeset, _ = fit(request, [PARTITION], Terms())
+    ((nodeset, _),) = fit(request, [PARTITION], PlannerConfig())
     assert (nodeset.solo, nodeset.options.gres) == (True, gres)
     assert (gres or [name for name in resources if name != "backend"])[0] in nodeset.why_solo
 

@@ -6,22 +6,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snakemake_gpu_executor.model.cards import CONTEXT_MB, Cards, by_name
+from snakemake_gpu_executor.controller.config import device_memory
+from snakemake_gpu_executor.controller.site import Site
+from snakemake_gpu_executor.controller.sizer import Sizer
+from snakemake_gpu_executor.fit.candidates import fit
+from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import Crowding, Fingerprint, JobSpec, Outcome, Result, kind_of
+from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, Cards, by_name
+from snakemake_gpu_executor.model.job import FailureCause, Fingerprint, JobSpec, Outcome, Result, job_class_of
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Phase, Status
-from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
-from snakemake_gpu_executor.model.terms import Terms
-from snakemake_gpu_executor.policy.appetite import Appetite
-from snakemake_gpu_executor.policy.fitting import fit
+from snakemake_gpu_executor.model.usage import ObservedUsage
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import messages
-from snakemake_gpu_executor.runtime.earlier_runs import EarlierRuns
-from snakemake_gpu_executor.runtime.site import Site
-from snakemake_gpu_executor.runtime.sizer import Sizer
-from snakemake_gpu_executor.runtime.terms import device_memory
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
+from snakemake_gpu_executor.store.history import History
 from tests.unit.scripted import Scripted
 from tests.unit.test_resources import parse
 
@@ -29,7 +29,7 @@ GIB = 1024
 
 
 def nodes(names, *models, cpus=16):
-    return NodeKind(frozenset(names), cpus, 256000, tuple((model, 2) for model in models))
+    return NodeType(frozenset(names), cpus, 256000, tuple((model, 2) for model in models))
 
 
 SMALL_AND_BIG = [Partition("small", (nodes("a", "v100"),), default=True), Partition("big", (nodes("b", "h200"),))]
@@ -38,21 +38,21 @@ SMALL_AND_BIG = [Partition("small", (nodes("a", "v100"),), default=True), Partit
 class Sized(Scripted):
     """The real sizer before the pool."""
 
-    def __init__(self, partitions, earlier=None, **terms):
-        super().__init__(**terms)
+    def __init__(self, partitions, earlier=None, **config):
+        super().__init__(**config)
         self.site, self.said, self.specs = Site(SchedulerSettings(backend="local")), [], {}
-        self.site.terms, self.site.partitions = self.terms, lambda options: partitions
-        self.earlier = earlier or EarlierRuns()
+        self.site.config, self.site.partitions = self.config, lambda options: partitions
+        self.earlier = earlier or History()
         self.sizer = Sizer(self.site, self.earlier, lambda text, _: self.said.append(text))
 
     def spec(self, rule="rule", **resources):
         request, key = parse(**{"runtime": 60, "mem_mb": 2000} | resources), f"{len(self.specs)}.1"
-        kind = kind_of(rule, self.site.fit(request), request.runtime)
-        self.specs[key] = JobSpec(key, kind, request, fingerprint=Fingerprint(rule, key))
+        job_class = job_class_of(rule, self.site.fit(request), request.runtime)
+        self.specs[key] = JobSpec(key, job_class, request, fingerprint=Fingerprint(rule, key))
         return self.specs[key]
 
     def ask(self, count=1, **resources):
-        self.tell(*[events.JobArrived(self.spec(**resources)) for _ in range(count)])
+        self.tell(*[events.JobArrivedEvent(self.spec(**resources)) for _ in range(count)])
         return self.wait(5)
 
     def tell(self, *news):
@@ -63,11 +63,11 @@ class Sized(Scripted):
         self.statuses[number] = Status(str(number), Phase.RUNNING)
         self.speaking.add(number)
         granted = GrantedNode(node, self.accepted[number].size, gpu_mb=gpu_mb, **more)
-        self.tell(events.Reported(number, messages.Hello(Grant(str(number), (granted,)))))
+        self.tell(events.ReportedEvent(number, messages.Hello(Grant(str(number), (granted,)))))
         return self.wait(5)
 
     def finish(self, start, result):
-        self.tell(events.Reported(start.allocation, messages.Ended(start.job, result)))
+        self.tell(events.ReportedEvent(start.allocation, messages.Ended(start.job, result)))
         return self.wait(5)
 
     def waits_for(self):
@@ -138,8 +138,8 @@ def test_sizes_never_overfill_a_device_and_like_ones_fill_it(card_gib, thousandt
     usable, partition = card_gib * GIB, Partition("p", (nodes("a", "", cpus=64),))
     ledger, held = Ledger([GrantedNode("a", Size(2, 64, 256000))]), {}
     for size in (max(usable * part // 1000, 1) for part in thousandths):
-        request = replace(parse(gpus=f"{size}MiB", mem_mb=100), most_sharers=64)
-        nodeset, shape = fit(request, [partition], Terms(), cards=Cards(usable))
+        request = replace(parse(gpus=f"{size}MiB", mem_mb=100), max_sharers=64)
+        ((nodeset, shape),) = fit(request, [partition], PlannerConfig(), cards=Cards(usable))
         assert shape.seats == max(min(usable // (size + CONTEXT_MB), 64), 1)
         if share := ledger.find(shape, nodeset.options):
             ledger.take(share, shape)
@@ -148,8 +148,8 @@ def test_sizes_never_overfill_a_device_and_like_ones_fill_it(card_gib, thousandt
 
 
 def test_on_nodes_with_two_models_the_large_one_is_named():
-    nodeset, shape = fit(
-        replace(parse(gpus="30GB"), most_sharers=9), [Partition("p", (nodes("ab", "t4", "h100"),))], Terms()
+    ((nodeset, shape),) = fit(
+        replace(parse(gpus="30GB"), max_sharers=9), [Partition("p", (nodes("ab", "t4", "h100"),))], PlannerConfig()
     )
     assert (nodeset.options.gpu_model, nodeset.options.exclude, shape.seats) == ("h100", frozenset(), 2)
 
@@ -161,25 +161,28 @@ def test_a_list_of_partitions_loses_those_with_small_cards():
 
 def test_a_free_gpu_in_a_partition_of_small_cards_does_not_get_a_large_job():
     site = Sized(SMALL_AND_BIG).ask(gpus=1).grant("a", 16 * GIB).ask(gpus="60GB")
-    site.finish(site.done(actions.Start)[0], Result(Outcome.SUCCEEDED, 9))
-    assert [start.job for start in site.done(actions.Start)] == ["0.1"]
+    site.finish(site.done(actions.StartAction)[0], Result(Outcome.SUCCEEDED, 9))
+    assert [start.job for start in site.done(actions.StartAction)] == ["0.1"]
     assert [options.partition for options in site.waits_for()] == ["big"]
 
 
 def test_a_job_that_was_not_foreseen_moves_on_from_a_card_that_is_too_small():
     site = Sized([Partition("p", (nodes("a", "a100"), nodes("b", "a100", cpus=32)))]).ask(gpus="60GB")
     site.grant("a", 40 * GIB)
-    assert (site.done(actions.Start), [options.exclude for options in site.waits_for()]) == ([], [{"a"}])
+    assert (site.done(actions.StartAction), [options.exclude for options in site.waits_for()]) == ([], [{"a"}])
 
 
 @pytest.mark.parametrize("named", ["p", "p,q"])
 def test_where_nodes_are_hidden_parts_are_of_the_smallest_card_and_the_largest_bounds_a_size(named):
-    hidden, earlier = [Partition(name, (nodes("?", ""),)) for name in "pq"], EarlierRuns()
+    hidden, earlier = [Partition(name, (nodes("?", ""),)) for name in "pq"], History()
     for gib in (80, 16):
         Sized(hidden, earlier).ask(gpus=1, slurm_partition=named).grant(f"node{gib}", gib * GIB)
     site = Sized(hidden, earlier)
-    request = replace(parse(gpus="6GB", slurm_partition=named), most_sharers=9)
-    assert (site.site.fit(request)[1].seats, site.spec(gpus="40GB", slurm_partition=named).kind.shape.fraction) == (
+    request = replace(parse(gpus="6GB", slurm_partition=named), max_sharers=9)
+    assert (
+        site.site.fit(request)[1].seats,
+        site.spec(gpus="40GB", slurm_partition=named).job_class.shape.fraction,
+    ) == (
         2,
         None,
     )
@@ -189,12 +192,12 @@ def test_where_nodes_are_hidden_parts_are_of_the_smallest_card_and_the_largest_b
 
 def test_a_card_that_is_larger_than_its_name_promised_is_used_by_the_jobs_that_waited_for_it():
     site = Sized([Partition("p", (nodes("a", "h100"),))], max_gpus=1).ask(8, gpus="9000MiB").grant("a", 80 * GIB)
-    assert [start.allocation for start in site.done(actions.Start)] == [1] * 7
+    assert [start.allocation for start in site.done(actions.StartAction)] == [1] * 7
 
 
 def test_a_machine_whose_cards_differ_says_how_to_use_the_large_ones():
     site = Sized([Partition("p", (nodes("a", ""),))]).ask(gpus="40GB").grant("a", 24 * GIB, gpus_differ=True)
-    assert len(site.done(actions.Reject)) == 1 and "--gpu-devices" in site.said[0]
+    assert len(site.done(actions.RejectAction)) == 1 and "--gpu-devices" in site.said[0]
 
 
 @pytest.mark.parametrize("is_foreseen", [True, False])
@@ -204,12 +207,12 @@ def test_a_lone_job_books_no_seats_for_the_sharers_that_end_before_it(is_foresee
     if is_foreseen:
         for number, spec in enumerate([*trainings, last]):
             site.sizer.foresee(number, spec.request, None)
-        dag = [events.Foreseen(number, spec.kind) for number, spec in enumerate(trainings)]
-        site.tell(events.DagChanged((*dag, events.Foreseen(8, last.kind, tuple(range(8)))), {}))
+        dag = [events.DagNodeSpec(number, spec.job_class) for number, spec in enumerate(trainings)]
+        site.tell(events.DagChangedEvent((*dag, events.DagNodeSpec(8, last.job_class, tuple(range(8)))), {}))
     seats = []
     for specs in (trainings, [last]):
-        site.sizer.adapt([events.JobArrived(spec) for spec in specs], {})
-        seats.append(site.sizer.start(specs[0], True)[0].kind.shape.seats)
+        site.sizer.adapt([events.JobArrivedEvent(spec) for spec in specs], {})
+        seats.append(site.sizer.start(specs[0], True)[0].job_class.shape.seats)
         for spec in specs:
             site.sizer.forget(spec.key)
     assert seats == [8, 1]
@@ -218,8 +221,8 @@ def test_a_lone_job_books_no_seats_for_the_sharers_that_end_before_it(is_foresee
 def test_adopted_sharers_keep_their_cpus_and_memory():
     partition, job = Partition("p", (nodes("a", "h100"),)), {"gpus": "2GB", "mem_mb": 16000, "threads": 4}
     first = Sized([partition], max_gpus=1).ask(7, **job).grant("a", 80 * GIB)
-    starts, (allocation,) = first.done(actions.Start), first.pool.state.allocations.values()
-    seat = first.sizer.start(first.specs["0.1"], True)[0].kind.shape.seat
+    starts, (allocation,) = first.done(actions.StartAction), first.pool.state.allocations.values()
+    seat = first.sizer.start(first.specs["0.1"], True)[0].job_class.shape.seat
     assert len(starts) == 4
 
     second = Sized([partition], max_gpus=1)
@@ -227,27 +230,27 @@ def test_adopted_sharers_keep_their_cpus_and_memory():
     grant = Grant("1", (GrantedNode("a", allocation.spec.size, gpu_mb=80 * GIB),))
     booked = events.Booked(allocation.nodeset, allocation.spec, (), 1)
     second.speaking.add(1)
-    second.tell(events.TookOver((events.Inherited(1, booked, 5, grant, adopted, 4),), 1))
-    assert second.ask(3, **job).done(actions.Start) == []
-    assert len(second.finish(starts[0], Result(Outcome.SUCCEEDED, 9)).done(actions.Start)) == 1
+    second.tell(events.TookOverEvent((events.Inherited(1, booked, 5, grant, adopted, 4),), 1))
+    assert second.ask(3, **job).done(actions.StartAction) == []
+    assert len(second.finish(starts[0], Result(Outcome.SUCCEEDED, 9)).done(actions.StartAction)) == 1
 
 
 @pytest.mark.parametrize(("reruns", "parts"), [(0, [None]), (1, [1 / 8, None]), (2, [1 / 8, 1 / 4, None])])
 def test_auto_leaves_a_job_a_last_try_on_a_whole_gpu(reruns, parts):
-    earlier = EarlierRuns()
+    earlier = History()
     earlier.cards["/a/"] = 80 * GIB
-    earlier.appetites["rule"] = Appetite(gpu_mb=9000, gpu_percent=5, mem_mb=2000, cpus=1)
+    earlier.usage_by_rule["rule"] = ObservedUsage(gpu_mb=9000, gpu_percent=5, mem_mb=2000, cpus=1)
     site = Sized([Partition("p", (nodes("a", "h100"),))], earlier, max_gpus=1, max_reruns=reruns)
     site.ask(8, gpus="auto").grant("a", 80 * GIB)
     tries, ended = [], 0
-    while ended < len(starts := site.done(actions.Start)):
+    while ended < len(starts := site.done(actions.StartAction)):
         start, ended = starts[ended], ended + 1
         site.sizer.start(site.specs[start.job], bool(start.layout.fraction))
         tries += [start.layout.fraction] * (start.job == "0.1")
         lacks = start.job == "0.1" and start.layout.fraction
         site.finish(
             start,
-            Result(Outcome.INTERRUPTED, 9, crowding=Crowding.GPU_MEMORY) if lacks else Result(Outcome.SUCCEEDED, 9),
+            Result(Outcome.INTERRUPTED, 9, crowding=FailureCause.GPU_MEMORY) if lacks else Result(Outcome.SUCCEEDED, 9),
         )
     assert (tries, bool(site.said)) == (parts, not reruns)
-    assert [end.result.outcome for end in site.done(actions.Finish)] == [Outcome.SUCCEEDED] * 8
+    assert [end.result.outcome for end in site.done(actions.FinishAction)] == [Outcome.SUCCEEDED] * 8

@@ -5,12 +5,12 @@ import math
 
 import pytest
 
+from snakemake_gpu_executor.fit.candidates import fit
+from snakemake_gpu_executor.model.cluster import Gres, Size
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
-from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Trouble
-from snakemake_gpu_executor.model.site import Gres, Size
-from snakemake_gpu_executor.model.terms import Terms
-from snakemake_gpu_executor.policy.fitting import fit
+from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, SubmitFailure
 from snakemake_gpu_executor.schedulers.scheduler import JobRef
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.schedulers.slurm import nodes, states, text
@@ -50,7 +50,7 @@ def site(partitions=None, listed=None, qos="", associations=(), config=CONFIG, *
 
 def fitted(described, options=None, **request):
     options = options or SubmitOptions()
-    return fit(Request(**{"gpus": 1, "options": options} | request), described.partitions(options), Terms())
+    return fit(Request(**{"gpus": 1, "options": options} | request), described.partitions(options), PlannerConfig())[0]
 
 
 @pytest.mark.parametrize(
@@ -157,30 +157,40 @@ def test_sleeping_nodes_are_not_down_and_a_partition_that_is_must_be_named():
 
 
 @pytest.mark.parametrize(
-    ("reasons", "obstacle", "excess"),
+    ("reasons", "pending_reason", "excess"),
     [
-        ("QOSGrpCpuLimit MaxNodePerAccount", Obstacle.LIMIT, Excess.SIZE),
-        ("QOSMaxGRESPerUser AssocGrpGRES MaxGRESPerAccount", Obstacle.LIMIT, Excess.GPUS),
-        ("QOSMaxMemoryPerUser AssocGrpMemLimit QOSMaxBillingPerUser AssocGrpBilling", Obstacle.LIMIT, Excess.MEMORY),
+        ("QOSGrpCpuLimit MaxNodePerAccount", PendingReason.LIMIT, Excess.SIZE),
+        ("QOSMaxGRESPerUser AssocGrpGRES MaxGRESPerAccount", PendingReason.LIMIT, Excess.GPUS),
+        (
+            "QOSMaxMemoryPerUser AssocGrpMemLimit QOSMaxBillingPerUser AssocGrpBilling",
+            PendingReason.LIMIT,
+            Excess.MEMORY,
+        ),
         (
             "AssocGrpCPUMinutesLimit QOSGrpCPURunMinutesLimit AssocGrpBillingMinutes MaxGRESRunMinsPerUser "
             "QOSGrpWallLimit",
-            Obstacle.LIMIT,
+            PendingReason.LIMIT,
             Excess.BUDGET,
         ),
-        ("QOSMaxJobsPerUserLimit AssocMaxJobsLimit MaxJobsPerAccount QOSJobLimit", Obstacle.JOB_LIMIT, Excess.UNCLEAR),
-        ("QOSMaxCpuMinutesPerJobLimit AssocMaxGRESMinutesPerJob", Obstacle.NEVER, Excess.BUDGET),
-        ("AssocMaxWallDurationPerJobLimit PartitionTimeLimit", Obstacle.NEVER, Excess.TIME),
-        ("AssocMaxCpuPerNode PartitionNodeLimit", Obstacle.NEVER, Excess.SIZE),
-        ("MaxMemPerLimit QOSMaxMemoryPerNode QOSMaxBillingPerJob", Obstacle.NEVER, Excess.MEMORY),
-        ("QOSMinGRES QOSMinCpuNotSatisfied InvalidAccount QOSNotAllowed", Obstacle.NEVER, Excess.NOTHING),
-        ("Resources Priority MaxPoweredUpNodes", Obstacle.BUSY, Excess.UNCLEAR),
-        ("None BeginTime JobHoldMaxRequeue Licenses", Obstacle.OTHER, Excess.UNCLEAR),
+        (
+            "QOSMaxJobsPerUserLimit AssocMaxJobsLimit MaxJobsPerAccount QOSJobLimit",
+            PendingReason.JOB_LIMIT,
+            Excess.UNCLEAR,
+        ),
+        ("QOSMaxCpuMinutesPerJobLimit AssocMaxGRESMinutesPerJob", PendingReason.NEVER, Excess.BUDGET),
+        ("AssocMaxWallDurationPerJobLimit PartitionTimeLimit", PendingReason.NEVER, Excess.TIME),
+        ("AssocMaxCpuPerNode PartitionNodeLimit", PendingReason.NEVER, Excess.SIZE),
+        ("MaxMemPerLimit QOSMaxMemoryPerNode QOSMaxBillingPerJob", PendingReason.NEVER, Excess.MEMORY),
+        ("QOSMinGRES QOSMinCpuNotSatisfied InvalidAccount QOSNotAllowed", PendingReason.NEVER, Excess.NOTHING),
+        ("Resources Priority MaxPoweredUpNodes", PendingReason.BUSY, Excess.UNCLEAR),
+        ("None BeginTime JobHoldMaxRequeue Licenses", PendingReason.OTHER, Excess.UNCLEAR),
     ],
 )
-def test_pending_reasons(reasons, obstacle, excess):
+def test_pending_reasons(reasons, pending_reason, excess):
     found = {reason: states.status("1", "PENDING", reason) for reason in reasons.split()}
-    assert {reason: (s.obstacle, s.excess) for reason, s in found.items()} == dict.fromkeys(found, (obstacle, excess))
+    assert {reason: (s.pending_reason, s.excess) for reason, s in found.items()} == dict.fromkeys(
+        found, (pending_reason, excess)
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +202,7 @@ def test_pending_reasons(reasons, obstacle, excess):
     ],
 )
 def test_a_filters_words_are_not_read(words):
-    assert (states.refusal(words).trouble, states.refusal(words).excess) == (Trouble.UNKNOWN, Excess.UNCLEAR)
+    assert (states.refusal(words).failure, states.refusal(words).excess) == (SubmitFailure.UNKNOWN, Excess.UNCLEAR)
 
 
 def test_a_revoked_copy_in_a_federation_ends_nothing():

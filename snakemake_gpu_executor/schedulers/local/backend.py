@@ -7,9 +7,9 @@ from dataclasses import replace
 import psutil
 
 from snakemake_gpu_executor.model import hostlist
+from snakemake_gpu_executor.model.cluster import Size
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.scheduling import GrantedNode
-from snakemake_gpu_executor.model.site import Size
-from snakemake_gpu_executor.model.terms import Terms
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.backend import Backend
 from snakemake_gpu_executor.schedulers.local.embedded import Embedded, as_partition
@@ -34,7 +34,7 @@ class Local(Backend):
     def client(self) -> Scheduler:
         return self.open(cores=0)
 
-    def terms(self, given: Terms) -> Terms:
+    def config(self, given: PlannerConfig) -> PlannerConfig:
         return replace(given.in_place(), gpu_jobs_first_cpu_free=True)
 
     def open(self, cores: int) -> Scheduler:

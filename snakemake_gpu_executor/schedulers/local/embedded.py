@@ -8,15 +8,17 @@ from collections.abc import Sequence
 
 import psutil
 
+from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Phase, Status
-from snakemake_gpu_executor.model.site import NodeKind, Partition, Size
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler, Submission
 
 
 class Embedded(Scheduler):
     """Runs the agent as a process here. Its process id serves as the job id."""
+
+    has_queue = False
 
     def __init__(
         self, partition: Partition, words: str = "", tokens: Sequence[str] | None = None, size: Size | None = None
@@ -75,8 +77,8 @@ def _orphan(job: JobRef) -> psutil.Process | None:
 
 
 def as_partition(nodes: Sequence[GrantedNode], default_mem_per_node: int | None = None) -> Partition:
-    kinds = tuple(
-        NodeKind(
+    node_types = tuple(
+        NodeType(
             frozenset(node.name for node in nodes if (node.size, node.gpu_model) == (size, model)),
             size.cpus,
             size.mem_mb,
@@ -85,4 +87,4 @@ def as_partition(nodes: Sequence[GrantedNode], default_mem_per_node: int | None 
         for size, model in Counter((node.size, node.gpu_model) for node in nodes)
     )
     tracks_memory = all(node.size.mem_mb for node in nodes)
-    return Partition(None, kinds, tracks_memory=tracks_memory, default_mem_per_node=default_mem_per_node)
+    return Partition(None, node_types, tracks_memory=tracks_memory, default_mem_per_node=default_mem_per_node)

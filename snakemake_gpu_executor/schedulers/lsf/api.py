@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from snakemake_gpu_executor.model.scheduling import Refusal, Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.schedulers.bindings import ThroughBinding
 from snakemake_gpu_executor.schedulers.lsf import cli, states
 from snakemake_gpu_executor.schedulers.lsf.request import LsfRequest
@@ -23,7 +23,7 @@ class LsfApi(ThroughBinding, cli.LsfCli):
         doubtful += ["a reservation"] * bool(job.reservation)
         if doubtful:
             words = f"pythonlsf cannot express {doubtful[0]} with certainty. Use --gpu-client cli."
-            raise SubmitError(Refusal(Trouble.WRONG_OPTIONS, words))
+            raise SubmitError(Refusal(SubmitFailure.WRONG_OPTIONS, words))
         if self._needs_bsub(job):
             return super().send(submission, job)
         gpus = submission.spec.size.gpus if job.gpu else 0

@@ -13,9 +13,9 @@ from dataclasses import replace
 
 import tenacity
 
+from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status, Trouble
-from snakemake_gpu_executor.model.site import Partition
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Output, Unavailable
 from snakemake_gpu_executor.schedulers.lsf import hosts, request, states
@@ -55,7 +55,7 @@ def bjobs(commands: Commands, columns: str, selection: Sequence[str]) -> list[di
 
 
 def _may_be_about_form(refusal: Refusal) -> bool:
-    is_unexplained = refusal.trouble is Trouble.UNKNOWN or states.BAD_SYNTAX.search(refusal.words)
+    is_unexplained = refusal.failure is SubmitFailure.UNKNOWN or states.BAD_SYNTAX.search(refusal.words)
     return bool(is_unexplained) and "not submitted" in refusal.words
 
 
@@ -210,7 +210,7 @@ class LsfCli(Scheduler):
             return match[1]
         words = " ".join(f"{output.out} {output.err}".split()) or output.words
         is_refusal = output.code or "not submitted" in words
-        raise SubmitError(states.refusal(words) if is_refusal else Refusal(Trouble.UNSURE, words))
+        raise SubmitError(states.refusal(words) if is_refusal else Refusal(SubmitFailure.UNSURE, words))
 
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
         ids = [job.job_id for job in jobs if job.job_id]

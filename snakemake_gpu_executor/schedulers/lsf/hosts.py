@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from snakemake_gpu_executor.model import units
-from snakemake_gpu_executor.model.site import ASSUMED_NODES, UNLIMITED, NodeKind
+from snakemake_gpu_executor.model.cluster import ASSUMED_NODES, UNLIMITED, NodeType
 
 # LSF reserves memory that is free at the time, which is never all of a host's.
 RESERVABLE = 0.9
@@ -20,7 +20,7 @@ class HostShape:
     mem_mb: int | None = None
 
 
-def kinds(lshosts: str, with_gpus: str, bhosts: str, shape: HostShape, model: str | None) -> dict[str, NodeKind]:
+def kinds(lshosts: str, with_gpus: str, bhosts: str, shape: HostShape, model: str | None) -> dict[str, NodeType]:
     """LSF prints model names cut short, so whether a host has `model` is left for bsub to say."""
     known, slot_counts = sizes(lshosts), slots(bhosts)
     names = list(known or slot_counts)
@@ -36,7 +36,7 @@ def kinds(lshosts: str, with_gpus: str, bhosts: str, shape: HostShape, model: st
         cpus, memory = known.get(name, (UNLIMITED, UNLIMITED))
         memory = int(RESERVABLE * memory) if memory < UNLIMITED else memory
         on_host = ((model or "", count),) if count else ()
-        found[name] = NodeKind(frozenset(), shape.cpus or slot_counts.get(name, cpus), shape.mem_mb or memory, on_host)
+        found[name] = NodeType(frozenset(), shape.cpus or slot_counts.get(name, cpus), shape.mem_mb or memory, on_host)
     return {name: kind for name, kind in found.items() if kind.cpus}
 
 

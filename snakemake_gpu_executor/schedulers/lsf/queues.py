@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from snakemake_gpu_executor.model import units
+from snakemake_gpu_executor.model.cluster import UNLIMITED, NodeType, Partition
 from snakemake_gpu_executor.model.limits import Limits
-from snakemake_gpu_executor.model.site import UNLIMITED, NodeKind, Partition
 
 UNDECLARED = 0.7  # of a host's memory, what jobs that declare none divide among them
 _CONSUMERS = ("NAME", "USERS", "QUEUES", "HOSTS", "PROJECTS", "APPS", "LIC_PROJECTS", "CLUSTER")
@@ -52,7 +52,7 @@ class Queue:
             user=(min(quotas["ngpus_physical"]), min(quotas["SLOTS"]), min(quotas["MEM"]) * max(unit_mb, 1)),
         )
 
-    def partition(self, name: str | None, kinds: Mapping[str, NodeKind], limits: Limits) -> Partition:
+    def partition(self, name: str | None, kinds: Mapping[str, NodeType], limits: Limits) -> Partition:
         names = defaultdict(set)
         for host, kind in kinds.items():
             names[kind].add(host)

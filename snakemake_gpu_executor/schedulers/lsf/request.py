@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from snakemake_gpu_executor.model.scheduling import Refusal, Trouble
-from snakemake_gpu_executor.model.site import UNLIMITED
+from snakemake_gpu_executor.model.cluster import UNLIMITED
+from snakemake_gpu_executor.model.scheduling import Refusal, SubmitFailure
 from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
 from snakemake_gpu_executor.schedulers.scheduler import Submission, SubmitError
 
@@ -42,7 +42,7 @@ def describe(submission: Submission, site: Conventions, form: Form, has_low_limi
     spec, options, size = submission.spec, submission.spec.options, submission.spec.size
     if options.gres:
         raise SubmitError(
-            Refusal(Trouble.WRONG_OPTIONS, f"LSF has no gres {options.gres[0]!r}. Use lsf_extra with rusage[].")
+            Refusal(SubmitFailure.WRONG_OPTIONS, f"LSF has no gres {options.gres[0]!r}. Use lsf_extra with rusage[].")
         )
     gpu_options = dict(options.gpu_options) | ({"gmodel": options.gpu_model} if options.gpu_model else {})
     memory = size.mem_mb if size.mem_mb < UNLIMITED else 0
@@ -68,7 +68,9 @@ def describe(submission: Submission, site: Conventions, form: Form, has_low_limi
         if gpu_options:
             fix = "Remove it, or use --gpu-lsf-syntax gpu."
             raise SubmitError(
-                Refusal(Trouble.WRONG_OPTIONS, f"rusage[] cannot express the GPU option {min(gpu_options)}. {fix}")
+                Refusal(
+                    SubmitFailure.WRONG_OPTIONS, f"rusage[] cannot express the GPU option {min(gpu_options)}. {fix}"
+                )
             )
     elif size.gpus:
         gpu = {"num": f"{size.gpus}{'/host' * (site.syntax == 'gpu')}", "j_exclusive": "yes"} | gpu_options

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from snakemake_gpu_executor.model.scheduling import Refusal, Status, Trouble
+from snakemake_gpu_executor.model.scheduling import Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.schedulers.bindings import ThroughBinding
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission, SubmitError
 from snakemake_gpu_executor.schedulers.slurm import cli, states
@@ -21,7 +21,7 @@ ATTRIBUTES = {
     "tmp": "temporary_disk_per_node", "wckey": "wckey",
 }  # fmt: skip
 NUMBERS = ("cpus-per-task", "nice", "nodes", "ntasks-per-node", "time")
-MOST_ASKED_SINGLY = 16
+MAX_ASKED_SINGLY = 16
 
 
 def description(submission: Submission) -> dict[str, object]:
@@ -48,7 +48,7 @@ def description(submission: Submission) -> dict[str, object]:
         if name not in ATTRIBUTES or not value or (name in NUMBERS and not value.lstrip("-").isdigit()):
             raise SubmitError(
                 Refusal(
-                    Trouble.WRONG_OPTIONS,
+                    SubmitFailure.WRONG_OPTIONS,
                     f"pyslurm cannot express the option {name!r}. Write it as --name=value if it is one of "
                     f"{', '.join(ATTRIBUTES)}; else use --gpu-client cli.",
                 )
@@ -67,7 +67,7 @@ class SlurmApi(ThroughBinding, cli.SlurmCli):
     # pyslurm loads either one job by its id or everyone's, so squeue and scancel do the rest.
 
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
-        if len(jobs) > MOST_ASKED_SINGLY or not all(job.job_id for job in jobs):
+        if len(jobs) > MAX_ASKED_SINGLY or not all(job.job_id for job in jobs):
             return super().status(jobs)
         return self.read_rows(jobs, self.about("status", jobs))
 

@@ -4,9 +4,9 @@ import shutil
 from dataclasses import replace
 from functools import cached_property
 
+from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.site import Partition
 from snakemake_gpu_executor.resources.dialect import Dialect
 from snakemake_gpu_executor.schedulers.backend import Backend, OfficialPlugin
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable

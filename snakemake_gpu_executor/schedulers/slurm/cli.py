@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
+from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.limits import Limits
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status, Trouble
-from snakemake_gpu_executor.model.site import Partition
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.schedulers.commands import Commands, Output, Unavailable
 from snakemake_gpu_executor.schedulers.scheduler import Findings, JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
@@ -22,8 +22,8 @@ from snakemake_gpu_executor.schedulers.slurm.spelling import Spelling
 
 # The user's standing choices. The other SBATCH_ variables would change the allocation's shape.
 USER_DEFAULTS = ("SBATCH_ACCOUNT", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_WCKEY", "SBATCH_CONSTRAINT")
-DATABASE_PATIENCE = 10.0
-MOST_STANDINGS = 8  # pairs of account and QOS that `doctor` tries
+DATABASE_TIMEOUT = 10.0
+MAX_STANDINGS = 8  # pairs of account and QOS that `doctor` tries
 
 
 def request_options(spec: AllocationSpec, spelling: Spelling) -> dict[str, str]:
@@ -86,7 +86,7 @@ class SlurmCli(Scheduler):
     def _ask_if_allowed(self, cluster: str | None, *argv: str) -> str:
         """Limits that cannot be read are inferred, so a run does not wait for the database."""
         commands = Commands()
-        commands.timeout = DATABASE_PATIENCE
+        commands.timeout = DATABASE_TIMEOUT
         try:
             return self._run(argv, cluster if argv[0] == "scontrol" else None, commands).checked()
         except GpuError:
@@ -108,9 +108,13 @@ class SlurmCli(Scheduler):
             own = self.site(spec.options.cluster)[0].accounting.own
             which = f" to one of {', '.join(sorted({row['Account'] for row in own}))}" if own else ""
             fix = f"You have no jobs, so this is how the site asks for an account. Set slurm_account{which}."
-            return Refusal(Trouble.WRONG_OPTIONS, f"{refusal.words}. {fix}")
-        if refusal.trouble is Trouble.QUEUE_FULL and not states.is_full(refusal.words) and not self._has_jobs(spec):
-            refusal = replace(refusal, trouble=Trouble.UNKNOWN)
+            return Refusal(SubmitFailure.WRONG_OPTIONS, f"{refusal.words}. {fix}")
+        if (
+            refusal.failure is SubmitFailure.QUEUE_FULL
+            and not states.is_full(refusal.words)
+            and not self._has_jobs(spec)
+        ):
+            refusal = replace(refusal, failure=SubmitFailure.UNKNOWN)
         if not states.may_be_about_form(refusal):
             return refusal
 
@@ -139,7 +143,7 @@ class SlurmCli(Scheduler):
         output = self.commands.run(argv, self.environment(environ))
         if not output.code or states.WOULD_WAIT.search(output.words):
             return None
-        if (refusal := states.refusal(output.words)).trouble is Trouble.UNSURE:
+        if (refusal := states.refusal(output.words)).failure is SubmitFailure.UNSURE:
             raise Unavailable(output.words)
         return refusal
 
@@ -153,12 +157,12 @@ class SlurmCli(Scheduler):
         standings = [(row["Account"], qos) for row in site.accounting.own for qos in ("", *row["QOS"].split(","))]
         default, refusals = site.accounting.default_account(), []
         standings.sort(key=lambda pair: (bool(pair[1]), pair[0] != default))
-        for account, qos in [("", ""), *standings][:MOST_STANDINGS]:
+        for account, qos in [("", ""), *standings][:MAX_STANDINGS]:
             tried = replace(spec, options=replace(spec.options, account=account or None, qos=qos or None))
             refusal = self._dry_run(tried, forms.spelling(tried), os.environ)
-            if refusal and (refusal := self._negotiate(tried, refusal, os.environ)).trouble is Trouble.MISSPELLED:
+            if refusal and (refusal := self._negotiate(tried, refusal, os.environ)).failure is SubmitFailure.MISSPELLED:
                 refusal = self._dry_run(tried, forms.spelling(tried), os.environ)
-            if not refusal or refusal.trouble is Trouble.QUEUE_FULL:
+            if not refusal or refusal.failure is SubmitFailure.QUEUE_FULL:
                 spelling = forms.spelling(tried)
                 resources = {name: value for name, value in (("slurm_account", account), ("qos", qos)) if value}
                 settings = {f"slurm_{name}": value for name, value in spelling.form._asdict().items()}
@@ -183,7 +187,7 @@ class SlurmCli(Scheduler):
         # A site's banner may hold lines of digits too; the name settles it if there are several.
         ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", output.out, re.MULTILINE)
         if len(ids) != 1:
-            raise SubmitError(Refusal(Trouble.UNSURE, f"sbatch printed no single job id: {output.words}"))
+            raise SubmitError(Refusal(SubmitFailure.UNSURE, f"sbatch printed no single job id: {output.words}"))
         return str(ids[0])
 
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:

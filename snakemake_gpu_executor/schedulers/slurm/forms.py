@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from snakemake_gpu_executor.model.cluster import Partition, is_slice
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory, Refusal, Trouble
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory, Refusal, SubmitFailure
 from snakemake_gpu_executor.model.settings import flag
-from snakemake_gpu_executor.model.site import Partition, is_slice
 from snakemake_gpu_executor.schedulers.remembered import SEARCH_LASTS, Remembered
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.schedulers.slurm import negotiation
@@ -96,7 +96,7 @@ class Forms:
             unpinned = {name: value for name, value in found._asdict().items() if name not in self._pins}
             self._remembered.keep(self._key(partition), unpinned)
             memory = _default_memory(self._site.chosen(spec.options)) if found.memory == "none" else None
-            return Refusal(Trouble.MISSPELLED, refusal.words, default_memory=memory)
+            return Refusal(SubmitFailure.MISSPELLED, refusal.words, default_memory=memory)
         outcome = refusal if found else replace(refusal, words=f"{refusal.words} {self._tried(choices)}")
         self._searched[spec, refusal.words] = time.monotonic(), outcome
         return outcome

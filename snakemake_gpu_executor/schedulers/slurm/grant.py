@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
-from snakemake_gpu_executor.model.site import Size
 from snakemake_gpu_executor.schedulers.slurm import text
 
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
-from snakemake_gpu_executor.model.site import Size
-from snakemake_gpu_executor.protocol.config import AgentConfig
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
@@ -33,7 +33,7 @@ class SlurmHost(Host):
         super().__init__(config)
         self._spelling = Spelling.read(config.backend_settings)
         self._form = self._spelling.form
-        self.most_steps = float(config.backend_settings.get("most_steps", math.inf))
+        self.max_steps = float(config.backend_settings.get("most_steps", math.inf))
 
     def granted(self) -> tuple[Grant, dict[str, list[str]] | None]:
         asked = self.config.size

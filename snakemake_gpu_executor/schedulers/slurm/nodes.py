@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from snakemake_gpu_executor.model import hostlist, units
-from snakemake_gpu_executor.model.site import ASSUMED_NODES, UNLIMITED, NodeKind
+from snakemake_gpu_executor.model.cluster import ASSUMED_NODES, UNLIMITED, NodeType
 from snakemake_gpu_executor.schedulers.slurm import text
 
 _OUT_OF_SERVICE = {"DOWN", "DRAIN", "DRAINED", "DRAINING", "FAIL", "FAILING", "FUTURE", "INVALID_REG"}
 
 
-def kinds(nodes: Iterable[Mapping[str, str]], selecting: Collection[str]) -> tuple[NodeKind, ...]:
+def kinds(nodes: Iterable[Mapping[str, str]], selecting: Collection[str]) -> tuple[NodeType, ...]:
     names = defaultdict(set)
     for node in nodes:
         cpus = int(node.get("CPUEfctv") or node["CPUTot"])
         cores = int(node.get("Sockets", 1)) * int(node.get("CoresPerSocket", cpus))
-        kind = NodeKind(
+        kind = NodeType(
             names=frozenset(),
             cpus=cpus,
             mem_mb=int(node["RealMemory"]) - (text.number(node.get("MemSpecLimit")) or 0),
@@ -46,14 +46,14 @@ def free_gpus(listed: str) -> dict[str, int]:
     return {node["NodeName"]: 0 if is_down(node) else count(node["Gres"]) - count(node["GresUsed"]) for node in nodes}
 
 
-def unseen(partition: Mapping[str, str], is_whole: bool, threads_per_core: int) -> NodeKind:
+def unseen(partition: Mapping[str, str], is_whole: bool, threads_per_core: int) -> NodeType:
     """An average would refuse a job that the largest node holds, so it stands in only for whole nodes."""
     names = hostlist.expand(partition.get("Nodes", "")) or ASSUMED_NODES
     totals = text.tres(partition.get("TRES", ""))
     if is_whole and {"cpu", "mem"} <= totals.keys():
         cpus, memory = int(totals["cpu"]) // len(names), units.megabytes(totals["mem"]) // len(names)
-        return NodeKind(frozenset(names), cpus, memory, (), threads_per_core, features=None)
-    return NodeKind(frozenset(names), UNLIMITED, UNLIMITED, (), threads_per_core, features=None)
+        return NodeType(frozenset(names), cpus, memory, (), threads_per_core, features=None)
+    return NodeType(frozenset(names), UNLIMITED, UNLIMITED, (), threads_per_core, features=None)
 
 
 class Configuration:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from snakemake_gpu_executor.model import units
+from snakemake_gpu_executor.model.cluster import UNLIMITED, NodeType, Partition
 from snakemake_gpu_executor.model.limits import Limits
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.site import UNLIMITED, NodeKind, Partition
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.schedulers.slurm import nodes, text
 from snakemake_gpu_executor.schedulers.slurm.accounting import Accounting, Standing
@@ -33,7 +33,7 @@ class Site:
         enforced = self._config.get("AccountingStorageEnforce", "none")
         self.accounting = Accounting(ask if enforced != "none" else lambda *_: "", self._config.get("ClusterName", ""))
         self._enforces_limits = bool(re.search("limits|safe|all", enforced))
-        self.most_steps = text.number(self._config.get("MaxStepCount")) or USUAL_STEPS
+        self.max_steps = text.number(self._config.get("MaxStepCount")) or USUAL_STEPS
         # Filters mostly change with the configuration, and the controller's start tells when that did.
         self.name = " ".join(self._config.get(key, "") for key in ("ClusterName", "SlurmctldPort", "BOOT_TIME"))
         self.partitions = functools.cache(self._described)
@@ -47,7 +47,7 @@ class Site:
         return "gpu" in self._config.get("GresTypes", "").split(",")
 
     def for_agents(self) -> dict[str, str]:
-        return {"most_steps": str(self.most_steps)} | ({"nodes": "hidden"} if self.hides_nodes else {})
+        return {"most_steps": str(self.max_steps)} | ({"nodes": "hidden"} if self.hides_nodes else {})
 
     def chosen(self, options: SubmitOptions) -> list[Partition]:
         """Those that a request is for."""
@@ -76,9 +76,9 @@ class Site:
             models = [key.partition(":")[2] for key in text.tres(fields.get("TRES", "")) if key.startswith("gres/gpu:")]
             model = options.gpu_model or (models[0] if len(models) == 1 else "")
             kinds = tuple(replace(kind, gpus=((model, self._settings.gpus_per_node or 0),)) for kind in kinds)
-        default_memory, most_memory = self._first_with(fields, "DefMemPer"), self._first_with(fields, "MaxMemPer")
-        max_per_cpu = text.number(most_memory.get("MaxMemPerCPU")) or None
-        caps = text.number(fields.get("MaxCPUsPerNode")), text.number(most_memory.get("MaxMemPerNode")), max_per_cpu
+        default_memory, max_memory = self._first_with(fields, "DefMemPer"), self._first_with(fields, "MaxMemPer")
+        max_per_cpu = text.number(max_memory.get("MaxMemPerCPU")) or None
+        caps = text.number(fields.get("MaxCPUsPerNode")), text.number(max_memory.get("MaxMemPerNode")), max_per_cpu
         kinds = tuple(within(kind, *caps) for kind in kinds)
         job_defaults = text.tres(f"{config.get('JobDefaults')},{fields.get('JobDefaults')}")
         per_node = text.number(default_memory.get("DefMemPerNode"))
@@ -138,11 +138,11 @@ class Site:
         is_needed = self.hides_nodes or any(text.other_gres(node.get("Gres", "")) for node in self._nodes)
         return nodes.Configuration(self._config.get("SLURM_CONF", "") if is_needed else "")
 
-    def _limits(self, standing: Standing, kinds: Sequence[NodeKind], model: str | None) -> Limits:
+    def _limits(self, standing: Standing, kinds: Sequence[NodeType], model: str | None) -> Limits:
         models = {model} if model else {name for kind in kinds for name, _ in kind.gpus}
         widest = max((kind.gpu_count() for kind in kinds), default=0)
         limits = self.accounting.limits(standing if self._enforces_limits else Standing(), models, widest)
-        return replace(limits, steps=self.most_steps if self.most_steps < USUAL_STEPS else math.inf)
+        return replace(limits, steps=self.max_steps if self.max_steps < USUAL_STEPS else math.inf)
 
     def _why_closed(self, fields: Fields, options: SubmitOptions, account: str | None) -> str | None:
         if fields.get("State", "UP") not in ("UP", "DOWN"):
@@ -172,7 +172,7 @@ class Site:
         return {account, *(row["Account"] for row in self.accounting.lineage(account) if is_inherited)}
 
 
-def within(kind: NodeKind, cpus: int | None = None, mem_mb: int | None = None, per_cpu: int | None = None) -> NodeKind:
+def within(kind: NodeType, cpus: int | None = None, mem_mb: int | None = None, per_cpu: int | None = None) -> NodeType:
     cpus = min(kind.cpus, cpus or kind.cpus)
     return replace(kind, cpus=cpus, mem_mb=min(kind.mem_mb, mem_mb or UNLIMITED, cpus * (per_cpu or UNLIMITED)))
 

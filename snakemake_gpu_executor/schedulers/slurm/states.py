@@ -2,8 +2,8 @@
 
 import re
 
-from snakemake_gpu_executor.model.scheduling import Excess, Obstacle, Phase, Refusal, Status, Trouble
-from snakemake_gpu_executor.schedulers.scheduler import trouble_in
+from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, Status, SubmitFailure
+from snakemake_gpu_executor.schedulers.scheduler import failure_in
 from snakemake_gpu_executor.schedulers.slurm.text import UNREACHABLE
 
 _PHASES = {
@@ -42,10 +42,10 @@ _NAMED_EXCESSES = {
     "Memory specification can not be satisfied": Excess.MEMORY,
 }
 _TROUBLES = {
-    Trouble.UNSURE: UNREACHABLE.pattern,
-    Trouble.WRONG_OPTIONS: r"invalid (account|partition|qos|feature|node name|license|wckey)|not permitted to use"
+    SubmitFailure.UNSURE: UNREACHABLE.pattern,
+    SubmitFailure.WRONG_OPTIONS: r"invalid (account|partition|qos|feature|node name|license|wckey)|not permitted to use"
     r"|denied to requested reservation|reservation is invalid|unrecognized option|invalid option",
-    Trouble.TOO_LARGE: r"node configuration is not available|More processors requested|time limit is invalid"
+    SubmitFailure.TOO_LARGE: r"node configuration is not available|More processors requested|time limit is invalid"
     r"|count specification invalid|can not be satisfied|Invalid generic resource|Memory required by task",
 }
 _FULL_IN_OTHER_WORDS = re.compile("too many (submitted |pending )?jobs", re.IGNORECASE)
@@ -64,28 +64,28 @@ def status(job_id: str, state: str, reason: str) -> Status:
         words = f"{state}, {_ENDINGS[state]}" if state in _ENDINGS else state
         taken_away = state in ("CANCELLED", "NODE_FAIL", "PREEMPTED")
         return Status(job_id, phase, words, taken_away=taken_away, was_cancelled=state == "CANCELLED")
-    obstacle = Obstacle.OTHER
+    pending_reason = PendingReason.OTHER
     if re.search(_NEVER, reason):
-        obstacle = Obstacle.NEVER
+        pending_reason = PendingReason.NEVER
     elif re.search(r"(Grp|Max)(SubmitJob|Jobs)|(QOS|Association)JobLimit", reason):
-        obstacle = Obstacle.JOB_LIMIT
+        pending_reason = PendingReason.JOB_LIMIT
     elif re.match(_LIMIT, reason) and reason != "MaxPoweredUpNodes":
-        obstacle = Obstacle.LIMIT
+        pending_reason = PendingReason.LIMIT
     elif reason.startswith(("Resources", "Priority", "Nodes required", "ReqNodeNotAvail", "MaxPoweredUpNodes")):
-        obstacle = Obstacle.BUSY
-    excess = _excess(reason) if obstacle in (Obstacle.NEVER, Obstacle.LIMIT) else Excess.UNCLEAR
-    return Status(job_id, phase, _explained(reason), obstacle, excess=excess)
+        pending_reason = PendingReason.BUSY
+    excess = _excess(reason) if pending_reason in (PendingReason.NEVER, PendingReason.LIMIT) else Excess.UNCLEAR
+    return Status(job_id, phase, _explained(reason), pending_reason, excess=excess)
 
 
 def refusal(words: str) -> Refusal:
     """A filter may say anything, so only Slurm's own verdict and its names for limits count."""
     verdict = re.split(_VERDICT, words)[-1]
     if is_full(words) or _FULL_IN_OTHER_WORDS.search(words):
-        return Refusal(Trouble.QUEUE_FULL, words)
+        return Refusal(SubmitFailure.QUEUE_FULL, words)
     if limit := _limit_in(words):
-        return Refusal(Trouble.TOO_LARGE, _explained(words), _excess(limit))
+        return Refusal(SubmitFailure.TOO_LARGE, _explained(words), _excess(limit))
     excess = next((excess for said, excess in _NAMED_EXCESSES.items() if said in words), Excess.UNCLEAR)
-    return Refusal(trouble_in(verdict, _TROUBLES), words, excess)
+    return Refusal(failure_in(verdict, _TROUBLES), words, excess)
 
 
 def is_full(words: str) -> bool:
@@ -94,9 +94,9 @@ def is_full(words: str) -> bool:
 
 def may_be_about_form(refused: Refusal) -> bool:
     """A filter may return any of Slurm's errors, but then it adds words of its own."""
-    if refused.trouble is Trouble.WRONG_OPTIONS:
+    if refused.failure is SubmitFailure.WRONG_OPTIONS:
         return not re.fullmatch(r"sbatch: error: Batch job submission failed: [^:]*", refused.words)
-    return refused.trouble in (Trouble.UNKNOWN, Trouble.TOO_LARGE) and not _limit_in(refused.words)
+    return refused.failure in (SubmitFailure.UNKNOWN, SubmitFailure.TOO_LARGE) and not _limit_in(refused.words)
 
 
 def _limit_in(words: str) -> str | None:

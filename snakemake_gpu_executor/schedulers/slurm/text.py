@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from snakemake_gpu_executor.model import units
-from snakemake_gpu_executor.model.site import Gres
+from snakemake_gpu_executor.model.cluster import Gres
 from snakemake_gpu_executor.schedulers import devices
 
 # These say how to reach Slurm. Any other SLURM_ variable would change what a step or a job gets.

@@ -159,7 +159,7 @@ def _check_site(job, gpu, state):
         numbers = [re.findall(rf"mem{sign}(\d+)(?:]|\)| |:)", options["-R"][0]) for sign in ">="]
         if numbers != [[options.get("-M")]] * 2:
             raise Rejected("Give one size in -M, select and rusage. Request aborted by esub")
-    if sum(other["stat"] == "PEND" for other in state["jobs"].values()) >= (site["most_pending"] or sys.maxsize):
+    if sum(other["stat"] == "PEND" for other in state["jobs"].values()) >= (site["max_pending"] or sys.maxsize):
         raise Full("User <you>: Pending job threshold reached")
     if job["slots"] > (site["slots"] or site["cpus"]) or job["hosts"] > len(site["hosts"]):
         raise Rejected("Too many tasks requested")

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from typing import NoReturn
 
-from snakemake_gpu_executor.protocol import mailbox
+from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers.slurm.inside.options import split_at_command, with_values
 from snakemake_gpu_executor.schedulers.wrapped import Call
@@ -51,7 +51,7 @@ def sbatch(call: Call) -> NoReturn:
     with subprocess.Popen(argv, stdout=subprocess.PIPE, env=call.plain_environment(), errors="surrogateescape") as real:
         for line in real.stdout or ():
             if submitted := re.match(r"(?:Submitted batch job )?(\d+)\b", line):
-                mailbox.append(call.folder.dependents(call.share.number), Dependent(submitted[1], dependencies[-1]))
+                jsonl.append(call.folder.dependents(call.share.number), Dependent(submitted[1], dependencies[-1]))
             if spoken == options:
                 print(line, end="", flush=True)
     sys.exit(real.returncode)

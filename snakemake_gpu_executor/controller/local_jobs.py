@@ -1,0 +1,29 @@
+"""Snakemake's local jobs survive its `kill -9`. They inherit a mark, by which a resume ends them first."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from snakemake_gpu_executor.agent import sweeper
+from snakemake_gpu_executor.protocol.paths import RunFolder
+
+
+def mark(run: RunFolder) -> None:
+    os.environ[sweeper.STEP] = run.name
+
+
+def unmark() -> None:
+    os.environ.pop(sweeper.STEP, None)
+
+
+@contextlib.contextmanager
+def unmarked() -> Iterator[None]:
+    """For what is meant to last as long as the run, such as a monitor that `onstart:` starts."""
+    name = os.environ.pop(sweeper.STEP)
+    yield
+    os.environ[sweeper.STEP] = name
+
+
+def end(run: RunFolder) -> None:
+    """Those on this host."""
+    sweeper.end(run.name)
