@@ -1,4 +1,8 @@
-"""Gathers what a job declares: in its resources, in a scheduler's options, and in a submit command."""
+"""Gathers what a job declares in its resources, its raw options and the submit command.
+
+This module decides which of those places counts. Most values stay text until
+`parse.py` reads them.
+"""
 
 import shlex
 from collections.abc import Collection, Mapping
@@ -8,92 +12,167 @@ from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean
 from snakemake_gpu_executor.resources.dialect import EXTRA, GPU_COUNTS, Dialect
 from snakemake_gpu_executor.resources.submit_command import SETTING, Call
 
-# A dialect declares `site_mem` for a size that only the site's conventions explain.
+# The canonical names that give memory. A dialect declares "site_mem" for a size
+# whose unit and scope depend on the site's conventions.
 MEMORY = ("mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "site_mem")
-_GPUS = (*GPU_COUNTS, "some_gpu")
-_RIVALS = (_GPUS, MEMORY, ("cpus_per_task", "cpus_per_gpu"), ("tasks", "tasks_per_node"))  # say the same thing
-_ADD_UP = ("other_gres", "exclude", "per_job", "mail")
+
+# The canonical names that ask for GPUs. A dialect declares "some_gpu" for a GPU
+# option that need not have a number, such as LSF's `-gpu mode=shared`.
+_GPU_REQUESTS = (*GPU_COUNTS, "some_gpu")
+
+# The names in each group are ways to say the same thing, so a value that overrides
+# one of them overrides them all.
+_ALTERNATIVES = (
+    _GPU_REQUESTS,
+    MEMORY,
+    ("cpus_per_task", "cpus_per_gpu"),
+    ("tasks", "tasks_per_node"),
+)
+
+# The values of these names add up, and never override each other.
+_CUMULATIVE = ("other_gres", "exclude", "per_job", "mail")
 
 
 def collect(
     resources: Mapping[str, object], dialect: Dialect, defaults: Collection[str], call: Call | None
 ) -> Declared:
+    """Return all that a job declares, by canonical name.
+
+    `defaults` names the resources that come from --default-resources. `call` is the
+    job's submit command, if the profile has one.
+    """
+    spellings = _known_spellings(resources, dialect, defaults)
     declared = Declared()
-    spellings = {
-        key: Spelling(value, f"{key}={raw!r}", key in defaults)
-        for key, raw in resources.items()
-        if key in dialect.known and (value := clean(raw))
-    }
-    foreign = []
-    for key, spelling in spellings.items():
-        name = dialect.spellings.get(key)
-        if name in GPU_COUNTS:
-            raw_options.add_gpus(declared, name, spelling)
-        elif name == "gres":
-            raw_options.add_gres(declared, spelling)
-        elif name == EXTRA:
-            dialect.add_extra(declared, spelling)
-        elif name:
-            dialect.add(declared, name, spelling)
-        else:
-            foreign += [(other, spelling) for other in dialect.foreign if other.spellings.get(key) == EXTRA]
-    for key in dialect.aliases.keys() & spellings.keys():
-        _add_alias(declared, key, spellings[key], dialect)
-    if call:
-        options = shlex.join(call.words)
-        spelling = Spelling(options, f"{SETTING} (`{call.program} {options}`)")
-        foreign += [(other, spelling) for other in dialect.foreign if other.program == call.program]
-        if call.program == dialect.program:
-            _add_call(declared, spelling, dialect)
-    # A rule that asks for GPUs only in another scheduler's options still needs them here.
-    for reader, spelling in foreign:
-        if not any(not found.default for name in GPU_COUNTS for found in declared.all(name)):
-            other = Declared()
-            reader.add_extra(other, spelling, submitted=False)
-            declared.warnings += other.warnings
-            for name in _GPUS:
-                for found in other.all(name):
-                    declared.add(name, found)
+    for resource, spelling in spellings.items():
+        if resource in dialect.spellings:
+            _add_resource(declared, resource, spelling, dialect)
+    for alias in dialect.aliases.keys() & spellings.keys():
+        _add_alias(declared, alias, spellings[alias], dialect)
+    if call and call.program == dialect.program:
+        _add_submit_call(declared, call, dialect)
+
+    # A rule that asks for GPUs only in another scheduler's options still needs them.
+    for resource, spelling in spellings.items():
+        if resource in dialect.spellings:
+            continue
+        for foreign in dialect.foreign:
+            if foreign.spellings.get(resource) == EXTRA:
+                _add_foreign_gpus(declared, spelling, foreign)
+    for foreign in dialect.foreign:
+        if call and call.program == foreign.program:
+            _add_foreign_gpus(declared, _spelling_of(call), foreign)
     return declared
 
 
-def _rivals(name: str) -> tuple[str, ...]:
-    return next((names for names in _RIVALS if name in names), (name,))
+def _known_spellings(
+    resources: Mapping[str, object], dialect: Dialect, defaults: Collection[str]
+) -> dict[str, Spelling]:
+    """Return a spelling for each resource that is set and that any dialect knows."""
+    spellings = {}
+    for resource, raw_value in resources.items():
+        if resource not in dialect.known:
+            continue
+        value = clean(raw_value)
+        if value:
+            source = f"{resource}={raw_value!r}"
+            spellings[resource] = Spelling(value, source, default=resource in defaults)
+    return spellings
 
 
-def _stated(declared: Declared, name: str) -> list[Spelling]:
-    return [found for rival in _rivals(name) for found in declared.all(rival)]
-
-
-def _add_alias(declared: Declared, key: str, spelling: Spelling, dialect: Dialect) -> None:
-    """Our own name for the resource comes first."""
-    name = dialect.aliases[key]
-    # The default mem_mb is mostly Snakemake's own guess.
-    if any(not found.default or (spelling.default and name != "mem_mb") for found in _stated(declared, name)):
-        return
-    ours = dialect.resource_for(name)
-    if certain := other_names.as_certain(name, spelling, key.rpartition("_")[2]):
-        declared.forget(*_rivals(name))
-        declared.add(name, certain)
-        declared.notices.append(f"Reading the resource {key} in place of {ours}.")
+def _add_resource(declared: Declared, resource: str, spelling: Spelling, dialect: Dialect) -> None:
+    """Declare one of the dialect's own resources."""
+    name = dialect.spellings[resource]
+    if name in GPU_COUNTS:
+        raw_options.add_gpus(declared, name, spelling)
+    elif name == "gres":
+        raw_options.add_gres(declared, spelling)
+    elif name == EXTRA:
+        dialect.add_extra(declared, spelling)
     else:
-        declared.warnings.append(f"The resource {key} is not read, as its value can mean several things. Use {ours}.")
+        dialect.add(declared, name, spelling)
 
 
-def _add_call(declared: Declared, spelling: Spelling, dialect: Dialect) -> None:
-    """What the submit command says is what the job used to get, so it comes before the other resources."""
-    called = Declared()
-    dialect.add_extra(called, spelling)
-    for name in called.names():
-        if name not in _ADD_UP:
-            last = called.all(name)[-1]  # which is the one that the scheduler takes
-            for found in _stated(declared, name):
-                if not found.default and found.value != last.value:
-                    declared.warnings.append(f"The resource {found.source.partition('=')[0]} gives way to {SETTING}.")
-            declared.forget(*_rivals(name))
-    for name in called.names():
-        for found in called.all(name)[0 if name in _ADD_UP else -1 :]:
-            declared.add(name, found)
-    declared.passed += called.passed
-    declared.notices += called.notices
-    declared.warnings += called.warnings
+def _add_alias(declared: Declared, alias: str, spelling: Spelling, dialect: Dialect) -> None:
+    """Declare an alias such as `time`, unless the plugin's own resource comes first."""
+    name = dialect.aliases[alias]
+    alternatives = _alternatives_of(name)
+    if declared.is_set_by_rule(*alternatives):
+        return
+    # Of two defaults, the plugin's own resource wins too. The exception is mem_mb,
+    # whose default is mostly Snakemake's guess and not the user's choice.
+    has_default = any(declared.all(alternative) for alternative in alternatives)
+    if has_default and spelling.default and name != "mem_mb":
+        return
+
+    own_resource = dialect.resource_for(name)
+    unit = alias.rpartition("_")[2]  # "min" for time_min
+    converted = other_names.as_certain(name, spelling, unit)
+    if converted:
+        declared.forget(*alternatives)
+        declared.add(name, converted)
+        declared.notices.append(f"Reading the resource {alias} in place of {own_resource}.")
+    else:
+        declared.warnings.append(
+            f"The resource {alias} is not read, as its value can mean several things. Use {own_resource}."
+        )
+
+
+def _add_submit_call(declared: Declared, call: Call, dialect: Dialect) -> None:
+    """Declare the options of the submit command, in place of any resources for the same thing.
+
+    The command wins because it says what the job got under cluster-generic.
+    """
+    from_call = Declared()
+    dialect.add_extra(from_call, _spelling_of(call))
+
+    # All removals come first, so that the command's options do not remove each other.
+    for name in from_call.names():
+        if name not in _CUMULATIVE:
+            _remove_overridden(declared, name, from_call.all(name)[-1])
+    for name in from_call.names():
+        spellings = from_call.all(name)
+        if name not in _CUMULATIVE:
+            # The scheduler takes the last of a repeated option.
+            spellings = spellings[-1:]
+        for spelling in spellings:
+            declared.add(name, spelling)
+
+    declared.passed += from_call.passed
+    declared.notices += from_call.notices
+    declared.warnings += from_call.warnings
+
+
+def _remove_overridden(declared: Declared, name: str, option: Spelling) -> None:
+    """Remove what a submit command's option overrides, and warn if the rule said otherwise."""
+    for alternative in _alternatives_of(name):
+        for spelling in declared.all(alternative):
+            if not spelling.default and spelling.value != option.value:
+                resource = spelling.source.partition("=")[0]
+                declared.warnings.append(f"The resource {resource} gives way to {SETTING}.")
+        declared.forget(alternative)
+
+
+def _add_foreign_gpus(declared: Declared, options: Spelling, foreign: Dialect) -> None:
+    """Declare the GPUs in another scheduler's raw options, unless the rule has a GPU count."""
+    if declared.is_set_by_rule(*GPU_COUNTS):
+        return
+    from_options = Declared()
+    foreign.add_extra(from_options, options, submitted=False)
+    declared.warnings += from_options.warnings
+    for name in _GPU_REQUESTS:
+        for spelling in from_options.all(name):
+            declared.add(name, spelling)
+
+
+def _spelling_of(call: Call) -> Spelling:
+    """Return a submit command's options in the form that a dialect's `add_extra` reads."""
+    options = shlex.join(call.words)
+    return Spelling(options, source=f"{SETTING} (`{call.program} {options}`)")
+
+
+def _alternatives_of(name: str) -> tuple[str, ...]:
+    """Return the canonical names that say the same as `name`, including itself."""
+    for names in _ALTERNATIVES:
+        if name in names:
+            return names
+    return (name,)

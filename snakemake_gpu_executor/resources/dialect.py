@@ -1,4 +1,4 @@
-"""The resources that every back end knows, and the points at which one adds its own."""
+"""The resources that every back end knows, and the base class by which one adds its own."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,58 +9,124 @@ from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources.declared import Declared, Spelling
 from snakemake_gpu_executor.resources.raw_options import split_words
 
+# The canonical names that give a number of GPUs.
 GPU_COUNTS = ("gpus", "gpus_per_task", "gpus_per_node")
-_PLAIN = (
-    *GPU_COUNTS, "gpu_model", "gpu_mem_mb", "gpu_pack", "gpu_reruns", "gpu_signal", "gres",
-    "tasks", "nodes", "tasks_per_node", "tasks_per_gpu", "mpi", "cpus_per_task", "cpus_per_gpu",
-    "mem_mb", "mem_mb_per_cpu", "mem_mb_per_gpu", "runtime",
-)  # fmt: skip
-COMMON = {name: name for name in _PLAIN} | {"gpu": "gpus", "nvidia_gpu": "gpus"}
-EXTRA = "extra"  # the meaning of a resource that holds a scheduler's own options
+
+# The resources that every back end knows under their canonical name.
+_COMMON_NAMES = (
+    *GPU_COUNTS,
+    "gpu_model",
+    "gpu_mem_mb",
+    "gpu_pack",
+    "gpu_reruns",
+    "gpu_signal",
+    "gres",
+    "tasks",
+    "nodes",
+    "tasks_per_node",
+    "tasks_per_gpu",
+    "mpi",
+    "cpus_per_task",
+    "cpus_per_gpu",
+    "mem_mb",
+    "mem_mb_per_cpu",
+    "mem_mb_per_gpu",
+    "runtime",
+)
+
+# Maps each resource that every back end knows to its canonical name.
+COMMON = {name: name for name in _COMMON_NAMES} | {
+    "gpu": "gpus",
+    "nvidia_gpu": "gpus",
+}
+
+# The canonical name of the resource that holds a scheduler's raw options.
+EXTRA = "extra"
+
+# The aliases that every scheduler's dialect has.
 ALIASES = {"mem_gb": "mem_mb"}
 
 
 @dataclass(frozen=True)
 class Dialect:
-    spellings: ClassVar[Mapping[str, str]] = COMMON  # each resource, and the name under which it is declared
-    aliases: ClassVar[Mapping[str, str]] = {}  # names of workflows' own, read only where their meaning is certain
-    program: ClassVar[str] = ""  # that submits a job
+    """The resources and raw options that one back end understands.
 
-    defaults: SubmitOptions = field(default_factory=SubmitOptions)  # from the settings, for what a rule leaves open
-    foreign: tuple["Dialect", ...] = ()  # those of the other schedulers
+    The local back end uses this class as it is. A scheduler's subclass adds its
+    names, and must implement `add_extra` and `without_replaced`.
+
+    `collect` calls `add` and `add_extra`. `request_from` then calls `translate`,
+    `gpu_options` and `complete`, in that order.
+    """
+
+    # Maps each resource to its canonical name.
+    spellings: ClassVar[Mapping[str, str]] = COMMON
+    # Likewise for aliases, which are read only if their value has one meaning.
+    aliases: ClassVar[Mapping[str, str]] = {}
+    # The program that submits to the scheduler, or "" if there is none.
+    program: ClassVar[str] = ""
+
+    # The options from the plugin's settings, for what a rule leaves open.
+    defaults: SubmitOptions = field(default_factory=SubmitOptions)
+    # The dialects of the other schedulers.
+    foreign: tuple["Dialect", ...] = ()
 
     @cached_property
     def known(self) -> frozenset[str]:
-        return frozenset(name for dialect in (self, *self.foreign) for name in (*dialect.spellings, *dialect.aliases))
+        """The resources and aliases of this dialect and of the foreign ones."""
+        names: set[str] = set()
+        for dialect in (self, *self.foreign):
+            names.update(dialect.spellings)
+            names.update(dialect.aliases)
+        return frozenset(names)
 
     def resource_for(self, name: str) -> str | None:
-        return next((resource for resource, meaning in self.spellings.items() if meaning == name), None)
+        """Return the resource to recommend for a canonical name, or None if there is none."""
+        for resource, canonical_name in self.spellings.items():
+            if canonical_name == name:
+                return resource
+        return None
 
     def add(self, declared: Declared, name: str, spelling: Spelling) -> None:
+        """Declare one resource. A subclass may expand it into several."""
         declared.add(name, spelling)
 
     def add_extra(self, declared: Declared, spelling: Spelling, submitted: bool = True) -> None:
-        """Declare what the options request, and pass on the others."""
+        """Declare what raw options request, and add the others to `declared.passed`.
+
+        `submitted` is False when another back end reads the options only for their
+        GPUs. Options that could not be passed on are then no error.
+        """
         raise NotImplementedError
 
     def without_replaced(self, words: Iterable[str]) -> tuple[list[str], str]:
-        """Without the options whose work the plugin does itself, and a notice of those."""
+        """Remove the options whose work the plugin does itself, such as naming the log.
+
+        Returns the remaining words, and a notice of what was removed or "".
+        """
         raise NotImplementedError
 
     def words_to_read(self, declared: Declared, spelling: Spelling) -> Iterator[str]:
-        """Those of raw options, with a notice in `declared` of any that are left out."""
+        """Split raw options into words, and add a notice of any that are left out."""
         kept, notice = self.without_replaced(split_words(spelling))
         if notice:
             declared.notices.append(notice)
         return iter(kept)
 
     def translate(self, declared: Declared, cpus: int) -> int | None:
-        """Declare in common terms what only it can read. Returns the CPUs of each task, if that changes them."""
+        """Declare under common names what only this dialect can read, such as LSF's `ptile`.
+
+        `cpus` is the job's `cpus_per_task`, else its threads. Returns the CPUs of
+        each task if the translation changes them, else None.
+        """
         return None
 
     def gpu_options(self, declared: Declared) -> dict[str, str | None]:
+        """Return the scheduler's own GPU options, with None for those not declared."""
         return {}
 
     def complete(self, request: Request, declared: Declared) -> Request:
-        """With what this scheduler needs to give it. Refuses what it cannot give."""
+        """Return the request with any options that this scheduler needs to grant it.
+
+        Raises `GpuError` if the scheduler cannot grant it.
+        """
         return request

@@ -1,4 +1,8 @@
-"""Resources under names of a workflow's own: read where the meaning is certain, else named to the user."""
+"""Resources under names that a workflow chose for itself.
+
+An alias is read if its value has only one meaning. For a resource that is not read,
+the other functions work out what the user may have wanted, for a warning.
+"""
 
 import difflib
 import functools
@@ -9,9 +13,19 @@ from dataclasses import replace
 from snakemake_gpu_executor.resources.declared import TIME_WITH_UNIT, Spelling, clean
 from snakemake_gpu_executor.resources.dialect import Dialect
 
-_FOR_GPUS = re.compile(r"gpu|cuda|nvidia|vram|(?<![a-z])gres", re.IGNORECASE)
+# How alike, by difflib's ratio, a name must be to a known one to count as a typo.
+_MIN_SIMILARITY = 0.72
+
+# Matches H:MM:SS, a time that begins with days as in 1-12, or a time with a unit.
+_UNAMBIGUOUS_TIME = r"\d+:\d\d:\d\d|\d+-\d+(:\d\d){0,2}|" + TIME_WITH_UNIT
+
+# Matches in a name that is about GPUs. The lookbehind keeps out "progress".
+_GPU_NAME = re.compile(r"gpu|cuda|nvidia|vram|(?<![a-z])gres", re.IGNORECASE)
+# Matches in a value that holds a scheduler's option for GPUs.
 _GPU_OPTION = re.compile(r"\bgres[= ]gpu|(^|\s)--?gpus?\b|\bngpus_")
-_INSTEAD = {
+
+# Maps patterns for resources that are not read to the canonical name to suggest.
+_SUGGESTIONS = {
     r"(wall|run|max)?_?time(_?limit|_(h|hr|hrs|hours?|m|mins?|minutes|s|sec))?|hours?|days?": "runtime",
     r"v?mem(ory)?(_?g|_?gb|_gib|_per_(cpu|core|thread))?|memory_mb|mem_gb_per_cpu": "mem_mb",
     r"(n|n_|num_)?(cpu|core)s?": "cpus_per_task",
@@ -21,29 +35,50 @@ _INSTEAD = {
 
 
 def as_certain(meaning: str, spelling: Spelling, unit: str) -> Spelling | None:
-    """In the unit of our own resource. A bare 12 or 12:00 is hours to some and minutes to others."""
-    value, is_number = spelling.value, re.fullmatch(r"\d{1,9}(\.\d+)?", spelling.value)
+    """Convert an alias's value for the canonical name `meaning`, or return None if it is ambiguous.
+
+    `unit` is the last part of the alias's name, such as "min" for `time_min`.
+    """
+    value = spelling.value
+    is_number = bool(re.fullmatch(r"\d{1,9}(\.\d+)?", value))
     if meaning == "mem_mb":
-        return replace(spelling, value=str(math.ceil(float(value) * 1024))) if is_number else None
+        # The only alias for memory is mem_gb.
+        if not is_number:
+            return None
+        return replace(spelling, value=str(math.ceil(float(value) * 1024)))
     if meaning == "runtime":
-        is_clear = re.fullmatch(r"\d+:\d\d:\d\d|\d+-\d+(:\d\d){0,2}|" + TIME_WITH_UNIT, value.lower())
-        return spelling if is_clear or (is_number and unit == "min") else None
+        # A bare 12 or 12:00 is hours in some workflows and minutes in others.
+        is_minutes = is_number and unit == "min"
+        if is_minutes or re.fullmatch(_UNAMBIGUOUS_TIME, value.lower()):
+            return spelling
+        return None
+    # The other aliases name a partition or an account. A number is not taken for a name.
     return None if is_number else spelling
 
 
 @functools.cache
 def probably_meant(name: str, known: frozenset[str]) -> str | None:
-    """For a name that looks like a slip of the pen."""
+    """Return the known resource of which `name` seems to be a typo, or None.
+
+    Only names about GPUs or tasks are considered.
+    """
     if name in known or not re.search("gpu|gres|task", name, re.IGNORECASE):
         return None
-    return next(iter(difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.72)), None)
+    matches = difflib.get_close_matches(name.lower(), known, n=1, cutoff=_MIN_SIMILARITY)
+    return matches[0] if matches else None
 
 
 def is_about_gpus(name: str, value: object) -> bool:
-    return bool(_FOR_GPUS.search(name) or _GPU_OPTION.search(clean(value)))
+    """Return whether a resource looks like a request for GPUs, by its name or its value."""
+    return bool(_GPU_NAME.search(name) or _GPU_OPTION.search(clean(value)))
 
 
 def to_use_instead(name: str, dialect: Dialect) -> str | None:
-    """Our resource for what the name suggests."""
-    meanings = (meaning for pattern, meaning in _INSTEAD.items() if re.fullmatch(pattern, name, re.IGNORECASE))
-    return dialect.resource_for(next(meanings, "")) if name != "mem" else None  # which Snakemake turns into mem_mb
+    """Return the resource to suggest for a name such as `hours` or `ncpus`, or None."""
+    if name == "mem":
+        # Snakemake itself turns mem into mem_mb.
+        return None
+    for pattern, canonical_name in _SUGGESTIONS.items():
+        if re.fullmatch(pattern, name, re.IGNORECASE):
+            return dialect.resource_for(canonical_name)
+    return None

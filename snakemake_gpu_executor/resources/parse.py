@@ -1,10 +1,23 @@
-"""From a job's resources to its `Request`."""
+"""Reads what a job declares into its `Request`, and checks that the values agree.
+
+Besides the names in `dialect.COMMON`, a dialect may declare these:
+
+partition, account, qos, reservation, constraint, cluster, exclude
+            The fields of `SubmitOptions` with those names.
+other_gres  A generic resource other than GPUs.
+some_gpu    A GPU option that need not have a number.
+one_host    A number of nodes, which counts if `nodes` gives none.
+exclusive   An option that asks for whole nodes.
+per_job     An option for what the scheduler grants once for each submission, such
+            as a licence. Packed jobs would have to share it.
+"""
 
 import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 from snakemake_gpu_executor.model import hostlist, units
 from snakemake_gpu_executor.model.errors import GpuError
@@ -12,7 +25,6 @@ from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources import raw_options
 from snakemake_gpu_executor.resources.collect import MEMORY, collect
 from snakemake_gpu_executor.resources.declared import (
-    AUTO,
     MAX_COUNT,
     TIME_WITH_UNIT,
     Declared,
@@ -23,155 +35,304 @@ from snakemake_gpu_executor.resources.declared import (
     flag,
     gpu_count,
     gpu_memory,
+    is_auto,
     text,
 )
 from snakemake_gpu_executor.resources.dialect import GPU_COUNTS, Dialect
 
+# The signals that `gpu_signal` may name.
 WARNING_SIGNALS = ("USR1", "USR2", "URG")
+
+
+class _DeclaredGpus(NamedTuple):
+    """What a job says about its GPUs. None means not declared, which differs from 0."""
+
+    total: Fraction | None
+    memory_mb: int | None  # for gpus="20GB"
+    is_auto: bool
+    per_task: int | None
+    per_node: int | None
+
+
+class _TaskCounts(NamedTuple):
+    """A job's tasks and nodes. None leaves the number for fitting to choose."""
+
+    tasks: int
+    nodes: int | None
+    tasks_per_node: int | None
 
 
 def parse_request(
     resources: Mapping[str, object], threads: int, dialect: Dialect, defaults: Collection[str] = ()
 ) -> Request:
-    """`defaults` names the resources that come from --default-resources and not from the rule."""
-    return request_from(collect(resources, dialect, defaults, None), threads, dialect)
+    """Return the request of a job that has no submit command.
+
+    `defaults` names the resources that come from --default-resources.
+    """
+    declared = collect(resources, dialect, defaults, call=None)
+    return request_from(declared, threads, dialect)
 
 
 def request_from(declared: Declared, threads: int, dialect: Dialect, loner: str = "") -> Request:
-    """`loner` is a reason, beyond its resources, for which the job must have no neighbours."""
+    """Return the request for what a job declares, or raise `GpuError`.
+
+    `loner` is a reason outside its resources for which the job needs an allocation
+    of its own, such as a job id in the rule's text.
+    """
     declared.drop_defaults("cpus_per_task", "cpus_per_gpu")
     declared.drop_defaults(*MEMORY)
     cpus_per_task = declared.get("cpus_per_task", count_or_off)
-    cpus_per_task = dialect.translate(declared, cpus_per_task or threads) or cpus_per_task
+    translated_cpus = dialect.translate(declared, cpus_per_task or threads)
+    if translated_cpus:
+        cpus_per_task = translated_cpus
+
     try:
-        request = _layout(declared)
-    except GpuError:  # a default that contradicts the rule gives way
+        request = _read_gpus_and_tasks(declared)
+    except GpuError:
+        # A default such as nodes=1 holds beside the rule's tasks, unless the two conflict.
         declared.drop_defaults("nodes", "tasks", "tasks_per_node")
-        request = _layout(declared)
-    cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off)
-    minutes = declared.get("runtime", _minutes)
-    options = _options(declared, dialect, request.gpus > 0)
-    unpacked_by = _unpacked_by(declared, loner)
+        request = _read_gpus_and_tasks(declared)
+    has_gpus = request.gpus > 0
+
+    cpus_per_gpu = declared.get("cpus_per_gpu", count_or_off) or None
+    names_cpus = bool(cpus_per_task or cpus_per_gpu or threads > 1)
+    if cpus_per_task or not has_gpus:
+        cpus_per_gpu = None
+
+    minutes = declared.get("runtime", _read_minutes)
+    options = _read_submit_options(declared, dialect, has_gpus=has_gpus)
+    unpacked_by = _reason_not_to_pack(declared, loner)
+
+    # A memory of 0 counts as not declared, so that it can turn off a default.
+    mem_mb = declared.get("mem_mb", amount) or None
+    mem_mb_per_cpu = declared.get("mem_mb_per_cpu", amount) or None
+    mem_mb_per_gpu = None
+    if has_gpus:
+        mem_mb_per_gpu = declared.get("mem_mb_per_gpu", amount) or None
+
     request = replace(
         request,
         cpus_per_task=cpus_per_task or max(threads, 1),
-        cpus_per_gpu=cpus_per_gpu if cpus_per_gpu and request.gpus and not cpus_per_task else None,
-        mem_mb=declared.get("mem_mb", amount) or None,
-        mem_mb_per_cpu=declared.get("mem_mb_per_cpu", amount) or None,
-        mem_mb_per_gpu=(declared.get("mem_mb_per_gpu", amount) or None) if request.gpus else None,
+        cpus_per_gpu=cpus_per_gpu,
+        names_cpus=names_cpus,
+        mem_mb=mem_mb,
+        mem_mb_per_cpu=mem_mb_per_cpu,
+        mem_mb_per_gpu=mem_mb_per_gpu,
         runtime=minutes * 60.0 if minutes else None,
         pack=not unpacked_by,
         unpacked_by=unpacked_by,
-        names_cpus=bool(cpus_per_task or cpus_per_gpu or threads > 1),
         reruns=declared.get("gpu_reruns", count),
-        warning=declared.get("gpu_signal", _warning),
+        warning=declared.get("gpu_signal", _read_signal),
         options=options,
     )
     return dialect.complete(request, declared)
 
 
-def _unpacked_by(declared: Declared, loner: str) -> str:
-    """gpu_pack=1 overrules a wish to be alone, but cannot split what the scheduler grants once for each job."""
-    is_packed = declared.get("gpu_pack", flag)
-    if is_packed is False:
+def _reason_not_to_pack(declared: Declared, other_reason: str) -> str:
+    """Return why the job needs an allocation of its own, or "" if it may be packed."""
+    wants_packing = declared.get("gpu_pack", flag)
+    if wants_packing is False:
         return declared.sources("gpu_pack")
-    return declared.sources("per_job") or ("" if is_packed else declared.sources("exclusive") or loner)
+    # Not even gpu_pack=1 can split what the scheduler grants once for each submission.
+    if declared.all("per_job"):
+        return declared.sources("per_job")
+    if wants_packing:
+        return ""
+    return declared.sources("exclusive") or other_reason
 
 
-def _layout(declared: Declared) -> Request:
-    """The GPUs, tasks and nodes, checked against each other."""
+def _read_gpus_and_tasks(declared: Declared) -> Request:
+    """Return a request with only the GPUs, tasks and nodes, checked against each other."""
     declared.drop_defaults(*GPU_COUNTS)
     declared.drop_defaults("tasks", "tasks_per_node")
-    total = declared.get("gpus", gpu_count)
-    gpu_mb = declared.get("gpus", gpu_memory)
-    is_auto = bool(declared.get("gpus", lambda given: given.value.lower() == AUTO))
-    per_task = declared.get("gpus_per_task", count)
-    per_node = declared.get("gpus_per_node", count)
-    nodes = declared.get("nodes", count) or declared.get("one_host", count) or None
-    tasks_per_node = declared.get("tasks_per_node", count_or_off) or None
-    tasks_per_gpu = declared.get("tasks_per_gpu", count_or_off)
+    gpus = _DeclaredGpus(
+        total=declared.get("gpus", gpu_count),
+        memory_mb=declared.get("gpus", gpu_memory),
+        is_auto=bool(declared.get("gpus", is_auto)),
+        per_task=declared.get("gpus_per_task", count),
+        per_node=declared.get("gpus_per_node", count),
+    )
     mpi = bool(declared.all("mpi"))
-    tasks = declared.get("tasks", count_or_off)
-    if not tasks and mpi and tasks_per_gpu and total:
-        tasks = tasks_per_gpu * math.ceil(total)
-    if not nodes and total and per_node and (tasks or 1) > 1:
-        nodes = math.ceil(total / per_node)
-    tasks = tasks or (nodes or 1) * (tasks_per_node or 1)
-    if tasks_per_node:
-        nodes = nodes or math.ceil(tasks / tasks_per_node)
-    elif per_node:
-        nodes = nodes or math.ceil(tasks * (per_task or 0) / per_node) or 1
+    counts = _read_task_counts(declared, gpus, mpi=mpi)
+    _check_task_counts(declared, counts)
 
-    shape = declared.sources("tasks", "nodes", "tasks_per_node") or "one task"
-    if tasks > MAX_COUNT:
-        raise GpuError(f"{shape} make {tasks:,} tasks, above the limit of {MAX_COUNT:,}. Ask for fewer.")
-    if nodes and not nodes <= tasks <= nodes * (tasks_per_node or tasks):
-        raise GpuError(f"{shape} disagree: each node needs a task, and a task cannot span nodes. Fix one.")
-    totals = {total, None if per_task is None else per_task * tasks}
-    totals |= {None if per_node is None else per_node * (nodes or 1)}
-    counts = {Fraction(number) for number in totals if number is not None}
-    if len(counts) > 1:
-        raise GpuError(f"{declared.sources(*GPU_COUNTS)} disagree for {shape}. Keep one of them.")
-    gpus = counts.pop() if counts else Fraction(0)
-    if not gpus and _implies_a_gpu(declared):
-        gpus = Fraction(nodes or 1)
-    if (gpus.denominator > 1 or gpu_mb or is_auto) and (tasks > 1 or mpi):
+    total = _total_gpus(declared, gpus, counts)
+    whole_gpus = math.ceil(total)
+    is_fraction = total.denominator > 1
+    shares_a_gpu = is_fraction or gpus.memory_mb or gpus.is_auto
+    if shares_a_gpu and (counts.tasks > 1 or mpi):
         raise GpuError(f"{declared.sources('gpus')} is part of a GPU, which needs one task and no mpi.")
-    if nodes and 0 < math.ceil(gpus) < nodes:
-        raise GpuError(f"{declared.sources(*GPU_COUNTS)} leaves a node of {shape} without a GPU. Fix one.")
+    if counts.nodes and 0 < whole_gpus < counts.nodes:
+        raise GpuError(
+            f"{declared.sources(*GPU_COUNTS)} leaves a node of {_task_sources(declared)} without a GPU. Fix one."
+        )
     return Request(
-        gpus=math.ceil(gpus),
-        fraction=gpus if gpus.denominator > 1 else None,
-        gpus_per_task=per_task or None,
-        tasks=tasks,
-        nodes=nodes,
-        tasks_per_node=tasks_per_node,
+        gpus=whole_gpus,
+        fraction=total if is_fraction else None,
+        gpus_per_task=gpus.per_task or None,
+        gpu_mb=gpus.memory_mb,
+        is_auto=gpus.is_auto,
+        tasks=counts.tasks,
+        nodes=counts.nodes,
+        tasks_per_node=counts.tasks_per_node,
         mpi=mpi,
-        gpu_mb=gpu_mb,
-        is_auto=is_auto,
     )
 
 
+def _read_task_counts(declared: Declared, gpus: _DeclaredGpus, *, mpi: bool) -> _TaskCounts:
+    """Read the tasks and nodes, and derive those that follow from other numbers."""
+    nodes = declared.get("nodes", count) or declared.get("one_host", count) or None
+    tasks_per_node = declared.get("tasks_per_node", count_or_off) or None
+    tasks_per_gpu = declared.get("tasks_per_gpu", count_or_off)
+    tasks = declared.get("tasks", count_or_off)
+
+    # gpus=2, tasks_per_gpu=2 is 4 tasks, but only for a job that uses mpi.
+    if not tasks and mpi and tasks_per_gpu and gpus.total:
+        tasks = tasks_per_gpu * math.ceil(gpus.total)
+    # tasks=4, gpus=4, gpus_per_node=2 is 2 nodes.
+    if not nodes and gpus.total and gpus.per_node and tasks and tasks > 1:
+        nodes = math.ceil(gpus.total / gpus.per_node)
+    # nodes=2 is 2 tasks, and with tasks_per_node=3 it is 6.
+    if not tasks:
+        tasks = (nodes or 1) * (tasks_per_node or 1)
+
+    if not nodes and tasks_per_node:
+        nodes = math.ceil(tasks / tasks_per_node)
+    elif not nodes and gpus.per_node:
+        # tasks=4, gpus_per_task=1, gpus_per_node=2 is 2 nodes. Without
+        # gpus_per_task, it is 1.
+        gpus_of_tasks = tasks * (gpus.per_task or 0)
+        nodes = max(math.ceil(gpus_of_tasks / gpus.per_node), 1)
+    return _TaskCounts(tasks, nodes, tasks_per_node)
+
+
+def _check_task_counts(declared: Declared, counts: _TaskCounts) -> None:
+    """Raise `GpuError` if there are too many tasks, or if they do not suit the nodes."""
+    tasks, nodes, tasks_per_node = counts
+    if tasks > MAX_COUNT:
+        raise GpuError(
+            f"{_task_sources(declared)} make {tasks:,} tasks, above the limit of {MAX_COUNT:,}. Ask for fewer."
+        )
+    if not nodes:
+        return
+    overfills_nodes = tasks_per_node is not None and tasks > nodes * tasks_per_node
+    if tasks < nodes or overfills_nodes:
+        raise GpuError(
+            f"{_task_sources(declared)} disagree: each node needs a task, and a task cannot span nodes. Fix one."
+        )
+
+
+def _total_gpus(declared: Declared, gpus: _DeclaredGpus, counts: _TaskCounts) -> Fraction:
+    """Return the GPUs of the whole job, on which all of its GPU counts must agree."""
+    nodes = counts.nodes or 1
+    totals = set()
+    if gpus.total is not None:
+        totals.add(gpus.total)
+    if gpus.per_task is not None:
+        totals.add(Fraction(gpus.per_task * counts.tasks))
+    if gpus.per_node is not None:
+        totals.add(Fraction(gpus.per_node * nodes))
+    if len(totals) > 1:
+        raise GpuError(f"{declared.sources(*GPU_COUNTS)} disagree for {_task_sources(declared)}. Keep one of them.")
+
+    total = totals.pop() if totals else Fraction(0)
+    if total == 0 and _implies_a_gpu(declared):
+        return Fraction(nodes)
+    return total
+
+
 def _implies_a_gpu(declared: Declared) -> bool:
-    """A model, or a GPU option without a number, asks for a GPU on each node, unless a count of 0 overrules it."""
-    zeros = [spelling for name in GPU_COUNTS for spelling in declared.all(name)]
-    if any(not spelling.default for name in ("gpu_model", "some_gpu") for spelling in declared.all(name)):
-        return all(spelling.default for spelling in zeros)
-    return bool(declared.all("some_gpu")) and not zeros
+    """Return whether a job with no GPU count, or a count of 0, still gets a GPU on each node.
+
+    A model, or a GPU option without a number, asks for one. A count of 0 overrules
+    that, unless the 0 is a default and the model or option is the rule's own.
+    """
+    if declared.is_set_by_rule("gpu_model", "some_gpu"):
+        return not declared.is_set_by_rule(*GPU_COUNTS)
+    # A default model only says which GPU the rules that ask for one should get.
+    has_count = any(declared.all(name) for name in GPU_COUNTS)
+    return bool(declared.all("some_gpu")) and not has_count
 
 
-def _options(declared: Declared, dialect: Dialect, has_gpus: bool) -> SubmitOptions:
-    base, gpu_options = dialect.defaults, dialect.gpu_options(declared)
-    if reserved := declared.get("gpu_mem_mb", amount):
-        gpu_options["gmem"] = f"{reserved}M"
+def _task_sources(declared: Declared) -> str:
+    """Return what the user wrote about tasks and nodes, for an error message."""
+    return declared.sources("tasks", "nodes", "tasks_per_node") or "one task"
+
+
+def _read_submit_options(declared: Declared, dialect: Dialect, *, has_gpus: bool) -> SubmitOptions:
+    """Read what the scheduler decides for a whole allocation.
+
+    A job without GPUs gets no GPU model or GPU options, even if it declares some.
+    """
+    defaults = dialect.defaults
+    gpu_options = _read_gpu_options(declared, dialect)
     return SubmitOptions(
-        partition=declared.get("partition", lambda given: re.sub("[ ,]+", ",", text(given))) or base.partition,
-        account=declared.get("account", text) or base.account,
-        qos=declared.get("qos", text) or base.qos,
-        reservation=declared.get("reservation", text) or base.reservation,
+        partition=declared.get("partition", _read_partitions) or defaults.partition,
+        account=declared.get("account", text) or defaults.account,
+        qos=declared.get("qos", text) or defaults.qos,
+        reservation=declared.get("reservation", text) or defaults.reservation,
         constraint=declared.get("constraint", text),
         cluster=declared.get("cluster", text),
         gpu_model=declared.get("gpu_model", raw_options.single_name) if has_gpus else None,
-        exclude=base.exclude.union(*(hostlist.expand(text(given)) for given in declared.all("exclude"))),
-        gres=tuple(dict.fromkeys(map(text, declared.all("other_gres")))),
-        gpu_options=tuple((key, value) for key, value in gpu_options.items() if value and has_gpus),
+        exclude=defaults.exclude | _read_excluded_nodes(declared),
+        gres=_read_other_gres(declared),
+        gpu_options=gpu_options if has_gpus else (),
         extra=tuple(declared.passed),
         exclusive=bool(declared.all("exclusive")),
     )
 
 
-def _minutes(spelling: Spelling) -> int:
-    if match := re.fullmatch(r"(\d{1,6}):(\d\d)(?::(\d\d))?", spelling.value):
-        return int(match[1]) * 60 + int(match[2]) + (int(match[3] or 0) > 0)
+def _read_gpu_options(declared: Declared, dialect: Dialect) -> tuple[tuple[str, str], ...]:
+    """Return the key and value of each declared GPU option, in the back end's own terms."""
+    options = dialect.gpu_options(declared)
+    reserved_mb = declared.get("gpu_mem_mb", amount)
+    if reserved_mb:
+        options["gmem"] = f"{reserved_mb}M"
+    return tuple((key, value) for key, value in options.items() if value)
+
+
+def _read_excluded_nodes(declared: Declared) -> set[str]:
+    """Return the nodes in all of the job's host lists, such as `n[1-2]`."""
+    nodes: set[str] = set()
+    for spelling in declared.all("exclude"):
+        nodes.update(hostlist.expand(text(spelling)))
+    return nodes
+
+
+def _read_other_gres(declared: Declared) -> tuple[str, ...]:
+    """Return the generic resources other than GPUs, in order and without repeats."""
+    entries = [text(spelling) for spelling in declared.all("other_gres")]
+    return tuple(dict.fromkeys(entries))
+
+
+def _read_partitions(spelling: Spelling) -> str:
+    """Read one or more partitions as a comma list. LSF separates its queues with blanks."""
+    return re.sub("[ ,]+", ",", text(spelling))
+
+
+def _read_minutes(spelling: Spelling) -> int:
+    """Read a time such as 90, "1:30", "1:30:00", "1-12" or "2h", rounded up to minutes."""
+    # "1:30" is hours and minutes here, as in LSF. `units` would read it as Slurm
+    # does, as minutes and seconds.
+    clock = re.fullmatch(r"(\d{1,6}):(\d\d)(?::(\d\d))?", spelling.value)
+    if clock:
+        hours, minutes, seconds = map(int, clock.groups(default="0"))
+        if seconds > 0:
+            minutes += 1
+        return hours * 60 + minutes
     if re.fullmatch(rf"\d+-[\d:]+|{TIME_WITH_UNIT}", spelling.value.lower()):
-        return amount(
-            raw_options.converted(spelling, lambda time: math.ceil(units.duration_seconds(time.lower()) / 60))
-        )
+        spelling = raw_options.converted(spelling, _duration_minutes)
     return amount(spelling)
 
 
-def _warning(spelling: Spelling) -> tuple[str, float]:
-    match = re.fullmatch(r"(?:SIG)?(\w+)@(\d+(?:\.\d+)?)", spelling.value.upper())
-    if not match or match[1] not in WARNING_SIGNALS:
-        raise spelling.error(f'must be SIGNAL@MINUTES, as in "USR1@5", with one of {", ".join(WARNING_SIGNALS)}.')
-    return f"SIG{match[1]}", float(match[2]) * 60
+def _duration_minutes(duration: str) -> int:
+    return math.ceil(units.duration_seconds(duration.lower()) / 60)
+
+
+def _read_signal(spelling: Spelling) -> tuple[str, float]:
+    """Read "USR1@5" as ("SIGUSR1", 300.0): a signal, and the seconds before the job's end."""
+    match = re.fullmatch(r"(?:SIG)?(?P<signal>\w+)@(?P<minutes>\d+(?:\.\d+)?)", spelling.value.upper())
+    if not match or match["signal"] not in WARNING_SIGNALS:
+        choices = ", ".join(WARNING_SIGNALS)
+        raise spelling.error(f'must be SIGNAL@MINUTES, as in "USR1@5", with one of {choices}.')
+    return f"SIG{match['signal']}", float(match["minutes"]) * 60

@@ -1,4 +1,4 @@
-"""For reading requests out of `gres` and out of a scheduler's own options."""
+"""Helpers with which `collect` and the dialects read `gres` and a scheduler's raw options."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean, text
 
-# Why an option cannot be passed on.
+# The reasons, shown to users, for which a dialect leaves out or refuses an option.
 OWN_LOGS = "each job has a log of its own (see `snakemake-gpu logs`)"
 OWN_INPUT = "a job reads no input from the scheduler"
 ONE_JOB = "the plugin submits and follows the allocation itself"
@@ -17,16 +17,30 @@ OWN_RERUNS = "the plugin runs interrupted jobs again itself (see --gpu-max-rerun
 OWN_SIGNAL = "use the resource gpu_signal"
 OWN_SETTING = "jobs need Snakemake's directory and environment"
 
+# Cuts shell text into pieces that are each quoted in one way.
+_QUOTING_PIECE = re.compile(
+    r"""
+      '[^']*'            # in single quotes
+    | "(?:[^"\\]|\\.)*"  # in double quotes
+    | \\.                # an escaped character
+    | [^'"\\]+           # unquoted
+    | .                  # a quote that is never closed
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+
 
 def notice_of(replaced: Mapping[str, str]) -> str:
-    """From each option that was left out, and why."""
+    """Return the notice for options that were left out, given the reason for each, or ""."""
     if not replaced:
         return ""
-    return f"Leaving out {', '.join(replaced)}: {'; '.join(dict.fromkeys(replaced.values()))}."
+    options = ", ".join(replaced)
+    reasons = "; ".join(dict.fromkeys(replaced.values()))
+    return f"Leaving out {options}: {reasons}."
 
 
 def add_gpus(declared: Declared, name: str, spelling: Spelling) -> None:
-    """Add a GPU count that may come with a model, as in `a100:2`."""
+    """Declare a GPU count, and the model if it has one, as in `a100:2`."""
     model, _, number = spelling.value.rpartition(":")
     declared.add(name, replace(spelling, value=number.strip()))
     if model:
@@ -34,10 +48,19 @@ def add_gpus(declared: Declared, name: str, spelling: Spelling) -> None:
 
 
 def add_gres(declared: Declared, spelling: Spelling) -> None:
-    for entry in filter(None, map(clean, spelling.value.split(","))):
+    """Declare a list of Slurm's generic resources, such as `gpu:a100:2,lscratch:20`.
+
+    Slurm counts these for each node. Entries other than GPUs become "other_gres".
+    """
+    for raw_entry in spelling.value.split(","):
+        entry = clean(raw_entry)
+        if not entry:
+            continue
         name, *fields = re.sub(r"^gres[/:]", "", entry).split(":")
         if name == "gpu":
-            if not fields or (len(fields) == 1 and not re.fullmatch(r"-?[0-9.]+", fields[0])):
+            # Both `gpu` and `gpu:a100` ask for one GPU.
+            is_only_model = len(fields) == 1 and not re.fullmatch(r"-?[0-9.]+", fields[0])
+            if not fields or is_only_model:
                 fields.append("1")
             add_gpus(declared, "gpus_per_node", replace(spelling, value=":".join(fields)))
         elif name.lower() != "none":
@@ -45,15 +68,23 @@ def add_gres(declared: Declared, spelling: Spelling) -> None:
 
 
 def split_words(spelling: Spelling) -> Iterator[str]:
-    """As the shell of the official plugins would, except that no command is run and an unset variable stays."""
-    pieces = re.findall(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^'"\\]+|.""", spelling.value, re.DOTALL)
+    """Split raw options into words, and expand environment variables in them.
+
+    The official plugins pass raw options through a shell, so workflows rely on its
+    quoting. Unlike a shell, this runs no command and leaves an unset variable as it is.
+    """
+    expanded = ""
+    for piece in _QUOTING_PIECE.findall(spelling.value):
+        is_literal = piece.startswith(("'", "\\"))
+        expanded += piece if is_literal else os.path.expandvars(piece)
     try:
-        return iter(shlex.split("".join(p if p[0] in "'\\" else os.path.expandvars(p) for p in pieces)))
+        return iter(shlex.split(expanded))
     except ValueError:
         raise spelling.error("has a quote that is never closed. Close or remove it.") from None
 
 
 def value_of(option: str, words: Iterator[str], spelling: Spelling) -> str:
+    """Take the option's value from `words`, and refuse to take another option for it."""
     value = next(words, None)
     if value is None or re.match(r"--?[A-Za-z]", value):
         raise spelling.error(f"gives {option} no value. Add one.")
@@ -61,6 +92,7 @@ def value_of(option: str, words: Iterator[str], spelling: Spelling) -> str:
 
 
 def converted(spelling: Spelling, convert: Callable[[str], int]) -> Spelling:
+    """Return the spelling with its size or time converted, as from "2G" to "2048"."""
     try:
         return replace(spelling, value=str(convert(spelling.value)))
     except (ValueError, OverflowError):
@@ -68,8 +100,17 @@ def converted(spelling: Spelling, convert: Callable[[str], int]) -> Spelling:
 
 
 def single_name(spelling: Spelling) -> str:
-    """A value that goes inside a scheduler's option, where some characters would start another."""
-    value = {"True": "yes", "False": "no"}.get(spelling.value, text(spelling))
-    if re.search(r"[:=\[\]]", value) or ("," in value and "mps" not in spelling.source):
+    """Read a name that goes inside a scheduler's option, such as a GPU model.
+
+    Separators are refused, since they would begin another part of the option.
+    """
+    value = text(spelling)
+    if value == "True":
+        return "yes"
+    if value == "False":
+        return "no"
+    # LSF's mps is the one key whose value may be a list, as in "yes,shared".
+    has_stray_comma = "," in value and "mps" not in spelling.source
+    if has_stray_comma or re.search(r"[:=\[\]]", value):
         raise spelling.error("must be a single name, without any of : , = [ ]. Remove them.")
     return value

@@ -1,3 +1,5 @@
+"""From a rule's resources to its `Request`, in every spelling and on every back end."""
+
 from fractions import Fraction
 
 import pytest
@@ -15,33 +17,51 @@ from tests.unit.scripted import PARTITION
 
 
 def dialect(backend):
+    """Return the dialect of the back end with this name, with the other schedulers' as foreign."""
     return registry.dialect(registry.BACKENDS[backend](SchedulerSettings()))
 
 
 def parse(backend="slurm", threads=1, defaults=(), **resources):
+    """Return the request for these resources. `defaults` names those that come from --default-resources."""
     return parse_request(resources, threads, dialect(backend), defaults)
 
 
 @pytest.mark.parametrize(
     "resources",
     [
-        *({name: 2} for name in ("gpus", "gpu", "nvidia_gpu", "gpus_per_node")),
-        *({"gpus": text} for text in ("2", " 2 ", "'2'", "2.0")),
-        *({"gres": text} for text in ("gpu:2", "'gpu:2'", "gres/gpu:2")),
-        *(
-            {"slurm_extra": text}
-            for text in ("--gres=gpu:2", "'--gres gpu:2'", "--gpus=2", "--gpus 2", "-G2", "-G 2", "--gpus-per-node=2")
-        ),
+        {"gpus": 2},
+        {"gpu": 2},
+        {"nvidia_gpu": 2},
+        {"gpus_per_node": 2},
+        {"gpus": "2"},
+        {"gpus": " 2 "},
+        {"gpus": "'2'"},
+        {"gpus": "2.0"},
+        {"gres": "gpu:2"},
+        {"gres": "'gpu:2'"},
+        {"gres": "gres/gpu:2"},
+        {"slurm_extra": "--gres=gpu:2"},
+        {"slurm_extra": "'--gres gpu:2'"},
+        {"slurm_extra": "--gpus=2"},
+        {"slurm_extra": "--gpus 2"},
+        {"slurm_extra": "-G2"},
+        {"slurm_extra": "-G 2"},
+        {"slurm_extra": "--gpus-per-node=2"},
         {"gpus": 2, "gpu": "2", "gres": "gpu:2"},
+        # These values count as not set.
         {"gpus": 2, "tasks": -1, "tasks_per_gpu": 0, "cpus_per_task": -1, "cpus_per_gpu": -1},
         {"gpus": 2, "gres": "", "gpu_model": "<TBD>", "slurm_partition": " ", "mem_mb": "<TBD>"},
         {"gpus": 2, "slurm_extra": "--no-requeue"},
+        # Of the other scheduler's options, only the GPUs count.
         {"lsf_extra": "-gpu num=2 -q ignored"},
     ],
 )
 def test_spellings_of_two_gpus(resources):
     request = parse(**resources)
-    assert (request.gpus, request.tasks, request.cpus_per_task, request.options) == (2, 1, 1, SubmitOptions())
+    assert request.gpus == 2
+    assert request.tasks == 1
+    assert request.cpus_per_task == 1
+    assert request.options == SubmitOptions()
 
 
 @pytest.mark.parametrize(
@@ -66,11 +86,12 @@ def test_lsf_spellings_of_two_gpus(extra):
 )
 def test_models_are_opaque_text(resources, model, gpus):
     request = parse(**resources)
-    assert (request.options.gpu_model, request.gpus) == (model, gpus)
+    assert request.options.gpu_model == model
+    assert request.gpus == gpus
 
 
 @pytest.mark.parametrize(
-    ("resources", "layout"),
+    ("resources", "gpus_tasks_nodes"),
     [
         ({"tasks": 3, "gpus_per_task": 2}, (6, 3, None)),
         ({"nodes": 2, "gres": "gpu:4"}, (8, 2, 2)),
@@ -86,21 +107,24 @@ def test_models_are_opaque_text(resources, model, gpus):
         ({"backend": "lsf", "lsf_extra": "-gpu mode=shared", "defaults": ["lsf_extra"]}, (1, 1, None)),
     ],
 )
-def test_layouts(resources, layout):
+def test_gpus_tasks_and_nodes_follow_from_each_other(resources, gpus_tasks_nodes):
     request = parse(**resources)
-    assert (request.gpus, request.tasks, request.nodes) == layout
+    assert (request.gpus, request.tasks, request.nodes) == gpus_tasks_nodes
 
 
 @pytest.mark.parametrize("text", ["1/4", "0.25", ".25", "1 / 4", "2/8"])
 def test_part_of_a_gpu(text):
-    assert (parse(gpus=text).gpus, parse(gpus=text).fraction) == (1, Fraction(1, 4))
+    request = parse(gpus=text)
+    assert request.gpus == 1
+    assert request.fraction == Fraction(1, 4)
 
 
 def test_cpus_follow_the_official_precedence():
     assert parse(threads=4).cpus_per_task == 4
     assert parse(threads=4, gpu=1, cpus_per_gpu=2).cpus_per_gpu == 2
     both = parse(threads=4, gpu=1, cpus_per_gpu=2, cpus_per_task=6)
-    assert (both.cpus_per_task, both.cpus_per_gpu) == (6, None)
+    assert both.cpus_per_task == 6
+    assert both.cpus_per_gpu is None
 
 
 def test_the_rule_beats_a_default_of_another_spelling():
@@ -113,34 +137,42 @@ def test_the_rule_beats_a_default_of_another_spelling():
 def test_what_the_scheduler_decides_per_allocation():
     request = parse(slurm_partition="a, b", slurm_account=123, clusters="c", slurm_extra="-q high -x n[1-2] --nice=5")
     assert request.options == SubmitOptions(
-        "a,b", "123", "high", cluster="c", exclude=frozenset({"n1", "n2"}), extra=("--nice=5",)
+        partition="a,b",
+        account="123",
+        qos="high",
+        cluster="c",
+        exclude=frozenset({"n1", "n2"}),
+        extra=("--nice=5",),
     )
     assert request.pack
 
 
 @pytest.mark.parametrize(
-    ("resources", "gres"),
+    ("resources", "gres", "reason"),
     [
-        ({"gres": "gpu:1,lscratch:20"}, ("lscratch:20",)),
-        ({"gres": "shard:1"}, ("shard:1",)),
-        ({"slurm_extra": "--licenses=matlab:1"}, ()),
-        ({"slurm_extra": "--tmp 10G"}, ()),
-        ({"backend": "lsf", "lsf_extra": "-R rusage[matlab=1]"}, ()),
-        ({"backend": "lsf", "lsf_extra": "-M 8000"}, ()),
-        ({"backend": "lsf", "lsf_extra": "-M8000"}, ()),
-        ({"gpu_pack": False}, ()),
+        ({"gres": "gpu:1,lscratch:20"}, ("lscratch:20",), "lscratch:20"),
+        ({"gres": "shard:1"}, ("shard:1",), "shard:1"),
+        ({"slurm_extra": "--licenses=matlab:1"}, (), "slurm_extra"),
+        ({"slurm_extra": "--tmp 10G"}, (), "slurm_extra"),
+        ({"backend": "lsf", "lsf_extra": "-R rusage[matlab=1]"}, (), "lsf_extra"),
+        ({"backend": "lsf", "lsf_extra": "-M 8000"}, (), "lsf_extra"),
+        ({"backend": "lsf", "lsf_extra": "-M8000"}, (), "lsf_extra"),
+        ({"gpu_pack": False}, (), "gpu_pack"),
     ],
 )
-def test_what_is_per_job_by_nature_keeps_the_job_unpacked(resources, gres):
+def test_what_is_per_job_by_nature_keeps_the_job_unpacked(resources, gres, reason):
     request = parse(**resources)
     ((nodeset, _),) = fit(request, [PARTITION], PlannerConfig())
-    assert (nodeset.solo, nodeset.options.gres) == (True, gres)
-    assert (gres or [name for name in resources if name != "backend"])[0] in nodeset.why_solo
+    assert nodeset.solo
+    assert nodeset.options.gres == gres
+    assert reason in nodeset.why_solo
 
 
 def test_the_official_lsf_plugins_resources():
     request = parse("lsf", lsf_queue="q", lsf_project="p", walltime="1:30", mpi="mpirun", tasks=4, ptile=2)
-    assert (request.options, request.runtime, request.nodes) == (SubmitOptions("q", "p"), 5400, 2)
+    assert request.options == SubmitOptions(partition="q", account="p")
+    assert request.runtime == 5400
+    assert request.nodes == 2
     assert parse("lsf", time_min=5).runtime == parse("lsf", time="00:05:00").runtime == 300
     assert parse("lsf", tasks=4, span="hosts=1").nodes == 1
 
@@ -167,7 +199,10 @@ def test_the_official_lsf_plugins_resources():
         ({"slurm_extra": "--comment='open"}, "never closed"),
         ({"slurm_extra": "script.sh"}, "not an option"),
         ({"slurm_extra": "--gres"}, "no value"),
-        *(({"slurm_extra": f"--{name}=x"}, f"cannot hold --{name}") for name in ("input", "array", "wrap", "export")),
+        ({"slurm_extra": "--input=x"}, "cannot hold --input"),
+        ({"slurm_extra": "--array=x"}, "cannot hold --array"),
+        ({"slurm_extra": "--wrap=x"}, "cannot hold --wrap"),
+        ({"slurm_extra": "--export=x"}, "cannot hold --export"),
         ({"slurm_extra": "-a 1-5"}, "cannot hold --array"),
         ({"slurm_extra": "--arr=1-5"}, "cannot hold --array"),
         ({"backend": "lsf", "lsf_extra": "-Is"}, "cannot hold -Is"),
@@ -181,13 +216,15 @@ def test_bad_input_names_its_cause(resources, message):
 
 
 def test_lsf_slots_and_memory_keep_their_totals():
-    def totals(threads=1, **resources):
+    def tasks_cpus_nodes(threads=1, **resources):
         request = parse("lsf", threads, **resources)
         return request.tasks, request.cpus_per_task, request.nodes or 1
 
-    assert totals(lsf_extra='-n 8 -R "span[ptile=8]" -gpu num=1') == totals(8, ptile=8) == (1, 8, 1)
-    assert totals(8, mpi="mpirun", ptile=4) == (8, 1, 2)
+    assert tasks_cpus_nodes(lsf_extra='-n 8 -R "span[ptile=8]" -gpu num=1') == (1, 8, 1)
+    assert tasks_cpus_nodes(threads=8, ptile=8) == (1, 8, 1)
+    assert tasks_cpus_nodes(threads=8, mpi="mpirun", ptile=4) == (8, 1, 2)
     assert parse("lsf", lsf_extra="-R rusage[mem=4000/task]").mem_mb_per_cpu == 4000
+    # The site's conventions say what a size without a unit or a scope means.
     bare = {"lsf_extra": "-R rusage[mem=4]"}
     assert parse_request(bare, 1, LsfDialect(unit_mb=1024)).mem_mb == 4096
     assert parse_request(bare, 1, LsfDialect(mem_per_slot=True)).mem_mb_per_cpu == 4
@@ -198,10 +235,20 @@ def test_the_other_schedulers_options_count_only_for_their_gpus():
     assert parse("slurm", lsf_extra="-J name -gpu -").gpus == 1
 
 
-def test_near_misses():
-    names = ["gpu_per_task", "GPUs", "ngpus", "gpus", "disk_mb", "api_calls", "tmpdir"]
-    found = {name: meant for name in names if (meant := probably_meant(name, dialect("local").known))}
-    assert found == {"gpu_per_task": "gpus_per_task", "GPUs": "gpus", "ngpus": "gpus"}
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("gpu_per_task", "gpus_per_task"),
+        ("GPUs", "gpus"),
+        ("ngpus", "gpus"),
+        ("gpus", None),
+        ("disk_mb", None),
+        ("api_calls", None),
+        ("tmpdir", None),
+    ],
+)
+def test_a_typo_is_matched_with_the_resource_that_was_meant(name, meant):
+    assert probably_meant(name, dialect("local").known) == meant
 
 
 @pytest.mark.parametrize(
@@ -214,7 +261,9 @@ def test_near_misses():
     ],
 )
 def test_lsf_values_may_be_attached(attached, apart):
-    assert parse("lsf", lsf_extra=attached) == parse("lsf", lsf_extra=apart) != parse("lsf")
+    request = parse("lsf", lsf_extra=attached)
+    assert request == parse("lsf", lsf_extra=apart)
+    assert request != parse("lsf")
 
 
 def test_lsf_options_that_only_begin_alike_are_passed_on():
@@ -223,5 +272,8 @@ def test_lsf_options_that_only_begin_alike_are_passed_on():
 
 
 def test_only_a_rule_that_says_nothing_of_cpus_leaves_them_to_the_site():
-    given = [{}, {"threads": 2}, {"cpus_per_task": 1}, {"cpus_per_gpu": 1}, {"slurm_extra": "-c1"}]
-    assert [parse(gpus=1, **resources).names_cpus for resources in given] == [False, True, True, True, True]
+    assert not parse(gpus=1).names_cpus
+    assert parse(gpus=1, threads=2).names_cpus
+    assert parse(gpus=1, cpus_per_task=1).names_cpus
+    assert parse(gpus=1, cpus_per_gpu=1).names_cpus
+    assert parse(gpus=1, slurm_extra="-c1").names_cpus
