@@ -1,24 +1,37 @@
+"""`snakemake-gpu report`: writes a run's HTML report, and prints its totals and advice."""
+
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.report import page, rules
+from snakemake_gpu_executor.report import advice, page
 from snakemake_gpu_executor.store import baseline
 
 
 def main(arguments: Namespace) -> int:
+    """Report on the latest run that the arguments match."""
     record = common.read(common.runs(arguments)[-1])
     state, now = common.condition(record)
-    by_rule = rules.summarise(record, now)
-    arguments.output.write_text(page.render(record, state, now, by_rule), encoding="utf-8")
-    advice = [f"{rule['rule']}: {text}" for rule in by_rule for text in rule["advice"]]
-    idleness, plain = rules.advice_on_idleness(record, now), baseline.estimate(record, now)
-    data: dict[str, object] = {
+    rules = advice.summarise_rules(record, now)
+    html = page.render(record, state, now, rules)
+    arguments.output.write_text(html, encoding="utf-8")
+
+    idleness = advice.advice_on_idleness(record, now)
+    lines = list(record.summary(now))
+    lines += baseline.in_words(record, now)
+    lines += idleness
+    for summary in rules:
+        lines += [f"{summary.rule}: {sentence}" for sentence in summary.advice]
+    lines.append(f"Wrote {arguments.output}.")
+
+    estimate = baseline.estimate(record, now)
+    data = {
         "run": record.folder.name,
         "state": state,
         "report": str(arguments.output),
-        "rules": by_rule,
+        "rules": [summary._asdict() | {"advice": summary.advice} for summary in rules],
+        "advice": idleness,
+        "one_allocation_for_each_job": estimate._asdict() if estimate else None,
+        "totals": record.totals(now),
     }
-    data |= {"advice": idleness, "one_allocation_for_each_job": plain and plain._asdict()}
-    lines = [*record.summary(now), *baseline.in_words(record, now), *idleness, *advice, f"Wrote {arguments.output}."]
-    common.show(lines, data | {"totals": record.totals(now)}, arguments.json)
+    common.show(lines, data, arguments.json)
     return 0

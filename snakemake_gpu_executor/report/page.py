@@ -1,22 +1,23 @@
-"""The report as one HTML file that needs nothing else."""
-
-from typing import Any
+"""Renders the report as one HTML file that needs nothing else."""
 
 import jinja2
 
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.report import timeline
-from snakemake_gpu_executor.report.rules import advice_on_idleness
+from snakemake_gpu_executor.report.advice import RuleSummary, advice_on_idleness
 from snakemake_gpu_executor.store import baseline
 from snakemake_gpu_executor.store.records import RunRecord
 
 
-def render(record: RunRecord, state: str, now: float, rules: list[dict[str, Any]]) -> str:
+def render(record: RunRecord, state: str, now: float, rules: list[RuleSummary]) -> str:
+    """Return the page of a run whose `state` is "live", "finished" or "dead"."""
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
     )
-    templates.filters["duration"] = lambda seconds: "-" if seconds is None else format_duration(seconds)
-    templates.filters["amount"] = lambda number, unit: "-" if number is None else f"{number:,.0f} {unit}"
+    templates.filters["duration"] = _duration_or_dash
+    templates.filters["amount"] = _amount_or_dash
     return templates.get_template("report.html").render(
         run=record.folder.name,
         backend=record.header.backend,
@@ -27,3 +28,11 @@ def render(record: RunRecord, state: str, now: float, rules: list[dict[str, Any]
         idleness=advice_on_idleness(record, now),
         timeline=timeline.build(record, now),
     )
+
+
+def _duration_or_dash(seconds: float | None) -> str:
+    return "-" if seconds is None else format_duration(seconds)
+
+
+def _amount_or_dash(number: float | None, unit: str) -> str:
+    return "-" if number is None else f"{number:,.0f} {unit}"

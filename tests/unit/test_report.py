@@ -1,3 +1,5 @@
+"""The report's page, timeline and advice, from journals that the tests write."""
+
 import json
 import re
 
@@ -6,25 +8,27 @@ import pytest
 from snakemake_gpu_executor.model.job import Outcome
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.paths import RunFolder
-from snakemake_gpu_executor.report import page, rules
+from snakemake_gpu_executor.report import advice, page
 from snakemake_gpu_executor.store import baseline, journal
 from snakemake_gpu_executor.store.records import RunRecord
 
-HOSTILE = "</script><img src=x onerror=alert(1)>"
+MARKUP = "</script><img src=x onerror=alert(1)>"
 H100 = {"gpu_total_mb": 81559, "mem_mb": 900}
 
 
-def journal_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60, **asked):
-    """Jobs of ten seconds, one after the other on each of four GPUs."""
+def record_of_run(folder, jobs, rule="train", gpus=1, usage=None, runtime=60, **declared):
+    """Return the record of a run with four GPUs, granted at 5 s, on which jobs of 10 s follow each other."""
     records = [
         journal.RunEntry("slurm", False, "login", 1, 0, False, time=0),
         journal.RequestedEntry(1, "a", "d", 4, None, time=0),
         journal.GrantedEntry(1, "9", {"n1": 4}, None, time=5),
     ]
     for number in range(jobs):
-        at, key, held = 5 + 10 * (number // 4), str(number), (("n1", str(number % 4)),)
+        at = 5 + 10 * (number // 4)
+        key = str(number)
+        held = (("n1", str(number % 4)),)
         records += [
-            journal.JobEntry(key, key, rule, {"w": rule}, 1, gpus, 1, 1, 1000, runtime, **asked, time=0),
+            journal.JobEntry(key, key, rule, {"w": rule}, 1, gpus, 1, 1, 1000, runtime, **declared, time=0),
             journal.PlacedEntry(key, 1, ["n1"], "log", time=at),
             journal.RunningEntry(key, held, "", time=at),
             journal.DoneEntry(key, "succeeded", Outcome.SUCCEEDED, "", 10, held, usage or {}, time=at + 10),
@@ -34,14 +38,16 @@ def journal_of(folder, jobs, rule="train", gpus=1, usage=None, runtime=60, **ask
 
 
 def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
-    record = journal_of(tmp_path, 6, rule=HOSTILE)
-    html = page.render(record, "live", 25, rules.summarise(record, 25))
+    record = record_of_run(tmp_path, 6, rule=MARKUP)
+    html = page.render(record, "live", 25, advice.summarise_rules(record, 25))
     assert "<img" not in html
     assert not re.search("https?:|<link|<script src", html)
     timeline = json.loads(re.search(r'id="data">(.*?)</script>', html)[1])
-    assert timeline["rules"] == [HOSTILE]
+    assert timeline["rules"] == [MARKUP]
     assert [lane["name"] for lane in timeline["lanes"]] == [f"n1 GPU {index}" for index in range(4)]
-    assert [bar[:3] for bar in timeline["bars"]][3:5] == [[3, 5, 15], [0, 15, 25]]
+    # A bar begins with its lane, start and end. The fifth job follows the first on GPU 0.
+    assert timeline["bars"][3][:3] == [3, 5, 15]
+    assert timeline["bars"][4][:3] == [0, 15, 25]
     assert record.summary(25)[1] == "GPU-hours: 0.022 held, 0.017 used (75%)."
 
 
@@ -64,43 +70,49 @@ def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
     ],
 )
 def test_advice_follows_from_what_was_used(tmp_path, gpus, usage, expected):
-    (summary,) = rules.summarise(journal_of(tmp_path, 2, gpus=gpus, usage=H100 | usage), 15)
-    assert summary["advice"] == expected
+    (summary,) = advice.summarise_rules(record_of_run(tmp_path, 2, gpus=gpus, usage=H100 | usage), 15)
+    assert summary.advice == expected
 
 
 @pytest.mark.parametrize(
-    ("asked", "expected"),
+    ("declared", "expected"),
     [
         ({"gpu_mb": 20480}, ['peak GPU memory 3 GiB of 20 GiB declared: try gpus="5GB".']),
         ({"gpu_mb": 4769}, []),
         ({"is_auto": True}, []),
     ],
 )
-def test_a_rule_that_is_sized_gets_advice_only_if_it_asks_for_far_too_much(tmp_path, asked, expected):
-    record = journal_of(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 3072, "gpu_percent": 9}, **asked)
-    assert rules.summarise(record, 15)[0]["advice"] == expected
+def test_a_rule_that_is_sized_gets_advice_only_if_it_asks_for_far_too_much(tmp_path, declared, expected):
+    record = record_of_run(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 3072, "gpu_percent": 9}, **declared)
+    assert advice.summarise_rules(record, 15)[0].advice == expected
 
 
 def test_a_job_too_short_to_be_sampled_is_not_called_idle(tmp_path):
-    (summary,) = rules.summarise(journal_of(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 0, "gpu_percent": 0}), 15)
-    assert rules.advice(summary | {"runtime_longest": 2}) == []
+    (summary,) = advice.summarise_rules(
+        record_of_run(tmp_path, 2, usage=H100 | {"gpu_mem_mb": 0, "gpu_percent": 0}), 15
+    )
+    assert summary._replace(runtime_longest=2).advice == []
 
 
 def test_a_short_declared_runtime_that_is_far_too_long_gets_advice(tmp_path):
-    (summary,) = rules.summarise(journal_of(tmp_path, 2, runtime=300), 15)
-    assert summary["advice"] == ["longest run 10 s of 5 min declared: try runtime=1."]
+    (summary,) = advice.summarise_rules(record_of_run(tmp_path, 2, runtime=300), 15)
+    assert summary.advice == ["longest run 10 s of 5 min declared: try runtime=1."]
 
 
 @pytest.mark.parametrize(("jobs", "now", "cause"), [(5, 25, "other jobs"), (4, 25, "were empty"), (4, 15, None)])
 def test_the_page_finds_nothing_to_change_only_in_a_run_that_was_not_idle(tmp_path, jobs, now, cause):
-    record = journal_of(tmp_path, jobs)
-    html = page.render(record, "live", now, rules.summarise(record, now))
-    assert ("calls for a change" in html) == (cause is None)
-    assert (cause or "One allocation for each job, an estimate") in html
+    record = record_of_run(tmp_path, jobs)
+    html = page.render(record, "live", now, advice.summarise_rules(record, now))
+    if cause:
+        assert cause in html
+        assert "calls for a change" not in html
+    else:
+        assert "calls for a change" in html
+        assert "One allocation for each job, an estimate" in html
 
 
 def test_the_comparison_with_one_allocation_for_each_job_also_says_when_we_lost(tmp_path):
-    record = journal_of(tmp_path, 5)
+    record = record_of_run(tmp_path, 5)
     # Five jobs of 10 s and 2 s of start-up, in two rounds on four GPUs after a wait of 5 s.
     assert baseline.estimate(record, 25) == (29, 60 / 3600)
     assert baseline.in_words(record, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")
