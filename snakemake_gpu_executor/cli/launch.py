@@ -1,3 +1,5 @@
+"""`snakemake-gpu launch`: from a rule's command, runs a program once for each of the job's tasks."""
+
 from argparse import Namespace
 
 from snakemake_gpu_executor.agent.launch import launch
