@@ -1,123 +1,215 @@
 """The partitions and nodes that a job may get."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from snakemake_gpu_executor.model import units
-from snakemake_gpu_executor.model.cluster import NodeType, Partition, is_slice
+from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size, is_slice
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.ledger import capped
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.model.scheduling import GrantedNode
 
-_OF_A_GPU = re.compile("gpu|vram", re.IGNORECASE)
+# A generic resource with such a name, as "gpumem", is taken to come with each GPU.
+_GRES_OF_A_GPU = re.compile("gpu|vram", re.IGNORECASE)
+
+
+# Partitions
 
 
 def partitions_to_try(named: str | None, partitions: Sequence[Partition], config: PlannerConfig) -> list[Partition]:
+    """Return the partitions that the rule names, else those of --gpu-partitions, else all that are open."""
     by_name = {partition.name: partition for partition in partitions}
-    wanted = named.split(",") if named else () if None in by_name else config.partitions
-    if unknown := [name for name in wanted if name not in by_name]:
-        source = f"{config.partition_resource}={named!r}" if named else "--gpu-partitions"
-        raise GpuError(f"{source}: there is no partition {unknown[0]!r}. Use one of {', '.join(map(str, by_name))}.")
+    wanted: Sequence[str]
+    if named:
+        wanted = named.split(",")
+    elif None in by_name:
+        wanted = ()  # The scheduler picks the partition, so there are no names to choose from.
+    else:
+        wanted = config.partitions
+    for name in wanted:
+        if name not in by_name:
+            source = f"{config.partition_resource}={named!r}" if named else "--gpu-partitions"
+            known = ", ".join(map(str, by_name))
+            raise GpuError(f"{source}: there is no partition {name!r}. Use one of {known}.")
     if wanted:
         return [by_name[name] for name in wanted]
-    if usable := [partition for partition in partitions if not _why_not(partition)]:
-        return usable
-    raise GpuError(f"No partition is open to you. {passed_over(partitions, config)}")
+    usable = [partition for partition in partitions if not _why_left_out(partition)]
+    if not usable:
+        raise GpuError(f"No partition is open to you. {describe_left_out(partitions, config)}")
+    return usable
 
 
-def _why_not(partition: Partition) -> str | None:
-    """A job goes to the site's default by itself, so that stays the last resort."""
-    return partition.closed or (None if partition.default else partition.shunned)
+def _why_left_out(partition: Partition) -> str | None:
+    """Return why the partition is not tried unless it is named, or None."""
+    if partition.closed:
+        return partition.closed
+    # A job submitted by hand would go to the site's default, so that stays the last resort.
+    return None if partition.default else partition.shunned
 
 
-def passed_over(partitions: Sequence[Partition], config: PlannerConfig) -> str:
-    reasons = "; ".join(f"{partition.name} {why}" for partition in partitions if (why := _why_not(partition)))
+def describe_left_out(partitions: Sequence[Partition], config: PlannerConfig) -> str:
+    """Return the sentences that say which partitions were not tried, or "" if all were."""
+    reasons = []
+    for partition in partitions:
+        if why := _why_left_out(partition):
+            reasons.append(f"{partition.name} {why}")
+    if not reasons:
+        return ""
     fix = f"For one of those, set {config.partition_resource} or {config.account_resource}."
-    return reasons and f"Left out: {reasons}. {fix}"
+    return f"Left out: {'; '.join(reasons)}. {fix}"
+
+
+# The nodes of an allocation that already exists
+
+
+def granted_nodes(partition: Partition) -> tuple[GrantedNode, ...]:
+    """List the nodes of a partition that describes an existing allocation. Each has one GPU model."""
+    nodes = []
+    for node_type in partition.nodes:
+        size = Size(node_type.gpu_count(), node_type.cpus, node_type.mem_mb)
+        model = node_type.gpus[0][0] if node_type.gpus else None
+        nodes += [GrantedNode(name, size, model) for name in sorted(node_type.names)]
+    return tuple(nodes)
+
+
+def trimmed_to_caps(partition: Partition, config: PlannerConfig) -> Partition:
+    """Return an existing allocation's partition, with its nodes trimmed as the pool trims them."""
+    type_of = {name: node_type for node_type in partition.nodes for name in node_type.names}
+    names = defaultdict[NodeType, set[str]](set)
+    for node in capped(granted_nodes(partition), config.max_gpus, config.max_cpus):
+        gpus = ((node.gpu_model or "", node.size.gpus),) if node.size.gpus else ()
+        hardware = replace(type_of[node.name], names=frozenset(), cpus=node.size.cpus, gpus=gpus)
+        names[hardware].add(node.name)
+    node_types = tuple(replace(hardware, names=frozenset(names[hardware])) for hardware in names)
+    return replace(partition, nodes=node_types)
+
+
+# Eligible nodes
 
 
 def eligible(request: Request, partition: Partition) -> list[NodeType]:
-    options = request.options
-    node_types = [
-        replace(node_type, names=node_type.names - options.exclude) if options.exclude else node_type
-        for node_type in partition.nodes
-    ]
-    node_types = [
-        node_type for node_type in node_types if node_type.names and _has_features(node_type, options.constraint)
-    ]
-    if not node_types:
+    """Return the partition's nodes that the job may get, whatever its size. Raise if there are none."""
+    node_types = _matching_nodes(partition.nodes, request.options)
+    for name, amount in _shared_gres_needed(request):
+        node_types = [node_type for node_type in node_types if node_type.amount_of(name) >= amount]
+        if not node_types:
+            raise GpuError(f"No node has as much of the gres {name} as is asked for. Ask for less.")
+    if request.gpus:
+        return _nodes_with_gpus(node_types, request)
+    return node_types
+
+
+def _matching_nodes(node_types: Sequence[NodeType], options: SubmitOptions) -> list[NodeType]:
+    """Return the nodes that meet the constraint and are not excluded."""
+    matching = []
+    for node_type in node_types:
+        if options.exclude:
+            node_type = replace(node_type, names=node_type.names - options.exclude)
+        if node_type.names and _has_features(node_type, options.constraint):
+            matching.append(node_type)
+    if not matching:
         why = f"has constraint={options.constraint!r}" if options.constraint else "is left after the exclusions"
         raise GpuError(f"No node {why}. Change that, or use another partition.")
-    per_gpu = ((name, each * request.gpus) for name, each in options.gres_per_gpu)
-    for name, amount in (*map(units.name_and_count, options.selecting_gres), *per_gpu):
-        if not (node_types := [node_type for node_type in node_types if node_type.amount_of(name) >= amount]):
-            raise GpuError(f"No node has as much of the gres {name} as is asked for. Ask for less.")
-    if not request.gpus:
-        return node_types
-    if with_gpus := [node_type for node_type in node_types if node_type.gpu_count(options.gpu_model)]:
-        return with_gpus
-    if any(node_type.gpus for node_type in node_types):
-        models = ", ".join(sorted({model or "(unnamed)" for node_type in node_types for model, _ in node_type.gpus}))
-        raise GpuError(f"No node has gpu_model={options.gpu_model!r}. Use one of {models}, or name none.")
-    raise GpuError(f"gpus={request.gpus}, but no node has a GPU. Use a partition that has some.")
+    return matching
 
 
 def _has_features(node_type: NodeType, constraint: str | None) -> bool:
-    """Brackets, counts and parentheses are left for the scheduler to judge."""
-    if (
-        not constraint
-        or node_type.features is None
-        or re.search(r"[\[(*]", constraint)
-        or {"|", "&"} <= set(constraint)
-    ):
+    """Return whether the nodes may meet a constraint such as "a&b" or "a|b"."""
+    if not constraint or node_type.features is None:
         return True
-    return any(set(re.split("[&,]", choice)) <= node_type.features for choice in constraint.split("|"))
+    # Brackets, counts, parentheses and mixed operators are left for the scheduler to judge.
+    if re.search(r"[\[(*]", constraint) or ("|" in constraint and "&" in constraint):
+        return True
+    alternatives = (set(re.split("[&,]", alternative)) for alternative in constraint.split("|"))
+    return any(features <= node_type.features for features in alternatives)
+
+
+def _shared_gres_needed(request: Request) -> list[tuple[str, int]]:
+    """Return the name and amount of each generic resource that `with_shared_gres` has moved."""
+    needed = [units.name_and_count(entry) for entry in request.options.selecting_gres]
+    for name, per_gpu in request.options.gres_per_gpu:
+        needed.append((name, per_gpu * request.gpus))
+    return needed
+
+
+def _nodes_with_gpus(node_types: Sequence[NodeType], request: Request) -> list[NodeType]:
+    wanted_model = request.options.gpu_model
+    with_gpus = [node_type for node_type in node_types if node_type.gpu_count(wanted_model)]
+    if with_gpus:
+        return with_gpus
+    models = {model or "(unnamed)" for node_type in node_types for model, _ in node_type.gpus}
+    if models:
+        raise GpuError(f"No node has gpu_model={wanted_model!r}. Use one of {', '.join(sorted(models))}, or name none.")
+    raise GpuError(f"gpus={request.gpus}, but no node has a GPU. Use a partition that has some.")
+
+
+# MIG slices
 
 
 def without_slices(options: SubmitOptions, node_types: Sequence[NodeType]) -> SubmitOptions:
-    """A request that names no model could get a MIG slice for a whole GPU."""
-    sliced = [node_type for node_type in node_types if any(is_slice(model) for model, _ in node_type.gpus)]
-    whole = Counter[str]()
-    for node_type in node_types:
-        whole.update({model: count * len(node_type.names) for model, count in node_type.gpus if not is_slice(model)})
-    if options.gpu_model or not sliced or not whole:
+    """Return options under which the job gets whole GPUs, if the nodes have any.
+
+    A request that names no model could get a MIG slice in place of a GPU.
+    """
+    if options.gpu_model:
         return options
-    is_mixed = any(model in whole for node_type in sliced for model, _ in node_type.gpus)
-    if (is_mixed or len(whole) == 1) and (commonest := whole.most_common(1)[0][0]):
-        return replace(options, gpu_model=commonest)
-    return replace(options, exclude=options.exclude.union(*(node_type.names for node_type in sliced)))
+    sliced = [node_type for node_type in node_types if any(is_slice(model) for model, _ in node_type.gpus)]
+    whole_gpus = Counter[str]()
+    for node_type in node_types:
+        counts = {model: count * len(node_type.names) for model, count in node_type.gpus if not is_slice(model)}
+        whole_gpus.update(counts)
+    if not sliced or not whole_gpus:
+        return options
+
+    # Naming a model gives up the other models, and excluding the nodes with slices
+    # gives up their whole GPUs. Exclude only if that loses nothing and naming would.
+    has_mixed_nodes = any(model in whole_gpus for node_type in sliced for model, _ in node_type.gpus)
+    commonest_model = whole_gpus.most_common(1)[0][0]
+    if commonest_model and (has_mixed_nodes or len(whole_gpus) == 1):
+        return replace(options, gpu_model=commonest_model)
+    sliced_names = [node_type.names for node_type in sliced]
+    return replace(options, exclude=options.exclude.union(*sliced_names))
 
 
 def has_only_slices(node_types: Sequence[NodeType]) -> bool:
     return all(is_slice(model) for node_type in node_types for model, _ in node_type.gpus)
 
 
-def sharing_gres(request: Request, node_types: Sequence[NodeType]) -> SubmitOptions:
-    """Takes out of `gres` what only selects nodes, and what comes with each GPU. The rest is needed for each job."""
-    own, selecting, per_gpu = [], [], []
+# Generic resources
+
+
+def with_shared_gres(request: Request, node_types: Sequence[NodeType]) -> SubmitOptions:
+    """Return the job's options with `gres` emptied, if jobs that ask for those can share an allocation.
+
+    They can if each resource only selects nodes, or comes with each GPU. Any other is
+    used up by each job, so the options stay as they are and the job is not packed.
+    """
+    has_whole_gpus = request.gpus > 0 and not request.fraction and not request.max_sharers
+    selecting = []
+    per_gpu = []
     for entry in request.options.gres:
         name, amount = units.name_and_count(entry)
         offered = [gres for node_type in node_types for gres in node_type.gres if gres.is_called(name)]
-        if offered and all(gres.only_selects for gres in offered):
+        if not offered:
+            return request.options
+        if all(gres.only_selects for gres in offered):
             selecting.append(entry)
-        elif (
-            offered
-            and _OF_A_GPU.search(name)
-            and request.gpus
-            and request.tasks == 1
-            and not request.fraction
-            and not request.max_sharers
-        ):
-            per_gpu.append((name, -(-amount // request.gpus)))
+        elif _GRES_OF_A_GPU.search(name) and has_whole_gpus and request.tasks == 1:
+            rounded_up = (amount + request.gpus - 1) // request.gpus
+            per_gpu.append((name, rounded_up))
         else:
-            own.append(entry)
-    if own:
-        return request.options
+            return request.options
     return replace(request.options, gres=(), selecting_gres=tuple(selecting), gres_per_gpu=tuple(per_gpu))
 
 
 def usable_gpus(node_type: NodeType, options: SubmitOptions) -> int:
-    supplied = (node_type.amount_of(name) // each for name, each in options.gres_per_gpu if each)
-    return min([node_type.gpu_count(options.gpu_model), *supplied])
+    """Return how many of a node's GPUs are of the job's model, and can have their generic resources."""
+    gpus = node_type.gpu_count(options.gpu_model)
+    for name, per_gpu in options.gres_per_gpu:
+        if per_gpu:
+            gpus = min(gpus, node_type.amount_of(name) // per_gpu)
+    return gpus

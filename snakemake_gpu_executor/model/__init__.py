@@ -1,1 +1,29 @@
-"""The vocabulary: requests, sites, jobs and allocations. It does no I/O and decides nothing."""
+"""The types that all other packages share: requests, sites, jobs and allocations.
+
+Terms:
+
+- A **request** is what a rule declares for one job. It says nothing about a site.
+- A **partition** is a Slurm partition or an LSF queue. Its nodes are grouped into **node types**.
+- A **size** is a number of GPUs, CPUs and megabytes on one node. **Amounts** are the same three, over all nodes.
+- A **node set** is the nodes that a job's allocations may get, with the options and limits that hold there.
+- A **shape** is what a job takes of each of its nodes. A **candidate** is a node set with the job's shape there.
+- An **allocation** is one job of the scheduler's, in which many of Snakemake's jobs may run.
+- A **step** runs one job, or the jobs that share one GPU. Its **share** is the part of the allocation that it holds.
+- A **seat** is the place of one job in a step whose GPU is shared.
+- **Width** counts GPUs, or CPUs where there are no GPUs.
+- **GPU equivalents** put GPUs, CPUs and memory on one scale, by what they cost.
+- A **limit** is set by the site, and a **cap** by the user, as with --gpu-max-gpus.
+
+Invariants: nothing here does I/O, reads a clock or imports another package of ours. Times are in seconds.
+
+Modules:
+
+- `request`: what one job needs.
+- `cluster`, `limits`, `gpu_memory`: what a site has, and what it allows.
+- `shapes`: shapes, node sets and candidates.
+- `scheduling`: what is asked of a scheduler, and what it answers.
+- `job`, `allocation`, `usage`: the state of jobs and allocations, and what jobs were seen to use.
+- `ledger`, `layout`: what is free in an allocation, and where a placed job runs.
+- `settings`, `config`: the flags as typed, and as the planner reads them.
+- `units`, `hostlist`, `errors`: notations, and the error that users see.
+"""

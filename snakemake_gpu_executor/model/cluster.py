@@ -1,4 +1,4 @@
-"""A site's nodes and partitions."""
+"""A site's nodes and partitions, as a back end describes them."""
 
 import math
 import re
@@ -7,18 +7,26 @@ from typing import NamedTuple
 
 from snakemake_gpu_executor.model.limits import NO_LIMITS, Limits
 
-_SLICE = re.compile(r"(?<![a-z0-9])\d+g[._-]?\d+g|(?<![a-z])mig(?![a-z])", re.IGNORECASE)  # as in a100_3g.20gb
-UNLIMITED = 10**12  # CPUs or megabytes of a node that does not say
-# Of a site that does not say. Too few would hold jobs back, while requests for too many only wait.
+# Stands for the CPUs or megabytes of a node where the site does not say.
+UNLIMITED = 10**12
+
+# Stands for the nodes of a site that does not list them. Assuming too few would
+# hold jobs back, while requests for too many only wait.
 ASSUMED_NODES = frozenset(f"host{number}" for number in range(2048))
+
+# Matches a MIG profile, as in a100_3g.20gb, or the word "mig".
+_SLICE = re.compile(r"(?<![a-z0-9])\d+g[._-]?\d+g|(?<![a-z])mig(?![a-z])", re.IGNORECASE)
 
 
 class Size(NamedTuple):
-    """An amount of one node."""
+    """GPUs, CPUs and memory on one node.
+
+    Sizes sort as tuples do, by GPUs first. Use `holds` to ask whether one fits in another.
+    """
 
     gpus: int = 0
     cpus: int = 0
-    mem_mb: int = 0  # 0 where memory is not tracked
+    mem_mb: int = 0  # 0 where the site does not track memory.
 
     def plus(self, other: "Size") -> "Size":
         return Size(self.gpus + other.gpus, self.cpus + other.cpus, self.mem_mb + other.mem_mb)
@@ -33,71 +41,87 @@ class Size(NamedTuple):
         return Size(self.gpus * nodes, self.cpus * nodes, self.mem_mb * nodes)
 
     def at_most(self, other: "Size") -> "Size":
+        """Return the smaller of the two in each resource."""
         return Size(*map(min, self, other))
 
     def at_least(self, other: "Size") -> "Size":
+        """Return the larger of the two in each resource."""
         return Size(*map(max, self, other))
 
 
 def is_slice(model: str) -> bool:
-    """Whether the name is that of a MIG slice, which sites count as a GPU."""
+    """Return whether the model is a MIG slice, which sites count as a GPU."""
     return bool(_SLICE.search(model))
 
 
 class Gres(NamedTuple):
-    """Something other than GPUs that a node offers."""
+    """A generic resource other than GPUs that a node offers."""
 
-    name: str  # with its type, if it has one
+    name: str  # With its type if it has one, as in "name:type".
     amount: int
-    only_selects: bool = False  # jobs do not use it up
+    only_selects: bool = False  # Asking for it picks nodes, and jobs do not use it up.
 
     def is_called(self, name: str) -> bool:
+        """Return whether `name` means this resource, with or without its type."""
         return name in (self.name, self.name.partition(":")[0])
 
 
 @dataclass(frozen=True)
 class NodeType:
-    """Nodes with the same hardware."""
+    """Nodes with the same hardware. The figures are those of one node."""
 
     names: frozenset[str]
     cpus: int
     mem_mb: int
-    gpus: tuple[tuple[str, int], ...] = ()  # by model; "" where the site names none
+    # Pairs of model and count. The model is "" where the site names none.
+    gpus: tuple[tuple[str, int], ...] = ()
     threads_per_core: int = 1
-    features: frozenset[str] | None = frozenset()  # None if the site does not say
+    # None if the site does not say, so that no constraint rules the nodes out.
+    features: frozenset[str] | None = frozenset()
     gres: tuple[Gres, ...] = ()
 
     def gpu_count(self, model: str | None = None) -> int:
+        """Return a node's GPUs of one model, or with None of all models."""
         return sum(count for name, count in self.gpus if model is None or name.lower() == model.lower())
 
     def amount_of(self, name: str) -> int:
+        """Return how much a node has of a generic resource."""
         return sum(gres.amount for gres in self.gres if gres.is_called(name))
 
 
 @dataclass(frozen=True)
 class Partition:
-    name: str | None  # None: whatever the scheduler picks
+    """A partition or queue, as it looks to this user."""
+
+    name: str | None  # None stands for whichever one the scheduler picks.
     nodes: tuple[NodeType, ...]
-    default: bool = True
+    default: bool = True  # A job that names no partition goes here.
     max_time: float = math.inf
     default_time: float | None = None
     min_nodes: int = 1
     max_nodes: int = UNLIMITED
-    whole_nodes: bool = False
+    whole_nodes: bool = False  # Nodes are granted and billed whole.
     preemptible: bool = False
-    restricted: bool = False  # to some QOS, which the user's default may not be
+    restricted: bool = False  # Only some QOS may use it, and the user's default may not be one.
     tracks_memory: bool = True
     default_mem_per_gpu: int | None = None
     default_mem_per_cpu: int | None = None
     default_mem_per_node: int | None = None
-    closed: str | None = None  # why this user cannot use it, as far as can be told
-    shunned: str | None = None  # why it is not for us to choose, though it may take jobs
+    # Why this user cannot use the partition, as far as can be told.
+    closed: str | None = None
+    # Why the plugin should not pick the partition unasked, though it may take jobs.
+    shunned: str | None = None
     default_cpus_per_gpu: int | None = None
-    max_mem_per_cpu: int | None = None  # more is paid for with more CPUs
+    # For more memory than this, the site adds CPUs and bills them.
+    max_mem_per_cpu: int | None = None
     limits: Limits = NO_LIMITS
-    hides_gpus: bool = False  # a setting says how many a node has, and any part of them can be asked for
-    guesses_memory: bool = False  # the defaults are ours, and a plain job would ask for none
+    # The site does not show its GPUs. --gpu-gpus-per-node then says how many a
+    # node has, and an allocation may ask for any part of them.
+    hides_gpus: bool = False
+    # The default memory is our own guess. A job submitted by hand would ask for none.
+    guesses_memory: bool = False
 
     @property
     def gpus(self) -> int:
+        """The GPUs of all nodes together."""
         return sum(node_type.gpu_count() * len(node_type.names) for node_type in self.nodes)

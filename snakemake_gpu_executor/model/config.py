@@ -1,3 +1,5 @@
+"""The user's settings, in the form that fitting, the planner and the pool read."""
+
 import math
 from dataclasses import dataclass
 
@@ -6,15 +8,22 @@ from snakemake_gpu_executor.model.request import Request
 
 @dataclass(frozen=True)
 class Prices:
-    """What the user would pay, in idle GPU-seconds, for what is not billed."""
+    """What the user would pay, in idle GPU time, for things that are not billed."""
 
-    allocation: float  # for one allocation less
-    haste: float  # a run that ends 1 % sooner is worth so many per cent of its GPU time
-    excess: float  # the part by which the bill may pass that of one allocation for each job
-    longest_hold: float  # the most seconds that an empty allocation waits for a job, unless a setting says
-    counted_haste: float = 0  # where allocations are counted, so that only wide ones use the GPUs that limits allow
+    # The GPU-seconds that it is worth to submit one allocation less.
+    allocation: float
+    # A run that ends 1 % sooner is worth this many per cent of its GPU time.
+    haste: float
+    # The fraction by which the bill may exceed that of the baseline.
+    excess: float
+    # The most seconds that an empty allocation waits for a job, unless --gpu-idle-timeout says.
+    longest_hold: float
+    # Replaces `haste`, if higher, where the number of allocations is limited.
+    # There only wide allocations use all the GPUs that the user may have.
+    counted_haste: float = 0
 
 
+# The prices for each value of --gpu-prefer.
 PRICES = {
     "balanced": Prices(allocation=75, haste=0.8, excess=0.02, longest_hold=300, counted_haste=5),
     "time": Prices(allocation=75, haste=5, excess=0.2, longest_hold=3600),
@@ -24,14 +33,18 @@ PRICES = {
 
 @dataclass(frozen=True)
 class PlannerConfig:
-    """The user's limits on allocations. Times are in seconds; None leaves it to the policy."""
+    """The user's caps and choices for allocations.
+
+    Most fields are the `--gpu-…` flag of the same name, which `settings` describes.
+    Times are in seconds. None means that there is no cap, or that the planner picks.
+    """
 
     prices: Prices = PRICES["balanced"]
     max_allocations: int | None = None
     max_gpus: int | None = None
     max_cpus: int | None = None
     max_pending: int | None = None
-    max_jobs: float = math.inf  # Snakemake's --jobs
+    max_jobs: float = math.inf  # Snakemake's --jobs.
     nodes: int | None = None
     gpus_per_node: int | None = None
     walltime: float | None = None
@@ -44,18 +57,31 @@ class PlannerConfig:
     max_reruns: int = 3
     agent_timeout: float = 300
     linger: float = 0
-    # One allocation that is already there takes every job: this machine, or the current job's nodes.
+    # One existing allocation takes every job: this machine, or the job that Snakemake runs in.
     is_single_allocation: bool = False
-    # Nothing confines CPUs on a workstation, and one with few cores should still fill its GPUs.
+    # A GPU job's first CPU is not counted. Nothing confines CPUs on a workstation,
+    # and a machine with few cores should still fill its GPUs.
     gpu_jobs_first_cpu_free: bool = False
     use_solver: bool = True
-    # What the back end calls these resources, for advice.
+    # What the back end calls these two resources, for advice in error messages.
     partition_resource: str = "partition"
     account_resource: str = "account"
 
     def reruns(self, request: Request) -> int:
+        """Return how often the job may be run again. The rule's own value wins."""
         return self.max_reruns if request.reruns is None else request.reruns
 
     def in_place(self) -> "PlannerConfig":
-        """For an allocation that is already there, to which the limits on new ones mean nothing."""
-        return PlannerConfig(is_single_allocation=True, max_reruns=self.max_reruns, agent_timeout=self.agent_timeout)
+        """Return the settings for a run inside an allocation that already exists.
+
+        Settings that describe new allocations are dropped. The caps on jobs, GPUs and
+        CPUs stay: the run uses only the part of the nodes that `ledger.capped` leaves.
+        """
+        return PlannerConfig(
+            is_single_allocation=True,
+            max_gpus=self.max_gpus,
+            max_cpus=self.max_cpus,
+            max_jobs=self.max_jobs,
+            max_reruns=self.max_reruns,
+            agent_timeout=self.agent_timeout,
+        )

@@ -1,4 +1,8 @@
-"""How much memory a site's GPUs have. Amounts are in MiB, as NVML counts."""
+"""How much memory a site's GPUs have. Amounts are in MiB, as NVML counts.
+
+The figure comes from the first of these that knows it: --gpu-device-memory, what an
+agent has measured in this run or an earlier one, and the model's name.
+"""
 
 import functools
 import math
@@ -11,8 +15,11 @@ from typing import NamedTuple
 from snakemake_gpu_executor.model.cluster import NodeType, is_slice
 from snakemake_gpu_executor.model.request import SubmitOptions
 
-CONTEXT_MB = 768  # of each job; on an H200, CUDA takes 514 and cuBLAS 200 more
-RESERVED_MB = 1024  # of each GPU; on an H200, the driver takes 616 and an MPS server 66
+# What each job needs beyond its own data. On an H200, CUDA takes 514 and cuBLAS 200 more.
+CONTEXT_MB = 768
+
+# What jobs cannot use of each GPU. On an H200, the driver takes 616 and an MPS server 66.
+RESERVED_MB = 1024
 
 # The gigabytes with which each model is sold.
 _MODELS = {
@@ -23,73 +30,119 @@ _MODELS = {
     "1080ti": (11,), "2080ti": (11,), "3090": (24,), "4090": (24,), "5090": (32,),
     "mi100": (32,), "mi210": (64,), "mi250": (64,), "mi300x": (192,),
 }  # fmt: skip
-_MODEL = re.compile(f"({'|'.join('[ _-]?'.join(name) for name in _MODELS)})(?![0-9])(?:.*?([0-9]+))?")
+
+_SEPARATOR = "[ _-]"
+_ANY_MODEL = "|".join(f"{_SEPARATOR}?".join(name) for name in _MODELS)
+# Matches a known model, with separators anywhere in it, and the next number, as in "a100_80".
+_MODEL = re.compile(f"({_ANY_MODEL})(?![0-9])(?:.*?([0-9]+))?")
 
 
 class Card(NamedTuple):
-    """What is known of some GPUs' memory."""
+    """The bounds that are known for the memory of some GPUs."""
 
-    usable: float  # that each surely has for jobs
-    most: float = math.inf  # that one may have
+    usable: float  # Each of the GPUs has at least this much for jobs.
+    most: float = math.inf  # None of the GPUs has more than this in total.
 
 
-Nodes = dict[Card, frozenset[str]]
+# The names of nodes, grouped by what is known of their GPUs.
+NodesByCard = dict[Card, frozenset[str]]
+
+# An agent has run there and could not tell, so jobs get whole GPUs.
 UNKNOWABLE = Card(0)
-UNSEEN = Card(math.inf)  # it bounds nothing, since its agent will speak before any job starts there
+
+# No agent has run there. This bounds nothing, since an agent reports before any job starts.
+UNSEEN = Card(math.inf)
 
 
 def by_name(model: str) -> Card | None:
-    """Makers count loosely: "24 GB" is between 24 billion bytes and 24 GiB."""
-    name = model.lower()
-    if stated := re.findall(r"(?<![0-9])([1-9][0-9]{0,2}) ?" + ("g" if is_slice(name) else "gi?b"), name):
-        sizes: tuple[int, ...] = (int(stated[-1]),)
-    elif (known := _MODEL.search(name)) and not is_slice(name):
-        sizes = _MODELS[re.sub("[ _-]", "", known[1])]
-        sizes = tuple(size for size in sizes if str(size) == known[2]) or sizes
-    else:
+    """Return what a model's name tells of its memory, or None if it tells nothing."""
+    gigabytes = _gigabytes_by_name(model.lower())
+    if not gigabytes:
         return None
-    return Card((min(sizes) * 10**9 >> 20) - RESERVED_MB, max(sizes) << 10)
+    # Makers count loosely: "24 GB" is between 24 billion bytes and 24 GiB.
+    min_mb = min(gigabytes) * 10**9 // 2**20
+    max_mb = max(gigabytes) * 1024
+    return Card(min_mb - RESERVED_MB, max_mb)
+
+
+def _gigabytes_by_name(name: str) -> tuple[int, ...]:
+    """Return the sizes in which a GPU of this name may come."""
+    # A slice's size is its last number with a "g", as in 3g.20gb or 1g.5g.
+    unit = "g" if is_slice(name) else "gi?b"
+    stated = re.findall(r"(?<![0-9])([1-9][0-9]{0,2}) ?" + unit, name)
+    if stated:
+        return (int(stated[-1]),)
+    known = _MODEL.search(name)
+    if not known or is_slice(name):
+        return ()
+    sizes = _MODELS[re.sub(_SEPARATOR, "", known[1])]
+    named_sizes = tuple(size for size in sizes if str(size) == known[2])
+    return named_sizes or sizes
 
 
 def place(options: SubmitOptions, node: str) -> str:
-    """A node may have several models, and two clusters a node of one name."""
+    """Return the key under which a node's measured GPU memory is stored.
+
+    A node may have several models, and two clusters may have a node of the same name.
+    """
     return f"{options.cluster or ''}/{node}/{(options.gpu_model or '').lower()}"
 
 
 def hidden_places(options: SubmitOptions, partition: str | None) -> tuple[str, str]:
-    """These stand for the smallest and the largest card of a site that does not list its nodes."""
+    """Return the keys for the smallest and the largest card of a site that does not list its nodes."""
     asked = f"{options.partition or partition or ''} {options.constraint or ''}"
     return place(options, f"least {asked}"), place(options, f"most {asked}")
 
 
 @dataclass(frozen=True, eq=False)
 class Cards:
-    given: int | None = None  # as usable, by the user
-    seen: Mapping[str, int] = field(default_factory=dict)  # by place; 0 where an agent could not tell
+    """All that is known of a site's GPU memory. News makes a new object, so answers can be cached."""
+
+    # The value of --gpu-device-memory, which counts as usable on every card.
+    given: int | None = None
+    # The measured total for each `place`, or 0 where an agent could not tell.
+    seen: Mapping[str, int] = field(default_factory=dict)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019
-    def of(self, node_type: NodeType, model: str, options: SubmitOptions, partition: str | None) -> Nodes:
-        """A node that no agent has seen is taken to be like the others of its kind."""
+    def of(self, node_type: NodeType, model: str, options: SubmitOptions, partition: str | None) -> NodesByCard:
+        """Group the nodes of one type by the memory of their GPUs of one model.
+
+        A node that no agent has seen is taken to be like the others of its type.
+        """
         if self.given:
             return {Card(self.given, self.given): node_type.names}
-        typed = SubmitOptions(cluster=options.cluster, gpu_model=model)
-        # On a node of one model, what was seen without asking for any was that.
-        askings = [typed, SubmitOptions(cluster=options.cluster)] if len(node_type.gpus) == 1 else [typed]
-        seen = {
-            node: self.seen[key]
-            for node in node_type.names
-            for asked in askings
-            if (key := place(asked, node)) in self.seen
-        }
+        seen = self._seen_by_node(node_type, model, options.cluster)
         hidden = [self.seen[key] for key in hidden_places(options, partition) if key in self.seen]
-        if told := [total for total in (*seen.values(), *hidden) if total]:
-            alike = Card(min(told) - RESERVED_MB, max(told))
-        else:
-            alike = by_name(model) or (UNKNOWABLE if seen or hidden else UNSEEN)
+        assumed = _assumed_card(model, [*seen.values(), *hidden])
         nodes = defaultdict(list)
         for node in node_type.names:
-            nodes[Card(total - RESERVED_MB, total) if (total := seen.get(node)) else alike].append(node)
+            total = seen.get(node)
+            card = Card(total - RESERVED_MB, total) if total else assumed
+            nodes[card].append(node)
         return {card: frozenset(names) for card, names in nodes.items()}
+
+    def _seen_by_node(self, node_type: NodeType, model: str, cluster: str | None) -> dict[str, int]:
+        ways_to_ask = [SubmitOptions(cluster=cluster, gpu_model=model)]
+        if len(node_type.gpus) == 1:
+            # On a node with one model, an allocation that named none got that model.
+            ways_to_ask.append(SubmitOptions(cluster=cluster))
+        seen = {}
+        for node in node_type.names:
+            for options in ways_to_ask:
+                key = place(options, node)
+                if key in self.seen:
+                    seen[node] = self.seen[key]
+        return seen
+
+
+def _assumed_card(model: str, reported: list[int]) -> Card:
+    """Return the bounds for an unmeasured node, given what agents reported for nodes like it."""
+    totals = [total for total in reported if total]
+    if totals:
+        return Card(min(totals) - RESERVED_MB, max(totals))
+    if card := by_name(model):
+        return card
+    return UNKNOWABLE if reported else UNSEEN
 
 
 NO_CARDS = Cards()

@@ -6,13 +6,21 @@ import re
 
 from snakemake_gpu_executor.model.errors import GpuError
 
+# The most names that one entry may stand for, so that a typo cannot fill the memory.
 MAX_NAMES = 1_000_000
+
+# An entry ends at a comma or a space, unless that is inside brackets.
+_ENTRY = re.compile(r"(?:[^,\s\[]|\[[^\][]*\])+")
+_BRACKETS = re.compile(r"\[([^\]]*)\]")
+_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 
 
 def expand(text: str) -> list[str]:
+    """Return the names in order: `a[1-2]b[3,4]` is a1b3, a1b4, a2b3 and a2b4."""
     names: list[str] = []
-    for entry in re.findall(r"(?:[^,\s\[]|\[[^\][]*\])+", text):
-        pieces = re.split(r"\[([^\]]*)\]", entry)
+    for entry in _ENTRY.findall(text):
+        # Splitting leaves plain text at even positions, and the insides of brackets at odd ones.
+        pieces = _BRACKETS.split(entry)
         choices = [numbers(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
         if math.prod(map(len, choices)) > MAX_NAMES:
             raise GpuError(f"{entry!r} names more than {MAX_NAMES:,} nodes. Narrow it.")
@@ -22,10 +30,16 @@ def expand(text: str) -> list[str]:
 
 def numbers(ranges: str) -> list[str]:
     """Expand `01-03,7`, keeping leading zeros."""
+    unusable = f"[{ranges}] is not a usable range of nodes. Write it as in gpu[01-03,7]."
     found = []
     for item in filter(None, ranges.split(",")):
-        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", item)
-        if not match or int(match[2] or match[1]) - int(match[1]) > MAX_NAMES:
-            raise GpuError(f"[{ranges}] is not a usable range of nodes. Write it as in gpu[01-03,7].")
-        found += [str(n).zfill(len(match[1])) for n in range(int(match[1]), int(match[2] or match[1]) + 1)]
+        match = _RANGE.fullmatch(item)
+        if not match:
+            raise GpuError(unusable)
+        first = int(match[1])
+        last = int(match[2] or match[1])
+        if last - first > MAX_NAMES:
+            raise GpuError(unusable)
+        digits = len(match[1])
+        found += [str(number).zfill(digits) for number in range(first, last + 1)]
     return found

@@ -1,11 +1,11 @@
-"""What is free in an allocation."""
+"""What is free in an allocation, node by node, and how much of it the user's caps leave."""
 
 import copy
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from snakemake_gpu_executor.model.cluster import Size
+from snakemake_gpu_executor.model.cluster import UNLIMITED, Size
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import GrantedNode
 from snakemake_gpu_executor.model.shapes import Shape, gpu_equivalents
@@ -13,13 +13,16 @@ from snakemake_gpu_executor.model.shapes import Shape, gpu_equivalents
 
 @dataclass(eq=False)
 class HeldNode:
+    """An allocation's part of one node."""
+
     name: str
     size: Size
     free: Size
     gpu_model: str | None = None
-    closed: bool = False
+    closed: bool = False  # The pool suspects the node, and starts no more jobs on it.
 
     def suits(self, options: SubmitOptions) -> bool:
+        """Return whether a job with these options may run here, whatever its size."""
         model = options.gpu_model
         if model and model.lower() != (self.gpu_model or "").lower():
             return False
@@ -28,57 +31,78 @@ class HeldNode:
 
 @dataclass(eq=False)
 class Share:
-    """The room of one step: one job's, or that of the jobs that share a GPU."""
+    """What one step holds: the resources of one job, or of all the jobs that share a GPU."""
 
-    shape: Shape
-    nodes: list[HeldNode]  # one for each part of the shape
-    number: int = 0
+    shape: Shape  # That of the job which opened the share.
+    nodes: list[HeldNode]  # One for each part of the shape.
+    number: int = 0  # Unique in the allocation, and 0 until the share is taken.
     occupants: list[Shape] = field(default_factory=list)
 
     def gpu_left(self) -> Fraction:
+        """Return the part of a shared GPU that no job has taken."""
         return Fraction(1) - sum(shape.fraction or 1 for shape in self.occupants)
 
     def has_seat_for(self, shape: Shape) -> bool:
-        room = self.shape.parts[0].minus(shape.seat)
+        """Return whether the GPU, CPUs and memory of the step hold one more job."""
+        left = self.shape.parts[0].minus(shape.seat)
         for occupant in self.occupants:
-            room = room.minus(occupant.seat)
-        return (shape.fraction or 1) <= self.gpu_left() and min(room) >= 0
+            left = left.minus(occupant.seat)
+        return (shape.fraction or 1) <= self.gpu_left() and min(left) >= 0
 
 
 class Ledger:
+    """Counts what the jobs in one allocation hold. Which devices they get is the agent's matter."""
+
     def __init__(self, nodes: Iterable[GrantedNode]) -> None:
         self.nodes = [HeldNode(node.name, node.size, node.size, node.gpu_model) for node in nodes]
-        self.gpus = self.free_gpus = sum(node.size.gpus for node in self.nodes)
-        self.cpus = self.free_cpus = sum(node.size.cpus for node in self.nodes)
+        # These three totals are as granted. They do not shrink when a share is lost.
+        self.gpus = sum(node.size.gpus for node in self.nodes)
+        self.cpus = sum(node.size.cpus for node in self.nodes)
         self.gpu_equivalents = sum(gpu_equivalents(*node.size) for node in self.nodes)
-        self.shared: list[Share] = []
+        self.free_gpus = self.gpus
+        self.free_cpus = self.cpus
+        self.shared: list[Share] = []  # The shares that further jobs may join.
         self._last_number = 0
 
     def copy(self) -> "Ledger":
-        twin, nodes = copy.copy(self), {node: copy.copy(node) for node in self.nodes}
-        twin.nodes = list(nodes.values())
-        twin.shared = [Share(s.shape, [nodes[s.nodes[0]]], s.number, s.occupants.copy()) for s in self.shared]
-        return twin
+        """Return a ledger on which placements can be tried without changing this one."""
+        copied_nodes = {node: copy.copy(node) for node in self.nodes}
+        copied = copy.copy(self)
+        copied.nodes = list(copied_nodes.values())
+        copied.shared = [
+            Share(share.shape, [copied_nodes[share.nodes[0]]], share.number, share.occupants.copy())
+            for share in self.shared
+        ]
+        return copied
 
     def find(self, shape: Shape, options: SubmitOptions) -> Share | None:
-        """The tightest place for the job. A shared GPU is filled before another is opened."""
+        """Return the tightest free place for a job, without taking it.
+
+        A shared GPU is filled before another is opened.
+        """
         if shape.fraction:
-            seats = [share for share in self.shared if share.nodes[0].suits(options) and share.has_seat_for(shape)]
-            if seats:
-                return min(seats, key=Share.gpu_left)
+            joinable = [share for share in self.shared if share.nodes[0].suits(options) and share.has_seat_for(shape)]
+            if joinable:
+                return min(joinable, key=Share.gpu_left)
         if shape.gpus > self.free_gpus:
             return None
-        nodes = match(shape, [(node.free, node) for node in self.nodes if node.suits(options)])
+        available = [(node.free, node) for node in self.nodes if node.suits(options)]
+        nodes = _assign_nodes(shape, available)
         return Share(shape, nodes) if nodes else None
 
     def could_hold(self, shape: Shape, options: SubmitOptions) -> bool:
-        if len(self.nodes) == 1:  # the usual case, and asked very often
-            return len(shape.parts) == 1 and self.nodes[0].size.holds(shape.parts[0]) and self.nodes[0].suits(options)
-        return bool(match(shape, [(node.size, node) for node in self.nodes if node.suits(options)]))
+        """Return whether the job would fit if the allocation were empty."""
+        if len(self.nodes) == 1:  # The planner asks this usual case very often.
+            node = self.nodes[0]
+            return len(shape.parts) == 1 and node.size.holds(shape.parts[0]) and node.suits(options)
+        available = [(node.size, node) for node in self.nodes if node.suits(options)]
+        return bool(_assign_nodes(shape, available))
 
     def take(self, share: Share, shape: Shape) -> None:
+        """Put a job into a share. The first job takes the whole share from its nodes."""
         if not share.occupants:
-            share.number = share.number or self._last_number + 1
+            if not share.number:
+                share.number = self._last_number + 1
             self._last_number = max(self._last_number, share.number)
             for node, part in zip(share.nodes, share.shape.parts, strict=True):
                 node.free = node.free.minus(part)
@@ -89,7 +113,10 @@ class Ledger:
         share.occupants.append(shape)
 
     def give_back(self, share: Share, shape: Shape, for_good: bool = False) -> None:
-        """With `for_good` the share is broken, and the allocation shrinks by it."""
+        """Take a job out of its share. The last job frees the share.
+
+        With `for_good` the share is broken: no job may join it, and the allocation shrinks by it.
+        """
         share.occupants.remove(shape)
         if share in self.shared and (for_good or not share.occupants):
             self.shared.remove(share)
@@ -104,16 +131,71 @@ class Ledger:
                 self.free_cpus += part.cpus
 
 
-def match(shape: Shape, rooms: list[tuple[Size, HeldNode]]) -> list[HeldNode] | None:
-    """A different node for each part. Parts come largest first, so the tightest fit never misses."""
-    rooms.sort(key=lambda room: room[0])
+def _assign_nodes(shape: Shape, available: list[tuple[Size, HeldNode]]) -> list[HeldNode] | None:
+    """Return a different node for each part of the shape, or None. This uses up `available`.
+
+    Parts come largest first, so giving each the tightest node never misses a solution.
+    """
+    available.sort(key=lambda entry: entry[0])
     chosen = []
     for part in shape.parts:
-        for index, (room, node) in enumerate(rooms):
-            if room.holds(part):
+        for index, (size, node) in enumerate(available):
+            if size.holds(part):
                 chosen.append(node)
-                del rooms[index]
+                del available[index]
                 break
         else:
             return None
     return chosen
+
+
+def capped(nodes: Sequence[GrantedNode], max_gpus: int | None, max_cpus: int | None) -> tuple[GrantedNode, ...]:
+    """Trim an existing allocation's nodes to --gpu-max-gpus and --gpu-max-cpus.
+
+    The GPUs are kept on as few nodes as possible, and the CPUs go where the GPUs are.
+    Of three nodes with 4 GPUs and 32 CPUs each, caps of 6 and 24 leave one with 4 and
+    16, and one with 2 and 8. A node that keeps no CPU is left out. Memory is not trimmed.
+
+    Fitting and the pool both call this and must agree, so what a node keeps does not
+    depend on the order of `nodes`. The result is in that order.
+    """
+    gpu_cap = UNLIMITED if max_gpus is None else max_gpus
+    by_name = sorted(nodes, key=lambda node: node.name)
+    largest_first = sorted(by_name, key=lambda node: node.size, reverse=True)
+    if max_cpus is None or max_cpus >= sum(node.size.cpus for node in nodes):
+        gpus = _gpus_to_keep(largest_first, gpu_cap, UNLIMITED)
+        return tuple(replace(node, size=node.size._replace(gpus=gpus[node.name])) for node in nodes)
+    gpus = _gpus_to_keep(largest_first, gpu_cap, max_cpus)
+    cpus = _cpus_to_keep(largest_first, gpus, max_cpus)
+    return tuple(
+        replace(node, size=Size(gpus[node.name], cpus[node.name], node.size.mem_mb))
+        for node in nodes
+        if cpus[node.name]
+    )
+
+
+def _gpus_to_keep(nodes: Sequence[GrantedNode], max_gpus: int, max_cpus: int) -> dict[str, int]:
+    """Fill the nodes in turn. No further node is used once there is a GPU for every CPU."""
+    kept = {}
+    total = 0
+    for node in nodes:
+        kept[node.name] = min(node.size.gpus, max_gpus - total) if total < max_cpus else 0
+        total += kept[node.name]
+    return kept
+
+
+def _cpus_to_keep(nodes: Sequence[GrantedNode], gpus: dict[str, int], max_cpus: int) -> dict[str, int]:
+    """Divide the CPUs in proportion to the GPUs that are kept, and fill the nodes in turn with the rest."""
+    total_gpus = sum(gpus.values())
+    kept = dict.fromkeys(gpus, 0)
+    left = max_cpus
+    for node in nodes:
+        if gpus[node.name]:
+            proportional = max(max_cpus * gpus[node.name] // total_gpus, 1)
+            kept[node.name] = min(proportional, node.size.cpus, left)
+            left -= kept[node.name]
+    for node in nodes:
+        more = min(node.size.cpus - kept[node.name], left)
+        kept[node.name] += more
+        left -= more
+    return kept

@@ -1,13 +1,14 @@
-"""What a site lets one user have, as numbers."""
+"""What a site lets one user have, as numbers. Infinity means that no limit is known."""
 
 import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 
 from snakemake_gpu_executor.model.units import format_duration, plural
 
-Amounts = tuple[float, float, float]  # GPUs, CPUs and megabytes, over all nodes
+# GPUs, CPUs and megabytes, over all nodes.
+Amounts = tuple[float, float, float]
 ANY: Amounts = (math.inf, math.inf, math.inf)
 
 
@@ -31,70 +32,118 @@ class ScopedLimits:
 
 @dataclass(frozen=True)
 class Limits:
-    """They bound packing, and never refuse a job: a submit filter may move it to where others hold."""
+    """The limits that hold in one place. A "job" here is the scheduler's, and so one allocation.
 
-    seconds: float = math.inf
+    Limits bound packing, but the plugin refuses no job for them: a submit filter may
+    move the job to where other limits hold.
+    """
+
+    seconds: float = math.inf  # The wall time of each job.
     running_jobs: float = math.inf
-    submitted_jobs: float = math.inf
-    steps: float = math.inf  # in one allocation
-    least: Amounts = (0, 0, 0)  # for each job
-    job: Amounts = ANY
-    user: Amounts = ANY  # at once
-    # These are amounts times seconds.
-    job_time: Amounts = ANY
-    booked_time: Amounts = ANY  # that all running jobs have left
-    budget: Amounts = ANY  # what is left of it, which running jobs must not be able to overdraw
+    submitted_jobs: float = math.inf  # Running and pending together.
+    steps: float = math.inf  # In one job.
+    least: Amounts = (0, 0, 0)  # What each job must ask for.
+    job: Amounts = ANY  # What each job may have.
+    user: Amounts = ANY  # What all running jobs may have at once.
+
+    # The next three are amounts times seconds.
+    job_time: Amounts = ANY  # For each job.
+    booked_time: Amounts = ANY  # For the time that all running jobs have left.
+    budget: Amounts = ANY  # What is left of a budget. Running jobs must not be able to overdraw it.
+
     # The figures above are the tightest of these.
     sources: tuple[ScopedLimits, ...] = field(default=(), compare=False)
 
     @property
     def largest(self) -> Amounts:
+        """The most that one job can have, if the user runs no other."""
         return each(min, self.job, self.user)
 
     def longest(self, amounts: Sequence[float]) -> float:
-        """For one job of this size."""
-        return min(self.seconds, times_in(each(min, self.job_time, self.booked_time, self.budget), amounts))
+        """Return the longest wall time for one job of this size."""
+        max_amount_seconds = each(min, self.job_time, self.booked_time, self.budget)
+        return min(self.seconds, times_in(max_amount_seconds, amounts))
 
     def hold(self, amounts: Sequence[float], seconds: float) -> bool:
+        """Return whether such a job is neither too large nor too long."""
         return times_in(self.largest, amounts) >= 1 and seconds <= self.longest(amounts)
 
     def admit(self, amounts: Sequence[float], seconds: float) -> bool:
-        is_enough = all(have >= least for have, least in zip(amounts, self.least, strict=True))
-        return is_enough and self.hold(amounts, seconds) and min(self.running_jobs, self.submitted_jobs) > 0
+        """Return whether such a job could run: as `hold`, but it must not be too small, and jobs must be allowed."""
+        is_large_enough = all(amount >= minimum for amount, minimum in zip(amounts, self.least, strict=True))
+        allows_jobs = min(self.running_jobs, self.submitted_jobs) > 0
+        return is_large_enough and allows_jobs and self.hold(amounts, seconds)
 
     def or_else(self, other: "Limits") -> "Limits":
-        """For a job that may run under either."""
-        common = tuple(source for source in self.sources if source in other.sources)
-        pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}
-        looser = {name: each(max, *pair) if isinstance(pair[0], tuple) else max(pair) for name, pair in pairs.items()}
-        return replace(Limits(**looser), least=each(min, self.least, other.least), sources=common)  # type: ignore[arg-type]
+        """Return the limits for a job that may run under either: the looser of each figure."""
+        return Limits(
+            seconds=max(self.seconds, other.seconds),
+            running_jobs=max(self.running_jobs, other.running_jobs),
+            submitted_jobs=max(self.submitted_jobs, other.submitted_jobs),
+            steps=max(self.steps, other.steps),
+            least=each(min, self.least, other.least),
+            job=each(max, self.job, other.job),
+            user=each(max, self.user, other.user),
+            job_time=each(max, self.job_time, other.job_time),
+            booked_time=each(max, self.booked_time, other.booked_time),
+            budget=each(max, self.budget, other.budget),
+            sources=tuple(source for source in self.sources if source in other.sources),
+        )
 
     def in_words(self) -> Iterator[str]:
+        """Yield a phrase for each limit that is set, such as "8 GPUs at once"."""
         if self.seconds < math.inf:
             yield f"{format_duration(self.seconds)} for each job"
-        counts = {"running job": self.running_jobs, "submitted job": self.submitted_jobs, "step": self.steps}
-        yield from (plural(count, noun) for noun, count in counts.items() if count < math.inf)
-        yield from (f"at least {words} for each job" for words in _named(each(lambda n: n or math.inf, self.least)))
-        for amounts, scope in ((self.job, "for each job"), (self.user, "at once")):
-            yield from (f"{words} {scope}" for words in _named(amounts))
-        for amounts, scope in ((self.job_time, "for each job"), (self.booked_time, "at once"), (self.budget, "left")):
-            yield from (f"{words} {scope}" for words in _named(each(lambda n: n / 60, amounts), "-minute"))
+        counts = {
+            "running job": self.running_jobs,
+            "submitted job": self.submitted_jobs,
+            "step": self.steps,
+        }
+        for noun, count in counts.items():
+            if count < math.inf:
+                yield plural(count, noun)
+        # A minimum of 0 is not set, and `_phrases` leaves out what is infinite.
+        minimums = each(lambda minimum: minimum or math.inf, self.least)
+        yield from _phrases("at least {} for each job", minimums)
+        yield from _phrases("{} for each job", self.job)
+        yield from _phrases("{} at once", self.user)
+        yield from _phrases_in_minutes("{} for each job", self.job_time)
+        yield from _phrases_in_minutes("{} at once", self.booked_time)
+        yield from _phrases_in_minutes("{} left", self.budget)
+
+    def in_words_by_source(self) -> Iterator[str]:
+        """Yield a line for each source that sets a limit, such as "QOS normal: 4 running jobs, 8 GPUs at once"."""
+        for source in self.sources:
+            phrases = ", ".join(source.limits.in_words())
+            if phrases:
+                label = f"{source.scope} {source.name}".strip()
+                yield f"{label}: {phrases}"
 
 
 NO_LIMITS = Limits()
 
 
 def each(combine: Callable[..., float], *amounts: Sequence[float]) -> Amounts:
+    """Apply `combine` to the GPUs of all arguments, then to their CPUs, and then to their memory."""
     gpus, cpus, mem_mb = map(combine, *amounts)
     return gpus, cpus, mem_mb
 
 
-def times_in(most: Sequence[float], amounts: Sequence[float]) -> float:
-    """How often `amounts` goes into `most`."""
-    return min((limit / amount for limit, amount in zip(most, amounts, strict=True) if amount), default=math.inf)
+def times_in(limits: Sequence[float], amounts: Sequence[float]) -> float:
+    """Return how often `amounts` goes into `limits`, by the resource that runs out first."""
+    ratios = (limit / amount for limit, amount in zip(limits, amounts, strict=True) if amount)
+    return min(ratios, default=math.inf)
 
 
-def _named(amounts: Amounts, suffix: str = "") -> Iterator[str]:
-    for amount, noun in zip(amounts, ("GPU", "CPU", "MB"), strict=True):
+def _phrases(template: str, amounts: Amounts, units: Sequence[str] = ("GPU", "CPU", "MB")) -> Iterator[str]:
+    """Yield the template for each finite amount, filled in with a text such as "8 GPUs"."""
+    for amount, unit in zip(amounts, units, strict=True):
         if amount < math.inf:
-            yield f"{int(amount)} {noun}{suffix}" + "s" * (int(amount) != 1 and noun + suffix != "MB")
+            count = int(amount)
+            ending = "" if count == 1 or unit == "MB" else "s"
+            yield template.format(f"{count} {unit}{ending}")
+
+
+def _phrases_in_minutes(template: str, amount_seconds: Amounts) -> Iterator[str]:
+    amount_minutes = each(lambda seconds: seconds / 60, amount_seconds)
+    return _phrases(template, amount_minutes, ("GPU-minute", "CPU-minute", "MB-minute"))

@@ -1,76 +1,95 @@
+"""What one job needs, in terms that hold for every back end. `resources` builds these from a rule."""
+
 import math
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-MAX_SHARERS = 64  # of one GPU
+# The most jobs that may share one GPU, so the smallest fraction is 1/64.
+MAX_SHARERS = 64
 
 
 @dataclass(frozen=True)
 class SubmitOptions:
-    """What the scheduler decides per allocation. Jobs must agree on it to share one."""
+    """The options that a scheduler takes for a whole allocation. Jobs must agree on them to share one."""
 
-    partition: str | None = None  # or queue; may be a comma list
-    account: str | None = None  # or project
+    partition: str | None = None  # Or queue. May be a list with commas.
+    account: str | None = None  # Or project.
     qos: str | None = None
     reservation: str | None = None
     constraint: str | None = None
     cluster: str | None = None
     gpu_model: str | None = None
-    exclude: frozenset[str] = frozenset()
-    gres: tuple[str, ...] = ()  # other than GPUs
-    gpu_options: tuple[tuple[str, str], ...] = ()  # in the back end's own terms
-    extra: tuple[str, ...] = ()  # passed on as they are
-    exclusive: bool = False  # those ask for whole nodes
-    # What fitting has taken out of `gres`, since jobs can share an allocation with it.
+    exclude: frozenset[str] = frozenset()  # The names of nodes to stay off.
+    gres: tuple[str, ...] = ()  # Generic resources other than GPUs.
+    gpu_options: tuple[tuple[str, str], ...] = ()  # Names and values, in the back end's own terms.
+    extra: tuple[str, ...] = ()  # Arguments that are passed on as they are.
+    exclusive: bool = False  # The arguments in `extra` ask for whole nodes.
+
+    # Fitting moves entries from `gres` to these two if jobs can share an allocation
+    # that has them: resources that only select nodes, and those that come with each GPU.
     selecting_gres: tuple[str, ...] = ()
     gres_per_gpu: tuple[tuple[str, int], ...] = ()
-    any_partition: bool = field(default=False, compare=False)  # would do for the user, so the site may choose
+
+    # The user named no partition, so the site may choose one in place of ours.
+    any_partition: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     """What one job needs, whichever way its rule spelled it. None means not declared."""
 
-    gpus: int = 0  # in total; 1 for a job that wants part of a GPU
-    fraction: Fraction | None = None
+    gpus: int = 0  # Over all nodes. A job that wants part of a GPU has 1.
+    fraction: Fraction | None = None  # The part of that GPU.
     gpus_per_task: int | None = None
     tasks: int = 1
     nodes: int | None = None
     tasks_per_node: int | None = None
     cpus_per_task: int = 1
-    cpus_per_gpu: int | None = None  # wins over cpus_per_task
-    mem_mb: int | None = None  # on each node
+    cpus_per_gpu: int | None = None  # Wins over `cpus_per_task`.
+    mem_mb: int | None = None  # On each node.
     mem_mb_per_cpu: int | None = None
     mem_mb_per_gpu: int | None = None
-    runtime: float | None = None  # seconds
+    runtime: float | None = None  # In seconds.
     mpi: bool = False
-    pack: bool = True
+    pack: bool = True  # The job may share an allocation with others.
     reruns: int | None = None
-    warning: tuple[str, float] | None = None  # a signal, and how many seconds before the end
+    # A signal, and how many seconds before the job's end to send it.
+    warning: tuple[str, float] | None = None
     options: SubmitOptions = field(default_factory=SubmitOptions)
-    names_cpus: bool = True  # else the site's default for each GPU holds
-    unpacked_by: str = ""  # what turns `pack` off
-    needs_real_id: bool = False  # the scheduler's, because its launcher would refuse the job's own
-    gpu_mb: int | None = None  # MiB of one GPU's memory, from which fitting works out `fraction`
-    is_auto: bool = False  # `gpu_mb` is to be measured
-    max_sharers: int = 0  # for `gpu_mb`: how many may be there to share. With 0, the job gets a whole GPU
+    # If the rule names no CPUs, the site's default for each GPU holds.
+    names_cpus: bool = True
+    # The resource or setting that turns `pack` off, for messages.
+    unpacked_by: str = ""
+    # The job's launcher would refuse an id of the job's own, and needs the scheduler's.
+    needs_real_id: bool = False
+    # The MiB that the job needs of one GPU. Fitting works out `fraction` from this.
+    gpu_mb: int | None = None
+    # The rule says gpus="auto", so `gpu_mb` is measured.
+    is_auto: bool = False
+    # With `gpu_mb`, how many jobs may be there to share a GPU. With 0, the job gets a whole one.
+    max_sharers: int = 0
 
     @property
     def is_sized(self) -> bool:
-        """Whether its part of a GPU is ours to work out."""
+        """Whether the plugin works out the job's part of a GPU, from a size or from measurements."""
         return bool(self.gpu_mb or self.is_auto)
 
     @property
     def may_share(self) -> bool:
+        """Whether the job may run on one GPU with others."""
         return bool(self.fraction or self.is_sized) and not self.launched
 
     @property
     def task_cpus(self) -> int:
-        """As declared. The site may add some."""
-        return math.ceil((self.cpus_per_gpu or 0) * (self.fraction or self.gpus) / self.tasks) or self.cpus_per_task
+        """The CPUs of each task, as declared. The site may add some."""
+        gpus = self.fraction or self.gpus
+        if self.cpus_per_gpu and gpus:
+            return math.ceil(self.cpus_per_gpu * gpus / self.tasks)
+        return self.cpus_per_task
 
     @property
     def names_memory(self) -> bool:
+        """Whether the rule declares main memory in any way."""
         return bool(self.mem_mb or self.mem_mb_per_cpu or self.mem_mb_per_gpu)
 
     @property

@@ -1,4 +1,9 @@
-"""What is asked of a scheduler, and what it answers."""
+"""What is asked of a scheduler, and what it answers.
+
+Each back end translates its scheduler's states and error texts into the enums here, and
+the pool acts on those alone: on pending reasons in `pool/queues.py` and
+`pool/polling.py`, and on refusals in `pool/submitting.py`.
+"""
 
 import enum
 import math
@@ -16,8 +21,8 @@ class AllocationSpec:
 
     options: SubmitOptions
     nodes: int
-    size: Size  # on each node
-    walltime: float
+    size: Size  # On each node.
+    walltime: float  # Infinite to ask for no time, and take what the site gives.
     whole_nodes: bool = False
 
     @property
@@ -29,25 +34,33 @@ class AllocationSpec:
         return self.size.times(self.nodes)
 
     def describe(self) -> str:
-        size = self.size
-        amounts = [plural(size.gpus, "GPU")] * (size.gpus > 0) + [plural(size.cpus, "CPU")]
-        amounts += [f"{size.mem_mb} MB"] * (0 < size.mem_mb < UNLIMITED)
-        where = f" in {self.options.partition}" if self.options.partition else ""
-        return f"{plural(self.nodes, 'node')} with {', '.join(amounts)} for {format_duration(self.walltime)}{where}"
+        """Return a text such as "1 node with 2 GPUs, 8 CPUs, 16000 MB for 2 h in gpu"."""
+        amounts = []
+        if self.size.gpus > 0:
+            amounts.append(plural(self.size.gpus, "GPU"))
+        amounts.append(plural(self.size.cpus, "CPU"))
+        if 0 < self.size.mem_mb < UNLIMITED:
+            amounts.append(f"{self.size.mem_mb} MB")
+        text = f"{plural(self.nodes, 'node')} with {', '.join(amounts)} for {format_duration(self.walltime)}"
+        if self.options.partition:
+            text += f" in {self.options.partition}"
+        return text
 
 
 @dataclass(frozen=True)
 class GrantedNode:
+    """What an allocation has got of one node."""
+
     name: str
     size: Size
-    gpu_model: str | None = None  # None unless all its granted GPUs are known to be of one model
-    gpu_mb: int | None = None  # the memory of the smallest, where the agent can tell
-    gpus_differ: bool = False  # in memory
+    gpu_model: str | None = None  # None unless all granted GPUs are known to be of one model.
+    gpu_mb: int | None = None  # The memory of the smallest GPU, where the agent can tell.
+    gpus_differ: bool = False  # The GPUs do not all have the same memory.
 
 
 @dataclass(frozen=True)
 class Grant:
-    """What an allocation really holds."""
+    """What an allocation really holds, as its agent reports. This may be more than was asked for."""
 
     job_id: str
     nodes: tuple[GrantedNode, ...]
@@ -55,74 +68,138 @@ class Grant:
 
 
 class Phase(enum.StrEnum):
+    """An allocation's state, according to the scheduler."""
+
     PENDING = enum.auto()
-    BOOTING = enum.auto()  # it has its nodes, which are not ready yet
+    BOOTING = enum.auto()  # The allocation has its nodes, which are not ready yet.
     RUNNING = enum.auto()
     SUSPENDED = enum.auto()
-    ENDING = enum.auto()  # its processes may still be alive
+    ENDING = enum.auto()  # The allocation's processes may still be alive.
     ENDED = enum.auto()
 
 
 class PendingReason(enum.StrEnum):
-    """Why an allocation is pending."""
+    """Why an allocation is pending, and what the pool makes of that."""
 
+    # No reason is given, or none that is known. The pool waits.
     OTHER = enum.auto()
-    BUSY = enum.auto()  # others hold what it needs
-    LIMIT = enum.auto()  # a quota that a smaller request might pass
-    JOB_LIMIT = enum.auto()  # a quota on running jobs, whatever their size
-    NEVER = enum.auto()  # it cannot start as requested
+
+    # Other jobs hold the nodes, or come first. If this lasts and our own allocations do
+    # not explain it, the queue counts as crowded. The planner then expects wide and
+    # long requests to wait longer, and may replace those that are pending.
+    BUSY = enum.auto()
+
+    # A quota on resources, which a smaller request might pass. The pool infers how much
+    # may run at once, and replaces a request that is wider. If the `Excess` is memory
+    # or a budget, the pool first asks for less of that. A request that by itself
+    # exceeds what the user may have at once is treated as NEVER.
+    LIMIT = enum.auto()
+
+    # A quota on running jobs, whatever their size. The pool takes the most allocations
+    # that have run at once as the limit, and the planner makes new ones wider.
+    JOB_LIMIT = enum.auto()
+
+    # The allocation cannot start as requested. The pool cancels it and those like it,
+    # and goes on as after `SubmitFailure.TOO_LARGE`.
+    NEVER = enum.auto()
 
 
 class Excess(enum.StrEnum):
-    """What a request has too much of, if the scheduler's own words leave no doubt."""
+    """What a request has too much of, and so what the next one gives up.
 
+    The pool can give up three things: padding (CPUs and memory beyond what the jobs
+    declare), time (down to what the jobs declare) and width (down to one job). When
+    nothing that might help is left, the jobs fail with the scheduler's message.
+    """
+
+    # The scheduler's message leaves doubt. Padding, time and width go in turn, and the
+    # pool keeps only the change that helped.
     UNCLEAR = enum.auto()
+
+    # The wall time. The pool searches for the limit by halving.
     TIME = enum.auto()
+
+    # The GPUs. Width goes.
     GPUS = enum.auto()
-    MEMORY = enum.auto()  # or a sum that it may be part of
-    SIZE = enum.auto()  # CPUs or nodes
-    BUDGET = enum.auto()  # size times time
-    NOTHING = enum.auto()  # it is too small, or not allowed at any size
+
+    # Memory, or a sum such as billing that memory may be part of. Padding goes, then width.
+    MEMORY = enum.auto()
+
+    # CPUs or nodes. Padding goes, then width.
+    SIZE = enum.auto()
+
+    # Size times time. Time goes, then width.
+    BUDGET = enum.auto()
+
+    # The request is too small, or not allowed at any size. Asking for less cannot help.
+    NOTHING = enum.auto()
 
 
 @dataclass(frozen=True)
 class Status:
+    """The scheduler's answer about one allocation."""
+
     job_id: str
     phase: Phase
-    reason: str = ""
+    reason: str = ""  # Why it is pending or has ended, as shown to the user.
     pending_reason: PendingReason = PendingReason.OTHER
-    taken_away: bool = False  # ended by a person, a preemption or a failing node
+    taken_away: bool = False  # A person, a preemption or a failing node ended it.
     excess: Excess = Excess.UNCLEAR
-    limits: Limits | None = None  # if the site has moved it to where others hold than we thought
-    was_cancelled: bool = False  # by somebody's order
+    # Set if the site has moved the allocation to where other limits hold than we had read.
+    limits: Limits | None = None
+    was_cancelled: bool = False  # Somebody ordered its end.
 
 
 class SubmitFailure(enum.StrEnum):
-    """How a submission failed."""
+    """How a submission failed, and what the pool does next."""
 
-    UNSURE = enum.auto()  # it may have gone through
+    # The scheduler gave no clear answer, so the submission may have gone through. The
+    # pool submits nothing else until queries find the allocation or keep missing it.
+    UNSURE = enum.auto()
+
+    # The user may submit no more jobs for now. The pool takes the number that it has
+    # submitted as a limit, and tries again after a growing pause.
     QUEUE_FULL = enum.auto()
-    WRONG_OPTIONS = enum.auto()  # the account, partition or an option is refused, at any size
-    TOO_LARGE = enum.auto()  # a smaller request might be accepted
-    MISSPELLED = enum.auto()  # the back end will now spell it another way
-    UNKNOWN = enum.auto()  # it may pass, or be a filter's own words
+
+    # The account, the partition or an option is refused at any size. The node set's
+    # waiting jobs fail, except those that a running allocation can take.
+    WRONG_OPTIONS = enum.auto()
+
+    # A smaller request might be accepted. `Excess` says what the next one gives up.
+    TOO_LARGE = enum.auto()
+
+    # The site refuses this way of writing the request, and the back end will use
+    # another from now on. The pool plans again at once.
+    MISSPELLED = enum.auto()
+
+    # The message is not recognised. It may be a passing fault, or a submit filter's own
+    # text. The pool tries again, and goes on as for TOO_LARGE after a few seconds if it
+    # can ask for less, or else after about a minute.
+    UNKNOWN = enum.auto()
 
 
 @dataclass(frozen=True)
 class DefaultMemory:
-    """The megabytes that an allocation gets where it may not ask for any."""
+    """The megabytes that an allocation gets at a site where it may not ask for any."""
 
     per_cpu: int | None = None
     per_node: int | None = None
 
     def bounding(self, limits: Limits) -> Limits:
-        """Jobs that would each get a node's default must not have to share it."""
-        return replace(limits, job=each(min, limits.job, (math.inf, math.inf, self.per_node or math.inf)))
+        """Return the limits with a node's default as the most memory for one allocation.
+
+        Jobs that would each get that default by themselves must not have to share it.
+        """
+        max_amounts = (math.inf, math.inf, self.per_node or math.inf)
+        return replace(limits, job=each(min, limits.job, max_amounts))
 
 
 @dataclass(frozen=True)
 class Refusal:
+    """A scheduler's answer to a submission that failed."""
+
     failure: SubmitFailure
-    words: str
+    words: str  # The scheduler's message, as shown to the user.
     excess: Excess = Excess.UNCLEAR
-    default_memory: DefaultMemory | None = None  # from now on, no other can be had
+    # Set with MISSPELLED if from now on allocations can have no other memory than this.
+    default_memory: DefaultMemory | None = None

@@ -7,39 +7,49 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.limits import NO_LIMITS, Limits
+from snakemake_gpu_executor.model.limits import NO_LIMITS, Amounts, Limits
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 
-# What a CPU and a megabyte count for beside a GPU, roughly as sites and clouds bill them.
-GPUS_PER_CPU, GPUS_PER_MB = 1 / 50, 1e-6
+# What a CPU counts for beside a GPU, roughly as sites and clouds bill them.
+GPUS_PER_CPU = 1 / 50
+
+# Likewise for a megabyte of main memory.
+GPUS_PER_MB = 1e-6
 
 
 def gpu_equivalents(gpus: float, cpus: float, mem_mb: float) -> float:
+    """Return the number of GPUs that would cost as much as these resources."""
     return gpus + cpus * GPUS_PER_CPU + mem_mb * GPUS_PER_MB
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What a job takes. Jobs of one shape can follow each other in the same step."""
+    """What a job takes. Jobs of one shape can follow each other in the same step.
 
-    parts: tuple[Size, ...]  # one for each node, largest first
-    tasks: tuple[int, ...] = (1,)
+    For a job that shares a GPU, `parts` describes the whole step. With gpus="1/4" and
+    2 CPUs, that is one part of 1 GPU and 8 CPUs, with 4 seats.
+    """
+
+    parts: tuple[Size, ...]  # One for each node, largest first.
+    tasks: tuple[int, ...] = (1,)  # On each node.
     cpus_per_task: int = 1
     gpus_per_task: int | None = None
-    launched: bool = False
-    # For part of a GPU, `parts` is the whole step, which has `seats` for jobs like this one.
-    fraction: Fraction | None = None
-    seats: int = 1
-    card_mb: int | None = None  # for a job placed by GPU memory, the usable amount that it was fitted to; 0 if unknown
+    launched: bool = False  # The job's command starts its tasks itself.
+    fraction: Fraction | None = None  # The job's part of a shared GPU, or None for whole GPUs.
+    seats: int = 1  # How many jobs like this one the step holds.
+    # For a job that is placed by GPU memory, the usable memory of the card that it
+    # was fitted to, or 0 if that is unknown. None for any other job.
+    card_mb: int | None = None
 
     @cached_property
     def gpus(self) -> int:
+        """The GPUs of the job's step, over all nodes."""
         return sum(part.gpus for part in self.parts)
 
     @cached_property
     def width(self) -> int:
-        """What the job's step is billed for: GPUs, or without any, CPUs."""
+        """What the job's step is billed for: its GPUs, or without any, its CPUs."""
         return self.gpus or sum(part.cpus for part in self.parts)
 
     @cached_property
@@ -48,7 +58,7 @@ class Shape:
         return self.width / self.seats
 
     @cached_property
-    def need(self) -> tuple[float, float, float]:
+    def need(self) -> Amounts:
         """The job's own GPUs, CPUs and memory, over all its nodes."""
         gpus, cpus, mem_mb = reduce(Size.plus, self.parts)
         return gpus / self.seats, cpus / self.seats, mem_mb / self.seats
@@ -60,63 +70,79 @@ class Shape:
     @cached_property
     def seat(self) -> Size:
         """The CPUs and memory of one of the jobs that share a GPU."""
-        return Size(0, self.parts[0].cpus // self.seats, self.parts[0].mem_mb // self.seats)
+        step = self.parts[0]
+        return Size(0, step.cpus // self.seats, step.mem_mb // self.seats)
 
     @cached_property
     def largest(self) -> Size:
+        """The smallest size that holds each of the parts."""
         return reduce(Size.at_least, self.parts)
 
     def paid_in_cpus(self, mb_per_cpu: int, threads_per_core: int = 1) -> "Shape":
-        """With the CPUs that its memory takes, where each brings so much."""
-        per_task = max(part.mem_mb / tasks / self.seats for part, tasks in zip(self.parts, self.tasks, strict=True))
-        cpus = math.ceil(per_task / mb_per_cpu / threads_per_core) * threads_per_core
-        if cpus <= self.cpus_per_task:
+        """Return the shape with enough CPUs for its memory, at a site where each CPU brings `mb_per_cpu`."""
+        parts_and_tasks = list(zip(self.parts, self.tasks, strict=True))
+        mb_per_task = max(part.mem_mb / tasks / self.seats for part, tasks in parts_and_tasks)
+        cores_per_task = math.ceil(mb_per_task / mb_per_cpu / threads_per_core)
+        cpus_per_task = cores_per_task * threads_per_core
+        if cpus_per_task <= self.cpus_per_task:
             return self
-        parts = (p._replace(cpus=cpus * tasks * self.seats) for p, tasks in zip(self.parts, self.tasks, strict=True))
-        return replace(self, parts=tuple(parts), cpus_per_task=cpus)
+        parts = tuple(part._replace(cpus=cpus_per_task * tasks * self.seats) for part, tasks in parts_and_tasks)
+        return replace(self, parts=parts, cpus_per_task=cpus_per_task)
 
 
 @dataclass(frozen=True, eq=False)
 class NodeSet:
-    """The nodes that a job's allocations may get, and the limits that hold there. Equal ones are one object."""
+    """The nodes that a job's allocations may get, and the limits that hold there.
 
-    options: SubmitOptions  # as declared
-    partition: str | None  # as declared, or as chosen
-    node: Size  # the most that eligible nodes commonly offer; no GPUs for jobs that use none
+    Node sets compare by identity, which is fast. Fitting returns the same object for equal ones.
+    """
+
+    options: SubmitOptions  # With the partition as declared, which may be None.
+    partition: str | None  # As declared, or as fitting chose it.
+    # The most that an allocation asks of one node: what the eligible nodes commonly
+    # offer. For jobs that use no GPU, it has none.
+    node: Size
     node_names: frozenset[str] = field(repr=False)
-    capacity: int  # the GPUs, or CPUs, of all eligible nodes
+    capacity: int  # The width of all eligible nodes together.
     max_time: float = math.inf
-    default_time: float = math.inf
+    default_time: float = math.inf  # What a job that declares no runtime gets.
     min_nodes: int = 1
-    whole_nodes: bool = False
-    whole_node_gpus: int = 0  # the most that a whole node may bring, whatever is asked for
-    solo: bool = False  # each job gets an allocation of its own
-    fixed_gpus: bool = False  # every allocation has all the GPUs of `node`
-    models: frozenset[str] = frozenset()  # of the GPUs that a job may get
-    limits: Limits = NO_LIMITS  # as far as the site publishes them
+    whole_nodes: bool = False  # Nodes are granted and billed whole.
+    whole_node_gpus: int = 0  # The most GPUs that a whole node may bring, whatever is asked for.
+    solo: bool = False  # Each job gets an allocation of its own.
+    fixed_gpus: bool = False  # Every allocation has all the GPUs of `node`.
+    models: frozenset[str] = frozenset()  # The GPU models that a job may get.
+    limits: Limits = NO_LIMITS  # As far as the site publishes them.
     why_solo: str = ""
 
     @cached_property
     def min_gpu_equivalents(self) -> float:
-        """What even the smallest allocation is billed for."""
+        """What even the smallest allocation is billed for, or 0 if an allocation can be as small as its job."""
         if self.whole_nodes:
-            return self.min_nodes * gpu_equivalents(*self.node._replace(gpus=self.whole_node_gpus))
-        return self.min_nodes * (self.node.gpus if self.fixed_gpus else self.min_nodes > 1 and self.node.gpus > 0)
+            return self.min_nodes * gpu_equivalents(self.whole_node_gpus, self.node.cpus, self.node.mem_mb)
+        if self.fixed_gpus:
+            return self.min_nodes * self.node.gpus
+        if self.min_nodes > 1 and self.node.gpus > 0:
+            return self.min_nodes  # Each node comes with at least one GPU.
+        return 0
 
     @cached_property
     def queue_name(self) -> str:
-        """The same from run to run."""
-        options = self.options
-        return "/".join(part or "" for part in (options.cluster, self.partition, options.qos, *sorted(self.models)))
+        """The key under which queue waits are stored. It is the same from run to run."""
+        names = [self.options.cluster, self.partition, self.options.qos, *sorted(self.models)]
+        return "/".join(name or "" for name in names)
 
     @property
     def place(self) -> tuple[str | None, str | None]:
+        """The cluster and the partition."""
         return self.options.cluster, self.partition
 
     def width(self, size: Size) -> int:
+        """Return the GPUs of `size`, or in a node set for CPU jobs its CPUs."""
         return size.gpus if self.node.gpus else size.cpus
 
     def max_gpus(self, spec: AllocationSpec) -> int:
+        """Return the most GPUs that the allocation may turn out to have."""
         return spec.nodes * max(spec.size.gpus, self.whole_node_gpus)
 
 
@@ -127,14 +153,22 @@ class Candidate(NamedTuple):
     shape: Shape
 
 
-def seats_in(step: Size, cpus: int, mem_mb: int, most: int) -> int:
-    """CPUs or memory may leave a GPU fewer seats than the jobs' parts of it would."""
-    room = [have // need for have, need in ((step.cpus, cpus), (step.mem_mb, mem_mb)) if need]
-    return max(1, min([most, *room]))
+def seats_in(step: Size, cpus: int, mem_mb: int, max_seats: int) -> int:
+    """Return how many jobs with these CPUs and memory a step holds, from 1 to `max_seats`."""
+    seats = max_seats
+    if cpus:
+        seats = min(seats, step.cpus // cpus)
+    if mem_mb:
+        seats = min(seats, step.mem_mb // mem_mb)
+    return max(1, seats)
 
 
 def round_up(amount: float, steps_per_doubling: int) -> int:
-    """Round up to one of a few values for each power of two, wasting under 1/steps."""
+    """Round up to one of a few values between two powers of two, so that similar amounts become equal.
+
+    With 4 steps, the values from 16 on are 16, 20, 24, 28, 32, 40 and so on. That adds less than a quarter.
+    """
     whole = max(math.ceil(amount), 1)
-    step = max((1 << (whole.bit_length() - 1)) // steps_per_doubling, 1)
-    return -(-whole // step) * step
+    power_of_two = 1 << (whole.bit_length() - 1)
+    step = max(power_of_two // steps_per_doubling, 1)
+    return (whole + step - 1) // step * step

@@ -4,23 +4,36 @@ import math
 import re
 from datetime import datetime
 
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+# Each letter stands for 1024 times the one before it.
+_SIZE_LETTERS = "KMGTP"
+
 
 def clock_seconds(text: str) -> float:
-    """Read `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M`, `D-H:M:S` or a word for "no limit"."""
+    """Read `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M`, `D-H:M:S` or a word for "no limit".
+
+    Anything else raises ValueError.
+    """
     if text.lower() in ("unlimited", "infinite"):
         return math.inf
     days, dash, clock = text.rpartition("-")
-    fields = [int(field) for field in clock.split(":")]
-    units = (3600, 60, 1) if dash or len(fields) == 3 else (60, 1)
-    counted = zip(fields, units[: len(fields)], strict=True)
-    return (int(days) * 86400 if dash else 0) + sum(count * unit for count, unit in counted)
+    counts = [int(count) for count in clock.split(":")]
+    starts_with_hours = bool(dash) or len(counts) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
+    seconds = sum(count * unit for count, unit in zip(counts, units[: len(counts)], strict=True))
+    if dash:
+        seconds += int(days) * 86400
+    return seconds
 
 
 def duration_seconds(text: str) -> float:
-    """Read minutes (`90`), a time with a unit (`2h`) or on a clock (`1-12:00:00`)."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h|d)", text.strip().lower()):
-        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]]
-    return clock_seconds(text.strip())
+    """Read minutes (`90`), a time with a unit (`2h`) or a clock time (`1-12:00:00`)."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h|d)", text.strip().lower())
+    if not match:
+        return clock_seconds(text.strip())
+    number, unit = match.groups()
+    return float(number) * _SECONDS_IN[unit[0]]
 
 
 def megabytes(text: str) -> int:
@@ -28,38 +41,54 @@ def megabytes(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([KMGTP]?)i?B?", text.strip(), re.IGNORECASE)
     if not match:
         raise ValueError(f"{text!r} is not a memory size")
-    power: int = "KMGTP".index(match[2].upper() or "M") - 1
-    return math.ceil(float(match[1]) * 1024.0**power)
+    number, letter = match.groups()
+    power = _SIZE_LETTERS.index(letter.upper() or "M") - _SIZE_LETTERS.index("M")
+    return math.ceil(float(number) * 1024.0**power)
 
 
 def name_and_count(text: str) -> tuple[str, int]:
-    """Read `name`, `name:type:2` or `name:24G`, where the letters are powers of 1024."""
-    if match := re.fullmatch(r"(.+):(\d{1,30})(?:([KMGTP])B?)?", text, re.IGNORECASE):
-        return match[1], int(match[2]) << 10 * " KMGTP".index((match[3] or " ").upper())
-    return text, 1
+    """Read a generic resource: `name`, `name:type:2` or `name:24G`, where the letters are powers of 1024."""
+    match = re.fullmatch(r"(.+):(\d{1,30})(?:([KMGTP])B?)?", text, re.IGNORECASE)
+    if not match:
+        return text, 1
+    name, number, letter = match.groups()
+    power = _SIZE_LETTERS.index(letter.upper()) + 1 if letter else 0
+    return name, int(number) * 1024**power
 
 
 def format_moment(unix_time: float) -> str:
+    """Return a text such as "Mon 05 Jan 14:30:00 CET", in the local time zone."""
     return f"{datetime.fromtimestamp(unix_time).astimezone():%a %d %b %H:%M:%S %Z}"
 
 
 def format_duration(seconds: float) -> str:
+    """Return a text such as "45 s", "2 h" or "1 h 30 min"."""
     if math.isinf(seconds):
         return "unlimited"
     if seconds < 90:
         return f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
-    return " ".join(f"{count} {unit}" for count, unit in ((hours, "h"), (minutes, "min")) if count)
+    parts = []
+    if hours:
+        parts.append(f"{hours} h")
+    if minutes:
+        parts.append(f"{minutes} min")
+    return " ".join(parts)
 
 
 def format_gpu_memory(mb: float) -> str:
-    return f"{mb / 1024:.1f} GiB".replace(".0 ", " ")
+    """Return a text such as "80 GiB" or "22.5 GiB"."""
+    return f"{mb / 1024:.1f}".removesuffix(".0") + " GiB"
 
 
 def plural(count: float, noun: str) -> str:
-    return f"{count:g} {noun}" + ("" if count == 1 else "s")
+    """Return a text such as "1 GPU" or "2 GPUs"."""
+    ending = "" if count == 1 else "s"
+    return f"{count:g} {noun}{ending}"
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a wildcard cannot forge a line or steer a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Spell out control characters, so that a wildcard cannot forge a line or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
