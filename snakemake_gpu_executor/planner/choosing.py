@@ -7,11 +7,11 @@ from statistics import fmean
 
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.units import format_duration
-from snakemake_gpu_executor.planner import cost, solver
+from snakemake_gpu_executor.planner import cost, milp
 from snakemake_gpu_executor.planner.claims import Story
-from snakemake_gpu_executor.planner.drafts import Offer
 from snakemake_gpu_executor.planner.future import Future
-from snakemake_gpu_executor.planner.solver import Column
+from snakemake_gpu_executor.planner.milp import Column
+from snakemake_gpu_executor.planner.proposals import AllocationClass
 from snakemake_gpu_executor.planner.trial import Trial
 
 # A few cores start sooner than a whole node, and nothing is gained by holding more together.
@@ -22,7 +22,7 @@ SLIGHT = 0.02
 def choose(future: Future) -> "Choice":
     """Requests that were made before we knew better are withdrawn only if the plan without them costs less."""
     snapshot = future.snapshot
-    offers = {nodeset: Offer(stretch=1) for nodeset, queue in snapshot.queues.items() if queue.crowded}
+    offers = {nodeset: AllocationClass(stretch=1) for nodeset, queue in snapshot.queues.items() if queue.crowded}
     trials = [Trial(future, offers)]
     if doubtful := [a for a in snapshot.allocations if a.outdated and a.takes_work]:
         trials.append(Trial(future, offers, doubtful))
@@ -47,14 +47,14 @@ class Choice:
     def cost(self, trial: Trial) -> float:
         return cost.total(self._snapshot, trial.totals, self.plain)
 
-    def _try(self, nodeset: NodeSet, offer: Offer) -> tuple[Trial, bool]:
+    def _try(self, nodeset: NodeSet, offer: AllocationClass) -> tuple[Trial, bool]:
         trial = self.best.but(nodeset, offer)
         if is_better := self.cost(trial) < self.cost(self.best):
             self.best = trial
         return trial, is_better
 
-    def _offer(self, nodeset: NodeSet) -> Offer:
-        return self.best.offers.get(nodeset, Offer())
+    def _offer(self, nodeset: NodeSet) -> AllocationClass:
+        return self.best.offers.get(nodeset, AllocationClass())
 
     def _improve(self, nodeset: NodeSet) -> None:
         narrow = self.best
@@ -98,8 +98,8 @@ class Choice:
             len(jobs) > 1 and len(self._tried[nodeset]) > 1 and any(len(column.job_classes) > 1 for column in costs)
         )
         most = len(due) if cost.has_job_limit(self._snapshot, nodeset) else math.inf
-        if self._snapshot.config.use_solver and has_choice and (groups := solver.mix(costs, jobs, most)):
-            self._try(nodeset, self._offer(nodeset)._replace(width=1, first=groups))
+        if self._snapshot.config.use_solver and has_choice and (groups := milp.mix(costs, jobs, most)):
+            self._try(nodeset, self._offer(nodeset)._replace(width=1, groups=groups))
 
     def _ration(self, nodeset: NodeSet) -> None:
         """Lets jobs wait that have time to spare. A guess is too little for that, unless they would idle whole GPUs."""
@@ -110,7 +110,7 @@ class Choice:
         if not is_guess or (nodeset.whole_node_gpus and not nodeset.node.gpus):
             held = sum(room.nodeset is nodeset for room in self.best.future.rooms)
             for fewer in sorted({new * quarters // 4 for quarters in range(4)}, reverse=True):
-                if not self._try(nodeset, self._offer(nodeset)._replace(most=held + fewer))[1]:
+                if not self._try(nodeset, self._offer(nodeset)._replace(max_allocations=held + fewer))[1]:
                     break
 
     def _widths(self, nodeset: NodeSet) -> Iterator[int]:

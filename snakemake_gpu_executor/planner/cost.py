@@ -13,7 +13,7 @@ from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.limits import Amounts
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.shapes import gpu_equivalents as worth_of
-from snakemake_gpu_executor.planner.room import EPSILON, NOTHING, Room
+from snakemake_gpu_executor.planner.room import EPSILON, NOTHING, SimulatedAllocation
 from snakemake_gpu_executor.planner.snapshot import Snapshot
 
 START_UP = 10.0
@@ -91,7 +91,7 @@ def longest_hold(snapshot: Snapshot, nodeset: NodeSet) -> float:
     return max(usual if config.idle_timeout is None else config.idle_timeout, 1)
 
 
-def worthwhile_hold(snapshot: Snapshot, room: Room) -> float:
+def worthwhile_hold(snapshot: Snapshot, room: SimulatedAllocation) -> float:
     """For how long an empty allocation can wait for a job before a new one would have been cheaper."""
     if snapshot.config.idle_timeout is not None:
         return math.inf
@@ -103,7 +103,7 @@ def has_job_limit(snapshot: Snapshot, nodeset: NodeSet) -> bool:
     return snapshot.queues[nodeset].max_jobs < math.inf or bool(nodeset.node.gpus and snapshot.config.max_allocations)
 
 
-def min_time(job_class: JobClass, room: Room) -> float:
+def min_time(job_class: JobClass, room: SimulatedAllocation) -> float:
     """The time that an allocation must have left for a job to start in it.
 
     That is the job's declared runtime. If it declares none, or over nine tenths of the longest that the site grants,
@@ -116,7 +116,7 @@ def min_time(job_class: JobClass, room: Room) -> float:
 
 
 def of_starting(
-    snapshot: Snapshot, now: float, job_class: JobClass, room: Room, load: Load, wider: float | None
+    snapshot: Snapshot, now: float, job_class: JobClass, room: SimulatedAllocation, load: Load, wider: float | None
 ) -> float:
     """What a job costs here more than in a new allocation; infinite if it must not start here.
 
@@ -154,7 +154,7 @@ def of_starting(
 
     spare = beside_it(room.size) if room.gpu_equivalents > gpu_equivalents + EPSILON else 0.0
     alone = max(job_class.nodeset.min_gpu_equivalents, gpu_equivalents)
-    if room.is_neglected and wider is None and alone < room.size[0] > min(spare, other_worth) + gpu_equivalents:
+    if room.has_long_idle_gpu and wider is None and alone < room.size[0] > min(spare, other_worth) + gpu_equivalents:
         return math.inf
     apart = alone * seconds + prices.allocation
     if alone > gpu_equivalents:

@@ -1,4 +1,8 @@
-"""How long jobs run and requests wait, as distributions."""
+"""How long jobs run and requests wait, as distributions.
+
+A distribution is a survival function: for each time, the probability of lasting longer.
+It follows the cases that were seen as far as they reach, and a heavy tail from there to the limit.
+"""
 
 import bisect
 import math
@@ -9,47 +13,79 @@ from functools import cached_property
 
 from snakemake_gpu_executor.model.job import JobClass
 
+# The most values that stand for one distribution.
 SAMPLES = 8
-# Before any run has ended, a job is as likely to take any order of magnitude between this and its limit.
+
+# Before any of a rule's jobs has ended, every order of magnitude is equally likely
+# between this part of the declared runtime and all of it.
 MIN_OF_DECLARED = 1 / 50
+
+# The lower end of that guess, in seconds, for a job that declares no runtime.
 MIN_UNDECLARED = 10.0
+
+# The upper end for a job that has no time limit at all.
 UNLIMITED_RUN = 86400.0
-LOCAL_RUN = 60.0  # Snakemake's local jobs end unseen, so they never teach us better
+
+# The upper end for Snakemake's local jobs. They end unseen, so the guess is never improved.
+LOCAL_RUN = 60.0
+
+# No estimate is shorter than this many seconds, so that it can be divided by.
+MIN_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Kaplan and Meier's estimate. One more case than was seen is taken to outlast all the others."""
+    """Kaplan and Meier's estimate of a survival function.
 
-    ends: tuple[float, ...] = ()
-    outlasting: tuple[float, ...] = (1.0,)  # the share that outlasts none of the ends, the first, and so on
-    longest: float = 0.0  # how long that last share is known to take
+    One more case than was seen is taken to outlast all the others. So after ends at 60
+    and 70 seconds, the probability of lasting longer falls from 1 to 2/3 and then to 1/3.
+    """
+
+    ends: tuple[float, ...] = ()  # The lengths of the cases that have ended, sorted.
+    # The probability of lasting longer: before the first end, after it, after the second and so on.
+    outlasting: tuple[float, ...] = (1.0,)
+    longest: float = 0.0  # How long the cases that outlast all ends are known to take.
 
     @staticmethod
     def of(ended: Iterable[float], going_on: Iterable[float]) -> "Evidence":
-        """What is still going on counts too, since the first to end are the short ones."""
-        ends, ages = sorted(ended), sorted(going_on)
+        """Estimate from the lengths of ended cases and the ages of the others.
+
+        The others count too, since the first to end are the short ones.
+        """
+        ends = sorted(ended)
+        ages = sorted(going_on)
         outlasting = [1.0]
         for index, end in enumerate(ends):
-            at_risk = 1 + len(ends) - index + len(ages) - bisect.bisect_left(ages, end)
+            not_ended_yet = len(ends) - index
+            older = len(ages) - bisect.bisect_left(ages, end)
+            at_risk = 1 + not_ended_yet + older
             outlasting.append(outlasting[-1] * (1 - 1 / at_risk))
-        last = ends[-1] if ends else 0.0
-        beyond = ages[bisect.bisect(ages, last) :]
-        return Evidence(tuple(ends), tuple(outlasting), statistics.median(beyond) if beyond else last)
+        last_end = ends[-1] if ends else 0.0
+        beyond_last_end = ages[bisect.bisect(ages, last_end) :]
+        longest = statistics.median(beyond_last_end) if beyond_last_end else last_end
+        return Evidence(tuple(ends), tuple(outlasting), longest)
 
 
 class Duration:
-    """The evidence times a scale, and from where it ends a heavy tail up to a limit."""
+    """A distribution of seconds: the evidence times `scale`, and from where that ends a Pareto tail up to `limit`.
+
+    While no case has ended, the distribution is a guess that begins at `least` or later.
+    """
 
     def __init__(self, evidence: Evidence, scale: float, least: float, limit: float) -> None:
-        self._evidence, self._scale, self._limit = evidence, scale, limit
+        self._evidence = evidence
+        self._scale = scale
+        self._limit = limit
         self.is_guess = not evidence.ends
-        self._tail_from = min(max(evidence.longest * scale, least if self.is_guess else 0.01), 0.999 * limit)
-        # Pareto's tail, whose exponent of almost 0 makes the guess uniform in the logarithm.
+        min_seconds = least if self.is_guess else MIN_SECONDS
+        self._tail_from = min(max(evidence.longest * scale, min_seconds), 0.999 * limit)
+        # An exponent of almost 0 makes the guess uniform in the logarithm.
         self._exponent = 0.001 if self.is_guess else 1.0
+        # The part of the tail that lies beyond the limit, and is cut off.
         self._cut = math.pow(self._tail_from / limit, self._exponent)
 
     def exceeds(self, seconds: float) -> float:
+        """Return the probability of lasting longer than this."""
         evidence = self._evidence
         if seconds <= self._tail_from:
             return evidence.outlasting[bisect.bisect(evidence.ends, seconds / self._scale)]
@@ -57,12 +93,13 @@ class Duration:
         return evidence.outlasting[-1] * max(beyond - self._cut, 0) / (1 - self._cut)
 
     def samples(self, count: int = SAMPLES, elapsed: float = 0.0) -> list[float]:
-        """Equally likely values of the time that is left, shortest first."""
-        share = self.exceeds(elapsed)
-        lengths = (self._exceeded_by(share * (count - index - 0.5) / count) for index in range(count))
+        """Return equally likely values of the time that is left after `elapsed`, shortest first."""
+        still_running = self.exceeds(elapsed)
+        lengths = (self._exceeded_with(still_running * (count - index - 0.5) / count) for index in range(count))
         return [max(length - elapsed, elapsed / 100) for length in lengths]
 
     def left(self, elapsed: float) -> float:
+        """Return the mean time that is left after `elapsed`."""
         return sum(self.samples(SAMPLES, elapsed)) / SAMPLES
 
     @cached_property
@@ -71,36 +108,46 @@ class Duration:
 
     @cached_property
     def median(self) -> float:
-        return self._exceeded_by(0.5)
+        return self._exceeded_with(0.5)
 
     @cached_property
     def spread(self) -> float:
-        """The deviation over the mean, up to 1."""
-        return min(math.dist(self.samples(), [self.mean] * SAMPLES) / math.sqrt(SAMPLES) / max(self.mean, 0.01), 1)
+        """The standard deviation over the mean, up to 1."""
+        deviation = math.dist(self.samples(), [self.mean] * SAMPLES) / math.sqrt(SAMPLES)
+        return min(deviation / max(self.mean, MIN_SECONDS), 1)
 
-    def _exceeded_by(self, share: float) -> float:
+    def _exceeded_with(self, probability: float) -> float:
+        """Return the time that is exceeded with this probability. This is the inverse of `exceeds`."""
         evidence = self._evidence
-        if share >= evidence.outlasting[-1]:
-            index = bisect.bisect_left(evidence.outlasting, -share, lo=1, key=float.__neg__)
-            return min(max(evidence.ends[index - 1] * self._scale, 0.01), self._limit)
-        beyond = self._cut + (1 - self._cut) * share / evidence.outlasting[-1]
+        if probability >= evidence.outlasting[-1]:
+            # The probabilities fall, and bisect needs values that rise.
+            index = bisect.bisect_left(evidence.outlasting, -probability, lo=1, key=float.__neg__)
+            return min(max(evidence.ends[index - 1] * self._scale, MIN_SECONDS), self._limit)
+        beyond = self._cut + (1 - self._cut) * probability / evidence.outlasting[-1]
         return float(self._tail_from / beyond ** (1 / self._exponent))
 
 
 class Runtimes(dict[JobClass, Duration]):
-    """Each kind's runtime, worked out when it is first looked up."""
+    """Each job class's runtime, worked out when it is first looked up.
+
+    The evidence is keyed by rule and basis. A basis is one of `JobClass.scales`, such as
+    the declared runtime, and its evidence is in multiples of that.
+    """
 
     def __init__(self, evidence: Mapping[tuple[str, str], Evidence]) -> None:
         self._evidence = evidence
 
     def __missing__(self, job_class: JobClass) -> Duration:
-        least, limit = MIN_UNDECLARED, UNLIMITED_RUN if math.isinf(job_class.limit) else job_class.limit
+        limit = UNLIMITED_RUN if math.isinf(job_class.limit) else job_class.limit
         if job_class.runtime:
-            least = job_class.runtime * MIN_OF_DECLARED
+            min_guess = job_class.runtime * MIN_OF_DECLARED
         elif job_class.is_local:
-            least, limit = LOCAL_RUN * MIN_OF_DECLARED, LOCAL_RUN
+            min_guess = LOCAL_RUN * MIN_OF_DECLARED
+            limit = LOCAL_RUN
+        else:
+            min_guess = MIN_UNDECLARED
         basis, scale = job_class.scales[0]
-        self[job_class] = duration = Duration(
-            self._evidence.get((job_class.rule, basis), Evidence()), scale, least, limit
-        )
+        evidence = self._evidence.get((job_class.rule, basis), Evidence())
+        duration = Duration(evidence, scale, min_guess, limit)
+        self[job_class] = duration
         return duration

@@ -1,56 +1,81 @@
-"""Plans that need no estimate: for an allocation that is already there, and for when the model has failed."""
+"""Plans that need no estimate: for an allocation that already exists, and for when the planner has failed."""
 
 import math
 from collections import Counter
 
-from snakemake_gpu_executor.model.allocation import Stage
+from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.job import JobClass
+from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.planner.caps import within_caps
-from snakemake_gpu_executor.planner.drafts import Draft
+from snakemake_gpu_executor.planner.proposals import ProposedAllocation
 from snakemake_gpu_executor.planner.snapshot import Order, Plan, Snapshot
 
 
 def in_place(snapshot: Snapshot) -> Plan:
+    """Review a run in an existing allocation, where an order only starts the agent. No job could start just now."""
     if not snapshot.waiting:
         return Plan()
     nodeset = next(iter(snapshot.waiting)).nodeset
     if not snapshot.allocations and not snapshot.queues[nodeset].broken:
-        spec = AllocationSpec(nodeset.options, len(nodeset.node_names), Size(0, 1).at_least(nodeset.node), math.inf)
+        size = Size(cpus=1).at_least(nodeset.node)
+        spec = AllocationSpec(nodeset.options, len(nodeset.node_names), size, math.inf)
         return Plan(orders=[Order(nodeset, spec, (), "Nothing is submitted.")])
-    # An empty machine that takes none of the waiting jobs has parked GPUs. Starting anew frees them.
-    empty = (a for a in snapshot.allocations if a.stage is Stage.RUNNING and not a.jobs)
-    return Plan(releases=[(allocation, "it cannot hold the waiting jobs") for allocation in empty])
+    # An empty machine that takes none of the waiting jobs has parked GPUs. A new agent frees them.
+    releases = [
+        (allocation, "it cannot hold the waiting jobs")
+        for allocation in snapshot.allocations
+        if allocation.stage is Stage.RUNNING and not allocation.jobs
+    ]
+    return Plan(releases=releases)
 
 
 def one_for_each_job(snapshot: Snapshot) -> Plan:
-    config = snapshot.config
-    unused = [a for a in snapshot.allocations if a.takes_work and (config.is_single_allocation or not a.placements)]
-    for allocation in (a for a in unused if a.stage is Stage.RUNNING):
-        for job_class, jobs in snapshot.waiting.items():
-            if (config.is_single_allocation or job_class in allocation.sized_for) and allocation.ledger.find(
-                job_class.shape, job_class.nodeset.options
-            ):
-                return Plan([(jobs[0], allocation)])
-    if not snapshot.review or config.is_single_allocation:
-        return in_place(snapshot) if snapshot.review else Plan()
-    uncovered, releases = Counter({job_class: len(jobs) for job_class, jobs in snapshot.waiting.items()}), []
-    for allocation in (a for a in snapshot.allocations if a.takes_work and not a.jobs):
-        if allocation.stage is not Stage.RUNNING and (wanted := [k for k in allocation.sized_for if uncovered[k]]):
-            uncovered[wanted[0]] -= 1
+    """Plan as the baseline does. The pool calls this once `plan.decide` has raised an exception."""
+    if start := _next_start(snapshot):
+        return Plan(starts=[start])
+    if not snapshot.review:
+        return Plan()
+    if snapshot.config.is_single_allocation:
+        return in_place(snapshot)
+
+    # Match each request that has not started with one waiting job.
+    unmatched = Counter({job_class: len(jobs) for job_class, jobs in snapshot.waiting.items()})
+    releases = []
+    for allocation in snapshot.allocations:
+        if allocation.jobs or not allocation.takes_work:
+            continue
+        wanted = [job_class for job_class in allocation.sized_for if unmatched[job_class]]
+        if wanted and allocation.stage is not Stage.RUNNING:
+            unmatched[wanted[0]] -= 1
         else:
             releases.append((allocation, "no job needs it"))
-    job_classes = (job_class for job_class in uncovered.elements() if not snapshot.queues[job_class.nodeset].broken)
     orders = (
         order_for(snapshot, job_class, "The planner failed, so each job gets an allocation.")
-        for job_class in job_classes
+        for job_class in unmatched.elements()
+        if not snapshot.queues[job_class.nodeset].broken
     )
-    return Plan((), list(within_caps(snapshot, orders)), releases)
+    return Plan(orders=list(within_caps(snapshot, orders)), releases=releases)
+
+
+def _next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
+    """Return a job with an unused allocation that was requested for it. An existing allocation takes any job."""
+    takes_any_job = snapshot.config.is_single_allocation
+    for allocation in snapshot.allocations:
+        if allocation.stage is not Stage.RUNNING or not allocation.takes_work:
+            continue
+        if allocation.placements and not takes_any_job:
+            continue
+        for job_class, jobs in snapshot.waiting.items():
+            is_wanted = takes_any_job or job_class in allocation.sized_for
+            if is_wanted and allocation.ledger.find(job_class.shape, job_class.nodeset.options):
+                return jobs[0], allocation
+    return None
 
 
 def order_for(snapshot: Snapshot, job_class: JobClass, why: str) -> Order:
-    draft = Draft.for_one(job_class)
-    return Order(
-        job_class.nodeset, draft.spec(snapshot, draft.size, draft.walltimes(snapshot, 1)[0]), (job_class,), why
-    )
+    """Return an order with the size and the time of one job."""
+    proposal = ProposedAllocation.for_one(job_class)
+    walltime, _ = proposal.walltimes(snapshot, stretch=1)
+    spec = proposal.spec(snapshot, proposal.size, walltime)
+    return Order(job_class.nodeset, spec, (job_class,), why)

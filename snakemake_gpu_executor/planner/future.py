@@ -12,7 +12,7 @@ from snakemake_gpu_executor.model.job import DagNode, Job, JobClass, Task
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner.cost import has_job_limit
 from snakemake_gpu_executor.planner.estimates import SAMPLES, Duration
-from snakemake_gpu_executor.planner.room import NOTHING, room_of
+from snakemake_gpu_executor.planner.room import NOTHING, simulated_from
 from snakemake_gpu_executor.planner.snapshot import Snapshot
 
 FEWEST_TASKS, MAX_TASKS = 64, 1000  # in sight: of those waiting, and again of those coming
@@ -30,7 +30,7 @@ class Future:
         live = (
             a for a in snapshot.allocations if a.stage is Stage.RUNNING or (a.stage in BEFORE_START and a.takes_work)
         )
-        self.rooms = [room_of(allocation, snapshot) for allocation in live]
+        self.rooms = [simulated_from(allocation, snapshot) for allocation in live]
         running = [job for allocation in snapshot.allocations for job in allocation.jobs.values()]
         in_hand = len(running) + sum(map(len, snapshot.waiting.values()))
         self.slots = snapshot.config.max_jobs - in_hand

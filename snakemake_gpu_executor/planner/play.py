@@ -13,16 +13,20 @@ from snakemake_gpu_executor.model.shapes import NodeSet, gpu_equivalents
 from snakemake_gpu_executor.planner import cost
 from snakemake_gpu_executor.planner.caps import NONE_HELD, held_by
 from snakemake_gpu_executor.planner.claims import PLAIN, Claims, Story
-from snakemake_gpu_executor.planner.drafts import Draft, Offer
 from snakemake_gpu_executor.planner.future import Future
-from snakemake_gpu_executor.planner.room import Room
+from snakemake_gpu_executor.planner.proposals import AllocationClass, ProposedAllocation
+from snakemake_gpu_executor.planner.room import SimulatedAllocation
 
 MAX_EVENTS = 1_000_000  # far beyond what any future needs
 
 
 class Play(Claims):
     def __init__(
-        self, future: Future, sample: int, offers: Mapping[NodeSet, Offer], without: Collection[Allocation] = ()
+        self,
+        future: Future,
+        sample: int,
+        offers: Mapping[NodeSet, AllocationClass],
+        without: Collection[Allocation] = (),
     ) -> None:
         super().__init__(future.snapshot, offers)
         self._future, self._sample = future, sample
@@ -34,20 +38,20 @@ class Play(Claims):
         self._shifts: dict[NodeSet, float] = {}
         self._withheld: deque[DagNode] = deque()
         self._ready_at: dict[Task, float] = {}
-        self._open: dict[Room, None] = {}  # live, with a free share
-        self._held_up: defaultdict[NodeSet, list[Room]] = defaultdict(list)
+        self._open: dict[SimulatedAllocation, None] = {}  # live, with a free share
+        self._held_up: defaultdict[NodeSet, list[SimulatedAllocation]] = defaultdict(list)
         self._queue_clears_at = defaultdict[NodeSet, float](float)  # with no other user, requests start in their order
         for job_class, count in future.ready.items():
-            self.count_in(job_class, count)
+            self.count_jobs(job_class, count)
         for job in future.waiting:
-            self.line.add(job.rank, job)
+            self.ready.add(job.rank, job)
         for dag_node in future.local:
             self._at(self.now + future.seconds[dag_node][sample], self._succeeded, dag_node)
         for room in future.rooms:
-            if room.allocation and room.allocation not in without:
-                self._take_in(room.copy(), room.allocation)
+            if room.real and room.real not in without:
+                self._take_in(room.copy(), room.real)
         for offer in offers.values():
-            for group in offer.first:
+            for group in offer.groups:
                 self.cover_together(group)
         for job in future.waiting:
             self.cover(job.job_class)
@@ -68,9 +72,9 @@ class Play(Claims):
     def _at(self, time: float, event: Callable[..., None], *arguments: object) -> None:
         heapq.heappush(self._events, (time, next(self._numbers), event, arguments))
 
-    def _take_in(self, room: Room, allocation: Allocation) -> None:
+    def _take_in(self, room: SimulatedAllocation, allocation: Allocation) -> None:
         story = self.stories[room] = Story(room, walltime=allocation.spec.walltime)
-        self.caps.count(room, held_by(allocation))
+        self.caps.set_held(room, held_by(allocation))
         if allocation.started_at is not None:
             self._go_live(story)
             for task in room.running:
@@ -93,8 +97,8 @@ class Play(Claims):
     def _length(self, task: Task) -> float:
         return min(self._future.seconds[task][self._sample], task.job_class.limit - 1)
 
-    def start(self, job_class: JobClass, room: Room) -> None:
-        (rank, task), story, runtime = self.line.pop(job_class), self.stories[room], self.snapshot.runtimes[job_class]
+    def start(self, job_class: JobClass, room: SimulatedAllocation) -> None:
+        (rank, task), story, runtime = self.ready.pop(job_class), self.stories[room], self.snapshot.runtimes[job_class]
         self.drop_needless_claim(job_class)
         self.occupy(room, task)
         if filler := self._fill(job_class, room):
@@ -103,7 +107,7 @@ class Play(Claims):
             self._waited += job_class.shape.gpu_equivalents * min(
                 self.now - self._ready_at.get(task, self.snapshot.now), runtime.mean
             )
-            self.count_in(job_class, -1)
+            self.count_jobs(job_class, -1)
         story.first_start, story.last_start = min(story.first_start, self.now), self.now + filler
         if story.draft:
             size, free, most = room.size, room.free, story.peak
@@ -117,7 +121,7 @@ class Play(Claims):
                 story.largest = story.largest.at_least(job_class.shape.largest)
         self._run(task, rank, room, filler or self._length(task), is_last=not filler)
 
-    def _fill(self, job_class: JobClass, room: Room) -> float:
+    def _fill(self, job_class: JobClass, room: SimulatedAllocation) -> float:
         """The jobs out of sight run first, in shifts that end together. Returns how long this share's part takes."""
         nodeset, weight, mean = job_class.nodeset, job_class.shape.weight, self.snapshot.runtimes[job_class].mean
         if (work := self._unseen.get(nodeset, 0)) < 1:
@@ -130,32 +134,34 @@ class Play(Claims):
         until = min(self._shifts[nodeset], room.ends_at - job_class.limit, room.closes_at)
         seconds = min(max(until - self.now, mean), work / weight)
         self._unseen[nodeset] -= seconds * weight
-        self.count_in(job_class, -seconds / mean)
+        self.count_jobs(job_class, -seconds / mean)
         return seconds
 
-    def _run(self, task: Task, rank: Rank | None, room: Room, seconds: float, is_last: bool = True) -> None:
+    def _run(
+        self, task: Task, rank: Rank | None, room: SimulatedAllocation, seconds: float, is_last: bool = True
+    ) -> None:
         end = min(self.now + seconds, max(room.ends_at, self.now + 1))
         self.stories[room].worked += task.job_class.shape.gpu_equivalents * (end - self.now)
         if is_last and end < self.now + seconds:
             is_last = False
-            self.count_in(task.job_class, 1)
+            self.count_jobs(task.job_class, 1)
         if room.is_full:
             self._open.pop(room, None)
         self._at(end, self._ended, task, None if is_last else rank, room)
 
-    def _ended(self, task: Task, again: Rank | None, room: Room) -> None:
+    def _ended(self, task: Task, again: Rank | None, room: SimulatedAllocation) -> None:
         del room.running[task]
         room.take(task.job_class.shape.need, -1)
         self._open[room] = None
         if again:
-            self.line.add(again, task)
+            self.ready.add(again, task)
             self._place({task.job_class: False}, room)
         else:
             self._slots += 1
             self._succeeded(task, room)
         self._wait_for_work(room)
 
-    def _succeeded(self, task: Task, room: Room | None = None) -> None:
+    def _succeeded(self, task: Task, room: SimulatedAllocation | None = None) -> None:
         self._finish, ready = self.now, []
         if isinstance(task, DagNode) and task.checkpoint:
             self.checkpoint_at = min(self.checkpoint_at, self.now)
@@ -165,32 +171,32 @@ class Play(Claims):
                 if not self._unmet[later] and later.job_class.is_local:
                     self._at(self.now + self._length(later), self._succeeded, later)
                 elif not self._unmet[later]:
-                    self.count_in(later.job_class, 1)
+                    self.count_jobs(later.job_class, 1)
                     ready.append(later)
         self._take_on(ready, room)
 
-    def _take_on(self, ready: list[DagNode], room: Room | None = None) -> None:
+    def _take_on(self, ready: list[DagNode], room: SimulatedAllocation | None = None) -> None:
         """As Snakemake does, within --jobs."""
         self._withheld += ready
         job_classes = {}
         while self._withheld and self._slots > 0:
             dag_node, self._slots = self._withheld.popleft(), self._slots - 1
             path = self.snapshot.runtimes[dag_node.job_class].mean + dag_node.tail
-            self.line.add(dag_node.job_class.rank(self.now, path, -1 - dag_node.number), dag_node)
+            self.ready.add(dag_node.job_class.rank(self.now, path, -1 - dag_node.number), dag_node)
             self._ready_at[dag_node], job_classes[dag_node.job_class] = self.now, dag_node not in self._unmet
         self._place(job_classes, room)
 
-    def _place(self, job_classes: dict[JobClass, bool], room: Room | None) -> None:
+    def _place(self, job_classes: dict[JobClass, bool], room: SimulatedAllocation | None) -> None:
         """Kinds with a new job, and whether Snakemake withholds that for reasons that we may not know."""
-        if room and self.line.heads and room in self._open:
+        if room and self.ready.heads and room in self._open:
             self.dispatch([room])
         for job_class, is_withheld in job_classes.items():
-            if self._open and job_class in self.line.queues:
+            if self._open and job_class in self.ready.by_class:
                 self.dispatch(list(self._open), only=job_class)
             while self.cover(job_class, is_withheld):
                 pass
 
-    def is_shut_out(self, job_class: JobClass) -> bool:
+    def is_blocked_by_limits(self, job_class: JobClass) -> bool:
         is_limited = job_class in self.uncovered or self._held_up[job_class.nodeset]
         return bool(is_limited) and not any(self.is_home(job_class, room) for room in self.live)
 
@@ -204,12 +210,12 @@ class Play(Claims):
         room, draft, snapshot = story.room, story.draft, self.snapshot
         assert draft
         nodeset, offer, queue = room.nodeset, self.offers.get(room.nodeset, PLAIN), snapshot.queues[room.nodeset]
-        draft = Draft(nodeset, draft.nodes, draft.asked, tuple(room.promised) or draft.job_classes)
+        draft = ProposedAllocation(nodeset, draft.nodes, draft.asked, tuple(room.intended_jobs) or draft.job_classes)
         width = min(offer.width, self.width_left(room)) if cost.has_job_limit(snapshot, nodeset) else 0
         hungriest = self._future.hungriest[nodeset]
-        roomy = draft.with_leeway(snapshot, int(width), hungriest)
-        if self.caps.passed_by(roomy.held, room):
-            roomy = draft.with_leeway(snapshot, 0, hungriest)
+        roomy = draft.with_headroom(snapshot, int(width), hungriest)
+        if self.caps.exceeded_by(roomy.held, room):
+            roomy = draft.with_headroom(snapshot, 0, hungriest)
         if roomy is not draft:
             billed = room.gpu_equivalents * roomy.nodes * nodeset.width(roomy.size) / room.width
             unused = roomy.nodes * gpu_equivalents(*roomy.size) - billed
@@ -222,13 +228,13 @@ class Play(Claims):
         arrival = asked_at + bulk * self._future.quantiles(queue.wait)[self._sample]
         self._at(max(arrival, self._queue_clears_at[nodeset], self.now), self._arrive, room)
 
-    def _arrive(self, room: Room) -> None:
-        if room.promised or room.allocation:
+    def _arrive(self, room: SimulatedAllocation) -> None:
+        if room.intended_jobs or room.real:
             self._held_up[room.nodeset].append(room)
             self._admit(room.nodeset)
         else:
             self.leave_queue(room)
-            self.caps.count(room, NONE_HELD)
+            self.caps.set_held(room, NONE_HELD)
 
     def _admit(self, nodeset: NodeSet) -> None:
         """Starts the allocations that have waited their time, as far as the site's limits allow."""
@@ -238,15 +244,15 @@ class Play(Claims):
             if room is None:
                 return
             held_up.remove(room)
-            story, promised = self.stories[room], room.promised.copy()
+            story, promised = self.stories[room], room.intended_jobs.copy()
             self.leave_queue(room)
             room.ends_at, room.closes_at = self.now + story.walltime, self.now + self.snapshot.config.max_lifetime
             self._go_live(story)
-            room.promised = promised
-            self.keep_promise(room)
+            room.intended_jobs = promised
+            self.start_intended_jobs(room)
             self._place({}, room)
             self._cover_anew(promised)
-            room.promised = []
+            room.intended_jobs = []
             self._wait_for_work(room)
 
     def _cover_anew(self, job_classes: list[JobClass]) -> None:
@@ -259,9 +265,9 @@ class Play(Claims):
         room = story.room
         story.began = story.emptied = self.now
         self.live[room] = self._open[room] = None
-        self.hold(room.nodeset, room.gpu_equivalents, room.width)
+        self.count_allocation(room.nodeset, room.gpu_equivalents, room.width)
 
-    def _wait_for_work(self, room: Room) -> None:
+    def _wait_for_work(self, room: SimulatedAllocation) -> None:
         """An empty allocation is billed for its wait only if a job comes, as if we knew beforehand."""
         if room.running:
             return
@@ -269,14 +275,14 @@ class Play(Claims):
         story.emptied = self.now
         if story.worked:
             story.billed = max(room.gpu_equivalents, gpu_equivalents(*story.peak)) * (self.now - story.began)
-        is_in_the_way = self.uncovered or any(other.promised for other in self._held_up[room.nodeset])
+        is_in_the_way = self.uncovered or any(other.intended_jobs for other in self._held_up[room.nodeset])
         timeout = min(cost.longest_hold(snapshot, room.nodeset), cost.worthwhile_hold(snapshot, room))
         self._at(self.now + (0 if is_in_the_way else timeout), self._give_back, room, self.now)
 
-    def _give_back(self, room: Room, emptied: float) -> None:
+    def _give_back(self, room: SimulatedAllocation, emptied: float) -> None:
         if room in self.live and not room.running and self.stories[room].emptied == emptied:
             del self.live[room], self._open[room]
-            self.hold(room.nodeset, room.gpu_equivalents, room.width, -1)
-            self.caps.count(room, NONE_HELD)
+            self.count_allocation(room.nodeset, room.gpu_equivalents, room.width, -1)
+            self.caps.set_held(room, NONE_HELD)
             self._cover_anew([])
             self._admit(room.nodeset)

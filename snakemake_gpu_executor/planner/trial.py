@@ -12,9 +12,9 @@ from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner import cost
 from snakemake_gpu_executor.planner.claims import Story
-from snakemake_gpu_executor.planner.drafts import SHORT_REQUEST, Offer
 from snakemake_gpu_executor.planner.future import Future
 from snakemake_gpu_executor.planner.play import Play
+from snakemake_gpu_executor.planner.proposals import SHORT_REQUEST, AllocationClass
 from snakemake_gpu_executor.planner.snapshot import Order
 
 # A plan is looked at again this many times while it lasts, since jobs that do not end are news too.
@@ -22,7 +22,9 @@ REVIEWS = 8
 
 
 class Trial:
-    def __init__(self, future: Future, offers: Mapping[NodeSet, Offer], without: Collection[Allocation] = ()) -> None:
+    def __init__(
+        self, future: Future, offers: Mapping[NodeSet, AllocationClass], without: Collection[Allocation] = ()
+    ) -> None:
         self.future, self.offers, self.without = future, offers, without
         self._snapshot, self._now = future.snapshot, future.snapshot.now
         self.plays = [Play(future, sample, offers, without) for sample in range(future.samples)]
@@ -30,7 +32,7 @@ class Trial:
         self._at_once = list(zip(*(list(play.stories.values()) for play in self.plays), strict=True))
         self.totals = cost.Totals(*map(fmean, zip(*(play.run() for play in self.plays), strict=True)))
 
-    def but(self, nodeset: NodeSet, offer: Offer) -> "Trial":
+    def but(self, nodeset: NodeSet, offer: AllocationClass) -> "Trial":
         return Trial(self.future, {**self.offers, nodeset: offer}, self.without)
 
     @cached_property
@@ -81,7 +83,7 @@ class Trial:
             full = Size(*(math.ceil(size.gpus * need / (needs[0] or math.inf) - 1e-6) for need in needs))
             full = within_site_limits(size.at_least(full).at_most(draft.nodeset.node), snapshot.config)
             size = full if queue.limits.hold(full.times(draft.nodes), 0) else size
-        least, most = draft.walltimes(snapshot, self.offers.get(draft.nodeset, Offer()).stretch, size)
+        least, most = draft.walltimes(snapshot, self.offers.get(draft.nodeset, AllocationClass()).stretch, size)
         last_starts = [max(story.last_start - story.began, 0) for story in used]
         longest = median_low(story.longest_limit for story in used)
         reuse = max(fmean(last_starts), min(max(last_starts), SHORT_REQUEST))
@@ -101,7 +103,7 @@ class Trial:
         )
 
     def fates(self) -> Iterator[tuple[Allocation, Sequence[Story]]]:
-        return ((stories[0].room.allocation, stories) for stories in self._at_once if stories[0].room.allocation)
+        return ((stories[0].room.real, stories) for stories in self._at_once if stories[0].room.real)
 
     def next_request_in(self) -> float:
         """When coming jobs will call for an allocation that is not due yet."""

@@ -1,4 +1,4 @@
-"""The policy against its yardstick, one allocation for each job, and the width that follows from the facts."""
+"""The planner against the baseline, one allocation for each job, and the width that follows from the facts."""
 
 import itertools
 import json
@@ -16,10 +16,10 @@ from benchmarks import scenes
 from benchmarks.simulate import after_one_run
 from benchmarks.simulator import EXIT, Packed
 from snakemake_gpu_executor.model.job import job_class_of
+from snakemake_gpu_executor.planner import milp
 from snakemake_gpu_executor.planner import plan as planner
-from snakemake_gpu_executor.planner import solver
 from snakemake_gpu_executor.planner.estimates import Duration, Evidence
-from snakemake_gpu_executor.planner.solver import Column
+from snakemake_gpu_executor.planner.milp import Column
 from snakemake_gpu_executor.pool.actions import StartAction
 from snakemake_gpu_executor.store.history import History
 from tests.harness import ROOT
@@ -164,7 +164,7 @@ def test_a_pending_request_keeps_its_place():
 
 
 @pytest.mark.parametrize("caps", [{}, {"max_gpus": 3}])
-def test_when_the_policy_fails_running_jobs_go_on_and_the_rest_get_an_allocation_each(monkeypatch, caps):
+def test_when_the_planner_fails_running_jobs_go_on_and_the_rest_get_an_allocation_each(monkeypatch, caps):
     executor, working = Packed([Task("work", 20, 60)] * 24, small_site(), 100, **caps), planner.decide
     monkeypatch.setattr(planner, "decide", lambda snapshot: 1 / 0 if executor.trace.runs else working(snapshot))
     trace = executor.run()
@@ -243,8 +243,8 @@ def test_jobs_that_still_run_count_against_the_short_ones_that_ended_first():
 def test_the_solver_mixes_classes_and_places_each_job_once():
     long, short = job_class_of("long"), job_class_of("short")
     costs = {Column((long,), 1): 60, Column((short,) * 4, 4): 80, Column((long, *(short,) * 3), 4): 900}
-    assert solver.mix(costs, Counter({long: 1, short: 7}), 8) == ((long,), (short,) * 4, (short,) * 3)
-    assert solver.mix(costs, Counter({long: 1, short: 7}), 2) == ((long, *(short,) * 3), (short,) * 4)
+    assert milp.mix(costs, Counter({long: 1, short: 7}), 8) == ((long,), (short,) * 4, (short,) * 3)
+    assert milp.mix(costs, Counter({long: 1, short: 7}), 2) == ((long, *(short,) * 3), (short,) * 4)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=25)
@@ -255,7 +255,7 @@ def test_the_solver_finds_the_cheapest_mix_that_trying_all_would(prices, of_a, o
     costs, jobs = dict(zip(columns, prices, strict=True)), Counter({a: of_a, b: of_b})
     mixes = (mix for count in range(1, 7) for mix in itertools.combinations_with_replacement(columns, count))
     cheapest = min(sum(map(costs.get, mix)) for mix in mixes if Counter(k for c in mix for k in c.job_classes) >= jobs)
-    groups = solver.mix(costs, jobs, 6)
+    groups = milp.mix(costs, jobs, 6)
     assert Counter(job_class for group in groups for job_class in group) == jobs
     assert (
         sum(min(costs[c] for c in columns if Counter(c.job_classes) >= Counter(group)) for group in groups) == cheapest
@@ -265,7 +265,7 @@ def test_the_solver_finds_the_cheapest_mix_that_trying_all_would(prices, of_a, o
 def test_a_long_job_among_short_ones_gets_an_allocation_to_itself_unless_the_solver_fails(monkeypatch):
     tasks = [Task("short", 10, 60)] * 14 + [Task("long", 90, 540)]
     assert sorted(widths(run(tasks))) == [1, 3, 4]
-    monkeypatch.setattr(solver, "_solve", lambda *_: 1 / 0)
+    monkeypatch.setattr(milp, "_solve", lambda *_: 1 / 0)
     trace = run(tasks)
     assert len(trace.runs) == 15
     assert sorted(widths(trace)) != [1, 3, 4]
