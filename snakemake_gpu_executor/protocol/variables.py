@@ -10,15 +10,22 @@ def digest(name: str, value: str) -> str:
 
 
 def digests(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return each variable's digest, by its name."""
     return {name: digest(name, value) for name, value in environ.items()}
 
 
 def folder_digests(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """The digests of the variables that may name a folder."""
+    """Return the digests of the variables that may name a folder, since their value is an absolute path."""
     return tuple(digest(name, value) for name, value in environ.items() if value.startswith("/"))
 
 
 def folder_digests_in(options: Iterable[str]) -> tuple[str, ...]:
-    """The same for the variables that options set, as in --export=ALL,OUT=/data."""
-    assignments = (item.partition("=/") for option in options for item in option.split(","))
-    return tuple(digest(name.rpartition("=")[2].strip(), f"/{path}") for name, found, path in assignments if found)
+    """Return the same for the variables that a scheduler's options set, such as OUT in --export=ALL,OUT=/data."""
+    found = []
+    for option in options:
+        for item in option.split(","):
+            before, separator, path = item.partition("=/")
+            if separator:
+                name = before.rpartition("=")[2].strip()  # In --export=OUT=/data, the option's name comes first.
+                found.append(digest(name, f"/{path}"))
+    return tuple(found)

@@ -1,36 +1,55 @@
-"""Whether files written on one host can be seen on another yet."""
+"""Whether files written on one host can be seen on another yet, and getting past the caches that hide them."""
 
 import contextlib
 import ctypes
 import os
 import struct
+import time
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-_statx = getattr(ctypes.CDLL(None), "statx", None)  # since glibc 2.28
-_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_MTIME_AND_SIZE, _STATX_BYTES = -100, 0x2000, 0x240, 256
-_AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = 0x100, 0x800, 80
+# The most seconds by which the clocks of this host and a file server are taken to disagree.
+MAX_CLOCK_SKEW = 3600.0
+
+# Python has no binding of statx(2), and glibc has the function since 2.28. The constants are from the kernel's headers.
+_statx = getattr(ctypes.CDLL(None), "statx", None)
+_AT_FDCWD = -100
+_AT_SYMLINK_NOFOLLOW = 0x100
+_AT_STATX_FORCE_SYNC = 0x2000
+_STATX_MTIME_AND_SIZE = 0x240
+_STATX_BTIME = 0x800
+_STATX_BYTES = 256  # The size of `struct statx`.
+_BTIME_OFFSET = 80  # Where `stx_btime` is in that struct.
 
 
 def created_at(path: str | os.PathLike[str]) -> float | None:
-    """When the file or folder was made, if its file system keeps that. Python's `stat` does not say on Linux."""
-    answer = ctypes.create_string_buffer(_STATX_BYTES)
-    if not _statx or _statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer):
+    """Return when a file or folder was made, if its file system keeps that. Python's `stat` does not say on Linux."""
+    if not _statx:
         return None
-    (answered,) = struct.unpack_from("I", answer)
+    answer = ctypes.create_string_buffer(_STATX_BYTES)
+    if _statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer) != 0:
+        return None
+    (filled_fields,) = struct.unpack_from("I", answer)
+    if not filled_fields & _STATX_BTIME:
+        return None
     seconds, nanoseconds = struct.unpack_from("qI", answer, _BTIME_OFFSET)
-    return seconds + nanoseconds / 1e9 if answered & _STATX_BTIME else None
+    return float(seconds + nanoseconds / 1e9)
 
 
 def forget_attributes(path: str | os.PathLike[str]) -> None:
-    """Have the kernel ask for the file's size anew. On FUSE it keeps an old one across `open`, and reads stop there."""
+    """Have the kernel ask for the file's size anew. FUSE keeps an old size across `open`, and reads stop there."""
     if _statx:
         answer = ctypes.create_string_buffer(_STATX_BYTES)
         _statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_MTIME_AND_SIZE, answer)
 
 
+def is_long_unchanged(path: Path) -> bool:
+    """Return whether the file's last change is so long ago that no difference between clocks explains it."""
+    return time.time() - path.stat().st_mtime > MAX_CLOCK_SKEW
+
+
 def stamps(paths: Iterable[str]) -> dict[str, float]:
-    """The modification times, by the file server's clock, of the paths that exist."""
+    """Return the modification times, by the file server's clock, of the paths that exist."""
     found = {}
     for path in paths:
         with contextlib.suppress(OSError):
@@ -39,15 +58,16 @@ def stamps(paths: Iterable[str]) -> dict[str, float]:
 
 
 def unseen(expected: Mapping[str, float]) -> dict[str, float]:
-    """The files that are missing here, or older here than expected."""
+    """Return the entries of `expected` whose file is missing on this host, or is older here than the given time."""
     seen = stamps(expected)
     # Some file systems keep whole seconds on the server and fractions on the writer.
     return {path: mtime for path, mtime in expected.items() if path not in seen or seen[path] < mtime - 1}
 
 
 def refresh(paths: Collection[str]) -> None:
-    """Open the files' folders, which makes an NFS client drop its cached "no such file"."""
-    for folder in {os.path.dirname(path) or "." for path in paths}:
+    """Drop what this host has cached about the files. Opening a folder makes NFS forget its "no such file"."""
+    folders = {os.path.dirname(path) or "." for path in paths}
+    for folder in folders:
         with contextlib.suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY))
     for path in paths:
@@ -55,6 +75,8 @@ def refresh(paths: Collection[str]) -> None:
 
 
 def read_tail(path: Path | str, max_bytes: int) -> str:
+    """Return the end of a file as text."""
     with open(path, "rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - max_bytes))
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - max_bytes))
         return file.read().decode(errors="replace")

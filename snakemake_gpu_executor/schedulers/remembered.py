@@ -1,54 +1,60 @@
-"""The spellings that sites have accepted, for all the user's workflows. docs/formats.md describes the file."""
+"""spellings.json: the spellings that sites have accepted, for all the user's workflows. See docs/formats.md."""
 
 import contextlib
-import os
 import time
 
 import msgspec
 import platformdirs
 
+from snakemake_gpu_executor.protocol import versioned
+
 FORMAT = 1
-# A site that has become more lenient refuses nothing, so only asking anew finds that out.
+
+# How many seconds a spelling is remembered. A site that has become more lenient refuses nothing, so only asking anew
+# finds that out.
 LASTS = 7 * 86400.0
-SEARCH_LASTS = 30.0  # one that found nothing, while the refusal is retried
+
+# For how many seconds a search that found no spelling is not repeated, while the refused submission is retried.
+SEARCH_LASTS = 30.0
 
 
-class Entry(msgspec.Struct):
+class SiteSpelling(msgspec.Struct):
     spelling: dict[str, str]
-    time: float
+    time: float  # When the spelling was found, in Unix seconds.
 
 
-class Stored(msgspec.Struct):
-    format: int
-    sites: msgspec.Raw = msgspec.Raw(b"{}")  # read only once the format is known
+class SpellingsFile(msgspec.Struct):
+    sites: dict[str, SiteSpelling] = msgspec.field(default_factory=dict)
 
 
 class Remembered:
-    """It is only a help, so a file that cannot be read or written is no error."""
+    """Reads and writes the file. The file only saves a search, so failing to read or write it is no error."""
 
     def __init__(self) -> None:
         self._path = platformdirs.user_cache_path("snakemake-gpu") / "spellings.json"
 
     def of(self, site: str) -> dict[str, str]:
-        entry = (self._read() or {}).get(site)
-        return entry.spelling if entry else {}
+        """Return the site's spelling, which is empty if none is remembered."""
+        sites = self._read() or {}
+        return sites[site].spelling if site in sites else {}
 
     def keep(self, site: str, spelling: dict[str, str]) -> None:
-        if (entries := self._read()) is not None:
-            sites = msgspec.Raw(msgspec.json.encode(entries | {site: Entry(spelling, time.time())}))
-            with contextlib.suppress(OSError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                draft = self._path.with_suffix(f".{os.getpid()}")
-                draft.write_bytes(msgspec.json.encode(Stored(FORMAT, sites)))
-                draft.replace(self._path)
+        """Remember the site's spelling, unless the file is a later release's."""
+        sites = self._read()
+        if sites is None:
+            return
+        sites[site] = SiteSpelling(spelling, time.time())
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            versioned.write_stored(self._path, SpellingsFile(sites), FORMAT)
 
-    def _read(self) -> dict[str, Entry] | None:
-        """None if the file is a later release's."""
+    def _read(self) -> dict[str, SiteSpelling] | None:
+        """Return the entries that have not expired. None means that the file is a later release's."""
         try:
-            stored = msgspec.json.decode(self._path.read_bytes(), type=Stored)
-            if stored.format > FORMAT:
-                return None
-            entries = msgspec.json.decode(stored.sites, type=dict[str, Entry])
-        except (OSError, msgspec.MsgspecError):
+            stored = versioned.read_stored(self._path, SpellingsFile, FORMAT)
+        except versioned.LaterFormat:
+            return None
+        except (OSError, versioned.DamagedFile):
             return {}
-        return {site: entry for site, entry in entries.items() if time.time() < entry.time + LASTS}
+        now = time.time()
+        return {site: entry for site, entry in stored.sites.items() if now < entry.time + LASTS}

@@ -1,4 +1,4 @@
-"""What the same jobs would have taken with one allocation each, estimated from a run's journal."""
+"""Estimates from a run's journal what the same jobs would have taken with one allocation each."""
 
 import bisect
 import heapq
@@ -7,10 +7,13 @@ from statistics import fmean
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model.units import format_duration
-from snakemake_gpu_executor.store.records import RunRecord
+from snakemake_gpu_executor.store.records import JobRecord, RunRecord
 
-START_UP = 2.0  # of a Snakemake for each job
-LEVEL = 0.02
+# Seconds that the baseline adds to each job, for starting a Snakemake in the job's allocation.
+START_UP_SECONDS = 2.0
+
+# A relative difference below this is called "about the same".
+MIN_NOTABLE_CHANGE = 0.02
 
 
 class Estimate(NamedTuple):
@@ -18,62 +21,125 @@ class Estimate(NamedTuple):
     gpu_hours: float
 
 
-def estimate(record: RunRecord, now: float) -> Estimate | None:
-    """Each job waits as this run's allocations did, within the same limits. None if nothing was submitted or ran.
+class _RunningJob(NamedTuple):
+    end: float
+    gpus: int
 
-    The journal has no DAG, so a job is taken to follow whichever ended last before it was handed over.
+
+class _GpuQueue:
+    """Delays GPU jobs so that they stay within the user's limits on GPUs and on GPU jobs at once."""
+
+    def __init__(self, max_gpus: float, max_jobs: float) -> None:
+        self._max_gpus = max_gpus
+        self._max_jobs = max_jobs
+        self._running: list[_RunningJob] = []  # A heap, with the first job to end on top.
+        self._gpus_held = 0
+
+    def start(self, earliest: float, seconds: float, gpus: int) -> float:
+        """Add a job, and return when it starts."""
+        start = earliest
+        while self._running and not self._has_room_for(gpus):
+            ended = heapq.heappop(self._running)
+            self._gpus_held -= ended.gpus
+            start = max(start, ended.end)
+        heapq.heappush(self._running, _RunningJob(start + seconds, gpus))
+        self._gpus_held += gpus
+        return start
+
+    def _has_room_for(self, gpus: int) -> bool:
+        return self._gpus_held + gpus <= self._max_gpus and len(self._running) < self._max_jobs
+
+
+def estimate(record: RunRecord, now: float) -> Estimate | None:
+    """Return the baseline's wall time and GPU-hours. None means that nothing was submitted or no GPU job ran.
+
+    Each job waits as this run's allocations did, within the same limits. The journal has no DAG, so a job is taken to
+    follow whichever job ended last before it was handed over.
     """
-    jobs = sorted((job for job in record.jobs.values() if job.starts), key=lambda job: job.queued)
+    jobs = [job for job in record.jobs.values() if job.starts]
     if record.header.embedded or not any(job.gpus for job in jobs):
         return None
-    began, waits = record.header.time, {for_gpus: _wait(record, for_gpus) for for_gpus in (False, True)}
-    max_gpus, max_jobs = _limits(record)
-    by_end = sorted(jobs, key=lambda job: job.starts[-1].ended or now)
-    real_ends = [job.starts[-1].ended or now for job in by_end]
-    ends: dict[str, float] = {}
-    running: list[tuple[float, int]] = []
-    billed, held = 0.0, 0
+
+    def real_end(job: JobRecord) -> float:
+        return job.starts[-1].ended or now
+
+    jobs.sort(key=lambda job: job.queued)
+    jobs_by_end = sorted(jobs, key=real_end)
+    real_ends = [real_end(job) for job in jobs_by_end]
+    gpu_wait = _queue_wait(record, for_gpus=True)
+    cpu_wait = _queue_wait(record, for_gpus=False)
+    gpu_queue = _queue_with_limits(record)
+
+    ends: dict[str, float] = {}  # When each job ends in the baseline.
+    gpu_seconds = 0.0
     for job in jobs:
         ready = job.queued
-        if earlier := bisect.bisect(real_ends, job.queued):
-            ready += ends.get(by_end[earlier - 1].key, real_ends[earlier - 1]) - real_ends[earlier - 1]
-        start, seconds = ready + waits[job.gpus > 0], START_UP + job.starts[-1].seconds(now)
-        while job.gpus and running and (held + job.gpus_alone > max_gpus or len(running) >= max_jobs):
-            end, gpus = heapq.heappop(running)
-            start, held = max(start, end), held - gpus
-        if job.gpus:
-            heapq.heappush(running, (start + seconds, job.gpus_alone))
-            held += job.gpus_alone
-        ends[job.key], billed = start + seconds, billed + job.gpus_alone * seconds
-    return Estimate(max(ends.values()) + (now - real_ends[-1]) - began, billed / 3600)
+        ended_before = bisect.bisect(real_ends, job.queued)
+        if ended_before:
+            # The job becomes ready as much later as its predecessor ends later.
+            predecessor = jobs_by_end[ended_before - 1]
+            if predecessor.key in ends:
+                ready += ends[predecessor.key] - real_end(predecessor)
+        seconds = START_UP_SECONDS + job.starts[-1].seconds(now)
+        start = gpu_queue.start(ready + gpu_wait, seconds, job.gpus_alone) if job.gpus else ready + cpu_wait
+        ends[job.key] = start + seconds
+        gpu_seconds += job.gpus_alone * seconds
+
+    after_last_job = now - real_ends[-1]
+    run_end = max(ends.values()) + after_last_job
+    return Estimate(run_end - record.header.time, gpu_seconds / 3600)
 
 
 def in_words(record: RunRecord, now: float) -> list[str]:
-    if not (plain := estimate(record, now)):
+    """Return a line that compares the run with the baseline, or no line if there is no estimate."""
+    baseline = estimate(record, now)
+    if not baseline:
         return []
     totals = record.totals(now)
+    time_taken = _compare(totals["seconds"], baseline.seconds)
+    hours_held = _compare(totals["gpu_hours_held"], baseline.gpu_hours)
     return [
-        f"One allocation for each job, an estimate: {format_duration(plain.seconds)} and {plain.gpu_hours:.3f} "
-        f"GPU-hours. This run took {_versus(totals['seconds'], plain.seconds)} time and held "
-        f"{_versus(totals['gpu_hours_held'], plain.gpu_hours)} GPU-hours."
+        f"One allocation for each job, an estimate: {format_duration(baseline.seconds)} and {baseline.gpu_hours:.3f} "
+        f"GPU-hours. This run took {time_taken} time and held {hours_held} GPU-hours."
     ]
 
 
-def _versus(ours: float, plain: float) -> str:
-    change = ours / plain - 1
-    return "about the same" if abs(change) < LEVEL else f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
+def _compare(ours: float, baseline: float) -> str:
+    change = ours / baseline - 1
+    if abs(change) < MIN_NOTABLE_CHANGE:
+        return "about the same"
+    direction = "more" if change > 0 else "less"
+    return f"{abs(change):.0%} {direction}"
 
 
-def _wait(record: RunRecord, for_gpus: bool) -> float:
+def _queue_wait(record: RunRecord, *, for_gpus: bool) -> float:
+    """Return the mean of the waits that the run's own allocations did not cause."""
     waits = [queue.wait for queue in record.queues if queue.for_gpus == for_gpus and queue.wait is not None]
-    # Failing that, the shortest is the one least likely to have waited for our own allocations.
-    started = (a.started - a.requested for a in record.allocations.values() if a.started is not None)
-    return fmean(waits) if waits else min(started, default=0.0)
+    if waits:
+        return fmean(waits)
+    # Of all waits, the shortest is the least likely to be due to the run's own allocations.
+    for allocation in record.allocations.values():
+        if allocation.started is not None:
+            waits.append(allocation.started - allocation.requested)
+    return min(waits, default=0.0)
 
 
-def _limits(record: RunRecord) -> tuple[float, float]:
-    """The most GPUs and GPU jobs at once. A journal that does not say shows at least what was held together."""
-    if queues := [queue for queue in record.queues if queue.for_gpus]:
-        return queues[-1].max_gpus or math.inf, queues[-1].max_jobs or math.inf
-    spans = [(a.started, a.held_until(math.inf), a.gpus) for a in record.allocations.values() if a.started is not None]
-    return max((sum(g for start, end, g in spans if start <= at < end) for at, _, _ in spans), default=0), math.inf
+def _queue_with_limits(record: RunRecord) -> _GpuQueue:
+    """Return a queue with the latest limits. If the journal gives none, it shows at least what was held together."""
+    gpu_queues = [queue for queue in record.queues if queue.for_gpus]
+    if not gpu_queues:
+        return _GpuQueue(max_gpus=_peak_gpus_held(record), max_jobs=math.inf)
+    latest = gpu_queues[-1]
+    return _GpuQueue(max_gpus=latest.max_gpus or math.inf, max_jobs=latest.max_jobs or math.inf)
+
+
+def _peak_gpus_held(record: RunRecord) -> int:
+    spans = []
+    for allocation in record.allocations.values():
+        if allocation.started is not None:
+            spans.append((allocation.started, allocation.held_until(math.inf), allocation.gpus))
+    peak = 0
+    for moment, _, _ in spans:
+        held = sum(gpus for start, end, gpus in spans if start <= moment < end)
+        peak = max(peak, held)
+    return peak

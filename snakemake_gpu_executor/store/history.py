@@ -1,10 +1,8 @@
-"""Runtimes, queue waits and GPU memory of earlier runs in this directory. docs/formats.md describes the file."""
+"""gpu-memory.json: runtimes, queue waits and GPU usage of earlier runs in this directory. See docs/formats.md."""
 
 import contextlib
 import itertools
-import json
 import math
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -13,84 +11,112 @@ import msgspec
 
 from snakemake_gpu_executor.model.job import Fingerprint, PastRuntime
 from snakemake_gpu_executor.model.usage import ObservedUsage
+from snakemake_gpu_executor.protocol import versioned
 
 FORMAT = 1
-MAX_JOBS, MAX_RULES, MAX_QUEUES, MAX_NODES = 20_000, 500, 50, 5000
-RUNS_OF_A_RULE, WAITS_OF_A_QUEUE = 48, 8
+
+# How many of the latest jobs, rules, queues and nodes the file keeps, so that it stays under 1 MB.
+MAX_JOBS = 20_000
+MAX_RULES = 500
+MAX_QUEUES = 50
+MAX_NODES = 5000
+
+# The size of the sample that is kept of one rule's runtimes, and of one queue's waits.
+MAX_RUNTIMES_PER_RULE = 48
+MAX_WAITS_PER_QUEUE = 8
+
+# A file with a value outside these bounds is damaged.
+Seconds = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
+DeclaredSeconds = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
+CardMegabytes = Annotated[int, msgspec.Meta(gt=0)]
 
 Value = TypeVar("Value")
 
 
+class HistoryFile(msgspec.Struct, omit_defaults=True):
+    jobs: dict[str, Seconds]
+    rules: dict[str, list[tuple[Seconds, DeclaredSeconds | None]]]
+    waits: dict[str, list[Seconds]]
+    cards: dict[str, CardMegabytes] | None = None
+    usage_by_rule: dict[str, ObservedUsage] | None = msgspec.field(default=None, name="appetites")
+
+
 class History:
+    """What earlier runs have measured. In each dict the latest entries come last, and `save` drops the oldest."""
+
     def __init__(self) -> None:
-        self._jobs: dict[str, float] = {}  # in each of these, the latest come last
+        self._jobs: dict[str, float] = {}  # The last successful runtime, by a job's fingerprint.
         self._rules: dict[str, list[PastRuntime]] = {}
-        self.waits: dict[str, list[float]] = {}
-        self.cards: dict[str, int] = {}
-        self.usage_by_rule: dict[str, ObservedUsage] = {}
+        self.waits: dict[str, list[float]] = {}  # By queue.
+        self.cards: dict[str, int] = {}  # A GPU's total MiB, by cluster, node and model.
+        self.usage_by_rule: dict[str, ObservedUsage] = {}  # Of rules with gpus="auto".
         self._is_from_later_release = False
 
     def load(self, path: Path) -> str | None:
-        """Returns a notice if there is a file that cannot be used."""
+        """Read the file, if there is one. Returns a notice for the user if it cannot be used."""
         try:
-            stored = json.loads(path.read_bytes())
-            if stored["format"] > FORMAT:
-                self._is_from_later_release = True
-                return f"{path} is from a later release, so this run neither uses nor changes it."
-            jobs = {key: _seconds(seconds) for key, seconds in stored["jobs"].items()}
-            rules = {k: [(_seconds(s), d and _seconds(d)) for s, d in runs] for k, runs in stored["rules"].items()}
-            waits = {key: list(map(_seconds, waits)) for key, waits in stored["waits"].items()}
-            cards = msgspec.convert(stored.get("cards", {}), dict[str, Annotated[int, msgspec.Meta(gt=0)]])
-            usage_by_rule = msgspec.convert(stored.get("appetites", {}), dict[str, ObservedUsage])
+            stored = versioned.read_stored(path, HistoryFile, FORMAT)
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, TypeError, LookupError, AttributeError, msgspec.ValidationError):
+        except versioned.LaterFormat:
+            self._is_from_later_release = True
+            return f"{path} is from a later release, so this run neither uses nor changes it."
+        except (OSError, versioned.DamagedFile):
             return f"{path} cannot be read, so this run plans without the runtimes of earlier ones, and replaces it."
-        self._jobs, self._rules, self.waits, self.cards, self.usage_by_rule = jobs, rules, waits, cards, usage_by_rule
+        self._jobs = stored.jobs
+        self._rules = stored.rules
+        self.waits = stored.waits
+        self.cards = stored.cards or {}
+        self.usage_by_rule = stored.usage_by_rule or {}
         return None
 
     def save(self, path: Path) -> None:
-        """It is only a help, so a failure to write it is no error."""
-        stored = {
-            "format": FORMAT,
-            "jobs": _latest(self._jobs, MAX_JOBS),
-            "rules": _latest(self._rules, MAX_RULES),
-            "waits": _latest(self.waits, MAX_QUEUES),
-        }
+        """Write the file. A run works without a history, so a failure to write it is no error."""
+        if self._is_from_later_release:
+            return
+        stored = HistoryFile(
+            jobs=_latest(self._jobs, MAX_JOBS),
+            rules=_latest(self._rules, MAX_RULES),
+            waits=_latest(self.waits, MAX_QUEUES),
+        )
         if self.cards or self.usage_by_rule:
-            stored["cards"] = _latest(self.cards, MAX_NODES)
-            stored["appetites"] = msgspec.to_builtins(_latest(self.usage_by_rule, MAX_RULES))
-        if not self._is_from_later_release:
-            with contextlib.suppress(OSError):
-                draft = path.with_suffix(f".{os.getpid()}")
-                draft.write_text(json.dumps(stored, separators=(",", ":")))
-                draft.replace(path)
+            stored.cards = _latest(self.cards, MAX_NODES)
+            stored.usage_by_rule = _latest(self.usage_by_rule, MAX_RULES)
+        with contextlib.suppress(OSError):
+            versioned.write_stored(path, stored, FORMAT)
 
     def of_job(self, fingerprint: Fingerprint) -> float | None:
+        """Return how many seconds this very job took, if it has run before."""
         return self._jobs.get(fingerprint.job)
 
     def of_rule(self, fingerprint: Fingerprint) -> Sequence[PastRuntime]:
+        """Return a sample of the runtimes of the job's rule."""
         return self._rules.get(fingerprint.rule, ())
 
     def note_run(self, fingerprint: Fingerprint, seconds: float, declared: float | None) -> None:
-        self._jobs.pop(fingerprint.job, None)
-        self._jobs[fingerprint.job] = seconds = max(round(seconds, 1), 0.1)
-        runs = [*self._rules.pop(fingerprint.rule, ()), (seconds, declared)]
-        # The last to end are the longest, so thinning keeps a fairer sample than cutting would.
-        self._rules[fingerprint.rule] = runs[1::2] if len(runs) > RUNS_OF_A_RULE else runs
+        """Add the runtime of a job that has succeeded, with the runtime that the job declared."""
+        seconds = _rounded(seconds)
+        self._jobs.pop(fingerprint.job, None)  # Inserting anew moves the key to the end.
+        self._jobs[fingerprint.job] = seconds
+        runtimes = [*self._rules.pop(fingerprint.rule, ()), (seconds, declared)]
+        if len(runtimes) > MAX_RUNTIMES_PER_RULE:
+            # The last jobs to end are the longest, so keeping every second one is a fairer sample than the latest.
+            runtimes = runtimes[1::2]
+        self._rules[fingerprint.rule] = runtimes
 
     def note_waits(self, waits_by_queue: Mapping[str, Sequence[float]]) -> None:
-        for key, waits in waits_by_queue.items():
-            step = math.ceil(len(waits) / WAITS_OF_A_QUEUE)
-            self.waits.pop(key, None)
-            self.waits[key] = [max(round(wait, 1), 0.1) for wait in waits[step // 2 :: step]]
+        """Replace each queue's waits by an evenly spaced sample of the given ones, which must not be empty."""
+        for queue, waits in waits_by_queue.items():
+            step = math.ceil(len(waits) / MAX_WAITS_PER_QUEUE)
+            self.waits.pop(queue, None)
+            self.waits[queue] = [_rounded(wait) for wait in waits[step // 2 :: step]]
 
 
-def _seconds(number: float) -> float:
-    if not 0 < number < 1e9:
-        raise ValueError(number)
-    return float(number)
+def _rounded(seconds: float) -> float:
+    """Round to a tenth of a second, but not to zero, which the file does not allow."""
+    return max(round(seconds, 1), 0.1)
 
 
-def _latest(entries: dict[str, Value], most: int) -> dict[str, Value]:
-    return dict(itertools.islice(entries.items(), max(len(entries) - most, 0), None))
+def _latest(entries: dict[str, Value], max_entries: int) -> dict[str, Value]:
+    surplus = max(len(entries) - max_entries, 0)
+    return dict(itertools.islice(entries.items(), surplus, None))

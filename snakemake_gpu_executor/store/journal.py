@@ -1,10 +1,13 @@
-"""The journal's events. docs/formats.md describes the format, which every later release must read."""
+"""The journal's entries and their writer. docs/formats.md describes the format, which every later release must read.
+
+A new field needs a default, and goes last. Readers skip the fields and events that they do not know.
+"""
 
 import math
 import threading
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -14,24 +17,38 @@ from snakemake_gpu_executor.protocol import jsonl
 
 FORMAT = 1
 
+# A time, duration or amount that readers compute with. The bounds make a line with NaN, infinity or an impossible date
+# a damaged line, which is skipped.
+Bounded = Annotated[float, msgspec.Meta(gt=-1e11, lt=1e11)]
 
-def _tag(class_name: str) -> str:
+
+def _event_name(class_name: str) -> str:
     return class_name.removesuffix("Entry").lower()
 
 
-class BaseEntry(msgspec.Struct, frozen=True, kw_only=True, tag_field="event", tag=_tag):
-    time: float = msgspec.field(default_factory=lambda: round(time.time(), 3))
+def _now() -> float:
+    return round(time.time(), 3)
+
+
+class BaseEntry(msgspec.Struct, frozen=True, kw_only=True, tag_field="event", tag=_event_name):
+    time: Bounded = msgspec.field(default_factory=_now)  # Unix seconds on the writer's host.
+
+
+# The run
 
 
 class RunEntry(BaseEntry, frozen=True):
+    """The journal's first line, which is also called its header."""
+
     backend: str
-    embedded: bool  # nothing is submitted
+    embedded: bool  # Nothing is submitted.
     host: str
     pid: int
     process_started: float
-    keep_logs: object  # a truth value, which the first release stored as a program gave it
-    directory: str = ""  # the working directory, in which its agents have their mailboxes
+    keep_logs: object  # A truth value, which the first release stored as a program gave it.
+    directory: str = ""  # The working directory, in which the run's agents have their mailboxes.
     format: int = FORMAT
+    pid_space: str = ""  # Empty if it is not known.
 
 
 class ResumedEntry(BaseEntry, frozen=True):
@@ -41,10 +58,54 @@ class ResumedEntry(BaseEntry, frozen=True):
     host: str
     pid: int
     process_started: float
+    pid_space: str = ""
+
+
+class QueueEntry(BaseEntry, frozen=True):
+    """How long an allocation waited in its queue, and the user's limits there. A limit of None means no limit."""
+
+    for_gpus: bool
+    wait: Bounded | None  # None if the run's own allocations caused the wait.
+    max_gpus: float | None = msgspec.field(name="most_gpus")
+    max_jobs: float | None = msgspec.field(name="most_jobs")
+
+
+class ForecastEntry(BaseEntry, frozen=True):
+    """When the run is expected to end, in Unix seconds."""
+
+    earliest: Bounded
+    latest: Bounded
+    is_partial: bool  # Further jobs are not known yet, or are too far ahead.
+
+
+class HoldupEntry(BaseEntry, frozen=True):
+    text: str  # Why jobs wait.
+
+
+class RoundTripEntry(BaseEntry, frozen=True, tag="round_trip"):
+    seconds: Bounded  # For a message to an agent and its answer.
+
+
+class LearnedEntry(BaseEntry, frozen=True):
+    """What the run has found out about the site, for a resume to go on with. Each entry replaces the one before."""
+
+    avoided_nodes: dict[str, float]  # With the Unix time until which each is avoided.
+    limits: list[dict[str, Any]]  # Inferred limits. Readers pass them on, and a resume ignores what it cannot use.
+
+
+class FinishedEntry(BaseEntry, frozen=True):
+    holds_lock: bool = False  # Snakemake has yet to run its last hook and unlock the directory.
+
+
+class UnlockedEntry(BaseEntry, frozen=True):
+    """Snakemake has unlocked the directory, after a `FinishedEntry` with `holds_lock`."""
+
+
+# Allocations. The field `allocation` is the run's own number for one, and `job_id` is the scheduler's.
 
 
 class RequestedEntry(BaseEntry, frozen=True):
-    """Written before the scheduler hears of it."""
+    """An allocation is about to be submitted. If the run dies before it has the job id, the name finds the job."""
 
     allocation: int
     name: str
@@ -64,71 +125,79 @@ class PendingEntry(BaseEntry, frozen=True):
 
 
 class GrantedEntry(BaseEntry, frozen=True):
+    """The allocation's agent has started."""
+
     allocation: int
     job_id: str
-    nodes: dict[str, int]  # with the GPUs on each
-    seconds_left: float | None
-
-
-class QueueEntry(BaseEntry, frozen=True):
-    for_gpus: bool
-    wait: float | None  # None if our own allocations caused it
-    max_gpus: float | None = msgspec.field(name="most_gpus")
-    max_jobs: float | None = msgspec.field(name="most_jobs")
+    nodes: dict[str, int]  # With the number of GPUs on each.
+    seconds_left: Bounded | None  # None means no limit.
 
 
 class ReleasedEntry(BaseEntry, frozen=True):
+    """The run has given the allocation back."""
+
     allocation: int
     reason: str
 
 
 class LingeringEntry(BaseEntry, frozen=True):
+    """The allocation waits for the next run, until a Unix time."""
+
     allocation: int
-    until: float
+    until: Bounded
 
 
 class HandedOverEntry(BaseEntry, frozen=True, tag="handed_over"):
+    """A later run has taken the lingering allocation over. That run adds the entry."""
+
     allocation: int
     run: str
 
 
 class EndedEntry(BaseEntry, frozen=True):
     allocation: int
-    reason: str
+    reason: str  # Empty unless something went wrong.
 
 
 class CancelledEntry(BaseEntry, frozen=True):
-    """By `snakemake-gpu cancel`, perhaps days after the allocation really ended."""
+    """`snakemake-gpu cancel` has closed the allocation, perhaps days after it really ended."""
 
     allocation: int
     reason: str
 
 
+# Jobs. The field `job` is a job's key, and `jobid` is Snakemake's number for the job.
+
+
 class JobEntry(BaseEntry, frozen=True):
+    """Snakemake has handed a job over. A resume repeats the entry for each job that it adopts."""
+
     job: str
     jobid: str
     rule: str
     wildcards: dict[str, str]
     attempt: int
-    gpus: float
+    gpus: Bounded
     tasks: int
     cpus: int
     mem_mb: int | None
-    runtime: float | None
-    gpus_alone: int | None = None  # what an allocation of its own would be billed for
-    rule_logs: tuple[str, ...] = ()  # the files under `log:`, relative to the working directory
-    members: tuple[str, ...] = ()  # a digest of the rule and wildcards of each, which any Snakemake finds again
-    signature: str = ""  # of their code, params and files
-    gpu_mb: int | None = None  # if `gpus` was a size
-    is_auto: bool = False
+    runtime: float | None  # In seconds.
+    gpus_alone: int | None = None  # What an allocation of the job's own would be billed for.
+    rule_logs: tuple[str, ...] = ()  # The files under `log:`, relative to the working directory.
+    members: tuple[str, ...] = ()
+    signature: str = ""  # A digest of the members' code, params and files.
+    gpu_mb: int | None = None  # Set if the rule gave `gpus` as a size.
+    is_auto: bool = False  # The rule has gpus="auto".
 
 
 class PlacedEntry(BaseEntry, frozen=True):
+    """A job is about to be sent to an agent."""
+
     job: str
     allocation: int
     nodes: list[str]
-    log: str  # relative to the run's folder
-    gpus: float | None = None  # where they may differ from start to start
+    log: str  # Relative to the run's folder.
+    gpus: Bounded | None = None  # Set where the job's GPUs may differ from start to start.
 
 
 class RunningEntry(BaseEntry, frozen=True):
@@ -141,41 +210,25 @@ JobState = Literal["succeeded", "failed", "rejected", "withdrawn", "waiting"]
 
 
 class DoneEntry(BaseEntry, frozen=True):
+    """A start has ended, or a job ends without one. The state "waiting" means that the job is run again."""
+
     job: str
     state: JobState
     outcome: Outcome
-    cause: str
-    seconds: float
+    cause: str  # In words, for the user.
+    seconds: Bounded
     devices: tuple[Device, ...]
     usage: dict[str, int | float]
+    failure: str = ""  # The name of the failure's cause, for programs.
+    reruns: int = 0  # How many free reruns the job has used so far.
+    # What the next start must have: any of "own_allocation", "own_gpu", "full_time" and "more_gpu_memory".
+    next_needs: tuple[str, ...] = ()
 
 
 class ConcludedEntry(BaseEntry, frozen=True):
-    """Snakemake has checked the outputs and written their metadata. It does that for local jobs too."""
+    """Snakemake has checked a job's outputs and written their metadata. Local jobs get this entry too."""
 
     members: tuple[str, ...]
-
-
-class ForecastEntry(BaseEntry, frozen=True):
-    earliest: float
-    latest: float
-    is_partial: bool
-
-
-class HoldupEntry(BaseEntry, frozen=True):
-    text: str  # why jobs wait
-
-
-class RoundTripEntry(BaseEntry, frozen=True, tag="round_trip"):
-    seconds: float  # through a mailbox and back
-
-
-class FinishedEntry(BaseEntry, frozen=True):
-    holds_lock: bool = False  # Snakemake has yet to run its last hook and unlock the directory
-
-
-class UnlockedEntry(BaseEntry, frozen=True):
-    pass
 
 
 AllocationEntry = (
@@ -190,19 +243,27 @@ AllocationEntry = (
 )
 JobProgressEntry = PlacedEntry | RunningEntry | DoneEntry
 RunProgressEntry = (
-    RunEntry | ResumedEntry | QueueEntry | ForecastEntry | HoldupEntry | RoundTripEntry | FinishedEntry | UnlockedEntry
+    RunEntry
+    | ResumedEntry
+    | QueueEntry
+    | ForecastEntry
+    | HoldupEntry
+    | RoundTripEntry
+    | LearnedEntry
+    | FinishedEntry
+    | UnlockedEntry
 )
 Entry = RunProgressEntry | RequestedEntry | AllocationEntry | JobEntry | JobProgressEntry | ConcludedEntry
 
 
 def finite(number: float) -> float | None:
+    """Return None in place of infinity, which strict JSON readers refuse."""
     return None if math.isinf(number) else number
 
 
 def granted_entry(allocation: int, grant: Grant) -> GrantedEntry:
-    return GrantedEntry(
-        allocation, grant.job_id, {n.name: n.size.gpus for n in grant.nodes}, finite(grant.seconds_left)
-    )
+    gpus_by_node = {node.name: node.size.gpus for node in grant.nodes}
+    return GrantedEntry(allocation, grant.job_id, gpus_by_node, finite(grant.seconds_left))
 
 
 def done_entry(job: str, state: JobState, result: Result) -> DoneEntry:
@@ -210,7 +271,7 @@ def done_entry(job: str, state: JobState, result: Result) -> DoneEntry:
 
 
 class JournalWriter:
-    """Collects events and writes them in batches, from any thread."""
+    """Collects entries and writes them in batches, from any thread."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -222,6 +283,7 @@ class JournalWriter:
             self._unwritten.append(event)
 
     def flush(self) -> None:
+        """Write the collected entries. After an `OSError` none is written, and the next call tries them again."""
         with self._lock:
             if self._unwritten:
                 jsonl.append(self._path, *self._unwritten)

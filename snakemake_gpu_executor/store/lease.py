@@ -1,4 +1,4 @@
-"""One process's hold on a run: it shows that it lives, hears what commands ask, and ends if it was replaced."""
+"""One process's hold on a run: it writes the heartbeat, reads what commands ask, and exits if it is superseded."""
 
 import contextlib
 import math
@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 import psutil
 
@@ -16,34 +17,46 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Beat, CancelJob, Superseded, ToRun
 from snakemake_gpu_executor.protocol.paths import RunFolder
-from snakemake_gpu_executor.store import claims
+from snakemake_gpu_executor.store import liveness
+from snakemake_gpu_executor.store.liveness import pid_space as pid_space
 from snakemake_gpu_executor.store.records import HEARTBEAT_INTERVAL, Location, RunRecord
 
-CONTROL_POLL = 0.5
+# The fewest seconds between two reads of the run's control mailbox. The controller asks on every turn.
+CONTROL_POLL_INTERVAL = 0.5
 
 
 class Taken(GpuError):
     """Another process holds the run."""
 
 
-def this_process() -> tuple[str, int, float]:
-    return socket.gethostname(), os.getpid(), psutil.Process().create_time()
+class ProcessIdentity(NamedTuple):
+    """The fields that name a process, in the order that `RunEntry`, `ResumedEntry` and `Claim` have them."""
+
+    host: str
+    pid: int
+    process_started: float  # Unix time. It tells the process from a later one with the same id.
+
+
+def this_process() -> ProcessIdentity:
+    return ProcessIdentity(socket.gethostname(), os.getpid(), psutil.Process().create_time())
 
 
 def check_owner(run: RunFolder) -> None:
+    """Refuse another user's run."""
     if not run.is_ours:
         raise GpuError(f"Run {run.name} is another user's, and only its owner can act on it. Ask them, or become them.")
 
 
 def check_location(record: RunRecord) -> None:
-    """For orders to a run's agents, which listen only where the run began."""
+    """Refuse a copied or moved run, since its agents read messages only where the run began."""
     if record.location is not Location.ORIGINAL:
         raise GpuError(elsewhere(record))
 
 
 def elsewhere(record: RunRecord) -> str:
-    """What to tell a user whose project is a copy, or has been moved."""
-    name, original = record.folder.name, record.header.directory
+    """Return what to tell a user whose project is a copy, or has been moved."""
+    name = record.folder.name
+    original = record.header.directory
     anew = "run `snakemake --unlock`, and add --rerun-incomplete"
     if record.location is Location.COPY:
         return f"Run {name} is a copy of the one in {original}, which owns its allocations. To start anew here, {anew}."
@@ -54,51 +67,65 @@ def elsewhere(record: RunRecord) -> str:
 
 
 def cancelled_in(run: RunFolder) -> set[tuple[str, ...]]:
-    requests = jsonl.Reader[ToRun](run.control, ToRun).poll()
+    """Return the members of each job for which `snakemake-gpu cancel JOB` was run."""
+    try:
+        requests = jsonl.Reader[ToRun](run.control, ToRun).read()
+    except OSError:  # A run deletes the file once it has nothing left to take over.
+        return set()
     return {request.members for request in requests if isinstance(request, CancelJob)}
 
 
 class RunLease:
+    """A session of this process. A thread of its own writes the heartbeat until `close`."""
+
     def __init__(self, folder: RunFolder, session: int = 1) -> None:
-        self.folder, self.session = folder, session
-        self.cancelled: set[tuple[str, ...]] = set()  # each job by its members
-        self.waiting_agents: Sequence[Path] = ()  # the mailboxes of those that no driver talks to yet
-        self.is_mute = False  # so other hosts would take it for dead
-        self._control, self._poll_at = jsonl.Reader[ToRun](folder.control, ToRun), 0.0
-        self._lock, self._is_over = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._show_life, name="gpu-pulse", daemon=True)
+        self.folder = folder
+        self.session = session
+        # The members of each job that a command has cancelled. The set is replaced, never changed, since other
+        # threads read it without the lock.
+        self.cancelled: set[tuple[str, ...]] = set()
+        # The mailboxes of agents that no controller talks to yet. They get heartbeats too, so that the agents stay.
+        self.waiting_agents: Sequence[Path] = ()
+        self.is_mute = False  # The last heartbeat could not be written, so other hosts may take the run for dead.
+        self._control = jsonl.Reader[ToRun](folder.control, ToRun)
+        self._next_poll = 0.0
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._beat_until_closed, name="gpu-pulse", daemon=True)
         self.listen()
         self._thread.start()
 
     @staticmethod
     def claim(record: RunRecord) -> "RunLease":
-        """The journal may have grown meanwhile, so read it again."""
-        run, holder = record.folder, record.holder
+        """Begin the run's next session, or raise `Taken`. The journal may have grown meanwhile, so read it again."""
+        run = record.folder
+        holder = record.holder
         check_owner(run)
         if record.is_held():
             raise Taken(f"Run {run.name} is live: process {holder.pid} on {holder.host} holds it.")
-        if not claims.acquire(run, claim := claims.Claim(holder.session + 1, *this_process())):
+        session = holder.session + 1
+        if not liveness.acquire(run, liveness.Claim(session, *this_process(), pid_space=pid_space())):
             raise Taken(f"Another process has just taken run {run.name} over.")
-        for path in filter(Path.exists, (run.journal, run.control)):
-            jsonl.drop_torn_tail(path)
-        jsonl.append(run.control, Superseded(claim.session))
-        return RunLease(run, claim.session)
+        for path in (run.journal, run.control):
+            if path.exists():
+                jsonl.drop_torn_tail(path)
+        jsonl.append(run.control, Superseded(session))  # The last holder may only be stalled.
+        return RunLease(run, session)
 
     def listen(self) -> None:
-        """From any thread, before acting on the run."""
+        """Read the control mailbox, and exit if a later session has begun. Any thread calls this before it acts."""
         with self._lock:
-            if time.monotonic() < self._poll_at:
+            if time.monotonic() < self._next_poll:
                 return
-            self._poll_at = time.monotonic() + CONTROL_POLL
+            self._next_poll = time.monotonic() + CONTROL_POLL_INTERVAL
             for request in self._control.poll():
                 if isinstance(request, CancelJob):
                     self.cancelled = self.cancelled | {request.members}
                 elif request.session > self.session:
-                    with contextlib.suppress(OSError):
-                        print(f"[gpu] Run {self.folder.name} was silent, and has been taken over.", file=sys.stderr)
-                    os._exit(1)  # an orderly end would take the allocations and the lock from the new holder
+                    self._exit_superseded()
 
     def heartbeat(self) -> None:
+        """Write one heartbeat, or raise `OSError`."""
         try:
             jsonl.append(self.folder.heartbeat_of(self.session), Beat())
         except OSError:
@@ -107,19 +134,24 @@ class RunLease:
         self.is_mute = False
 
     def stop_listening(self) -> None:
-        """Once the run has nothing left that a successor could take."""
-        self._poll_at = math.inf
+        """Ignore later sessions from now on. Call this once the run has nothing left that a successor could take."""
+        self._next_poll = math.inf
 
     def close(self) -> None:
-        self._is_over.set()
+        self._closed.set()
         self._thread.join(HEARTBEAT_INTERVAL)
 
-    def _show_life(self) -> None:
-        while not self._is_over.is_set():
+    def _exit_superseded(self) -> NoReturn:
+        with contextlib.suppress(OSError):
+            print(f"[gpu] Run {self.folder.name} was silent, and has been taken over.", file=sys.stderr)
+        os._exit(1)  # An orderly end would take the allocations and the lock from the new holder.
+
+    def _beat_until_closed(self) -> None:
+        while not self._closed.is_set():
             self.listen()
             with contextlib.suppress(OSError):
                 self.heartbeat()
-            for path in self.waiting_agents:
+            for mailbox in self.waiting_agents:
                 with contextlib.suppress(OSError):
-                    jsonl.append(path, Beat())
-            self._is_over.wait(HEARTBEAT_INTERVAL)
+                    jsonl.append(mailbox, Beat())
+            self._closed.wait(HEARTBEAT_INTERVAL)
