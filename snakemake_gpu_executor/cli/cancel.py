@@ -1,77 +1,117 @@
+"""`snakemake-gpu cancel`: stops one job or, without JOB, removes the allocations that earlier runs have left."""
+
 import contextlib
 import time
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.controller import housekeeping
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import CANCELLED
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import CancelJob, Kill
 from snakemake_gpu_executor.store.lease import RunLease, Taken
-from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, AllocationRecord, Location, RunRecord
+from snakemake_gpu_executor.store.records import (
+    PLACED,
+    UNDER_WAY,
+    AllocationRecord,
+    JobRecord,
+    Location,
+    RunRecord,
+)
 
-POLL = 0.5
+# Seconds between two checks of whether a cancelled job has stopped.
+POLL_INTERVAL = 0.5
 
 
 def main(arguments: Namespace) -> int:
-    return _cancel_job(arguments) if arguments.job else _cancel_allocations(arguments)
+    if arguments.job:
+        return _cancel_job(arguments)
+    return _cancel_allocations(arguments)
 
 
 def _cancel_allocations(arguments: Namespace) -> int:
-    cancelled, live, lines, is_foreign = [], [], [], False
-    unsettled = (run for run in common.runs(arguments) if not (run.path / housekeeping.SETTLED).exists())
-    for record in map(common.read, unsettled):
-        name = record.folder.name
+    """Go through all selected runs. Returns 1 if nothing was cancelled and a run was live or another user's."""
+    cancelled = []
+    live_runs = []
+    lines = []
+    has_foreign_run = False
+    for run in common.runs(arguments):
+        if common.is_settled(run):
+            continue
+        record = common.read(run)
         if record.location is Location.COPY:
             if record.unended():
-                lines.append(f"Run {name} is a copy of the one in {record.header.directory}, so it was left alone.")
-        elif record.unended() and not record.folder.is_ours:
-            is_foreign = True
-            lines.append(f"Run {name} is another user's, so it was left alone.")
-        elif (ended := _end_allocations(record)) is None:
-            live.append(name)
+                original = record.header.directory
+                lines.append(f"Run {run.name} is a copy of the one in {original}, so it was left alone.")
+            continue
+        if record.unended() and not run.is_ours:
+            has_foreign_run = True
+            lines.append(f"Run {run.name} is another user's, so it was left alone.")
+            continue
+        ended = _end_allocations(record)
+        if ended is None:
+            live_runs.append(run.name)
             where = f"process {record.holder.pid} on {record.holder.host}"
-            lines.append(f"Run {name} is live, so it was left alone. To cancel it, interrupt Snakemake ({where}).")
-        else:
-            cancelled += [{"run": name, "job_id": a.job_id, "name": a.name} for a in ended]
-            lines += [f"Cancelled allocation {a.job_id or a.name} of run {name}." for a in ended]
-    common.show(lines or ["No allocation is left."], {"cancelled": cancelled, "live_runs": live}, arguments.json)
-    return 1 if (live or is_foreign) and not cancelled else 0
+            lines.append(f"Run {run.name} is live, so it was left alone. To cancel it, interrupt Snakemake ({where}).")
+            continue
+        for allocation in ended:
+            cancelled.append({"run": run.name, "job_id": allocation.job_id, "name": allocation.name})
+            lines.append(f"Cancelled allocation {allocation.job_id or allocation.name} of run {run.name}.")
+
+    data = {"cancelled": cancelled, "live_runs": live_runs}
+    common.show(lines or ["No allocation is left."], data, arguments.json)
+    if not cancelled and (live_runs or has_foreign_run):
+        return 1
+    return 0
 
 
 def _end_allocations(record: RunRecord) -> list[AllocationRecord] | None:
-    """None if another process holds the run."""
+    """Claim the run, end its allocations and return them. None means that another process holds the run."""
     if not record.unended():
         return None if record.is_alive() else []
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         try:
-            held.callback(RunLease.claim(record).close)
+            stack.callback(RunLease.claim(record).close)
         except Taken:
             return None
         except OSError:
-            pass  # a full disk must not keep GPUs from being given back
-        return housekeeping.cancel(RunRecord(record.folder))
+            pass  # A full disk must not keep GPUs from being given back.
+        record.refresh()
+        return common.cancel_allocations(record)
 
 
 def _cancel_job(arguments: Namespace) -> int:
-    record, job, is_live = common.job_under_way(arguments)
-    run, give_up_at = record.folder, time.monotonic() + housekeeping.CANCEL_TIMEOUT
-    jsonl.append(run.control, CancelJob(job.members))  # a resume finds it there too
-    if not is_live and job.state in PLACED:
-        jsonl.append(run.allocation(job.starts[-1].allocation).from_user, Kill(job.key))
-    while job.state in (UNDER_WAY if is_live else PLACED):
-        if time.monotonic() > give_up_at:
-            raise GpuError(
-                f"Job {job.jobid}, {job.label}, has not stopped yet. `snakemake-gpu status` shows when it has."
-            )
-        time.sleep(POLL)
-        record = RunRecord(run)
-        if not is_live:
-            common.catch_up(record)
-        job = record.latest.get(job.members[0]) or record.jobs[job.key]
+    record, job, is_run_live = common.job_under_way(arguments)
+    run = record.folder
+    if job.is_placeholder:  # A run knows a cancelled job by its members.
+        raise GpuError(f"Job {job.jobid} cannot be cancelled by itself, since its line in {run.journal} is damaged.")
+    jsonl.append(run.control, CancelJob(job.members))  # A resume finds the request there too.
+    if not is_run_live and job.state in PLACED:
+        # No controller passes the request on, so the agent is told directly.
+        allocation = run.allocation(job.starts[-1].allocation)
+        jsonl.append(allocation.from_user, Kill(job.key))
+    job = _wait_until_stopped(record, job, is_run_live=is_run_live)
     if job.state == "succeeded":
         raise GpuError(f"Job {job.jobid}, {job.label}, succeeded before it could be stopped.")
     data = {"run": run.name, "jobid": job.jobid, "rule": job.rule, "wildcards": job.wildcards}
     common.show([f"Job {job.jobid}, {job.label}, has failed: {CANCELLED}."], data, arguments.json)
     return 0
+
+
+def _wait_until_stopped(record: RunRecord, job: JobRecord, *, is_run_live: bool) -> JobRecord:
+    """Return the record of the job's latest attempt once that has stopped. A dead run's waiting job already has."""
+    deadline = time.monotonic() + common.CANCEL_TIMEOUT
+    unstopped_states = UNDER_WAY if is_run_live else PLACED
+    mailboxes = common.MailboxFollower(record)
+    while job.state in unstopped_states:
+        if time.monotonic() > deadline:
+            raise GpuError(
+                f"Job {job.jobid}, {job.label}, has not stopped yet. `snakemake-gpu status` shows when it has."
+            )
+        time.sleep(POLL_INTERVAL)
+        if common.refresh(record):
+            mailboxes = common.MailboxFollower(record)
+        if not is_run_live:
+            mailboxes.catch_up()
+        job = record.latest.get(job.members[0]) or record.jobs[job.key]
+    return job

@@ -1,6 +1,5 @@
-"""Finding a run, and printing: with Rich on a terminal, as plain text in a pipe."""
+"""What the commands share: finding a run or a job, catching up with a dead run, and printing."""
 
-import contextlib
 import functools
 import json
 import sys
@@ -8,7 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
@@ -16,70 +15,168 @@ from rich.text import Text
 
 from snakemake_gpu_executor.controller import housekeeping
 from snakemake_gpu_executor.controller.aftermath import Aftermath
-from snakemake_gpu_executor.controller.jobs import last_lines
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
-from snakemake_gpu_executor.protocol import visibility
 from snakemake_gpu_executor.protocol.paths import RunFolder, runs_in
 from snakemake_gpu_executor.store import invocation, lease
-from snakemake_gpu_executor.store.records import UNDER_WAY, JobRecord, RunRecord
+from snakemake_gpu_executor.store.records import UNDER_WAY, AllocationRecord, JobRecord, RunRecord
 
-SNAKEMAKES_LAST_LINE = "    resources: "  # before a job's own
-STYLES = {"running": "green", "succeeded": "green", "pending": "yellow", "waiting": "yellow", "failed": "red"}
+# How many runs an error suggests, and how many jobs it lists when several match.
+MAX_RUNS_NAMED = 5
+MAX_JOBS_NAMED = 10
+
+# The colours of table cells on a terminal, by their text.
+STYLES = {
+    "running": "green",
+    "succeeded": "green",
+    "pending": "yellow",
+    "waiting": "yellow",
+    "failed": "red",
+}
+
+
+# Everything that `status`, `logs`, `cancel` and `exec` need from the controller
+
+# How many seconds `cancel JOB` waits for the job to stop.
+CANCEL_TIMEOUT = housekeeping.CANCEL_TIMEOUT
+
+
+def surviving_allocations(record: RunRecord) -> list[int]:
+    """Return the numbers of the run's allocations that still exist. This asks the scheduler."""
+    return [allocation.number for allocation in housekeeping.survivors(record)]
+
+
+def cancel_allocations(record: RunRecord) -> list[AllocationRecord]:
+    """End what a run has left, as its holder, and return those allocations once they are gone."""
+    return housekeeping.cancel(record)
+
+
+def is_settled(run: RunFolder) -> bool:
+    """Return whether the run is marked as having no allocation left."""
+    return (run.path / housekeeping.SETTLED).exists()
+
+
+def advice_on_dead_run(record: RunRecord) -> str:
+    """Return how the user can resume the run or start anew."""
+    return housekeeping.ways_on(record)
+
+
+class MailboxFollower:
+    """Adds to a record what its agents have reported since the run stopped writing its journal.
+
+    Each `catch_up` reads only what the mailboxes have gained. Make a new follower after the journal has grown.
+    """
+
+    def __init__(self, record: RunRecord) -> None:
+        self._record = record
+        self._aftermath: Aftermath | None = None
+
+    def catch_up(self) -> list[int]:
+        """Bring the record up to date, and return the numbers of the allocations that are left."""
+        left = surviving_allocations(self._record)
+        if self._aftermath is None:
+            self._aftermath = Aftermath(self._record)
+        self._aftermath.catch_up(left)
+        return left
+
+
+# Runs and jobs
 
 
 def runs(arguments: Namespace) -> list[RunFolder]:
-    """The runs that the arguments mean, oldest first."""
+    """Return the runs that --directory and --run select, oldest first. There is at least one."""
     found = runs_in(arguments.directory)
     if not found:
         raise GpuError(
             f"No run of `snakemake --executor gpu` is recorded in {arguments.directory.absolute()}. "
             "Go to the workflow's directory, or name it with --directory. Another user's runs are closed to you."
         )
-    if matching := [run for run in found if run.name.startswith(arguments.run or "")]:
-        return matching
-    raise GpuError(f"There is no run {arguments.run}. The latest are {', '.join(run.name for run in found[-5:])}.")
+    matching = [run for run in found if run.name.startswith(arguments.run or "")]
+    if not matching:
+        latest = ", ".join(run.name for run in found[-MAX_RUNS_NAMED:])
+        raise GpuError(f"There is no run {arguments.run}. The latest are {latest}.")
+    return matching
 
 
 def read(run: RunFolder) -> RunRecord:
+    """Read a run's journal, and tell the user if lines were left out."""
     record = RunRecord(run)
-    if record.left_out:
-        _warn_once(record.left_out)
+    _warn_once(record.left_out)
     return record
 
 
+def refresh(record: RunRecord) -> bool:
+    """Read what the journal has gained in the same way, and return whether entries came."""
+    has_grown = record.refresh()
+    _warn_once(record.left_out)
+    return has_grown
+
+
+@functools.cache
+def _warn_once(text: str | None) -> None:
+    if text:
+        print(f"snakemake-gpu: {text}", file=sys.stderr)
+
+
+class RunCondition(NamedTuple):
+    state: str  # "live", "finished" or "dead".
+    as_of: float  # The Unix time up to which the journal describes the run.
+
+
+def condition(record: RunRecord) -> RunCondition:
+    if record.is_alive():
+        return RunCondition("live", time.time())
+    if record.finished:
+        return RunCondition("finished", record.finished)
+    return RunCondition("dead", record.died_at())
+
+
 def find_job(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
-    """The latest attempt, in the latest run that has such a job."""
-    name, *pairs = arguments.job
+    """Return the latest attempt of the job that the arguments name, in the latest run that has such a job."""
+    name, *wildcards = arguments.job
     for run in reversed(runs(arguments)):
         record = read(run)
-        matches = {
-            job.members or job.jobid: job
-            for job in record.jobs.values()
-            if name in (job.jobid, job.rule) and all(_has_wildcard(job, pair) for pair in pairs)
-        }
+        matches = _matching_jobs(record, name, wildcards)
         if len(matches) > 1:
-            some = "; ".join(f"{job.jobid}: {job.label}" for job in list(matches.values())[:10])
+            some = "; ".join(f"{job.jobid}: {job.label}" for job in matches[:MAX_JOBS_NAMED])
             raise GpuError(f"{len(matches)} jobs match. Add wildcards as name=value, or give a job id. {some}")
         if matches:
-            return record, matches.popitem()[1]
+            return record, matches[0]
     raise GpuError(
         f"No job matches {' '.join(arguments.job)}. `snakemake-gpu status --all` lists those that Snakemake has "
         "handed over, which it does once they are ready and within --jobs."
     )
 
 
+def _matching_jobs(record: RunRecord, name: str, wildcards: Sequence[str]) -> list[JobRecord]:
+    """Return the latest attempt of each job that has `name` as its id or rule, and has all the wildcards."""
+    latest_attempts: dict[object, JobRecord] = {}
+    for job in record.jobs.values():
+        if name in (job.jobid, job.rule) and all(_has_wildcard(job, word) for word in wildcards):
+            # The first release's journals give no members.
+            latest_attempts[job.members or job.jobid] = job
+    return list(latest_attempts.values())
+
+
 def _has_wildcard(job: JobRecord, word: str) -> bool:
+    """Return whether the word is one of the job's wildcards, as `name=value` or as the value alone."""
     return any(word in (value, f"{name}={value}") for name, value in job.wildcards.items())
 
 
-def job_under_way(arguments: Namespace) -> tuple[RunRecord, JobRecord, bool]:
-    """One to act on, and whether its run is live."""
+class JobUnderWay(NamedTuple):
+    record: RunRecord
+    job: JobRecord
+    is_run_live: bool
+
+
+def job_under_way(arguments: Namespace) -> JobUnderWay:
+    """Return the job that the arguments name, or raise an error if this process cannot act on that job."""
     record, job = find_job(arguments)
     lease.check_owner(record.folder)
     lease.check_location(record)
-    if not (is_live := record.is_alive()):
-        catch_up(record)
+    is_run_live = record.is_alive()
+    if not is_run_live:
+        MailboxFollower(record).catch_up()
     if job.state not in UNDER_WAY or record.finished:
         raise GpuError(
             f"Job {job.jobid}, {job.label}, neither runs nor waits. `snakemake-gpu status` lists those that do."
@@ -88,37 +185,10 @@ def job_under_way(arguments: Namespace) -> tuple[RunRecord, JobRecord, bool]:
         raise GpuError(
             f"Run {record.folder.name} was started by another release, which takes no orders for single jobs."
         )
-    return record, job, is_live
+    return JobUnderWay(record, job, is_run_live)
 
 
-def catch_up(record: RunRecord) -> list[int]:
-    """Adds what has happened since the run stopped writing its journal. Returns the allocations that are left."""
-    left = [allocation.number for allocation in housekeeping.survivors(record)]
-    Aftermath(record).catch_up(left)
-    return left
-
-
-def last_line(record: RunRecord, job: JobRecord) -> str:
-    """Of whichever of its logs was written last. A progress bar's last state counts as a line."""
-    logs = [record.folder.path / job.starts[-1].log, *(record.folder.workdir / log for log in job.rule_logs)]
-    stamps = visibility.stamps(map(str, logs))
-    for path in sorted(stamps, key=lambda path: (stamps[path], path != str(logs[0])), reverse=True):
-        with contextlib.suppress(OSError):
-            if lines := [line for line in last_lines(Path(path)) if line.strip()]:
-                return "" if lines[-1].startswith(SNAKEMAKES_LAST_LINE) else lines[-1].strip()
-    return ""
-
-
-@functools.cache
-def _warn_once(text: str) -> None:
-    print(f"snakemake-gpu: {text}", file=sys.stderr)
-
-
-def condition(record: RunRecord) -> tuple[str, float]:
-    """`live`, `finished` or `dead`, and the time up to which the journal speaks."""
-    if record.is_alive():
-        return "live", time.time()
-    return ("finished", record.finished) if record.finished else ("dead", record.died_at())
+# Printing: with Rich on a terminal, and as plain text in a pipe
 
 
 @dataclass(frozen=True)
@@ -127,38 +197,62 @@ class Table:
     rows: Sequence[Sequence[object]]
 
     def cells(self) -> list[list[str]]:
-        return [["-" if cell in (None, "") else printable(str(cell)) for cell in row] for row in self.rows]
+        return [[_cell_text(cell) for cell in row] for row in self.rows]
 
     def plain(self) -> str:
-        lines = [[column.upper() for column in self.columns], *self.cells()]
-        widths = [max(len(line[index]) for line in lines) for index in range(len(self.columns))]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        """Return the table as text, with its columns aligned by spaces."""
+        heading = [column.upper() for column in self.columns]
+        rows = [heading, *self.cells()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(lines)
 
     def rich(self) -> RichTable:
         table = RichTable(*self.columns, box=None, pad_edge=False)
         for column in table.columns:
             column.overflow = "fold"
         for row in self.cells():
-            table.add_row(*(Text(cell, style=STYLES.get(cell, "")) for cell in row))  # Text is never markup
+            # Rich would read markup in a string, but never in a Text.
+            cells = [Text(cell, style=STYLES.get(cell, "")) for cell in row]
+            table.add_row(*cells)
         return table
 
 
+def _cell_text(cell: object) -> str:
+    return "-" if cell in (None, "") else printable(str(cell))
+
+
+# A line of text or a table. A table gets an empty line before it, and is left out if it has no rows.
 Block = str | Table
 
 
-def _shown(blocks: Sequence[Block]) -> list[Block]:
-    return [block for block in blocks if isinstance(block, str) or block.rows]
-
-
 def renderable(blocks: Sequence[Block]) -> RenderableType:
-    return Group(*(Text(block) if isinstance(block, str) else Group("", block.rich()) for block in _shown(blocks)))
+    """Return the blocks as Rich prints them."""
+    parts: list[RenderableType] = []
+    for block in blocks:
+        if isinstance(block, str):
+            parts.append(Text(block))
+        elif block.rows:
+            parts.append(Group("", block.rich()))
+    return Group(*parts)
+
+
+def _plain_text(blocks: Sequence[Block]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, str):
+            parts.append(block)
+        elif block.rows:
+            parts.append(f"\n{block.plain()}")
+    return "\n".join(parts)
 
 
 def show(blocks: Sequence[Block], data: object, as_json: bool) -> None:
+    """Print the data as one line of JSON, or else the blocks."""
     if as_json:
         print(json.dumps(data), flush=True)
     elif sys.stdout.isatty():
-        Console().print(renderable(blocks), soft_wrap=all(isinstance(block, str) for block in blocks))
+        is_all_text = all(isinstance(block, str) for block in blocks)
+        Console().print(renderable(blocks), soft_wrap=is_all_text)
     else:
-        print(*(block if isinstance(block, str) else f"\n{block.plain()}" for block in _shown(blocks)), sep="\n")
-        sys.stdout.flush()
+        print(_plain_text(blocks), flush=True)

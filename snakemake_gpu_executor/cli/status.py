@@ -1,165 +1,344 @@
+"""`snakemake-gpu status`: a run's allocations and jobs, as tables or as JSON.
+
+With --watch this runs every two seconds on a login node. So each poll reads only what the journal has gained, and
+describes only the jobs that it prints and that may have changed.
+"""
+
+import contextlib
+import json
+import re
 import sys
 import time
 from argparse import Namespace
 from typing import Any
 
+import msgspec
 from rich.live import Live
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
-from snakemake_gpu_executor.controller import housekeeping
 from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import format_duration, format_moment, plural
-from snakemake_gpu_executor.protocol.paths import RunFolder
+from snakemake_gpu_executor.protocol import visibility
 from snakemake_gpu_executor.store import invocation
-from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, JobRecord, RunRecord
+from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, AllocationRecord, JobRecord, RunRecord
 
-REFRESH = 2.0
+# Seconds between two polls with --watch.
+POLL_INTERVAL = 2.0
+
+# How many jobs the table lists without --all, besides those that run.
 MAX_ROWS = 40
-LINE_WIDTH = 100
+
+# How many characters of a job's last log line the table shows.
+MAX_LINE_WIDTH = 100
+
+# How much of the end of a log is searched for its last line that is not blank.
+TAIL_BYTES = 8192
+TAIL_LINES = 25
+
+# The start of the last line that Snakemake writes to a job's log before the job's own output.
+SNAKEMAKES_LAST_LINE = "    resources: "
+
+ALLOCATION_COLUMNS = ("allocation", "state", "nodes", "time left", "request", "reason")
+JOB_COLUMNS = ("job", "rule", "state", "allocation", "where", "time", "why, or last log line")
+
+# An allocation or a job, as --json prints it.
+Fields = dict[str, Any]
 
 
 def main(arguments: Namespace) -> int:
-    run = common.runs(arguments)[-1]
-    data, blocks = _status(run, arguments.all)
+    view = StatusView(common.read(common.runs(arguments)[-1]))
     if arguments.watch and sys.stdout.isatty() and not arguments.json:
-        with Live(common.renderable(blocks), auto_refresh=False) as live:
-            while data["state"] == "live":
-                time.sleep(REFRESH)
-                data, blocks = _status(run, arguments.all)
-                live.update(common.renderable(blocks), refresh=True)
+        _watch_in_place(view, show_all=arguments.all)
         return 0
-    common.show(blocks, data, arguments.json)
-    while arguments.watch and data["state"] == "live":
-        time.sleep(REFRESH)
-        data, blocks = _status(run, arguments.all)
-        common.show(["", *blocks], data, arguments.json)
+    _print(view, arguments)
+    while arguments.watch and view.is_live:
+        time.sleep(POLL_INTERVAL)
+        view.refresh()
+        if not arguments.json:
+            print()
+        _print(view, arguments)
     return 0
 
 
-def _status(run: RunFolder, everything: bool) -> tuple[dict[str, Any], list[Block]]:
-    record = common.read(run)
-    state, now = common.condition(record)
-    orphans = common.catch_up(record) if state != "live" else []
-    if state == "dead":
-        now = time.time() if orphans else max(now, record.last_seen)
-    allocations: list[dict[str, Any]] = []
-    for a in record.allocations.values():
-        is_gone = state != "live" and a.number not in orphans
-        allocations.append(
-            {
-                "allocation": a.number,
-                "job_id": a.job_id,
-                "state": "ended" if is_gone else "orphaned" if a.number in orphans and not a.lingers_until else a.state,
-                "request": a.description,
-                "nodes": a.nodes,
-                "seconds_left": max(a.expires - time.time(), 0) if a.expires and not (is_gone or a.ended) else None,
-                "reason": a.reason,
-                **({"lingers_until": a.lingers_until} if a.lingers_until and not is_gone else {}),
-            }
-        )
-    why = _why_jobs_wait(record)
-    is_known = state == "live" or (state == "dead" and invocation.read(run) is not None)
-    jobs = [_job(record, job, state, is_known, now, why) for job in record.jobs.values()]
-    end = _end(record) if state == "live" else None
-    data = {
-        "run": run.name,
-        "state": state,
-        "allocations": allocations,
-        "jobs": jobs,
-        "totals": record.totals(now),
-        **({"end": end} if state == "live" else {}),
-    }
-
-    blocks: list[Block] = [f"Run {run.name} ({record.header.backend}) is {state}.", *record.summary(now)]
-    if end:
-        soonest, latest = (format_duration(end[bound] - now) for bound in ("earliest", "latest"))
-        later = " Further jobs are not known yet, or too far ahead, so it may end later." * end["is_partial"]
-        blocks.append(f"Estimated end: in {soonest} to {latest}, by {format_moment(end['latest'])}.{later}")
-    if state == "dead":
-        running = sum(job["state"] in PLACED for job in jobs)
-        left = f"{plural(len(orphans), 'allocation')} left" + f", with {plural(running, 'job')} running" * is_known
-        blocks.append(f"It has {left}. {housekeeping.ways_on(record)}")
-    elif until := max((a.get("lingers_until", 0) for a in allocations), default=0):
-        blocks.append(f"It holds allocations until {format_moment(until)}. `snakemake-gpu cancel` gives them back.")
-    elif orphans:
-        blocks.append("It left allocations behind. `snakemake-gpu cancel` removes them.")
-    everything = everything or (state != "live" and len(jobs) <= MAX_ROWS)
-    listed = [job for job in jobs if everything or job["state"] not in ("succeeded", "withdrawn")]
-    listed.sort(key=lambda job: job["state"] == "waiting")
-    shown = listed if everything else listed[: MAX_ROWS + sum(job["state"] == "running" for job in listed)]
-    blocks += [
-        Table(
-            ("allocation", "state", "nodes", "time left", "request", "reason"),
-            [
-                (
-                    *(record.shown_id(a["allocation"]), a["state"], ",".join(a["nodes"])),
-                    *(a["seconds_left"] and format_duration(a["seconds_left"]), a["request"], a["reason"]),
-                )
-                for a in allocations
-                if everything or a["state"] != "ended"
-            ],
-        ),
-        Table(
-            ("job", "rule", "state", "allocation", "where", "time", "why, or last log line"),
-            [
-                (
-                    j["jobid"],
-                    j["label"],
-                    j["state"],
-                    j["allocation"] and record.shown_id(j["allocation"]),
-                    j["where"],
-                    format_duration(j["seconds"]),
-                    j["why"] or (j.get("last_line", ""))[:LINE_WIDTH],
-                )
-                for j in shown
-            ],
-        ),
-    ]
-    if len(shown) < len(listed):
-        blocks.append(f"… and {len(listed) - len(shown)} more; --all lists them.")
-    return data, blocks
+def _print(view: "StatusView", arguments: Namespace) -> None:
+    if arguments.json:
+        print(_json_text(view.data()), flush=True)
+    else:
+        common.show(view.blocks(show_all=arguments.all), data=None, as_json=False)
 
 
-def _end(record: RunRecord) -> dict[str, Any] | None:
-    if not (forecast := record.forecast):
+def _watch_in_place(view: "StatusView", *, show_all: bool) -> None:
+    with Live(common.renderable(view.blocks(show_all=show_all)), auto_refresh=False) as live:
+        while view.is_live:
+            time.sleep(POLL_INTERVAL)
+            view.refresh()
+            live.update(common.renderable(view.blocks(show_all=show_all)), refresh=True)
+
+
+def _json_text(data: object) -> str:
+    """Return JSON in the layout of `json.dumps`, which is itself too slow to poll a run of 20,000 jobs with."""
+    with contextlib.suppress(UnicodeEncodeError):  # msgspec refuses a file name that is not UTF-8.
+        text = msgspec.json.format(msgspec.json.encode(data), indent=0).decode()
+        if text.isascii():
+            return text
+        return re.sub(r"[^\0-\x7f]+", lambda match: json.dumps(match[0]).strip('"'), text)
+    return json.dumps(data)
+
+
+class StatusView:
+    """A run at the moment of the last `refresh`."""
+
+    def __init__(self, record: RunRecord) -> None:
+        self._record = record
+        # The fields of jobs that have ended, which do not depend on the time, with the revision that they describe.
+        self._ended_jobs: dict[JobRecord, tuple[int, Fields]] = {}
+        self._assess()
+
+    @property
+    def is_live(self) -> bool:
+        return self._state == "live"
+
+    def refresh(self) -> None:
+        common.refresh(self._record)
+        self._assess()
+
+    def _assess(self) -> None:
+        """Find out whether the run is alive and, if it is not, what has become of its allocations and jobs."""
+        record = self._record
+        self._state, self._now = common.condition(record)
+        self._orphans: list[int] = []  # The allocations that have outlived the run.
+        if not self.is_live:
+            self._orphans = common.MailboxFollower(record).catch_up()
+        # Whether the states of placed jobs are up to date. The mailboxes of another release's run cannot be read.
+        self._knows_jobs = self.is_live
+        if self._state == "dead":
+            self._now = time.time() if self._orphans else max(self._now, record.last_seen)
+            self._knows_jobs = invocation.read(record.folder) is not None
+        self._why_jobs_wait = _why_jobs_wait(record)
+
+    # As JSON
+
+    def data(self) -> Fields:
+        record = self._record
+        data = {
+            "run": record.folder.name,
+            "state": self._state,
+            "allocations": [self._allocation_fields(allocation) for allocation in record.allocations.values()],
+            "jobs": [self._cached_job_fields(job) for job in record.jobs.values()],
+            "totals": record.totals(self._now),
+        }
+        if self.is_live:
+            return {**data, "end": self._expected_end()}
+        return data
+
+    def _expected_end(self) -> Fields | None:
+        forecast = self._record.forecast
+        if not forecast:
+            return None
+        now = time.time()
+        return {
+            "earliest": max(forecast.earliest, now),
+            "latest": max(forecast.latest, now),
+            "is_partial": forecast.is_partial,
+        }
+
+    def _allocation_fields(self, allocation: AllocationRecord) -> Fields:
+        is_orphan = allocation.number in self._orphans
+        is_gone = not self.is_live and not is_orphan
+        if is_gone:
+            state = "ended"
+        elif is_orphan and not allocation.lingers_until:
+            state = "orphaned"
+        else:
+            state = allocation.state
+        seconds_left = None
+        if allocation.expires and not is_gone and not allocation.ended:
+            seconds_left = max(allocation.expires - time.time(), 0)
+        fields = {
+            "allocation": allocation.number,
+            "job_id": allocation.job_id,
+            "state": state,
+            "request": allocation.description,
+            "nodes": allocation.nodes,
+            "seconds_left": seconds_left,
+            "reason": allocation.reason,
+        }
+        if allocation.lingers_until and not is_gone:
+            fields["lingers_until"] = allocation.lingers_until
+        return fields
+
+    def _cached_job_fields(self, job: JobRecord) -> Fields:
+        if job in self._ended_jobs:
+            revision, fields = self._ended_jobs[job]
+            if revision == job.revision:
+                return fields
+        fields = self._job_fields(job)
+        if job.state in ("succeeded", "failed") and job.starts:
+            self._ended_jobs[job] = (job.revision, fields)
+        return fields
+
+    def _job_fields(self, job: JobRecord) -> Fields:
+        state = self._job_state(job)
+        fields = {
+            "jobid": job.jobid,
+            "rule": job.rule,
+            "wildcards": job.wildcards,
+            "label": job.label,
+            "attempt": job.attempt,
+            "state": state,
+            "allocation": None,
+            "step": None,
+            "devices": (),
+            "where": None,
+            "seconds": self._now - job.queued,
+            "why": self._why(job, state),
+        }
+        if job.starts and job.state != "waiting":
+            start = job.starts[-1]
+            fields["allocation"] = start.allocation
+            fields["step"] = start.step
+            fields["devices"] = start.devices
+            fields["where"] = describe_devices(start.devices, start.nodes)
+            fields["seconds"] = start.seconds(self._now)
+        if state == "running":
+            fields["last_line"] = _last_log_line(self._record, job)
+        return fields
+
+    def _job_state(self, job: JobRecord) -> str:
+        """Return the state to show. Once the run is over, no job waits any more."""
+        if self._state == "live" or job.state not in UNDER_WAY:
+            return job.state
+        if job.state in PLACED:
+            return job.state if self._knows_jobs else "unknown"
+        if job.starts and job.starts[-1].began:
+            return "interrupted"
+        return "not started"
+
+    def _why(self, job: JobRecord, shown_state: str) -> str:
+        if shown_state == "waiting":
+            return self._why_jobs_wait
+        if shown_state in ("unknown", "not started"):
+            return "the run ended first"
+        return job.cause
+
+    # As text
+
+    def blocks(self, *, show_all: bool) -> list[Block]:
+        record = self._record
+        allocations = [self._allocation_fields(allocation) for allocation in record.allocations.values()]
+        blocks: list[Block] = [f"Run {record.folder.name} ({record.header.backend}) is {self._state}."]
+        blocks += record.summary(self._now)
+        if self.is_live and (end := self._expected_end()):
+            blocks.append(self._describe_end(end))
+        if leftovers := self._describe_leftovers(allocations):
+            blocks.append(leftovers)
+
+        if not self.is_live and len(record.jobs) <= MAX_ROWS:
+            show_all = True
+        if not show_all:
+            allocations = [fields for fields in allocations if fields["state"] != "ended"]
+        blocks.append(Table(ALLOCATION_COLUMNS, [self._allocation_row(fields) for fields in allocations]))
+        blocks += self._job_table(show_all=show_all)
+        return blocks
+
+    def _describe_end(self, end: Fields) -> str:
+        earliest = format_duration(end["earliest"] - self._now)
+        latest = format_duration(end["latest"] - self._now)
+        text = f"Estimated end: in {earliest} to {latest}, by {format_moment(end['latest'])}."
+        if end["is_partial"]:
+            text += " Further jobs are not known yet, or too far ahead, so it may end later."
+        return text
+
+    def _describe_leftovers(self, allocations: list[Fields]) -> str | None:
+        """Return a line about the allocations that outlive the run, and what the user can do about them."""
+        if self._state == "dead":
+            left = f"{plural(len(self._orphans), 'allocation')} left"
+            if self._knows_jobs:
+                running = [job for job in self._record.jobs.values() if job.state in PLACED]
+                left += f", with {plural(len(running), 'job')} running"
+            return f"It has {left}. {common.advice_on_dead_run(self._record)}"
+        lingers_until = max((fields.get("lingers_until", 0) for fields in allocations), default=0)
+        if lingers_until:
+            return f"It holds allocations until {format_moment(lingers_until)}. `snakemake-gpu cancel` gives them back."
+        if self._orphans:
+            return "It left allocations behind. `snakemake-gpu cancel` removes them."
         return None
-    earliest, latest = (max(bound, time.time()) for bound in (forecast.earliest, forecast.latest))
-    return {"earliest": earliest, "latest": latest, "is_partial": forecast.is_partial}
 
+    def _job_table(self, *, show_all: bool) -> list[Block]:
+        """Return the table of jobs, with the waiting ones last, and a line that counts the jobs that did not fit."""
+        listed = []
+        waiting = []
+        max_rows = MAX_ROWS
+        for job in self._record.jobs.values():
+            state = self._job_state(job)
+            if state == "waiting":
+                waiting.append(job)
+            elif show_all or state not in ("succeeded", "withdrawn"):
+                listed.append(job)
+            if state == "running":
+                max_rows += 1
+        listed += waiting
+        shown = listed if show_all else listed[:max_rows]
+        blocks: list[Block] = [Table(JOB_COLUMNS, [self._job_row(self._cached_job_fields(job)) for job in shown])]
+        if len(shown) < len(listed):
+            blocks.append(f"… and {len(listed) - len(shown)} more; --all lists them.")
+        return blocks
 
-def _job(
-    record: RunRecord, job: JobRecord, run_state: str, is_known: bool, now: float, why_waiting: str
-) -> dict[str, Any]:
-    state, start = job.state, job.starts[-1] if job.starts and job.state != "waiting" else None
-    why = why_waiting if state == "waiting" else job.cause
-    if run_state != "live" and state == "waiting" and job.starts and job.starts[-1].began:
-        state, why = "interrupted", job.cause
-    elif run_state != "live" and state in UNDER_WAY and not (is_known and state in PLACED):
-        state, why = ("not started" if state == "waiting" else "unknown"), "the run ended first"
-    return {
-        "jobid": job.jobid,
-        "rule": job.rule,
-        "wildcards": job.wildcards,
-        "label": job.label,
-        "attempt": job.attempt,
-        "state": state,
-        "allocation": start and start.allocation,
-        "step": start and start.step,
-        "devices": start.devices if start else [],
-        "where": start and describe_devices(start.devices, start.nodes),
-        "seconds": start.seconds(now) if start else now - job.queued,
-        "why": why,
-        **({"last_line": common.last_line(record, job)} if state == "running" else {}),
-    }
+    def _allocation_row(self, fields: Fields) -> list[object]:
+        time_left = fields["seconds_left"]
+        if time_left:
+            time_left = format_duration(time_left)
+        return [
+            self._record.shown_id(fields["allocation"]),
+            fields["state"],
+            ",".join(fields["nodes"]),
+            time_left,
+            fields["request"],
+            fields["reason"],
+        ]
+
+    def _job_row(self, fields: Fields) -> list[object]:
+        allocation = fields["allocation"]
+        last_line = fields.get("last_line", "")
+        return [
+            fields["jobid"],
+            fields["label"],
+            fields["state"],
+            self._record.shown_id(allocation) if allocation else None,
+            fields["where"],
+            format_duration(fields["seconds"]),
+            fields["why"] or last_line[:MAX_LINE_WIDTH],
+        ]
 
 
 def _why_jobs_wait(record: RunRecord) -> str:
-    if pending := [allocation for allocation in record.allocations.values() if allocation.state == "pending"]:
-        first = pending[0]
-        name = record.shown_id(first.number) or first.name
-        return f"allocation {name} is pending" + f" ({first.reason})" * bool(first.reason)
-    latest_request = max((a.requested for a in record.allocations.values() if a.job_id), default=0.0)
-    if record.holdups and record.holdups[-1].time > latest_request - 1:
+    """Return one reason for all waiting jobs: a pending allocation, or else the holdup that the run has recorded."""
+    for allocation in record.allocations.values():
+        if allocation.state == "pending":
+            name = record.shown_id(allocation.number) or allocation.name
+            reason = f" ({allocation.reason})" if allocation.reason else ""
+            return f"allocation {name} is pending{reason}"
+    # A holdup is over once a later request has been accepted.
+    accepted = [allocation.requested for allocation in record.allocations.values() if allocation.job_id]
+    if record.holdups and record.holdups[-1].time > max(accepted, default=0.0) - 1:
         return record.holdups[-1].text
     return "no share is free"
+
+
+def _last_log_line(record: RunRecord, job: JobRecord) -> str:
+    """Return the last line of whichever of the job's logs was written last. A progress bar's last state is a line."""
+    own_log = str(record.folder.path / job.starts[-1].log)
+    rule_logs = [str(record.folder.workdir / log) for log in job.rule_logs]
+    written_at = visibility.stamps([own_log, *rule_logs])
+    # Of two logs with the same time, the rule's comes first.
+    latest_first = sorted(written_at, key=lambda path: (written_at[path], path != own_log), reverse=True)
+    for path in latest_first:
+        try:
+            tail = visibility.read_tail(path, TAIL_BYTES).splitlines()[-TAIL_LINES:]
+        except OSError:
+            continue
+        for line in reversed(tail):
+            if line.strip():
+                return "" if line.startswith(SNAKEMAKES_LAST_LINE) else line.strip()
+    return ""

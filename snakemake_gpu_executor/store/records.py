@@ -441,10 +441,14 @@ class RunRecord:
 
     def _add_placeholder_job(self, event: journal.JobProgressEntry) -> JobRecord:
         """Add a job whose `JobEntry` was lost. The job has no members, so a resume stops it and does not adopt it."""
+        rule = UNKNOWN
+        if isinstance(event, journal.PlacedEntry):
+            # `RunFolder.job_log` begins the log's name with the rule.
+            rule = Path(event.log).name.rpartition(f"-{event.job}-")[0] or UNKNOWN
         entry = journal.JobEntry(
             job=event.job,
             jobid=event.job.partition(".")[0],
-            rule=UNKNOWN,
+            rule=rule,
             wildcards={},
             attempt=1,
             gpus=0,

@@ -23,8 +23,10 @@ SNAKEFILE = """
 
 
 def test_one_name_for_each_thing_and_few_files_that_the_commands_still_read(on_cluster):
-    for_others = ["sbatch", "--wrap=true", "-o/dev/null"] if on_cluster.site.name == "slurm" else ["bsub", "true"]
-    on_cluster.spawn(for_others).finish()  # so that ids differ from our own count
+    is_slurm = on_cluster.site.name == "slurm"
+    # An unrelated job comes first, so that the scheduler's ids differ from the run's own numbers.
+    unrelated_job = ["sbatch", "--wrap=true", "-o/dev/null"] if is_slurm else ["bsub", "true"]
+    on_cluster.spawn(unrelated_job).finish()
     output = on_cluster.write(SNAKEFILE).run("--keep-going", ok=False)
     said = "\n".join(line for line in output.splitlines() if line.startswith("[gpu]"))
     ids = {
@@ -35,16 +37,15 @@ def test_one_name_for_each_thing_and_few_files_that_the_commands_still_read(on_c
     assert set(re.findall(r"[Aa]llocation (\d+)", said)) == set(ids)
     assert "train" in "".join(ids[job.allocation] for job in on_cluster.seen("train"))
     assert " 0 GPUs" not in said
-    assert said.count("for rules with no") == (on_cluster.site.name == "slurm")  # LSF picks the queue itself
+    assert said.count("for rules with no") == (1 if is_slurm else 0)  # LSF picks the queue itself.
     assert output.count("Failed on") == 1
     assert "The rule's log, logs/bad.log, ends:\n  | cause-42" in output
 
     folder = on_cluster.journal().folder.path
     files = sorted(path.name.partition("-")[0] for path in folder.rglob("*") if path.is_file())
     assert files == ["allocations.zip", "bad", "journal.jsonl", "logs.zip", "pool.jsonl", "pulse.jsonl"]
-    assert re.search(
-        r"\nprinted-3\n.*==> .*logs/train 3.log <==\nlogged-3\n$", on_cluster.tool("logs", "train", "3"), re.DOTALL
-    )
+    printed = on_cluster.tool("logs", "train", "3")
+    assert re.search(r"\nprinted-3\n.*==> .*logs/train 3.log <==\nlogged-3\n$", printed, re.DOTALL)
     rule_log = json.loads(on_cluster.tool("logs", "bad", "--json"))["rule_logs"][0]
     assert rule_log == {"log": str(on_cluster.path / "logs/bad.log"), "text": "cause-42\n"}
     assert set(re.findall(r"^(\d+) +ended", on_cluster.tool("status"), re.MULTILINE)) == set(ids)
