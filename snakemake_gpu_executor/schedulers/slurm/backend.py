@@ -1,3 +1,5 @@
+"""The descriptor of the Slurm back end: all that the rest of the plugin knows about Slurm."""
+
 import os
 import re
 import shutil
@@ -15,8 +17,9 @@ from snakemake_gpu_executor.schedulers.slurm import text
 from snakemake_gpu_executor.schedulers.slurm.api import SlurmApi
 from snakemake_gpu_executor.schedulers.slurm.cli import SlurmCli
 from snakemake_gpu_executor.schedulers.slurm.dialect import SlurmDialect
-from snakemake_gpu_executor.schedulers.slurm.forms import pins
+from snakemake_gpu_executor.schedulers.slurm.negotiation import pinned_choices
 
+# The settings of snakemake-executor-plugin-slurm, which a migrated profile may still have.
 OFFICIAL_PLUGIN = OfficialPlugin(
     prefix="slurm_",
     equivalents={
@@ -32,17 +35,24 @@ OFFICIAL_PLUGIN = OfficialPlugin(
     always_so=("slurm_no_account", "slurm_no_requeue"),
     variables={"SNAKEMAKE_SLURM_PARTITIONS": "slurm_partition_config"},
 )
-# The text after one `srun` up to the next, so that no character is read twice.
-_SAME_COMMAND = r"(?:(?!\bsrun\b).)*?"
+
+# The patterns below are searched for in a rule's command.
+# This one matches an `srun` and the text after it up to the next, so that no character is read twice.
+_SRUN_COMMAND = r"\bsrun\b(?:(?!\bsrun\b).)*?"
+# A path such as /usr/bin/srun bypasses the wrapper on the job's PATH.
+_SRUN_BY_PATH = r"(?<!\S)\S{0,200}/srun(?!\S)"
+# Only a real step can start a container.
+_SRUN_WITH_CONTAINER = rf"{_SRUN_COMMAND}--container\S{{0,200}}"
+# PMI-2 and PMIx have ids of their own. Other MPI libraries may ask Slurm about the job.
+_SRUN_WITH_OTHER_MPI = rf"{_SRUN_COMMAND}--mpi[= ](?!none|pmi2|pmix|list)[a-z]\w*"
 
 
 class Slurm(Backend):
     name = "slurm"
     job_variable = "SLURM_JOB_ID"
     launchers = ("srun",)
-    own_step = re.compile(rf"(?<!\S)\S{{0,200}}/srun(?!\S)|\bsrun\b{_SAME_COMMAND}--container\S{{0,200}}")
-    # PMI-2 and PMIx have ids of their own. Other MPI libraries may ask Slurm about the job.
-    needs_real_id = re.compile(rf"{own_step.pattern}|\bsrun\b{_SAME_COMMAND}--mpi[= ](?!none|pmi2|pmix|list)[a-z]\w*")
+    own_step = re.compile(f"{_SRUN_BY_PATH}|{_SRUN_WITH_CONTAINER}")
+    needs_real_id = re.compile(f"{own_step.pattern}|{_SRUN_WITH_OTHER_MPI}")
     partition_resource = "slurm_partition"
     account_resource = "slurm_account"
     without_gpus = (
@@ -53,35 +63,55 @@ class Slurm(Backend):
     official_plugin = OFFICIAL_PLUGIN
 
     def detect(self) -> str | None:
-        return "sbatch is on the PATH" if shutil.which("sbatch") and _is_configured() else None
+        if shutil.which("sbatch") and _is_configured():
+            return "sbatch is on the PATH"
+        return None
 
     def client(self) -> Scheduler:
-        return SlurmApi(self.settings).checked() if self.settings.client == "api" else SlurmCli(self.settings)
+        if self.settings.client == "api":
+            return SlurmApi(self.settings).checked()
+        return SlurmCli(self.settings)
 
     def dialect(self) -> Dialect:
         return SlurmDialect(self.default_options())
 
     @cached_property
-    def _reader(self) -> SlurmCli:
+    def _site_reader(self) -> SlurmCli:
+        """A client that only describes the site, for --gpu-current-allocation."""
         return SlurmCli(self.settings)
 
     def agent_settings(self) -> dict[str, str]:
-        """A submission brings its own spelling. For a job that is already there, the settings must do."""
+        """Return what the agent needs to know in an allocation that we did not submit.
+
+        A submission brings its own spelling. For a job that is already there, the settings must do.
+        """
         if not self.settings.current_allocation:
             return {}
-        site, count = self._reader.site(None)[0], self.settings.gpus_per_node
-        uncounted = {"gpus": "none", "gpus_per_node": str(count)} if count and not site.counts_gpus else {}
-        return site.for_agents() | pins(self.settings) | uncounted
+        site = self._site_reader.site(cluster=None)
+        agent_settings = site.agent_settings() | pinned_choices(self.settings)
+        if self.settings.gpus_per_node and not site.counts_gpus:
+            agent_settings["gpus"] = "none"
+            agent_settings["gpus_per_node"] = str(self.settings.gpus_per_node)
+        return agent_settings
 
     def current_allocation(self) -> Partition:
+        """Describe the job that Snakemake runs in.
+
+        Slurm rounds each step up to whole cores, so the threads of a core are added from the site's description.
+        """
         granted = super().current_allocation()
-        held = {name for kind in granted.nodes for name in kind.names}
-        kinds = (kind for partition in self._reader.partitions(SubmitOptions()) for kind in partition.nodes)
-        threads = max((kind.threads_per_core for kind in kinds if kind.names & held), default=1)
-        return replace(granted, nodes=tuple(replace(kind, threads_per_core=threads) for kind in granted.nodes))
+        held_nodes = {name for node_type in granted.nodes for name in node_type.names}
+        thread_counts = []
+        for partition in self._site_reader.partitions(SubmitOptions()):
+            for node_type in partition.nodes:
+                if node_type.names & held_nodes:
+                    thread_counts.append(node_type.threads_per_core)
+        threads = max(thread_counts, default=1)
+        nodes = tuple(replace(node_type, threads_per_core=threads) for node_type in granted.nodes)
+        return replace(granted, nodes=nodes)
 
     def current_step(self) -> str | None:
-        """As under `srun --pty bash`."""
+        """Describe the step that Snakemake runs in, as under `srun --pty bash`. Return None outside a step."""
         if not text.is_srun_step(os.environ):
             return None
         if os.environ.get("SLURM_JOB_NUM_NODES") == "1":
@@ -96,8 +126,13 @@ class Slurm(Backend):
 
 
 def _is_configured() -> bool:
-    """A controller that is merely down must not send the jobs to the login node."""
+    """Return whether Slurm's commands belong to a cluster here, and are not merely installed.
+
+    A slurmctld that is down counts too, or its outage would send the jobs to the login node.
+    """
+    if "SLURM_CONF" in os.environ:
+        return True
     try:
-        return "SLURM_CONF" in os.environ or "Slurmctld" in Commands().run(["scontrol", "ping"]).out
+        return "Slurmctld" in Commands().run(["scontrol", "ping"]).out
     except Unavailable:
         return True

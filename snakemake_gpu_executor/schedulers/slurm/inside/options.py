@@ -1,53 +1,81 @@
-"""Finds and changes single options in a command line whose other options we do not know."""
+"""Finds and changes single options in a command line whose other options we do not know.
+
+A switch is an option that does not take the next word for its value.
+"""
 
 import re
 from collections.abc import Callable
 
 
-def split_at_command(words: list[str], switch: re.Pattern[str]) -> tuple[list[str], list[str]]:
-    """The leading options, and the command or script with its own arguments. A `switch` takes no value."""
+def split_at_command(words: list[str], switches: re.Pattern[str]) -> tuple[list[str], list[str]]:
+    """Split the words into the leading options, and the command or script with its own arguments."""
     index = 0
-    while index < len(words) and (word := words[index]).startswith("-") and word != "--":
-        if word.startswith("--"):
-            takes_next = "=" not in word and not switch.fullmatch(word)
-        else:  # As in -N 2 and -lN 2, but not in -N2.
-            is_last_letter_open = len(word) == 2 or bool(switch.fullmatch(word[:-1]))
-            takes_next = is_last_letter_open and word[-1].isalpha() and not switch.fullmatch(word)
-        has_value = takes_next and index + 1 < len(words) and not words[index + 1].startswith("--")
-        index += 2 if has_value else 1
+    while index < len(words):
+        word = words[index]
+        if word == "--" or not word.startswith("-"):
+            break
+        index += 1
+        may_be_value = index < len(words) and not words[index].startswith("--")
+        if may_be_value and _takes_next_word(word, switches):
+            index += 1
     return words[:index], words[index:]
 
 
+def _takes_next_word(option: str, switches: re.Pattern[str]) -> bool:
+    if switches.fullmatch(option):
+        return False
+    if option.startswith("--"):
+        return "=" not in option
+    # The last letter is an option if only switches come before it, as in -N 2 and -lN 2, but not in -N2 or -Jname.
+    only_switches_before = len(option) == 2 or bool(switches.fullmatch(option[:-1]))
+    return only_switches_before and option[-1].isalpha()
+
+
 def without_option(words: list[str], option: str) -> tuple[list[str], list[str]]:
-    """The words without that long option, and its values."""
-    kept, values = [], []
+    """Return the words without that long option, and the values that it was given."""
+    kept = []
+    values = []
     remaining = iter(words)
     for word in remaining:
         name, equals, value = word.partition("=")
-        if name == option:
-            values.append(value if equals else next(remaining, ""))
-        else:
+        if name != option:
             kept.append(word)
+        elif equals:
+            values.append(value)
+        else:
+            values.append(next(remaining, ""))
     return kept, values
 
 
 def with_values(words: list[str], options: tuple[str, ...], change: Callable[[str], str]) -> list[str]:
-    """The words, with the values of those options passed through `change`."""
-    attached = [option + "=" if option.startswith("--") else option for option in options]
+    """Return the words with each value of those options passed through `change`.
+
+    A value is the next word, or is attached as in `-oFILE` and `--output=FILE`.
+    """
+    prefixes = [f"{option}=" if option.startswith("--") else option for option in options]
     changed = []
-    for before, word in zip(["", *words], words, strict=False):
-        if before in options:
+    previous = ""
+    for word in words:
+        prefix = next((prefix for prefix in prefixes if word.startswith(prefix) and word != prefix), None)
+        if previous in options:
             changed.append(change(word))
-        elif start := next((start for start in attached if word.startswith(start) and word != start), None):
-            changed.append(start + change(word.removeprefix(start)))
+        elif prefix:
+            changed.append(prefix + change(word.removeprefix(prefix)))
         else:
             changed.append(word)
+        previous = word
     return changed
 
 
 def without_switch(words: list[str], short: str, long: str, other_letters: str) -> list[str]:
-    """The words without a switch, whose letter may be run together with those of other switches, as in -Xn."""
-    shortest = long[:5]  # Long options may be cut short.
-    kept = (word for word in words if not (word.startswith(shortest) and long.startswith(word)))
-    without_letter = (re.sub(rf"^(-[{other_letters}]*){short[1]}", r"\1", word) for word in kept)
-    return [word for word in without_letter if word != "-"]
+    """Return the words without a switch. Its letter may be run together with the `other_letters`, as in -Xn."""
+    # A long option may be abbreviated. Three letters are taken to be enough.
+    shortest = long[:5]
+    kept = []
+    for word in words:
+        if word.startswith(shortest) and long.startswith(word):
+            continue
+        without_letter = re.sub(rf"^(-[{other_letters}]*){short[1]}", r"\1", word)
+        if without_letter != "-":
+            kept.append(without_letter)
+    return kept

@@ -1,4 +1,8 @@
-"""`srun` in a job: it runs a single task in place, and gives real tasks the job's own id and scratch folders."""
+"""`srun` in a job.
+
+A job with one task already runs in a step that holds its GPUs, so its program is run in place. For a job that starts
+its own tasks, the real srun runs, and a task prolog gives each task the job's own id and scratch folders.
+"""
 
 import argparse
 import os
@@ -11,110 +15,164 @@ from typing import NoReturn
 from snakemake_gpu_executor.schedulers.slurm.inside.options import split_at_command, with_values, without_option
 from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, Call, TaskEnvironment, TaskOrder
 
-PROLOG_VARIABLE = "SLURM_TASK_PROLOG"
-_ONLY_ASKING = ("--version", "-V", "--help", "--usage", "--mpi=list")
-_FILE_OPTIONS = ("-o", "--output", "-e", "--error")
-# The options that do not take the next word for their value.
-_SWITCH = re.compile(
+# srun reads this variable as the option --task-prolog.
+_PROLOG_VARIABLE = "SLURM_TASK_PROLOG"
+# With these options srun prints something and starts no step.
+_INFO_OPTIONS = ("--version", "-V", "--help", "--usage", "--mpi=list")
+# The file names in these options may have placeholders for the job's id.
+_OUTPUT_OPTIONS = ("-o", "--output", "-e", "--error")
+# Matches the options that do not take the next word for their value.
+_SWITCHES = re.compile(
     r"-[EHIKOQVXZhklsuv]+|--(bcast|compress|contiguous|disable-status|exact|exclusive|external-launcher|help|hold"
     r"|immediate|kill-on-bad-exit|label|multi-prog|nice|no-allocate|no-kill|oom-kill-step|overcommit|overlap"
     r"|oversubscribe|preserve-env|propagate|pty|quiet|quit-on-interrupt|resv-ports|send-libs|spread-job|test-only"
     r"|unbuffered|usage|use-min-nodes|verbose|version|wait-for-children|x11|(no-)?container-(mount-home|remap-root"
     r"|entrypoint|entrypoint-log|writable|readonly))"
 )
-# What these ask for is settled by the share, or means nothing for one task.
-_SETTLED = (
+
+# A program that is run in place may have the options below, and no others. Each string has the names of one option.
+# What these ask for is settled by the job's share, or means nothing for one task.
+_IGNORED_OPTIONS = (
     "-c --cpus-per-task", "-G --gpus", "-J --job-name", "-m --distribution", "-t --time", "-w --nodelist", "-W --wait",
     "-p --partition", "-A --account", "-q --qos", "-C --constraint", "--gres", "--gres-flags", "--gpus-per-node",
     "--gpus-per-task", "--cpus-per-gpu", "--gpu-bind", "--mem", "--mem-per-cpu", "--mem-per-gpu", "--mem-bind",
     "--cpu-bind --cpu_bind", "--hint", "--threads-per-core", "--mpi", "--ntasks-per-core", "--ntasks-per-socket",
 )  # fmt: skip
-_FLAGS = (
+_IGNORED_SWITCHES = (
     "-u --unbuffered", "-l --label", "-Q --quiet", "-O --overcommit", "-s --oversubscribe", "-E --preserve-env",
     "-K --kill-on-bad-exit", "--exact", "--exclusive", "--overlap", "--external-launcher",
 )  # fmt: skip
-_COUNTS = ("-n --ntasks", "-N --nodes", "--ntasks-per-node --tasks-per-node", "--ntasks-per-gpu")
+# These must ask for one task or one node.
+_COUNT_OPTIONS = ("-n --ntasks", "-N --nodes", "--ntasks-per-node --tasks-per-node", "--ntasks-per-gpu")
+# These are carried out as srun would.
+_EMULATED_OPTIONS = ("-D --chdir", "-i --input", "-o --output", "-e --error", "--export", "--open-mode")
 
 
 def srun(call: Call) -> NoReturn:
     ids = call.ids
-    own_options, command = split_at_command(call.words, _SWITCH)
-    own_options, named_ids = without_option(own_options, "--jobid")
+    options, command = split_at_command(call.words, _SWITCHES)
+    options, named_ids = without_option(options, "--jobid")
     job_id = named_ids[-1] if named_ids else os.environ.get("SLURM_JOB_ID")
-    if not job_id:  # The caller wants a new allocation.
+    if not job_id:
+        # The caller wants a new allocation.
         call.become(call.words, call.plain_environment())
-    if job_id not in (ids.own, ids.allocation) or set(own_options) & set(_ONLY_ASKING):
+    is_for_other_job = job_id not in (ids.own, ids.allocation)
+    if is_for_other_job or any(word in _INFO_OPTIONS for word in options):
         call.become(call.words)
-    own_options = with_values(own_options, _FILE_OPTIONS, lambda name: _with_own_id(name, ids.own))
+
+    options = with_values(options, _OUTPUT_OPTIONS, lambda file_name: _with_own_id(file_name, ids.own))
     if ids.step:
-        _run_in_place([*own_options, *command])
-    # Slurm takes one prolog from the user, so ours runs theirs.
-    own_options, prologs = without_option(own_options, "--task-prolog")
-    users_prolog = prologs[-1] if prologs else os.environ.get(PROLOG_VARIABLE)
-    ours = {"SLURM_JOB_ID": ids.allocation, PROLOG_VARIABLE: str(call.folder.wrappers / TASK_STARTER)}
-    call.become([*own_options, *command], call.task_environment(users_prolog) | ours)
+        _run_in_place([*options, *command])
+
+    # Slurm takes only one task prolog from the user, so ours runs the user's.
+    options, prologs = without_option(options, "--task-prolog")
+    users_prolog = prologs[-1] if prologs else os.environ.get(_PROLOG_VARIABLE)
+    environ = call.task_environment(users_prolog)
+    environ["SLURM_JOB_ID"] = ids.allocation
+    environ[_PROLOG_VARIABLE] = str(call.folder.wrappers / TASK_STARTER)
+    call.become([*options, *command], environ)
 
 
 def print_as_prolog(order: TaskOrder, _: Sequence[str], environment_on: TaskEnvironment) -> NoReturn:
-    """Slurm applies the lines that a task prolog prints to the task's environment, after those of the site's."""
+    """Act as the task prolog: print the task's variables, and then run the user's own prolog.
+
+    Slurm applies the lines that a task prolog prints to the task's environment, after those of the site's prolog.
+    """
     environ = environment_on(os.environ["SLURMD_NODENAME"])
     lines = [f"export {name}={value}" for name, value in environ.items() if os.environ.get(name) != value]
-    print(*lines, f"unset {TASK_ORDER}", f"unset {PROLOG_VARIABLE}", sep="\n", flush=True)
-    sys.exit(subprocess.run([order.users_prolog], env=environ).returncode if order.users_prolog else 0)
+    lines.append(f"unset {TASK_ORDER}")
+    lines.append(f"unset {_PROLOG_VARIABLE}")
+    print("\n".join(lines), flush=True)
+    if not order.users_prolog:
+        sys.exit(0)
+    sys.exit(subprocess.run([order.users_prolog], env=environ).returncode)
 
 
-def _with_own_id(file_name: str, own: str) -> str:
-    """Slurm would fill in the allocation's id, and neighbours would then write one file."""
-    filled = {"%": "%%", "j": own, "A": own, "J": f"{own}.%s"}
-    return re.sub(r"%\d*([%jAJ])", lambda found: filled[found[1]], file_name)
+def _with_own_id(file_name: str, own_id: str) -> str:
+    """Fill in the placeholders for the job's id. Slurm would use the real id, and neighbours would write one file."""
+    replacements = {"%": "%%", "j": own_id, "A": own_id, "J": f"{own_id}.%s"}
+    return re.sub(r"%\d*([%jAJ])", lambda placeholder: replacements[placeholder[1]], file_name)
 
 
-class _Options(argparse.ArgumentParser):
+class _InPlaceParser(argparse.ArgumentParser):
+    """Parses the options that a program which is run in place may have."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False)
+        for names in _IGNORED_OPTIONS:
+            self.add_argument(*names.split())
+        for names in _IGNORED_SWITCHES:
+            self.add_argument(*names.split(), action="store_true")
+        for names in _COUNT_OPTIONS:
+            self.add_argument(*names.split(), choices=("1", "1-1"))
+        for names in _EMULATED_OPTIONS:
+            self.add_argument(*names.split())
+        self.add_argument("-v", "--verbose", action="count")
+        self.add_argument("command", nargs=argparse.REMAINDER)
+
     def error(self, message: str) -> NoReturn:
-        sys.exit(
-            f"snakemake-gpu: in a rule with one task, srun runs its program in the job's own step ({message}). "
-            'For a step of its own, give the rule the resource mpi="srun", and `tasks` if there are several.'
-        )
+        _refuse_in_place(message)
+
+
+def _refuse_in_place(problem: str) -> NoReturn:
+    sys.exit(
+        f"snakemake-gpu: in a rule with one task, srun runs its program in the job's own step ({problem}). "
+        'For a step of its own, give the rule the resource mpi="srun", and `tasks` if there are several.'
+    )
 
 
 def _run_in_place(words: list[str]) -> NoReturn:
-    """The job's step holds its GPUs, so a further one would wait for ever or take a neighbour's."""
-    parser = _Options(add_help=False)
-    for names in _SETTLED:
-        parser.add_argument(*names.split())
-    for names in _FLAGS:
-        parser.add_argument(*names.split(), action="store_true")
-    for names in _COUNTS:
-        parser.add_argument(*names.split(), choices=("1", "1-1"))
-    for names in ("-D --chdir", "-i --input", "-o --output", "-e --error", "--export", "--open-mode"):
-        parser.add_argument(*names.split())
-    parser.add_argument("-v", "--verbose", action="count")
-    parser.add_argument("command", nargs=argparse.REMAINDER)
-    # The value of -K is optional, and argparse would take the next word for it.
-    options = parser.parse_args([re.sub(r"^(-K|--kill-on-bad-exit=)\d$", "-K", word) for word in words])
-    command = words[len(words) - len(options.command) + (options.command[:1] == ["--"]) :]
+    """Become the program that srun was to start.
+
+    The job's step holds its GPUs, so a further step would wait for ever or take a neighbour's.
+    """
+    # The value of -K is optional, and argparse would take the next word for it. So -K is parsed as a switch.
+    parsable = [re.sub(r"^(-K|--kill-on-bad-exit=)\d$", "-K", word) for word in words]
+    options = _InPlaceParser().parse_args(parsable)
+    # The command is taken from the original words, since one of its own arguments may look like -K1.
+    command = words[len(words) - len(options.command) :]
+    if command[:1] == ["--"]:
+        command = command[1:]
     if not command:
-        parser.error("no program is named")
-    keyword, *pairs = (options.export or "ALL").split(",")
-    if keyword.upper() != "ALL":
-        parser.error("--export must begin with ALL")
-    os.environ.update(pair.partition("=")[::2] for pair in pairs if "=" in pair)
+        _refuse_in_place("no program is named")
+    _export(options.export or "ALL")
     try:
         os.chdir(options.chdir or ".")
-        _redirect(options, parser)
+        _redirect(options)
         os.execvp(command[0], command)
     except OSError as error:
         print(f"srun: {error.filename or command[0]}: {error.strerror}", file=sys.stderr)
         sys.exit(2)
 
 
-def _redirect(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
-    write = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if options.open_mode == "append" else os.O_TRUNC)
-    streams = ((0, options.input, os.O_RDONLY), (1, options.output, write), (2, options.error, write))
-    for descriptor, name, flags in streams:
-        if name and "%" in name:
-            parser.error(f"{name} has a pattern other than %j, which may be the same for neighbours")
-        if name and name != "all":
-            os.dup2(os.open(os.devnull if name == "none" else name, flags, 0o666), descriptor)
+def _export(exported: str) -> None:
+    """Set the variables of an option such as `--export=ALL,NAME=VALUE`."""
+    keyword, *entries = exported.split(",")
+    if keyword.upper() != "ALL":
+        _refuse_in_place("--export must begin with ALL")
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if equals:
+            os.environ[name] = value
+
+
+def _redirect(options: argparse.Namespace) -> None:
+    """Connect the standard streams to the files of --input, --output and --error."""
+    write_flags = os.O_WRONLY | os.O_CREAT
+    write_flags |= os.O_APPEND if options.open_mode == "append" else os.O_TRUNC
+    _redirect_stream(0, options.input, os.O_RDONLY)
+    _redirect_stream(1, options.output, write_flags)
+    _redirect_stream(2, options.error, write_flags)
+    # Errors go to the output's file unless they have one of their own.
     if options.output and options.error in (None, options.output):
         os.dup2(1, 2)
+
+
+def _redirect_stream(descriptor: int, file_name: str | None, flags: int) -> None:
+    """Open the file as that descriptor. To srun, the name `all` means its own stream, and `none` means no stream."""
+    if not file_name or file_name == "all":
+        return
+    if "%" in file_name:
+        _refuse_in_place(f"{file_name} has a pattern other than %j, which may be the same for neighbours")
+    path = os.devnull if file_name == "none" else file_name
+    os.dup2(os.open(path, flags, 0o666), descriptor)
