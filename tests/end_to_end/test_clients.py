@@ -13,7 +13,7 @@ from snakemake_gpu_executor.plugin.settings import ExecutorSettings
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission, SubmitError
-from tests.harness import needs_pyslurm, wait_for
+from tests.harness import ROOT, needs_pyslurm, wait_for
 
 SPEC = AllocationSpec(SubmitOptions(), nodes=2, size=Size(4, 3, 5000), walltime=1800)
 CLIENTS = [
@@ -25,11 +25,14 @@ CLIENTS = [
 
 
 class Client:
+    """One scheduler client, used directly and without Snakemake."""
+
     def __init__(self, project, client, monkeypatch):
         for name, value in project.environment.items():
             monkeypatch.setenv(name, value)
         monkeypatch.chdir(project.path)
-        self.project, self.site = project, project.site
+        self.project = project
+        self.site = project.site
         self.scheduler = Site(ExecutorSettings(backend=project.site.name, client=client)).scheduler
 
     def submit(self, name, spec=SPEC, script="probe $0 until=go"):
@@ -40,7 +43,13 @@ class Client:
         return JobRef(name, self.scheduler.submit(Submission(name, spec, folder, environ)))
 
     def wait_for_phase(self, job, phase):
-        return wait_for(lambda: (s := self.scheduler.status([job])[job.name]).phase is phase and s, f"{job} {phase}")
+        """Return the job's status once it is in that phase."""
+
+        def status_in_phase():
+            status = self.scheduler.status([job])[job.name]
+            return status if status.phase is phase else None
+
+        return wait_for(status_in_phase, f"{job} {phase}")
 
 
 @pytest.fixture(params=CLIENTS)
@@ -66,10 +75,12 @@ def test_an_allocation_is_granted_as_described(client):
 
 
 def test_status_and_cancel_work_by_id_and_by_name(client):
-    running, pending, unknown = client.submit("running"), client.submit("pending"), JobRef("unknown", "9999")
+    running = client.submit("running")
+    pending = client.submit("pending")
+    unknown = JobRef("unknown", "9999")
     client.wait_for_phase(running, Phase.RUNNING)
-    nameless = pending._replace(job_id=None)
-    statuses = client.scheduler.status([running, nameless, unknown])
+    without_id = pending._replace(job_id=None)
+    statuses = client.scheduler.status([running, without_id, unknown])
     assert {name: status.phase for name, status in statuses.items()} == {
         "running": Phase.RUNNING,
         "pending": Phase.PENDING,
@@ -77,7 +88,7 @@ def test_status_and_cancel_work_by_id_and_by_name(client):
     assert statuses["pending"].job_id == pending.job_id
     assert client.scheduler.status([unknown]) == {}
     assert list(client.scheduler.status([running, unknown])) == ["running"]
-    client.scheduler.cancel([nameless, unknown])
+    client.scheduler.cancel([without_id, unknown])
     assert client.wait_for_phase(pending, Phase.ENDED).taken_away
     client.scheduler.cancel([running, pending])
     assert client.wait_for_phase(running, Phase.ENDED).taken_away
@@ -88,10 +99,8 @@ def test_refusals_are_told_apart(client):
         client.submit("lost", replace(SPEC, options=SubmitOptions(partition="nope")))
     with pytest.raises(SubmitError) as large:
         client.submit("large", replace(SPEC, size=Size(9, 3, 5000)))
-    assert (wrong.value.refusal.failure, large.value.refusal.failure) == (
-        SubmitFailure.WRONG_OPTIONS,
-        SubmitFailure.TOO_LARGE,
-    )
+    assert wrong.value.refusal.failure is SubmitFailure.WRONG_OPTIONS
+    assert large.value.refusal.failure is SubmitFailure.TOO_LARGE
 
 
 def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):
@@ -108,7 +117,7 @@ def test_a_scheduler_that_is_down_is_never_taken_for_an_empty_queue(client):
 def test_a_request_over_the_time_limit_is_known_never_to_start(slurm, monkeypatch):
     client = Client(slurm(), "cli", monkeypatch)
     job = client.submit("endless", replace(SPEC, walltime=90000))
-    wait_for(lambda: client.scheduler.status([job])["endless"].obstacle is PendingReason.NEVER)
+    wait_for(lambda: client.scheduler.status([job])["endless"].pending_reason is PendingReason.NEVER)
 
 
 @needs_pyslurm
@@ -134,6 +143,6 @@ def test_a_workflow_runs_through_pyslurm(slurm):
 )
 def test_an_unusable_pyslurm_is_a_clear_error(slurm, monkeypatch, module, message):
     project = slurm().write(module, "site/pyslurm.py")
-    project.environment["PYTHONPATH"] = str(project.path / "site")
+    project.environment["PYTHONPATH"] = f"{project.path}/site:{ROOT}"
     with pytest.raises(GpuError, match=message):
         Client(project, "api", monkeypatch)

@@ -1,4 +1,4 @@
-"""Submit filters on a real Slurm. Their words say nothing that could be understood."""
+"""Submit filters on a real Slurm. Their messages give no hint, so the form has to be found by dry runs."""
 
 import json
 import shutil
@@ -8,21 +8,24 @@ import pytest
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once, needs_pyslurm
 
+# Lua expressions about the job that the filter is given.
 BY_NODE = "job.min_mem_per_node"
 ANY_MEMORY = "job.min_mem_per_node or job.min_mem_per_cpu"
 GRES = "string.find(job.tres_per_node or '', 'gpu')"
 GPUS = "(job.tres_per_node or '') .. (job.tres_per_job or '')"
 UNTYPED = f"string.find({GPUS}, 'gpu') and not string.find({GPUS}, 'a100')"
 TIMED = "job.time_limit ~= slurm.NO_VAL"
+
 WORK = (2, "gpus=1, cpus_per_task=3, mem_mb=2000, runtime=1", "probe meet=2")
 
 
-def refusing(*conditions, words="Not like that, try again."):
-    return f"if ({') or ('.join(conditions)}) then slurm.log_user('{words}'); return slurm.ERROR end"
+def refusing(*conditions, message="Not like that, try again."):
+    """Return a Lua filter that refuses a job for which any of the conditions holds."""
+    return f"if ({') or ('.join(conditions)}) then slurm.log_user('{message}'); return slurm.ERROR end"
 
 
-def count_sbatch(project):
-    """Returns a function that tells of the calls since it was last asked."""
+def record_sbatch(project):
+    """Log the calls of sbatch. Return a function that gives those since it was last called."""
     log = project.path / "calls"
     project.add_program("sbatch", f'echo "$@" >> {log}; exec {shutil.which("sbatch")} "$@"')
 
@@ -35,7 +38,7 @@ def count_sbatch(project):
 
 
 def forbid_in_steps(project, pattern):
-    """As a filter in the commands themselves would."""
+    """Make srun refuse arguments that match the pattern, as a site's cli_filter would."""
     project.add_program("srun", f'[[ " $* " =~ {pattern} ]] && exit 1; exec {shutil.which("srun")} "$@"')
 
 
@@ -54,7 +57,7 @@ def forbid_in_steps(project, pattern):
 )
 def test_a_form_is_found_in_a_few_tries_said_once_and_remembered(slurm, conditions, in_steps, said):
     project = slurm(submit_filter=refusing(*conditions)).rules(work=WORK)
-    calls = count_sbatch(project)
+    calls = record_sbatch(project)
     forbid_in_steps(project, in_steps)
     assert project.run().count(f"This site wants requests with {said};") == 1
     assert len(calls()) <= 13
@@ -70,7 +73,7 @@ def test_a_form_is_found_in_a_few_tries_said_once_and_remembered(slurm, conditio
 )
 def test_the_form_holds_through_pyslurm(slurm, conditions):
     project = slurm(submit_filter=refusing(*conditions)).rules(work=WORK)
-    calls = count_sbatch(project)
+    calls = record_sbatch(project)
     project.run("--gpu-client", "api")
     assert (max_at_once(project.seen()), len(project.site.jobs())) == (2, 1)
     assert all("--test-only" in call or call == "--version" for call in calls())
@@ -82,7 +85,7 @@ def test_the_form_holds_for_tasks_on_several_nodes_and_for_another_workflow(slur
         wide=(1, "tasks=2, gpus=6, mem_mb=1000", "snakemake-gpu launch probe"),
         mpi=(1, 'tasks=2, gpus=2, mpi="srun"', "srun -n2 probe", "wide"),
     )
-    calls = count_sbatch(project)
+    calls = record_sbatch(project)
     forbid_in_steps(project, "(--mem=|--gres)")
     project.run()
     assert sorted((task.node, len(task.gpus)) for task in project.seen("wide")) == [("n1", 3), ("n2", 3)]
@@ -102,9 +105,9 @@ def test_where_no_memory_may_be_asked_for_a_job_gets_it_with_cpus(slurm):
 
 
 def test_jobs_do_not_share_a_default_that_each_would_get_alone(slurm):
-    words = "Too many jobs ask for memory."
+    message = "Too many jobs ask for memory."
     project = slurm(
-        submit_filter=refusing(ANY_MEMORY, words=words), partitions=[f"{Cluster.partitions[0]} DefMemPerNode=5000"]
+        submit_filter=refusing(ANY_MEMORY, message=message), partitions=[f"{Cluster.partitions[0]} DefMemPerNode=5000"]
     )
     project.rules(work=(2, "gpus=1, mem_mb=3000, runtime=1", "probe meet=2")).run()
     assert len(allocations(project.seen())) == 2
@@ -132,10 +135,12 @@ def test_a_declared_model_goes_unsaid_only_where_there_is_no_other(slurm):
 def test_a_setting_pins_a_choice_and_a_refusal_shows_the_sites_words_and_what_was_tried(slurm):
     refusal = f"if {BY_NODE} then slurm.log_user('See the wiki.'); return 2044 end"  # Slurm's code for bad memory
     project = slurm(submit_filter=refusal).rules(work=(1, "gpus=1", "probe"))
-    calls = count_sbatch(project)
+    calls = record_sbatch(project)
     project.run("--gpu-slurm-memory", " MEM-PER-CPU", "--gpu-slurm-gpus", "gpus", "--gpu-slurm-time", "none")
     (call,) = calls()
-    assert ("--mem-per-cpu=" in call, "--gpus=1" in call, "--time" in call) == (True, True, False)
+    assert "--mem-per-cpu=" in call
+    assert "--gpus=1" in call
+    assert "--time" not in call
     output = project.run("--forceall", "--gpu-slurm-memory", "mem", ok=False)
     (error,) = (line for line in output.splitlines() if "cannot run" in line)
     assert all(words in error for words in ("See the wiki.", "--gres or --gpus", "Pinned: --gpu-slurm-memory"))
@@ -144,7 +149,9 @@ def test_a_setting_pins_a_choice_and_a_refusal_shows_the_sites_words_and_what_wa
 def test_a_limit_on_memory_is_not_got_round_by_leaving_memory_out(slurm):
     project = slurm(submit_filter="if (job.min_mem_per_node or 0) > 5000 then return 2044 end")
     output = project.rules(work=(1, "gpus=1, mem_mb=9000", "probe")).run(ok=False)
-    assert ("9000 MB" in output, "This site wants" in output, project.site.jobs()) == (True, False, [])
+    assert "9000 MB" in output
+    assert "This site wants" not in output
+    assert project.site.jobs() == []
 
 
 def test_a_filters_own_limits_on_width_and_time_are_found(slurm):
@@ -156,7 +163,7 @@ def test_a_filters_own_limits_on_width_and_time_are_found(slurm):
 
 
 def test_a_missing_account_in_the_guise_of_a_full_queue_is_named_and_doctor_finds_it(slurm):
-    refusal = refusing("job.account == nil", words="AssocMaxSubmitJobLimit")
+    refusal = refusing("job.account == nil", message="AssocMaxSubmitJobLimit")
     project = slurm(submit_filter=refusal + "\n" + refusing(BY_NODE), qos=["two MaxJobsPerUser=2 MaxWall=60"])
     project.rules(work=(2, "gpus=1", "probe"))
     assert "Set slurm_account to one of lab" in project.run(ok=False)

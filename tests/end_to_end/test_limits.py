@@ -13,7 +13,7 @@ DENY = "Flags=DenyOnLimit"
 
 @pytest.fixture
 def limited(slurm):
-    """One database serves both ways: the second run may not ask it."""
+    """Yield a project under a QOS with those limits twice, each time with whether sacctmgr may read the limits."""
 
     def projects(limits, **cluster):
         project = slurm(qos=[f"tight {limits}"], **cluster)
@@ -26,9 +26,10 @@ def limited(slurm):
 
 
 def minutes(project):
-    """The time limits of the allocations that ran jobs."""
-    used = (job["TimeLimit"].split(":") for job in project.site.jobs() if job["JobId"] in allocations(project.seen()))
-    return [60 * int(hours) + int(rest) for hours, rest, _ in used]
+    """Return the time limits of the allocations that ran jobs."""
+    used = allocations(project.seen())
+    limits = [job["TimeLimit"].split(":") for job in project.site.jobs() if job["JobId"] in used]
+    return [60 * int(hour) + int(minute) for hour, minute, _ in limits]
 
 
 def test_a_job_without_runtime_gets_the_time_of_its_qos(limited):
@@ -54,7 +55,7 @@ def test_short_jobs_reuse_allocations_under_a_short_limit(limited):
 
 def test_requests_fit_a_budget_in_gpu_minutes(limited):
     for project, is_read in limited("GrpTRESMins=gres/gpu=30"):
-        at_once = 6 if is_read else 2  # unread, the first request may book more than its part
+        at_once = 6 if is_read else 2  # If the budget is unknown, the first request may book more than its part.
         project.rules(work=(12, "gpus=1, runtime=5", f"probe first={at_once}")).run()
         assert max_at_once(project.seen()) >= at_once
 
@@ -72,7 +73,8 @@ def test_all_the_gpus_that_are_allowed_work(limited, limits, gpus):
         output = project.rules(work=(12, "gpus=1, runtime=10", f"probe first={gpus}")).run()
         assert max_at_once(project.seen()) == gpus
         assert_no_gpu_held_twice(project.seen())
-        assert not (is_read and re.search("will not run|submit limit", output))
+        if is_read:
+            assert not re.search("will not run|submit limit", output)
 
 
 def test_padding_gives_way_to_a_limit_on_billing(slurm):

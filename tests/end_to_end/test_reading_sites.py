@@ -1,4 +1,4 @@
-"""Real Slurm sites that hide their nodes, do not count their GPUs, or have defaults that a tenant should keep to."""
+"""Real Slurm sites that hide their nodes, do not count their GPUs, or have defaults that jobs should keep to."""
 
 import json
 import os
@@ -16,7 +16,8 @@ needs_root = pytest.mark.skipif(
 )
 
 
-def as_an_outsider(project):
+def run_scontrol_unprivileged(project):
+    """Make scontrol run as a user from whom PrivateData hides things."""
     project.site.sandbox.folder.chmod(0o755)
     project.add_program("scontrol", f'exec setpriv --reuid=nobody {shutil.which("scontrol")} "$@"')
 
@@ -26,9 +27,10 @@ def as_an_outsider(project):
 def test_a_site_that_hides_its_nodes_needs_one_setting_and_says_so_at_once(slurm, hidden):
     project = slurm(conf=[f"PrivateData={hidden}"], nodes=[Node(threads_per_core=2)] * 2)
     project.rules(work=(3, f"{SHORT}, cpus_per_task=7", "probe first=3"))
-    as_an_outsider(project)
+    run_scontrol_unprivileged(project)
     output = project.run(ok=False)
-    assert ("--gpu-gpus-per-node" in output, "trying again" in output) == (True, False)
+    assert "--gpu-gpus-per-node" in output
+    assert "trying again" not in output
     project.run("--gpu-gpus-per-node", "4")
     assert max_at_once(project.seen()) == 3
     used = (job for job in project.site.jobs() if job["JobId"] in allocations(project.seen()))
@@ -41,7 +43,7 @@ def test_a_site_that_hides_its_nodes_needs_one_setting_and_says_so_at_once(slurm
 @needs_root
 def test_nodes_that_cannot_be_counted_hold_no_job_back_and_get_no_number(slurm):
     project = slurm(conf=["PrivateData=nodes,partitions"]).rules(work=(100, "gpus=1, runtime=600", "probe"))
-    as_an_outsider(project)
+    run_scontrol_unprivileged(project)
     plan = json.loads(project.tool("plan", "--json", "--gpu-gpus-per-node", "1").splitlines()[-1])
     assert len(plan["allocations"]) == 100
     assert [row["nodes"] for row in json.loads(project.tool("doctor", "--json"))["nodes"]] == [None]

@@ -16,7 +16,7 @@ from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
 from snakemake_gpu_executor.schedulers.lsf import states as lsf_states
 from snakemake_gpu_executor.schedulers.slurm import states as slurm_states
-from snakemake_gpu_executor.schedulers.slurm.grant import parse_grant
+from snakemake_gpu_executor.schedulers.slurm.host import parse_grant
 from snakemake_gpu_executor.schedulers.slurm.text import is_srun_step
 
 
@@ -28,7 +28,8 @@ def test_no_scheduler_command_blocks_for_ever():
 
 
 def test_snakemakes_own_arguments_survive_splitting(tmp_path):
-    values, path = ["a=it's $(x)", 'b="q" \\ `y`', "c=line\nbreak", "d=both ' and \""], tmp_path / "it's a $dir"
+    values = ["a=it's $(x)", 'b="q" \\ `y`', "c=line\nbreak", "d=both ' and \""]
+    path = tmp_path / "it's a $dir"
     joined = f"--force {format_cli_arg('--config', values)} {format_cli_arg('--path', path)} --wait 5"
     assert command.split(joined) == ["--force", "--config", *values, "--path", str(path), "--wait", "5"]
 
@@ -88,8 +89,8 @@ def test_every_state_has_a_meaning_and_an_unknown_one_ends_nothing():
     assert slurm_states.status("1", "NOVEL", "").phase is Phase.RUNNING
     assert slurm_states.status("1", "COMPLETING", "").phase is Phase.ENDING
     reasons = ("QOSMaxGRESPerJob", "QOSMaxGRESPerUser", "Resources", "BeginTime", "QOSNotAllowed")
-    obstacles = [slurm_states.status("1", "PENDING", reason).pending_reason for reason in reasons]
-    assert obstacles == [
+    pending_reasons = [slurm_states.status("1", "PENDING", reason).pending_reason for reason in reasons]
+    assert pending_reasons == [
         PendingReason.NEVER,
         PendingReason.LIMIT,
         PendingReason.BUSY,

@@ -9,13 +9,14 @@ from snakemake_gpu_executor.fit.candidates import fit
 from snakemake_gpu_executor.model.cluster import Gres, Size
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.limits import Limits, Scope
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, SubmitFailure
 from snakemake_gpu_executor.schedulers.scheduler import JobRef
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
-from snakemake_gpu_executor.schedulers.slurm import nodes, states, text
-from snakemake_gpu_executor.schedulers.slurm.cli import SlurmCli
-from snakemake_gpu_executor.schedulers.slurm.site import Site
+from snakemake_gpu_executor.schedulers.slurm import states, text
+from snakemake_gpu_executor.schedulers.slurm.cli import SlurmCli, SqueueRow
+from snakemake_gpu_executor.schedulers.slurm.site import SlurmSiteInfo, free_gpus
 
 ME = getpass.getuser()
 CONFIG = """AccountingStorageEnforce = associations,limits,qos
@@ -36,7 +37,9 @@ def node(name="n1", gres="gpu:a40:4(S:0-1)", state="MIXED", partitions="p"):
 
 
 def site(partitions=None, listed=None, qos="", associations=(), config=CONFIG, **settings):
-    def ask(*argv):
+    """Describe a made-up cluster. `qos` and `associations` are rows of sacctmgr, whose last cells may be left out."""
+
+    def sacctmgr(*argv):
         if "qos" in argv:
             return qos
         wanted = dict(word.split("=") for word in argv if word.startswith(("user=", "account=")))
@@ -45,10 +48,11 @@ def site(partitions=None, listed=None, qos="", associations=(), config=CONFIG, *
         return "\n".join("|".join(row[:17]) for row in found)
 
     shown = "\n".join(PARTITION.format(*pair) for pair in (partitions or {"p": ""}).items())
-    return Site(config, shown, "\n".join(listed or [node()]), SchedulerSettings(**settings), ask)
+    return SlurmSiteInfo(config, shown, "\n".join(listed or [node()]), SchedulerSettings(**settings), sacctmgr)
 
 
 def fitted(described, options=None, **request):
+    """Return the node set and the shape that a job with one GPU gets there."""
     options = options or SubmitOptions()
     return fit(Request(**{"gpus": 1, "options": options} | request), described.partitions(options), PlannerConfig())[0]
 
@@ -75,7 +79,7 @@ def test_other_gres_and_free_gpus():
         Gres("tmp:fast", 9),
     )
     listed = [node() + " GresUsed=gpu:(null):3(IDX:0-1,3)", node("n2", state="IDLE+DRAIN") + " GresUsed=gpu:0"]
-    assert nodes.free_gpus("\n".join(listed)) == {"n1": 1, "n2": 0}
+    assert free_gpus("\n".join(listed)) == {"n1": 1, "n2": 0}
 
 
 def test_a_partition_with_defaults_for_each_gpu_and_a_limit_for_each_cpu():
@@ -114,16 +118,61 @@ def test_group_limits_hold_on_every_level_of_accounts():
     assert list(limits_of(unenforced).in_words()) == []
 
 
+def sources_of(described, **options):
+    """Return each partition's limits, by the scope and name of their source."""
+    return {
+        partition.name: {(source.scope, source.name): source.limits for source in partition.limits.sources}
+        for partition in described.partitions(SubmitOptions(**options))
+    }
+
+
+def test_each_source_has_the_limits_that_hold_from_it_after_precedence():
+    rows = [f"lab|{ME}|||class,boss|class|20|5", "lab|||dept||||9|||||gres/gpu=12", "dept|||root"]
+    described = site({"p": "QoS=brief", "q": ""}, [node(partitions="p,q")], QOS, rows)
+    user = (Scope.USER, f"{ME} in account lab")
+    of_account = Limits(user=(12, math.inf, math.inf))
+    assert sources_of(described) == {
+        "p": {
+            (Scope.QOS, "brief"): Limits(seconds=4 * 3600, submitted_jobs=50, user=(10, 512, 4 * 2**20)),
+            (Scope.QOS, "class"): Limits(running_jobs=16),
+            user: Limits(),  # Its limits are overridden here, but jobs in p still count against them in q.
+            (Scope.ACCOUNT, "lab"): of_account,
+            (Scope.PARTITION, "p"): Limits(seconds=48 * 3600),
+        },
+        "q": {
+            (Scope.QOS, "class"): Limits(running_jobs=16, user=(3, 32, 120 * 1024)),
+            user: Limits(submitted_jobs=20),
+            (Scope.ACCOUNT, "lab"): of_account,
+            (Scope.PARTITION, "q"): Limits(seconds=48 * 3600),
+        },
+    }
+    overriding = sources_of(described, qos="boss")["p"]
+    assert overriding[Scope.QOS, "boss"] == Limits(seconds=7 * 86400, user=(40, math.inf, math.inf))
+    assert overriding[Scope.QOS, "brief"] == Limits(submitted_jobs=50, user=(math.inf, 512, 4 * 2**20))
+    assert (Scope.PARTITION, "p") not in overriding
+
+
+def test_allowances_that_slurm_counts_apart_have_different_names():
+    rows = [f"lab|{ME}|p||team|||2", f"lab|{ME}|||team|||3", f"other|{ME}|||team"]
+    described = site({"p": "", "q": ""}, [node(partitions="p,q")], "team||||||||||gres/gpu=6", rows)
+    in_lab = sources_of(described, account="lab")
+    assert in_lab["p"][Scope.USER, f"{ME} in account lab in partition p"] == Limits(running_jobs=2)
+    assert in_lab["q"][Scope.USER, f"{ME} in account lab"] == Limits(running_jobs=3)
+    assert in_lab["q"][Scope.ACCOUNT, "lab under QOS team"] == Limits(user=(6, math.inf, math.inf))
+    assert (Scope.ACCOUNT, "other under QOS team") in sources_of(described, account="other")["q"]
+
+
 @pytest.mark.parametrize(("version", "chosen"), [("24.05.3", "theirs"), ("22.05.8", "open")])
 def test_allowed_accounts_include_those_below_them_from_23_02(version, chosen):
-    listed = [node(f"n{number}", partitions="theirs,denied" + ",open" * (number < 1)) for number in range(2)]
+    listed = [node("n0", partitions="theirs,denied,open"), node("n1", partitions="theirs,denied")]
     partitions = {"denied": "DenyAccounts=lab", "open": "", "theirs": "AllowAccounts=dept"}
     rows = [f"lab|{ME}", "lab|||dept", "dept|||root"]
     assert fitted(site(partitions, listed, "", rows, CONFIG.replace("24.05.3", version)))[0].partition == chosen
 
 
 def test_a_partition_is_not_closed_for_an_account_that_cannot_be_looked_up():
-    hidden, theirs = CONFIG + "AccountingStorageType = accounting_storage/slurmdbd", {"p": "AllowAccounts=lab"}
+    hidden = CONFIG + "AccountingStorageType = accounting_storage/slurmdbd"
+    theirs = {"p": "AllowAccounts=lab"}
     assert fitted(site(theirs, config=hidden))[0].partition == "p"
     both = site(theirs | {"open": ""}, [node(partitions="p,open"), node("n2")], config=hidden)
     assert fitted(both)[0].partition == "open"
@@ -138,7 +187,8 @@ def test_padding_does_not_cost_a_job_its_place_under_a_limit_on_memory():
 
 
 def test_slices_are_never_taken_for_whole_gpus():
-    sliced, mixed = "gpu:nvidia_a100_1g.10gb:28(S:0-1)", "gpu:a100:2(S:0),gpu:3g.40gb:4(S:1)"
+    sliced = "gpu:nvidia_a100_1g.10gb:28(S:0-1)"
+    mixed = "gpu:a100:2(S:0),gpu:3g.40gb:4(S:1)"
     nodeset = fitted(site(listed=[node("s", sliced), node("a"), node("h", "gpu:h100:4")]))[0]
     assert (nodeset.options.exclude, nodeset.capacity) == ({"s"}, 8)
     nodeset = fitted(site(listed=[node("m", mixed)]))[0]
@@ -187,10 +237,25 @@ def test_sleeping_nodes_are_not_down_and_a_partition_that_is_must_be_named():
     ],
 )
 def test_pending_reasons(reasons, pending_reason, excess):
-    found = {reason: states.status("1", "PENDING", reason) for reason in reasons.split()}
-    assert {reason: (s.pending_reason, s.excess) for reason, s in found.items()} == dict.fromkeys(
-        found, (pending_reason, excess)
-    )
+    for reason in reasons.split():
+        status = states.status("1", "PENDING", reason)
+        assert (status.pending_reason, status.excess) == (pending_reason, excess), reason
+
+
+@pytest.mark.parametrize(
+    ("error", "failure", "excess"),
+    [
+        ("Socket timed out on send/recv operation", SubmitFailure.UNSURE, Excess.UNCLEAR),
+        ("QOSMaxSubmitJobPerUserLimit", SubmitFailure.QUEUE_FULL, Excess.UNCLEAR),
+        ("Invalid partition name specified", SubmitFailure.WRONG_OPTIONS, Excess.UNCLEAR),
+        ("Requested node configuration is not available", SubmitFailure.TOO_LARGE, Excess.UNCLEAR),
+        ("Requested time limit is invalid", SubmitFailure.TOO_LARGE, Excess.TIME),
+        ("QOSMaxGRESPerJob", SubmitFailure.TOO_LARGE, Excess.GPUS),
+    ],
+)
+def test_refusals(error, failure, excess):
+    refusal = states.refusal(f"sbatch: error: Batch job submission failed: {error}")
+    assert (refusal.failure, refusal.excess) == (failure, excess)
 
 
 @pytest.mark.parametrize(
@@ -207,9 +272,9 @@ def test_a_filters_words_are_not_read(words):
 
 def test_a_revoked_copy_in_a_federation_ends_nothing():
     rows = [
-        ["7", "RUNNING", "None", "", "", "a"],
-        ["7", "REVOKED", "None", "", "", "a"],
-        ["8", "REVOKED", "", "", "", "b"],
+        SqueueRow("7", "RUNNING", "None", "", "", "a"),
+        SqueueRow("7", "REVOKED", "None", "", "", "a"),
+        SqueueRow("8", "REVOKED", "", "", "", "b"),
     ]
     found = SlurmCli(SchedulerSettings()).read_rows([JobRef("a", "7"), JobRef("b", "8")], rows)
     assert {name: status.phase for name, status in found.items()} == {"a": Phase.RUNNING}
