@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 from snakemake_gpu_executor import cli
-from snakemake_gpu_executor.model.job import Outcome
+from snakemake_gpu_executor.model.results import Outcome
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.paths import RUNS, RunFolder
 from snakemake_gpu_executor.store import journal, lease

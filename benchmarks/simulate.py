@@ -78,8 +78,7 @@ def forecast_errors(scene: str, seed: int) -> list[tuple[bool, float, float]]:
     wall, executor, asked = Packed(tasks, site(), scenes.JOBS).run().wall, Packed(tasks, site(), scenes.JOBS), []
 
     def ask() -> None:
-        executor.pool.state.now = executor.clock.now  # a real run takes a turn every five seconds
-        asked.append((executor.clock.now, executor.pool.forecast()))
+        asked.append((executor.clock.now, executor.pool.forecast(executor.clock.now)))
 
     for part in FORECASTS_AT:
         executor.clock.after(part * wall, ask)

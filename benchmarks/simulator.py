@@ -10,16 +10,18 @@ from benchmarks.site import Booking, Site
 from benchmarks.workflow import COLD_START, Run, Snakemake, Task, Trace
 from snakemake_gpu_executor.fit.candidates import fit
 from snakemake_gpu_executor.model.config import PRICES, PlannerConfig
-from snakemake_gpu_executor.model.job import Fingerprint, JobSpec, Outcome, Result, job_class_of
+from snakemake_gpu_executor.model.job import Fingerprint, JobSpec, PartitionList, SharingRequest, job_class_of
 from snakemake_gpu_executor.model.request import Request
+from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Status
 from snakemake_gpu_executor.pool import actions, events
-from snakemake_gpu_executor.pool.pool import Pool
-from snakemake_gpu_executor.pool.watching import AT_REST
-from snakemake_gpu_executor.protocol.messages import Ended, Hello, Started
+from snakemake_gpu_executor.pool.polling import MAX_POLL_INTERVAL
+from snakemake_gpu_executor.pool.pool import Pool, SiteKnowledge
+from snakemake_gpu_executor.protocol.messages import Ended, GpuShare, Hello, Started
 from snakemake_gpu_executor.schedulers.slurm.states import refusal, status
 from snakemake_gpu_executor.store.history import History
 
+CARD_MB = 81920
 WARM_START = 0.3
 SUBMISSION = 0.05
 EXIT = 0.5
@@ -33,18 +35,19 @@ class Packed(Snakemake):
         tasks: Sequence[Task],
         site: Site,
         jobs: int,
-        memory: History | None = None,
+        history: History | None = None,
         prefer: str = "balanced",
         **settings: Any,
     ) -> None:
         super().__init__(tasks, site, jobs)
         config = PlannerConfig(PRICES[prefer], max_jobs=jobs, **settings)
-        self.memory = memory or History()
-        self.pool = Pool(config, self.memory.waits)
+        self.history = history or History()
+        self.pool = Pool(config, SiteKnowledge(self.history.waits, usage_by_rule=self.history.usage_by_rule))
+        self._partitions = PartitionList(tuple(site.partitions))
         self.bookkeeping = self.longest_step = 0.0  # real seconds in the plugin
         self.queries = 0
         self.notices: list[str] = []
-        self._fit = lru_cache(4096)(lambda request: fit(request, site.partitions, config)[0])
+        self._fit = lru_cache(4096)(lambda request: fit(request, site.partitions, config))
         self._bookings: dict[int, Booking] = {}
         self._with_agent: set[int] = set()
         self._told: dict[int, Status] = {}
@@ -53,28 +56,39 @@ class Packed(Snakemake):
         self._step_at = math.inf
         self._unanswered: tuple[actions.QueryAction, float] | None = None
         earlier = {
-            task.rule: tuple(runs) for task in tasks if (runs := self.memory.of_rule(Fingerprint(task.rule, "")))
+            task.rule: tuple(runs) for task in tasks if (runs := self.history.of_rule(Fingerprint(task.rule, "")))
         }
-        self._tell(events.DagChangedEvent(self._timed(tuple, map(self._vertex, range(len(tasks)))), earlier))
+        self._tell(events.DagChangedEvent(self._timed(tuple, map(self._dag_node, range(len(tasks)))), earlier))
 
     def run(self) -> Trace:
         trace = super().run()
-        self.memory.note_waits(self.pool.queue_waits())
+        known = self.pool.knowledge()
+        self.history.note_waits(known.waits)
+        self.history.usage_by_rule = known.usage_by_rule
         return trace
 
     def _keys(self, index: int) -> Fingerprint:
         return Fingerprint(self.tasks[index].rule, str(index))
 
     def _job(self, index: int) -> JobSpec:
-        task, remembered = self.tasks[index], self.memory.of_job(self._keys(index))
-        request = Request(gpus=task.gpus, cpus_per_task=task.cpus, mem_mb=task.mem_mb, runtime=task.runtime)
+        task, remembered = self.tasks[index], self.history.of_job(self._keys(index))
+        request = Request(
+            gpus=task.gpus,
+            cpus_per_task=task.cpus,
+            mem_mb=task.mem_mb,
+            runtime=task.runtime,
+            is_auto=bool(task.auto_gpu_mb),
+        )
         job_class = job_class_of(task.rule, self._fit(request), task.runtime, remembered, task.priority)
-        return JobSpec(str(index), job_class, request, (index,))
+        sharing = SharingRequest(request, self._partitions, task.rule) if request.is_auto else None
+        return JobSpec(str(index), job_class, request, (index,), sharing=sharing)
 
-    def _vertex(self, index: int) -> events.DagNodeSpec:
+    def _dag_node(self, index: int) -> events.DagNodeSpec:
         task = self.tasks[index]
-        job_class = job_class_of(task.rule, runtime=task.runtime) if task.local else self._job(index).job_class
-        return events.DagNodeSpec(index, job_class, task.needs)
+        if task.local:
+            return events.DagNodeSpec(index, job_class_of(task.rule, runtime=task.runtime), task.needs)
+        spec = self._job(index)
+        return events.DagNodeSpec(index, spec.job_class, task.needs, sharing=spec.sharing)
 
     def execute(self, index: int) -> None:
         self._tell(events.JobArrivedEvent(self._timed(self._job, index)))
@@ -101,7 +115,7 @@ class Packed(Snakemake):
         news, self._news = self._news, []
         decided = self._timed(self.pool.handle, self.clock.now, news)
         self.longest_step = max(self.longest_step, time.perf_counter() - began)
-        if self.pool.state.awaits_answer_until > self.clock.now:
+        if self.pool.poller.awaits_answer_until > self.clock.now:
             self._answer(self._unanswered)
         for action in decided:
             self._perform(action)
@@ -130,14 +144,17 @@ class Packed(Snakemake):
                 run = self._runs[job] = Run(int(job), self._bookings[allocation], self.clock.now + WARM_START)
                 self.trace.runs.append(run)
                 self._tell(events.ReportedEvent(allocation, Started(job)))
-                self.clock.after(WARM_START + self.tasks[run.task].seconds, partial(self._ended, allocation, run))
-            case actions.FinishAction(job, result):
-                assert result.outcome is Outcome.SUCCEEDED, result
-                self.memory.note_run(self._keys(int(job)), result.seconds, self.tasks[int(job)].runtime)
+                self.clock.after(
+                    WARM_START + self.tasks[run.task].seconds, partial(self._ended, allocation, run, action.gpu)
+                )
+            case actions.FinishAction(job, verdict):
+                assert verdict.state == "succeeded", verdict
+                self.history.note_run(self._keys(int(job)), verdict.result.seconds, self.tasks[int(job)].runtime)
                 self.finished(self._runs.pop(job).task)
             case actions.RequeueAction(job):
                 run = self._runs.pop(job)
-                run.cut_off, run.end = True, max(run.booking.ended, run.start)
+                run.cut_off = True
+                run.end = run.end or max(run.booking.ended, run.start)
             case actions.NoticeAction(text):
                 self.notices.append(text)
             case actions.RejectAction():
@@ -152,27 +169,39 @@ class Packed(Snakemake):
 
     def _hello(self, allocation: int, booking: Booking) -> None:
         if booking.ended is None:
-            grant = Grant("", (GrantedNode(booking.node, booking.size, "a100"),), booking.walltime - COLD_START)
+            grant = Grant(
+                "", (GrantedNode(booking.node, booking.size, "a100", CARD_MB),), booking.walltime - COLD_START
+            )
             self._with_agent.add(allocation)
             self._tell(events.ReportedEvent(allocation, Hello(grant)))
 
-    def _ended(self, allocation: int, run: Run) -> None:
-        if run.booking.ended is None:
-            run.end = self.clock.now
-            result = Result(Outcome.SUCCEEDED, run.end - run.start + WARM_START)
-            self._tell(events.ReportedEvent(allocation, Ended(str(run.task), result)))
+    def _ended(self, allocation: int, run: Run, gpu: GpuShare) -> None:
+        if run.booking.ended is not None:
+            return
+        run.end = self.clock.now
+        task = self.tasks[run.task]
+        seconds = run.end - run.start + WARM_START
+        if gpu.mb and task.auto_gpu_mb > gpu.mb:
+            result = Result(FailureCause.GPU_MEMORY, seconds)
+        elif gpu.is_measured:
+            usage = {"gpu_processes": 1, "gpu_mem_mb": task.auto_gpu_mb, "gpu_percent_at_work": 10}
+            result = Result(None, seconds, usage=usage | {"mem_mb": task.mem_mb, "cpu_seconds": seconds})
+        else:
+            result = Result(None, seconds)
+        self._tell(events.ReportedEvent(allocation, Ended(str(run.task), result)))
 
     # Days of polls that bring no news would take most of the time, so such a poll is left open until one would.
 
     def _is_news(self, allocation: int) -> bool:
         is_young = (
-            self.clock.now - self._bookings[allocation].submitted < AT_REST and allocation not in self._with_agent
+            self.clock.now - self._bookings[allocation].submitted < MAX_POLL_INTERVAL
+            and allocation not in self._with_agent
         )
         return is_young or self._status(allocation) != self._told.get(allocation)
 
     def _has_news(self) -> None:
         if self._unanswered:
-            until_poll = AT_REST - (self.clock.now - self._unanswered[1]) % AT_REST
+            until_poll = MAX_POLL_INTERVAL - (self.clock.now - self._unanswered[1]) % MAX_POLL_INTERVAL
             self.clock.after(until_poll, partial(self._answer, self._unanswered))
 
     def _answer(self, poll: tuple[actions.QueryAction, float] | None) -> None:

@@ -23,6 +23,7 @@ class Task:
     cpus: int = 8
     local: bool = False
     priority: int = 0
+    auto_gpu_mb: int = 0  # With this, the rule says gpus="auto", and the job turns out to need so much GPU memory.
 
 
 @dataclass(slots=True)

@@ -5,19 +5,19 @@ import time
 from pathlib import Path
 
 if sys.orig_argv[1:3] == ["-m", "snakemake_gpu_executor.agent"]:
-    from snakemake_gpu_executor.agent import clock
+    from snakemake_gpu_executor.agent import agent
 
-    def ahead():
+    def seconds_ahead():
         return int(Path(__file__).with_name("ahead").read_text())
 
-    class Ahead(clock.Clock):
+    class FastClock(agent.Clock):
         def __init__(self):
-            self.gained = ahead()  # what has passed before an agent starts is none of its time
+            self.gained = seconds_ahead()  # Time that passed before an agent started is none of its own.
             super().__init__(lambda: time.monotonic() + self.gained)
 
         def awake(self):
-            # A second at each reading, since it takes a leap for having been suspended.
-            self.gained = min(self.gained + 1, ahead())
+            # The clock gains a second at each reading, since the agent takes a leap for a suspension.
+            self.gained = min(self.gained + 1, seconds_ahead())
             return super().awake()
 
-    clock.Clock = Ahead
+    agent.Clock = FastClock

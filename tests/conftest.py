@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.sandbox import cgroups
 from snakemake_gpu_executor.sandbox.config import Cluster
 from snakemake_gpu_executor.sandbox.daemons import DATABASE_PROGRAMS, PROGRAMS, Sandbox, missing_programs
@@ -38,6 +39,19 @@ def pytest_collection_modifyitems(items):
 def pytest_terminal_summary(terminalreporter):
     if missing_programs():
         terminalreporter.section(f"{NO_SLURM}: no test ran against Slurm", "!", red=True, bold=True)
+
+
+@pytest.fixture(autouse=True)
+def validate_every_turn(monkeypatch):
+    """Covers the pools of this process. A real run's pool is validated when its recording is replayed."""
+    handle = Pool.handle
+
+    def handle_and_validate(pool, *arguments):
+        actions = handle(pool, *arguments)
+        pool.validate()
+        return actions
+
+    monkeypatch.setattr(Pool, "handle", handle_and_validate)
 
 
 @pytest.fixture

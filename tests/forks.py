@@ -24,10 +24,10 @@ _SERVER.set_forkserver_preload(
 
 
 class ForkedSnakemake:
-    """As much of `subprocess.Popen` as the tests use."""
+    """A forked Snakemake, with as much of the interface of `subprocess.Popen` as the tests use."""
 
     def __init__(self, arguments, directory, environment, log, module="snakemake.cli"):
-        umask = os.umask(0)
+        umask = os.umask(0)  # Reading the umask takes setting it.
         os.umask(umask)
         self._process = _SERVER.Process(target=_run, args=(arguments, directory, dict(environment), log, umask, module))
         self._process.start()
@@ -54,6 +54,7 @@ class ForkedSnakemake:
 
 
 def _run(arguments, directory, environment, log, umask, module):
+    """In the fork, set up what a new process would have inherited from the test, and call the module's `main`."""
     gc.freeze()
     os.setsid()
     os.umask(umask)

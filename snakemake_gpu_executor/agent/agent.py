@@ -1,6 +1,12 @@
-"""The agent's loop: takes jobs from the mailbox, runs them in steps, and reports."""
+"""The agent's loop, which takes jobs from the mailbox, runs them in steps, and reports how they end.
+
+An agent stops in two degrees. Once it is *leaving*, it starts no further job and exits when the running ones are over.
+Once it is *terminating*, the allocation is being ended, and running jobs are stopped too.
+"""
 
 import math
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import assert_never
@@ -8,307 +14,433 @@ from typing import assert_never
 from msgspec import structs
 
 from snakemake_gpu_executor.agent.assignment import Assignment
-from snakemake_gpu_executor.agent.clock import Clock
 from snakemake_gpu_executor.agent.connection import RunConnection
 from snakemake_gpu_executor.agent.processes import Wakeup, describe_exit
-from snakemake_gpu_executor.agent.steps import Step, Steps, Sweep
-from snakemake_gpu_executor.model.job import Outcome, Result
+from snakemake_gpu_executor.agent.steps import Step, Steps, Sweep, TokensByNode
+from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.protocol import jsonl, messages
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers.host import Host
 
-# When an allocation is ended, a job may die a moment before the agent hears of it.
-BLAME_DELAY = 1.0
+# Seconds for which a job's failure is held back. When an allocation is ended, a job may die a moment before the agent
+# is told, and it must then count as interrupted.
+FAILURE_REPORT_DELAY = 1.0
+# The agent leaves when steps have failed to start this often in a row.
 MAX_STEP_FAILURES = 3
-STEP_RETRY = 2.0
-HARMLESS_MB = 50  # of leftovers in shared memory: the steps' padding holds that much
-NO_STEPS = "it has used up the steps that the site allows"
-FIXED_PATHS = (
+# Seconds without a new step after one has failed to start.
+STEP_RETRY_DELAY = 2.0
+# Megabytes that a job may leave in shared memory. The padding of a step's memory holds that much.
+MAX_LEFTOVER_MB = 50
+# The most seconds between two readings of the clock by an agent that runs. A longer gap means it was suspended.
+MAX_CLOCK_GAP = 2.0
+
+OUT_OF_STEPS = "it has used up the steps that the site allows"
+FIXED_PATHS_WARNING = (
     "Jobs leave files in /tmp or /dev/shm, which this site keeps apart for each allocation but not for the jobs in "
     "one. Such an allocation takes no further job. Jobs that run side by side do see each other's files: have them "
     "write under $TMPDIR, or give their rule the resource gpu_pack=0."
 )
 
 
+class Clock:
+    """The agent's only source of time. The allocation's end goes by `elapsed`, and every timeout by `awake`."""
+
+    def __init__(self, elapsed: Callable[[], float] = time.monotonic) -> None:
+        self.elapsed = elapsed
+        self._awake = 0.0
+        self._read_at = elapsed()
+
+    def awake(self) -> float:
+        """Return the seconds during which this process ran. A suspended allocation must not time anything out."""
+        now = self.elapsed()
+        self._awake += min(now - self._read_at, MAX_CLOCK_GAP)
+        self._read_at = now
+        return self._awake
+
+
 class Agent:
     def __init__(
         self,
+        *,
         host: Host,
         folder: AllocationFolder,
-        run: RunConnection,
+        connection: RunConnection,
         grant: Grant,
-        tokens: dict[str, list[str]] | None,
+        tokens: TokensByNode | None,
         clock: Clock,
         origins: messages.Origins,
     ) -> None:
+        self._host = host
+        self._connection = connection
+        self._grant = grant
+        self._clock = clock
         self._origins = origins
-        self._host, self._run, self._grant, self._clock = host, run, grant, clock
-        self._steps = Steps(host, folder, grant, tokens)
         self._wakeup = Wakeup()
         self._ends_at = clock.elapsed() + grant.seconds_left
+
         self._jobs: dict[str, Assignment] = {}
-        self._ordered: set[str] = set()
-        self._sweeps: dict[Step, Sweep] = {}
-        self._session, self._leaving = 1, False
-        self._successor: AllocationFolder | None = None
-        self._is_at_fault = False  # for what goes wrong in its jobs from now on
-        self._is_being_ended = False
+        self._accepted_starts: set[str] = set()
+        self._session = 1  # It rises when a resumed Snakemake takes the run over.
         self._leftovers_mb = 0
+
+        self._steps = Steps(host, folder, grant, tokens)
+        self._sweeps: dict[Step, Sweep] = {}
         self._step_failures = 0
         self._no_steps_before = 0.0
 
+        self._is_leaving = False
+        self._is_terminating = False
+        self._is_at_fault = False  # Whether a job that fails from now on counts as interrupted by the allocation.
+        self._successor: AllocationFolder | None = None
+
     def serve(self) -> AllocationFolder | None:
-        """Returns the folder of the next run's allocation, if this one is to become that."""
-        run = self._run
-        run.greet(messages.Hello(self._grant))
-        while not self._leaving or self._jobs or self._steps.live:
-            heard = [step for step in self._steps.live if not step.channel.closed]
-            pause = jsonl.poll_interval(self._clock.awake() - run.active_at)
-            ready = self._wakeup.wait([step.channel for step in heard], pause)
-            if self._wakeup.ending:
-                self._be_ended()
-            for step in (step for step in heard if step.channel in ready):
-                for report in step.channel.receive():
-                    self._hear_worker(step, report)
-            for message in run.receive():
-                self._hear_run(message)
-            for step in [s for s in self._steps.live if s.channel.closed and s.process.poll() is not None]:
-                self._step_ended(step)
-            self._mind_steps()
-            self._mind_jobs()
-            if run.is_orphaned and not self._jobs:
-                self._leave("no run came while it lingered" if run.is_lingering else "Snakemake has fallen silent")
-            if self._leaving or run.is_lingering:
-                self._retire_unused()
+        """Run jobs until the agent has left. Return the next run's folder if that run takes the allocation over."""
+        self._connection.send_hello(messages.Hello(self._grant))
+        while not self._is_leaving or self._jobs or self._steps.live:
+            self._wait_and_handle_messages()
+            for step in self._steps.exited():
+                self._handle_step_exit(step)
+            self._check_step_timeouts()
+            self._check_jobs()
+            self._check_orphaned()
+            if self._is_leaving or self._connection.is_lingering:
+                self._retire_unused_steps()
             else:
-                self._dispatch()
-            run.flush()
-        return None if self._is_being_ended else self._successor
+                self._assign_steps()
+                self._send_jobs()
+            self._connection.flush()
+        return None if self._is_terminating else self._successor
 
-    def _leave(self, why: str, is_at_fault: bool = True) -> None:
-        self._is_at_fault = self._is_at_fault or is_at_fault
-        if not self._leaving:
-            self._leaving = True
-            print(f"Leaving: {why}.", flush=True)
-            self._run.send(messages.Leaving(why))
+    def _wait_and_handle_messages(self) -> None:
+        """Wait for a worker or a signal. The mailbox is a file, so it is polled after each wait."""
+        connected = [step for step in self._steps.live if not step.channel.closed]
+        timeout = jsonl.poll_interval(self._clock.awake() - self._connection.active_at)
+        readable = self._wakeup.wait([step.channel for step in connected], timeout)
+        if self._wakeup.ending:
+            self._terminate()
+        for step in connected:
+            if step.channel in readable:
+                for report in step.channel.receive():
+                    self._handle_worker_report(step, report)
+        for message in self._connection.receive():
+            self._handle_message(message)
 
-    def _be_ended(self) -> None:
-        if not self._is_being_ended:
-            self._is_being_ended = True
-            self._leave(messages.SCHEDULER_ENDS_IT)
-            for job in self._jobs:
-                self._order(messages.Terminate(job))
+    def _seconds_left(self) -> float:
+        return self._ends_at - self._clock.elapsed()
 
-    def _order(self, order: messages.ToJob) -> None:
+    def _jobs_in(self, step: Step) -> list[Assignment]:
+        return [assignment for assignment in self._jobs.values() if assignment.step is step]
+
+    def _send_to_job(self, order: messages.ToJob) -> None:
+        """Pass an order to the job's worker. A job that no worker has yet gets nothing."""
         assignment = self._jobs[order.job]
         if assignment.sent and assignment.step and not assignment.step.retired:
             assignment.step.channel.send(order)
 
-    def _hear_run(self, message: messages.ToAgent | messages.FromUser) -> None:
+    # Leaving
+
+    def _leave(self, why: str, *, is_at_fault: bool = True) -> None:
+        """Take no further job. Only the first reason is reported."""
+        if is_at_fault:
+            self._is_at_fault = True
+        if not self._is_leaving:
+            self._is_leaving = True
+            print(f"Leaving: {why}.", flush=True)
+            self._connection.send(messages.Leaving(why))
+
+    def _terminate(self) -> None:
+        """Pass the scheduler's signal on to all jobs."""
+        if not self._is_terminating:
+            self._is_terminating = True
+            self._leave(messages.SCHEDULER_ENDS_IT)
+            for job in self._jobs:
+                self._send_to_job(messages.Terminate(job))
+
+    def _check_orphaned(self) -> None:
+        """Leave if the run is silent. Running jobs finish first, and a resumed run may turn up meanwhile."""
+        if not self._connection.is_orphaned or self._jobs:
+            return
+        if self._connection.is_lingering:
+            self._leave("no run came while it lingered")
+        else:
+            self._leave("Snakemake has fallen silent")
+
+    # Messages from the run and from the user's commands
+
+    def _handle_message(self, message: messages.ToAgent | messages.FromUser) -> None:
         match message:
             case messages.RunJob():
-                # A retried write may arrive twice, and a superseded Snakemake's may arrive late.
-                if message.id not in self._ordered and message.session >= self._session:
-                    self._ordered.add(message.id)
-                    self._jobs[message.job] = Assignment(message, leftovers_mb=self._leftovers_mb)
-            case messages.Kill(job) | messages.Exec(job):
+                self._accept_job(message)
+            case messages.Kill(job):
                 if job in self._jobs:
-                    self._jobs[job].was_stopped |= isinstance(message, messages.Kill)
-                    self._order(message)
+                    self._jobs[job].was_stopped = True
+                    self._send_to_job(message)
+            case messages.Exec(job):
+                if job in self._jobs:
+                    self._send_to_job(message)
             case messages.SelfCancel():
-                self._cancel_itself(message)
+                self._handle_self_cancel(message)
             case messages.HandOver(folder):
-                self._successor = None if self._leaving else AllocationFolder(Path(folder))
+                self._successor = None if self._is_leaving else AllocationFolder(Path(folder))
                 self._leave(messages.NEXT_RUN_TAKES_IT, is_at_fault=False)
             case messages.Superseded(session):
                 self._session = session
             case messages.Ping():
-                self._run.send(messages.Pong())
+                self._connection.send(messages.Pong())
             case messages.Release():
                 self._leave("it was released")
-                self._is_being_ended = True
+                self._is_terminating = True
                 for job in self._jobs:
-                    self._order(messages.Kill(job))
-            case messages.Beat() | messages.Linger():
-                pass
+                    self._send_to_job(messages.Kill(job))
+            case messages.Beat() | messages.Linger() | messages.Repeat():
+                pass  # The connection has dealt with them.
             case _:
                 assert_never(message)
 
-    def _cancel_itself(self, request: messages.SelfCancel) -> None:
-        """As under the scheduler, the job gets TERM and some time to act on it."""
+    def _accept_job(self, order: messages.RunJob) -> None:
+        # A retried write may arrive twice, and a superseded Snakemake's may arrive late.
+        if order.id in self._accepted_starts or order.session < self._session:
+            return
+        self._accepted_starts.add(order.id)
+        self._jobs[order.job] = Assignment(order, leftovers_mb=self._leftovers_mb)
+
+    def _handle_self_cancel(self, request: messages.SelfCancel) -> None:
+        """Treat a job that has cancelled its own id as the scheduler would: send TERM, and kill it after a while."""
         assignment = self._jobs.get(request.job)
         if not assignment or assignment.order.number != request.start or assignment.has_cancelled_itself:
             return
         if request.signal:
-            self._order(messages.Warn(request.job, request.signal))
+            self._send_to_job(messages.Warn(request.job, request.signal))
             return
         assignment.has_cancelled_itself = True
-        assignment.stop_at = min(assignment.stop_at, self._clock.awake() + self._host.config.overrun_grace)
-        self._order(messages.Terminate(request.job))
+        kill_at = self._clock.awake() + self._host.config.overrun_grace
+        assignment.stop_at = min(assignment.stop_at, kill_at)
+        self._send_to_job(messages.Terminate(request.job))
 
-    def _hear_worker(self, step: Step, report: messages.FromWorker) -> None:
+    # Reports from workers
+
+    def _handle_worker_report(self, step: Step, report: messages.FromWorker) -> None:
         now = self._clock.awake()
         match report:
             case messages.Ready():
                 step.ready = True
-            case messages.Signalled():  # the batch script may hear nothing
+            case messages.Signalled():  # The scheduler may signal its steps and not the batch script.
                 self._leave(messages.SCHEDULER_ENDS_IT)
             case messages.Started(job):
-                self._jobs[job].set_alarms(now, self._ends_at - self._clock.elapsed(), self._host.config.overrun_grace)
+                self._jobs[job].set_alarms(now, self._seconds_left(), self._host.config.overrun_grace)
                 self._step_failures = 0
-                self._run.send(report)
+                self._connection.send(structs.replace(report, start=self._jobs[job].order.id))
             case messages.Exited(job):
-                if report.allocation_is_ending:
-                    self._leave(messages.SCHEDULER_ENDS_IT)
-                if report.is_out_of_steps:
-                    self._leave(NO_STEPS)
-                self._mind_leftovers(self._jobs[job], report.left_mb)
-                self._mind_fixed_paths(self._jobs[job], report.fixed_paths)
-                self._steps.count_launches(self._jobs[job].order, report.launched_tasks or 0)
-                self._jobs[job].end, self._jobs[job].report_at = report, now + (BLAME_DELAY if report.code else 0)
+                self._handle_job_exit(self._jobs[job], report, now)
             case messages.Remark():
-                self._run.send(report)
+                self._connection.send(report)
             case messages.Crashed(job):
-                crash = f"its supervisor died. {step.last_words()}".strip()
-                self._jobs[job].end, self._jobs[job].report_at = crash, now + BLAME_DELAY
+                _record_crash(self._jobs[job], f"its supervisor died. {step.log_tail()}", now)
             case _:
                 assert_never(report)
 
-    def _mind_leftovers(self, ended: Assignment, left_mb: int) -> None:
-        """They cannot be removed, since nothing says which files they are, and a new step would not shed them."""
-        running = (other for other in self._jobs.values() if other is not ended and other.sent and other.end is None)
-        if left_mb <= HARMLESS_MB or any(other.step is ended.step or not self._host.limits_steps for other in running):
+    def _handle_job_exit(self, assignment: Assignment, report: messages.Exited, now: float) -> None:
+        if report.allocation_is_ending:
+            self._leave(messages.SCHEDULER_ENDS_IT)
+        if report.is_out_of_steps:
+            self._leave(OUT_OF_STEPS)
+        self._check_leftovers(assignment, report.left_mb)
+        self._check_fixed_paths(assignment, report.fixed_paths)
+        self._steps.record_launches(assignment.order, report.launched_tasks or 0)
+        assignment.end = report
+        assignment.report_at = now + FAILURE_REPORT_DELAY if report.code else now
+
+    def _check_leftovers(self, ended: Assignment, left_mb: int) -> None:
+        """Leave if a job has left much in shared memory, where it counts against the allocation.
+
+        The files cannot be removed, since nothing says which they are, and a new step would not shed them.
+        """
+        if left_mb <= MAX_LEFTOVER_MB:
             return
+        for other in self._jobs.values():
+            is_running = other is not ended and other.sent and other.end is None
+            has_same_limit = other.step is ended.step or not self._host.limits_steps
+            if is_running and has_same_limit:
+                return  # The figure includes what that job holds.
         self._leftovers_mb = left_mb
         if not self._host.config.is_only_one:
             self._leave(f"a job of rule {ended.order.rule} left {left_mb} MB in /dev/shm", is_at_fault=False)
 
-    def _mind_fixed_paths(self, ended: Assignment, paths: tuple[str, ...]) -> None:
-        if paths and not self._leaving:
-            self._run.send(messages.Remark(FIXED_PATHS))
+    def _check_fixed_paths(self, ended: Assignment, paths: tuple[str, ...]) -> None:
+        """Leave if a job has left files where a plain job would find none. See `scratch.fixed_paths_left`."""
+        if paths and not self._is_leaving:
+            self._connection.send(messages.Remark(FIXED_PATHS_WARNING))
             self._leave(f"a job of rule {ended.order.rule} left {', '.join(paths)}", is_at_fault=False)
 
-    def _step_ended(self, step: Step) -> None:
-        ours = [a for a in self._jobs.values() if a.step is step]
-        cut_off = [a for a in ours if a.sent and a.end is None]
-        if cut_off and not self._is_being_ended and not self._has_swept(step):
+    # Steps that end, or fail to start
+
+    def _handle_step_exit(self, step: Step) -> None:
+        """Settle the jobs of a step whose process has exited. This is called on each turn until a sweep is over."""
+        assignments = self._jobs_in(step)
+        cut_off = [assignment for assignment in assignments if assignment.sent and assignment.end is None]
+        if cut_off and not self._is_terminating and not self._advance_sweep(step):
             return
-        now, words = self._clock.awake(), step.last_words()
+        now = self._clock.awake()
+        log_tail = step.log_tail()
         for assignment in cut_off:
-            if self._is_being_ended:
-                del self._jobs[assignment.order.job]  # only the allocation's end proves it dead
+            if self._is_terminating:
+                # Only the allocation's end proves that the job is dead, so the run is told nothing.
+                del self._jobs[assignment.order.job]
             elif assignment.started_at is None:
-                assignment.sent = step.ready = False
+                # This counts as a step that failed to start, and the job gets another.
+                assignment.sent = False
+                step.ready = False
             else:
-                crash = f"its worker died with {describe_exit(step.process.returncode)}. {words}".strip()
-                assignment.end, assignment.report_at = crash, now + BLAME_DELAY
-        for assignment in ours:
-            assignment.step = assignment.step if assignment.sent else None
-        if not step.ready and ours:
-            self._failed_to_start(words)
+                ending = describe_exit(step.process.returncode)
+                _record_crash(assignment, f"its worker died with {ending}. {log_tail}", now)
+        for assignment in assignments:
+            if not assignment.sent:
+                assignment.step = None
+        if assignments and not step.ready:
+            self._handle_start_failure(log_tail)
         self._steps.remove(step)
 
-    def _has_swept(self, step: Step) -> bool:
-        """Whether nothing that the dead worker started is left on its node."""
+    def _advance_sweep(self, step: Step) -> bool:
+        """Start or poll the sweep after a dead worker. Return whether nothing that it started is left on its node."""
         sweep = self._sweeps.get(step)
         if sweep is None:
             if self._clock.awake() >= self._no_steps_before:
                 self._steps.retire(step)
-                self._sweeps[step] = self._steps.sweep(step)
+                self._sweeps[step] = self._steps.start_sweep(step)
             return False
         if sweep.process.poll() is None:
             return False
-        if self._sweeps.pop(step).succeeded():
+        del self._sweeps[step]
+        if sweep.succeeded():
             return True
-        self._failed_to_start(step.last_words())
-        self._is_being_ended = self._is_being_ended or self._leaving
+        self._handle_start_failure(step.log_tail())
+        if self._is_leaving:  # No further sweep is tried.
+            self._is_terminating = True
         return False
 
-    def _failed_to_start(self, words: str) -> None:
+    def _handle_start_failure(self, error_text: str) -> None:
         now = self._clock.awake()
-        if self._host.is_out_of_steps(words):
-            self._leave(NO_STEPS)
+        if self._host.is_out_of_steps(error_text):
+            self._leave(OUT_OF_STEPS)
         # A batch of steps that fail together is one failure.
-        if not self._host.is_passing(words) and now >= self._no_steps_before:
+        if not self._host.is_passing(error_text) and now >= self._no_steps_before:
             self._step_failures += 1
-        self._no_steps_before = now + STEP_RETRY
+        self._no_steps_before = now + STEP_RETRY_DELAY
         if self._step_failures >= MAX_STEP_FAILURES:
-            self._leave(f"its steps do not start ({words})")
+            self._leave(f"its steps do not start ({error_text})")
 
-    def _mind_steps(self) -> None:
-        """A step that waits for resources which something else holds would wait for ever."""
+    def _check_step_timeouts(self) -> None:
+        """End the steps that do not get ready. One that needs resources which something else holds waits for ever."""
         now = self._clock.awake()
-        for step in (step for step in self._steps.live if not step.ready):
-            step.give_up_at = step.give_up_at or now + self._host.config.step_timeout
+        for step in self._steps.live:
+            if step.ready:
+                continue
+            if not step.give_up_at:
+                step.give_up_at = now + self._host.config.step_timeout
             if now > step.give_up_at:
                 step.give_up_at = math.inf
                 step.process.terminate()
 
-    def _mind_jobs(self) -> None:
+    # Jobs that end, or run out of time
+
+    def _check_jobs(self) -> None:
         now = self._clock.awake()
         for job, assignment in list(self._jobs.items()):
             if assignment.end is not None:
                 if now >= assignment.report_at:
-                    self._report(assignment)
-            elif not assignment.sent and (self._leaving or self._run.is_orphaned or assignment.was_stopped):
-                self._close(assignment)
-                self._run.send(messages.Ended(job, Result(Outcome.UNSTARTED, cause="its allocation is ending")))
+                    self._report_end(assignment)
+            elif self._will_never_start(assignment):
+                self._remove_job(assignment)
+                result = Result(FailureCause.NOT_STARTED, message="its allocation is ending")
+                self._connection.send(messages.Ended(job, result, assignment.order.id))
             elif now >= assignment.stop_at:
-                assignment.overran, assignment.stop_at = True, math.inf
-                self._order(messages.Kill(job))
+                assignment.overran = True
+                assignment.stop_at = math.inf
+                self._send_to_job(messages.Kill(job))
             elif now >= assignment.warn_at and assignment.order.warning:
+                signal_name, _ = assignment.order.warning
                 assignment.warn_at = math.inf
-                own_time_left = assignment.stop_at - self._host.config.overrun_grace - now
-                assignment.warned_of_allocation_end = self._ends_at - self._clock.elapsed() < own_time_left
-                self._order(messages.Warn(job, assignment.order.warning[0]))
+                runtime_left = assignment.stop_at - self._host.config.overrun_grace - now
+                assignment.warned_of_allocation_end = self._seconds_left() < runtime_left
+                self._send_to_job(messages.Warn(job, signal_name))
 
-    def _report(self, assignment: Assignment) -> None:
-        order, step = assignment.order, assignment.step
+    def _will_never_start(self, assignment: Assignment) -> bool:
+        if assignment.sent:
+            return False
+        return self._is_leaving or self._connection.is_orphaned or assignment.was_stopped
+
+    def _report_end(self, assignment: Assignment) -> None:
+        order = assignment.order
+        step = assignment.step
         result = assignment.result(self._clock.awake(), self._is_at_fault)
-        is_suspect = any(device in order.suspects for _, device in result.devices)
-        is_alone = sum(other.step is step for other in self._jobs.values()) == 1
-        if step and not step.retired and result.outcome is Outcome.FAILED and is_suspect and is_alone:
-            step.parked, result = True, structs.replace(result, parked=True)
-        self._close(assignment)
-        # Tasks on a lost node may still be running, so such a job waits for the allocation's end.
-        if result.outcome is not Outcome.INTERRUPTED or len(order.layout.parts) == 1 or not self._is_at_fault:
-            self._run.send(messages.Ended(order.job, result))
+        on_suspect_gpu = any(device in order.suspects for _, device in result.devices)
+        failed_on_suspect_gpu = result.cause is FailureCause.ERROR and on_suspect_gpu
+        if failed_on_suspect_gpu and step and not step.retired and len(self._jobs_in(step)) == 1:
+            step.parked = True
+            result = structs.replace(result, parked=True)
+        self._remove_job(assignment)
+        has_several_nodes = len(order.layout.parts) > 1
+        was_ended_from_outside = result.cause in (FailureCause.ALLOCATION_LOST, FailureCause.STOPPED)
+        if was_ended_from_outside and has_several_nodes and self._is_at_fault:
+            return  # Tasks on a lost node may still be running, so the run must wait for the allocation's end.
+        self._connection.send(messages.Ended(order.job, result, order.id))
 
-    def _close(self, assignment: Assignment) -> None:
+    def _remove_job(self, assignment: Assignment) -> None:
         del self._jobs[assignment.order.job]
         step = assignment.step
-        if step and not any(other.step is step for other in self._jobs.values()):
+        if step and not self._jobs_in(step):
             step.share = None
             if self._host.config.fresh_steps and step.idle:
                 self._steps.retire(step)
 
-    def _retire_unused(self) -> None:
+    # Giving jobs to steps
+
+    def _retire_unused_steps(self) -> None:
         for step in self._steps.live:
-            if not step.retired and not any(assignment.step is step for assignment in self._jobs.values()):
+            if not step.retired and not self._jobs_in(step):
                 self._steps.retire(step)
-                if not step.ready:  # it may be waiting for a controller that is down
+                if not step.ready:  # The step may be waiting for a scheduler that is down.
                     step.process.terminate()
 
-    def _dispatch(self) -> None:
+    def _assign_steps(self) -> None:
+        """Give each job a step. Idle steps are handed out first, so that none which a job could use is retired."""
         for assignment in self._jobs.values():
-            assignment.step = assignment.step or self._steps.reuse(assignment.order)
-        homeless = [assignment for assignment in self._jobs.values() if assignment.step is None]
-        if homeless and self._clock.awake() >= self._no_steps_before:
-            self._steps.make_room(assignment.order for assignment in homeless)
-            for assignment in homeless:
-                assignment.step = self._steps.reuse(assignment.order) or self._steps.start(assignment.order)
+            if assignment.step is None:
+                assignment.step = self._steps.reuse(assignment.order)
+        waiting = [assignment for assignment in self._jobs.values() if assignment.step is None]
+        if not waiting or self._clock.awake() < self._no_steps_before:
+            return
+        self._steps.make_room(assignment.order for assignment in waiting)
+        for assignment in waiting:
+            # A step that was just started for one job also serves the others on its GPU.
+            assignment.step = self._steps.reuse(assignment.order) or self._steps.start(assignment.order)
+
+    def _send_jobs(self) -> None:
+        """Send each job to its worker, once that is ready."""
         for assignment in self._jobs.values():
-            order, step = assignment.order, assignment.step
-            if step and step.ready and not step.channel.closed and not assignment.sent:
-                if not self._steps.book_launches(order):
-                    self._leave(NO_STEPS)
-                    return
-                assignment.sent = True
-                pairs = zip(order.layout.parts, step.parts, strict=True)
-                parts = tuple(replace(asked, devices=held.devices) for asked, held in pairs)
-                layout = replace(order.layout, parts=parts)
-                left = self._ends_at - self._clock.elapsed()
-                step.channel.send(
-                    structs.replace(order, layout=layout, origins=self._origins, allocation_seconds_left=left)
-                )
+            step = assignment.step
+            if assignment.sent or not step or not step.ready or step.channel.closed:
+                continue
+            if not self._steps.reserve_launches(assignment.order):
+                self._leave(OUT_OF_STEPS)
+                return
+            assignment.sent = True
+            step.channel.send(self._complete_order(assignment.order, step))
+
+    def _complete_order(self, order: messages.RunJob, step: Step) -> messages.RunJob:
+        """Add what only the agent knows: the step's devices, the folders' origins and the allocation's time left."""
+        pairs = zip(order.layout.parts, step.parts, strict=True)
+        parts = tuple(replace(requested, devices=held.devices) for requested, held in pairs)
+        return structs.replace(
+            order,
+            layout=replace(order.layout, parts=parts),
+            origins=self._origins,
+            allocation_seconds_left=self._seconds_left(),
+        )
+
+
+def _record_crash(assignment: Assignment, cause: str, now: float) -> None:
+    """Note the end of a job for which no supervisor will report."""
+    assignment.end = cause.strip()
+    assignment.report_at = now + FAILURE_REPORT_DELAY

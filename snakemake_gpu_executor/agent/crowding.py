@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from snakemake_gpu_executor.model.job import FailureCause
+from snakemake_gpu_executor.model.results import FailureCause
 
 _GPU = r"(?:cuda|cupy|gpu|\bhip|device)"
 _OUT_OF = r"out.?of.?memory"

@@ -2,56 +2,79 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from snakemake_gpu_executor.agent import crowding, mps, nvml
+from snakemake_gpu_executor.agent import crowding, monitor
+from snakemake_gpu_executor.agent.mps import MpsClient, MpsDaemon, WarnUser
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, RESERVED_MB
-from snakemake_gpu_executor.model.job import FailureCause
+from snakemake_gpu_executor.model.results import FailureCause
 from snakemake_gpu_executor.protocol.messages import RunJob
 from snakemake_gpu_executor.schedulers import devices
 
+# The part of a job's fraction that its framework may allocate. Each process's CUDA context needs memory too.
+USABLE_PART_OF_FRACTION = 0.9
+
 
 class SharedGpu:
-    def __init__(self, job: RunJob, tokens: Sequence[str], daemon: mps.Daemon | None, say: mps.Say) -> None:
-        self._job, self._tokens, self._say = job, tokens, say
-        self._client = mps.Client(daemon, say) if daemon and daemon.takes_clients() else None
-        if daemon and not self._client:
-            say("An MPS daemon takes no clients, after a fault or its own end. Meanwhile jobs start without it.")
+    """A job's use of a GPU that it may share. For a job with whole GPUs, nearly nothing is done."""
+
+    def __init__(self, job: RunJob, tokens: Sequence[str], daemon: MpsDaemon | None, warn: WarnUser) -> None:
+        self._job = job
+        self._tokens = tokens
+        self._warn = warn
+        self._client: MpsClient | None = None
+        if daemon and daemon.takes_clients():
+            self._client = MpsClient(daemon, warn)
+        elif daemon:
+            warn("An MPS daemon takes no clients, after a fault or its own end. Meanwhile jobs start without it.")
 
     def prepare(self, environ: dict[str, str]) -> None:
-        fraction, own_mb = self._job.layout.fraction, self._job.gpu.mb
+        """Add the variables that limit the job's GPU memory."""
         if self._job.gpu.is_measured:
             devices.allocate_on_demand(environ)
+        fraction = self._job.layout.fraction
         if not fraction:
             return
-        with nvml.looking_at(self._tokens if own_mb or self._client else ()) as gpus:
-            total_mb = gpus[0].total_mb if gpus else None
+        # The frameworks take their limit as a part of the card. MPS takes a size, which includes the CUDA context.
+        own_mb = self._job.gpu.mb
+        card_mb = self._card_mb() if own_mb or self._client else None
         if own_mb:
-            limit_mb = own_mb + CONTEXT_MB
-            usable = own_mb / (total_mb or limit_mb / fraction)
+            mps_limit_mb = own_mb + CONTEXT_MB
+            usable_part = own_mb / (card_mb or mps_limit_mb / fraction)
             devices.export(environ, {"SNAKEMAKE_GPU_MEMORY_MB": str(own_mb)})
         else:
-            limit_mb = int(fraction * (total_mb - RESERVED_MB)) if total_mb else 0
-            usable = 0.9 * fraction  # each process's CUDA context needs some too
-        devices.share_memory(environ, fraction, usable)
-        if self._job.gpu.limits_torch and not devices.limit_torch(environ, usable) and not self._client:
-            self._say(
+            mps_limit_mb = int(fraction * (card_mb - RESERVED_MB)) if card_mb else 0
+            usable_part = USABLE_PART_OF_FRACTION * fraction
+        devices.share_memory(environ, fraction, usable_part)
+        if self._job.gpu.limits_torch:
+            self._limit_torch(environ, usable_part)
+        if self._client:
+            self._client.add_variables(environ, mps_limit_mb)
+
+    def _card_mb(self) -> int | None:
+        with monitor.opened_gpus(self._tokens) as gpus:
+            return gpus[0].total_mb if gpus else None
+
+    def _limit_torch(self, environ: dict[str, str], usable_part: float) -> None:
+        is_limited = devices.limit_torch(environ, usable_part)
+        if not is_limited and not self._client:
+            self._warn(
                 f"${devices.OLDER_TORCH_OPTIONS} is set, so PyTorch is not held to its part of a shared GPU. "
                 f"From PyTorch 2.10 on, put its options in ${devices.TORCH_OPTIONS} instead."
             )
-        if self._client:
-            self._client.join(environ, limit_mb)
 
-    def check(self, on_gpu: Collection[int]) -> None:
+    def check_mps(self, pids_on_gpu: Collection[int]) -> None:
+        """Warn if the job should run under MPS and does not."""
         if self._client:
-            self._client.check(on_gpu, self._job.rule)
+            self._client.check_connected(pids_on_gpu, self._job.rule)
 
-    def leave(self) -> None:
+    def disconnect(self) -> None:
+        """Call this before the job's processes are killed, so that neighbours under MPS survive it."""
         if self._client:
-            self._client.leave()
+            self._client.disconnect()
 
-    def crowding(self, last_words: Iterable[str]) -> FailureCause | None:
-        """For a job that has failed."""
+    def crowding(self, log_tails: Iterable[str]) -> FailureCause | None:
+        """Return how sharing the GPU made the job fail, or None if nothing shows that it did."""
         if not self._job.layout.fraction:
             return None
         if self._client and self._client.saw_fault():
             return FailureCause.FAULT
-        return crowding.read(last_words, is_under_mps=bool(self._client))
+        return crowding.read(log_tails, is_under_mps=bool(self._client))

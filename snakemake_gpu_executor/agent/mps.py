@@ -1,153 +1,248 @@
-"""NVIDIA's Multi-Process Service for the jobs that share a step's GPU."""
+"""Runs NVIDIA's Multi-Process Service (MPS) for the jobs that share a step's GPU.
+
+The worker has an `MpsService`, which starts the daemon by way of a *keeper*. The keeper is this module as a program.
+It holds the daemon for as long as its own input is open, so the daemon ends however the worker does. Each job's
+supervisor has an `MpsClient`.
+"""
 
 import contextlib
 import fcntl
 import os
+import secrets
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from snakemake_gpu_executor.agent import nvml, processes
-from snakemake_gpu_executor.schedulers import devices
+from snakemake_gpu_executor.agent import monitor, processes
+from snakemake_gpu_executor.agent.scratch import JobScratch
+from snakemake_gpu_executor.schedulers import devices, job_ids
 
 CONTROL = "nvidia-cuda-mps-control"
-PIPES, LOGS, LIMIT = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
-SITES_DAEMON = Path("/tmp/nvidia-mps/nvidia-cuda-mps-control.pid")  # where one with no folder of its own is
-TIMEOUT = 5.0
+PIPE_DIRECTORY = "CUDA_MPS_PIPE_DIRECTORY"
+LOG_DIRECTORY = "CUDA_MPS_LOG_DIRECTORY"
+MEMORY_LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+# A daemon that was given no folder, such as the site's own, leaves this file.
+DEFAULT_PID_FILE = Path("/tmp/nvidia-mps/nvidia-cuda-mps-control.pid")
+# Seconds that the daemon gets to answer a command.
+COMMAND_TIMEOUT = 5.0
+# Seconds that the daemon gets to start.
+START_TIMEOUT = 30
 
-Say = Callable[[str], None]
+WarnUser = Callable[[str], None]
 
 
-def folders(folder: Path) -> dict[str, str]:
-    return dict.fromkeys((PIPES, LOGS), str(folder))
+def _folder_variables(folder: Path) -> dict[str, str]:
+    return {PIPE_DIRECTORY: str(folder), LOG_DIRECTORY: str(folder)}
 
 
 def ask(folder: Path, command: str) -> list[str] | None:
-    """The words of the daemon's answer, or None if it gives none."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError), open(folder / "turn", "w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # the program fails if another is talking to the daemon
-        environ = os.environ | folders(folder)
-        done = subprocess.run(
-            [CONTROL], input=command + "\n", env=environ, capture_output=True, text=True, timeout=TIMEOUT, check=True
-        )
-        return done.stdout.split()
-    return None
+    """Send a command to the daemon in that folder. Return its answer split at white space, or None if it gives none."""
+    try:
+        with open(folder / "turn", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # The control program fails if another is talking to the daemon.
+            finished = subprocess.run(
+                [CONTROL],
+                input=command + "\n",
+                env=os.environ | _folder_variables(folder),
+                capture_output=True,
+                text=True,
+                timeout=COMMAND_TIMEOUT,
+                check=True,
+            )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return finished.stdout.split()
 
 
 @dataclass(frozen=True)
-class Daemon:
+class MpsDaemon:
     folder: Path
-    token: str  # under which a job finds the GPU, whether or not it reaches the daemon
+    token: str  # Under this token a job finds the GPU, whether or not it reaches the daemon.
 
     def servers(self) -> list[str] | None:
+        """Return the process ids of the daemon's servers, or None if it does not answer."""
         return ask(self.folder, "get_server_list")
 
     def clients(self) -> dict[int, str]:
-        """With the server of each."""
-        listed = ((server, ask(self.folder, f"get_client_list {server}") or ()) for server in self.servers() or ())
-        return {int(pid): server for server, pids in listed for pid in pids if pid.isdigit()}
+        """Return the server of each client, by the client's process id."""
+        clients = {}
+        for server in self.servers() or []:
+            for pid in ask(self.folder, f"get_client_list {server}") or []:
+                if pid.isdigit():
+                    clients[int(pid)] = server
+        return clients
 
     def takes_clients(self) -> bool:
-        """After a fault it refuses them until the old ones have gone, and a program may then settle for the CPU."""
+        """Return whether a new client would be served.
+
+        After a fault the daemon refuses clients until the old ones have gone, and a program may then use the CPU.
+        """
         servers = self.servers()
-        return servers is not None and all(ask(self.folder, f"get_server_status {s}") != ["FAULT"] for s in servers)
+        if servers is None:
+            return False
+        return all(ask(self.folder, f"get_server_status {server}") != ["FAULT"] for server in servers)
 
-    def faults(self) -> int:
-        with contextlib.suppress(OSError):
+    def fault_count(self) -> int:
+        try:
             return (self.folder / "server.log").read_bytes().count(b"fatal GPU error")
-        return 0
+        except OSError:
+            return 0
 
 
-class Service:
-    """A worker's. Its daemon starts with the first job that shares, and stops before one that does not."""
+class MpsService:
+    """A worker's daemon, which starts with the first job that shares the GPU and stops before one that does not."""
 
-    def __init__(self, say: Say) -> None:
-        self._say = say
+    def __init__(self, warn: WarnUser) -> None:
+        self._warn = warn
         self._keeper: subprocess.Popen[str] | None = None
-        self._daemon: Daemon | None = None
+        self._daemon: MpsDaemon | None = None
         self._has_failed = False
 
     @property
     def pids(self) -> set[int]:
+        """The worker's children that belong to MPS."""
         return {self._keeper.pid} if self._keeper else set()
 
-    def daemon_for(self, tokens: Sequence[str]) -> Daemon | None:
-        if not (self._daemon or self._has_failed) and (why_not := self._start(tokens)):
+    def daemon_for(self, tokens: Sequence[str]) -> MpsDaemon | None:
+        """Return the daemon, and start it if need be. A start that fails is reported once, and not tried again."""
+        if self._daemon or self._has_failed:
+            return self._daemon
+        if why_not := self._start(tokens):
             self._has_failed = True
-            self._say(f"Jobs share GPUs without an MPS daemon of ours, since {why_not}.")
+            self._warn(f"Jobs share GPUs without an MPS daemon of ours, since {why_not}.")
             self.stop()
         return self._daemon
 
     def stop(self) -> None:
-        """Only while no job runs."""
-        if keeper := self._keeper:
-            self._keeper = self._daemon = None
-            keeper.communicate()
-            processes.end_all(processes.descendants)  # what a keeper that was killed has left to us
-            processes.reap()
+        """End the daemon. Call this only while no job runs, since it ends all of the worker's descendants."""
+        keeper = self._keeper
+        if not keeper:
+            return
+        self._keeper = None
+        self._daemon = None
+        keeper.communicate()
+        processes.end_all(processes.descendants)  # A keeper that was killed has left the daemon to the worker.
+        processes.reap()
 
     def _start(self, tokens: Sequence[str]) -> str | None:
-        if PIPES in os.environ or SITES_DAEMON.exists():
+        """Start the daemon, or return why that cannot be done."""
+        if PIPE_DIRECTORY in os.environ or DEFAULT_PID_FILE.exists():
             return "the site runs its own"
         if not shutil.which(CONTROL):
             return f"{CONTROL} is not on the node's PATH"
-        with nvml.looking_at(tokens) as gpus:
+        with monitor.opened_gpus(tokens) as gpus:
             if not gpus:
                 return "NVML does not show the GPU"
             uuid = gpus[0].uuid()
-        self._keeper = keeper = subprocess.Popen(
-            [sys.executable, "-m", f"{__name__}_keeper"],
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env=os.environ | {devices.CUDA: uuid},
             start_new_session=True,
         )
-        assert keeper.stdout
-        if not os.path.isabs(said := keeper.stdout.readline().strip()):
-            return f"{CONTROL} does not start. {said}".rstrip(". ")
+        assert self._keeper.stdout
+        answer = self._keeper.stdout.readline().strip()
+        if not os.path.isabs(answer):
+            return f"{CONTROL} does not start. {answer}".rstrip(". ")
         # A client counts among the daemon's GPUs, so of all indices only 0 means the same with and without it.
-        self._daemon = Daemon(Path(said), "0" if tokens[0] == "0" else uuid)
+        token = "0" if tokens[0] == "0" else uuid
+        self._daemon = MpsDaemon(Path(answer), token)
         return None
 
 
-class Client:
+class MpsClient:
     """A job under a daemon."""
 
-    def __init__(self, daemon: Daemon, say: Say) -> None:
-        self._daemon, self._say = daemon, say
-        self._faults, self._is_checked = daemon.faults(), False
+    def __init__(self, daemon: MpsDaemon, warn: WarnUser) -> None:
+        self._daemon = daemon
+        self._warn = warn
+        self._faults_at_start = daemon.fault_count()
+        self._is_checked = False
 
-    def join(self, environ: dict[str, str], limit_mb: int | None) -> None:
+    def add_variables(self, environ: dict[str, str], limit_mb: int) -> None:
+        """Lead the job's processes to the daemon, and limit the GPU memory of each unless `limit_mb` is 0."""
         token = self._daemon.token
         devices.narrow(environ, [token])
-        devices.export(environ, folders(self._daemon.folder))
+        devices.export(environ, _folder_variables(self._daemon.folder))
         if limit_mb:
-            devices.export_defaults(environ, {LIMIT: f"{token}={limit_mb}M"})
+            devices.export_defaults(environ, {MEMORY_LIMIT: f"{token}={limit_mb}M"})
 
-    def check(self, on_gpu: Collection[int], rule: str) -> None:
-        """A process that cannot reach the daemon runs without it, and says nothing."""
-        if on_gpu and not self._is_checked:
-            outside = set(on_gpu) - self._daemon.clients().keys()
-            if not outside or any(map(psutil.pid_exists, outside)):  # else they have just ended
-                self._is_checked = True
-                if outside:
-                    self._say(
-                        f"Jobs of rule {rule} do not reach the MPS daemon, so they take turns on the GPU and have no "
-                        f"memory limit. A container must keep ${PIPES} and see that folder, which is in $TMPDIR."
-                    )
+    def check_connected(self, pids_on_gpu: Collection[int], rule: str) -> None:
+        """Warn if the job uses the GPU past the daemon. A process that cannot reach it goes on, and says nothing."""
+        if self._is_checked or not pids_on_gpu:
+            return
+        unconnected = set(pids_on_gpu) - self._daemon.clients().keys()
+        if unconnected and not any(map(psutil.pid_exists, unconnected)):
+            return  # The processes have just ended, so the next sample must tell.
+        self._is_checked = True
+        if unconnected:
+            self._warn(
+                f"Jobs of rule {rule} do not reach the MPS daemon, so they take turns on the GPU and have no "
+                f"memory limit. A container must keep ${PIPE_DIRECTORY} and see that folder, which is in $TMPDIR."
+            )
 
-    def leave(self) -> None:
-        """Before the job is killed: a client that dies with work on the GPU can bring down the others."""
-        ours = {process.pid for process in processes.descendants()}
+    def disconnect(self) -> None:
+        """Detach the job's processes before they are killed. One that dies with work on the GPU can end the others."""
+        own_pids = {process.pid for process in processes.descendants()}
         for pid, server in self._daemon.clients().items():
-            if pid in ours:
+            if pid in own_pids:
                 ask(self._daemon.folder, f"terminate_client {server} {pid}")
 
     def saw_fault(self) -> bool:
-        return self._daemon.faults() > self._faults or self._daemon.servers() is None
+        """Return whether the GPU had a fatal fault, or the daemon has ended, since the job began."""
+        return self._daemon.fault_count() > self._faults_at_start or self._daemon.servers() is None
+
+
+# The keeper
+
+
+def _keep_daemon() -> None:
+    """Start a daemon, and hold it until the input closes. Print one line: the daemon's folder, or why there is none."""
+    processes.adopt_orphans()  # The daemon forks itself away.
+    for number in processes.ENDING_SIGNALS:  # Jobs may need the GPU in their grace time.
+        signal.signal(number, lambda *_: None)
+    scratch = JobScratch(secrets.choice(job_ids.NUMBERS))
+    scratch.hold()
+    folder = Path(scratch.shortened(scratch.folder_in(tempfile.gettempdir())))
+    try:
+        if error := _start_daemon(folder):
+            print("It said:", error, flush=True)
+            return
+        print(folder, flush=True)
+        sys.stdin.read()
+        ask(folder, "quit")
+    finally:
+        processes.end_all(processes.descendants)
+        processes.reap()
+        scratch.remove()
+
+
+def _start_daemon(folder: Path) -> str | None:
+    """Start a daemon in that folder. If it then does not answer, return the end of what it printed."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:  # The daemon would keep a pipe open.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(
+                [CONTROL, "-d"],
+                env=os.environ | _folder_variables(folder),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=START_TIMEOUT,
+            )
+        if ask(folder, "get_server_list") is not None:
+            return None
+        output.seek(0)
+        return " ".join(output.read().split())[-300:] or "nothing"
+
+
+if __name__ == "__main__":
+    _keep_daemon()

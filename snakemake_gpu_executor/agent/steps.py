@@ -6,161 +6,230 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from snakemake_gpu_executor.agent.channel import Channel
+from snakemake_gpu_executor.agent.processes import Channel
 from snakemake_gpu_executor.agent.sweeper import STEP, SWEPT
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.layout import Part
+from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.protocol.messages import FromWorker, RunJob, ToWorker
 from snakemake_gpu_executor.protocol.paths import AllocationFolder, safe_name
 from snakemake_gpu_executor.schedulers.host import Host
 
+# The characters from the end of a step's log that a message quotes.
+LOG_TAIL_LENGTH = 500
+
+# Each node's GPUs, where the agent splits them. Where the scheduler gives each step its own, there is None instead.
+TokensByNode = dict[str, list[str]]
+
 
 @dataclass(eq=False)
 class Step:
-    """A worker, and the parts that it holds. For a job that launches tasks, it only stands for them."""
+    """A worker, and the parts of the allocation that it holds.
 
-    mark: str
+    For a job that launches tasks, the step only stands for the parts, and the tasks hold them.
+    """
+
+    mark: str  # The value of `STEP`, by which a sweep finds the step's processes.
     parts: Sequence[Part]
     launched: bool
     process: "subprocess.Popen[bytes]"
     channel: Channel[ToWorker, FromWorker]
     log: Path
-    share: int | None = None  # the pool's number for what it serves; None while idle
+    share: int | None = None  # The pool's number for the share that the step serves. None while it has no job.
     ready: bool = False
-    give_up_at: float | None = None  # unless it is ready by then
+    give_up_at: float | None = None  # The step is ended unless it is ready by then.
     retired: bool = False
-    parked: bool = False  # its GPU is broken, and it keeps others from getting that
+    parked: bool = False  # The step's GPU is broken, and it keeps other steps from getting that one.
 
     @property
     def idle(self) -> bool:
         return self.share is None and not self.retired and not self.parked
 
-    def last_words(self) -> str:
-        return " ".join(self.log.read_text(errors="replace").split())[-500:] if self.log.exists() else ""
+    def matches(self, layout: Layout) -> bool:
+        """Return whether the step has the nodes and sizes that the layout needs."""
+        held = [(part.node, part.size) for part in self.parts]
+        needed = [(part.node, part.size) for part in layout.parts]
+        return held == needed and self.launched == layout.launched
+
+    def log_tail(self) -> str:
+        """Return the end of what the step and its launcher have printed, as one line."""
+        if not self.log.exists():
+            return ""
+        text = self.log.read_text(errors="replace")
+        return " ".join(text.split())[-LOG_TAIL_LENGTH:]
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """A run of `sweeper` on the node of a dead worker."""
+
     process: "subprocess.Popen[bytes]"
-    output: IO[bytes]  # a file, since it is read only at the end and a site's prolog may print more than a pipe holds
+    output: IO[bytes]  # A file, since it is read only at the end and a site's prolog may print more than a pipe holds.
 
     def succeeded(self) -> bool:
+        """Return whether the sweeper ran to its end. Call this once, after the process has exited."""
         with self.process, self.output:
             self.output.seek(0)
             return SWEPT.encode() in self.output.read()
 
 
-@dataclass
 class Steps:
-    host: Host
-    folder: AllocationFolder
-    grant: Grant
-    tokens: dict[str, list[str]] | None
-    live: list[Step] = field(default_factory=list)
-    _used: int = 0  # of the steps that the site allows, with those that running jobs are expected to start
-    _launches: dict[str, int] = field(default_factory=dict)  # the most by one job of each rule
-    _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    def __init__(self, host: Host, folder: AllocationFolder, grant: Grant, tokens: TokensByNode | None) -> None:
+        self.live: list[Step] = []
+        self._host = host
+        self._folder = folder
+        self._grant = grant
+        self._tokens = tokens
+        self._numbers = itertools.count()
+        # The count against the site's limit on steps. It includes those that running jobs are expected to start.
+        self._steps_used = 0
+        self._max_launches_by_rule: dict[str, int] = {}
+
+    def exited(self) -> list[Step]:
+        """Return the steps whose process has exited and whose reports have all been read."""
+        return [step for step in self.live if step.channel.closed and step.process.poll() is not None]
 
     def reuse(self, job: RunJob) -> Step | None:
-        """The step that already serves the job's share, or an idle one of the same size."""
-        wanted = [(part.node, part.size) for part in job.layout.parts], job.layout.launched
-        serving = (step for step in self.live if step.share == job.share and not step.retired)
-        alike = (s for s in self.live if s.idle and ([(p.node, p.size) for p in s.parts], s.launched) == wanted)
-        if step := next(itertools.chain(serving, alike), None):
-            step.share = job.share
-        return step
+        """Return the step that already serves the job's share, or else claim an idle one of the same size."""
+        for step in self.live:
+            if step.share == job.share and not step.retired:
+                return step
+        for step in self.live:
+            if step.idle and step.matches(job.layout):
+                step.share = job.share
+                return step
+        return None
 
     def make_room(self, jobs: Iterable[RunJob]) -> None:
-        """An idle step still holds its share, so retire as many as are in the way."""
-        wanted = [part for job in {job.share: job for job in jobs}.values() for part in job.layout.parts]
-        for step in sorted((step for step in self.live if step.idle), key=lambda s: s.parts[0].size, reverse=True):
-            free = self._free([*wanted, *(part for s in self.live if not s.retired for part in s.parts)])
-            if any(left < 0 < held for p in step.parts for left, held in zip(free[p.node], p.size, strict=True)):
+        """Retire the idle steps that hold what these jobs need, largest first."""
+        layouts_by_share = {job.share: job.layout for job in jobs}
+        needed = [part for layout in layouts_by_share.values() for part in layout.parts]
+        idle_steps = [step for step in self.live if step.idle]
+        for step in sorted(idle_steps, key=lambda step: step.parts[0].size, reverse=True):
+            staying = _parts_of(other for other in self.live if not other.retired)
+            free = self._free_after(needed + staying)
+            if any(_holds_what_is_short(part, free[part.node]) for part in step.parts):
                 self.retire(step)
 
     def start(self, job: RunJob) -> Step | None:
-        """A new step for the job, unless retired ones have yet to exit: Slurm would make it wait."""
+        """Start a step for the job. Return None while retired steps have yet to exit, as Slurm would make it wait."""
         parts = job.layout.parts
-        free = self._free([*parts, *(part for step in self.live for part in step.parts)])
+        free = self._free_after([*parts, *_parts_of(self.live)])
         if any(min(free[part.node]) < 0 for part in parts):
             return None
-        if self.tokens is not None:
+        if self._tokens is not None:
             parts = tuple(replace(part, devices=self._free_tokens(part.node)[: part.gpus]) for part in parts)
+
         number = next(self._numbers)
-        mark, log = (
-            f"{self.host.config.run}/{self.folder.path.name}/{number}",
-            self.folder.path / f"step-{number}.log",
-        )
-        command = ["env", f"{STEP}={mark}", *_python("worker"), str(self.folder.path)]
-        host, where = self.host, (parts[0], safe_name(job.rule))
-        prefix = host.launcher_command(*where) if job.layout.launched else host.step_command(*where, overlap=False)
-        process = self._spawn([*prefix, *command], subprocess.PIPE, log)
-        self._used += bool(prefix)
+        mark = f"{self._host.config.run}/{self._folder.path.name}/{number}"
+        log = self._folder.path / f"step-{number}.log"
+        if job.layout.launched:
+            prefix = self._host.launcher_command(parts[0], safe_name(job.rule))
+        else:
+            prefix = self._host.step_command(parts[0], safe_name(job.rule), overlap=False)
+        worker = ["env", f"{STEP}={mark}", *_module_argv("worker"), str(self._folder.path)]
+        process = self._spawn(prefix + worker, subprocess.PIPE, log)
+        if prefix:  # Without a prefix, the scheduler knows of no step.
+            self._steps_used += 1
+
         assert process.stdin and process.stdout
         channel = Channel[ToWorker, FromWorker](
             process.stdout.fileno(), process.stdin.fileno(), FromWorker, is_parent=True
         )
-        step = Step(mark, parts, job.layout.launched, process, channel, log, job.share)
+        step = Step(
+            mark=mark,
+            parts=parts,
+            launched=job.layout.launched,
+            process=process,
+            channel=channel,
+            log=log,
+            share=job.share,
+        )
         self.live.append(step)
         return step
 
-    def book_launches(self, job: RunJob) -> bool:
-        """Whether enough steps are left for the job's tasks. One that finds none half way would lose its work."""
-        needed = self._launches.get(job.rule, 1) * job.layout.launched
-        if len(job.layout.parts) > 1:  # One more removes its scratch folders.
+    def reserve_launches(self, job: RunJob) -> bool:
+        """Count the steps that the job is expected to start. Return False if the site's limit leaves too few.
+
+        A job that finds no step half way would lose its work.
+        """
+        needed = 0
+        if job.layout.launched:
+            needed += self._expected_launches(job.rule)
+        if len(job.layout.parts) > 1:  # One more step removes its scratch folders.
             needed += 1
-        if needed and self._used and self._used + needed > self.host.max_steps:
+        if needed and self._steps_used and self._steps_used + needed > self._host.max_steps:
             return False
-        self._used += needed
+        self._steps_used += needed
         return True
 
-    def count_launches(self, job: RunJob, tasks: int) -> None:
-        launches, expected = tasks // len(job.layout.ranks()), self._launches.get(job.rule, 1)
+    def record_launches(self, job: RunJob, launched_tasks: int) -> None:
+        """Correct the count for a job that launched more often than expected, and expect that of its rule."""
+        launches = launched_tasks // len(job.layout.ranks())
+        expected = self._expected_launches(job.rule)
         if launches > expected:
-            self._used += launches - expected
-            self._launches[job.rule] = launches
+            self._steps_used += launches - expected
+            self._max_launches_by_rule[job.rule] = launches
 
-    def sweep(self, step: Step) -> Sweep:
-        """Always through the scheduler, so that it fails if the node is lost and the job is not blamed."""
-        prefix = self.host.step_command(step.parts[0], "sweep", overlap=True)
+    def _expected_launches(self, rule: str) -> int:
+        return self._max_launches_by_rule.get(rule, 1)
+
+    def start_sweep(self, step: Step) -> Sweep:
+        """Sweep through the scheduler even on this node, so that a lost node shows and the job is not blamed."""
+        prefix = self._host.step_command(step.parts[0], "sweep", overlap=True)
         output = tempfile.TemporaryFile()  # noqa: SIM115
-        return Sweep(self._spawn([*prefix, *_python("sweeper"), step.mark], output, step.log), output)
+        process = self._spawn([*prefix, *_module_argv("sweeper"), step.mark], output, step.log)
+        return Sweep(process, output)
 
     def retire(self, step: Step) -> None:
+        """Close the worker's input, at which it kills any jobs and exits."""
         assert step.process.stdin
-        step.retired, step.channel.unsent = True, b""
+        step.retired = True
+        step.channel.unsent = b""
         step.process.stdin.close()
 
     def remove(self, step: Step) -> None:
+        """Forget a step that has exited, and move the end of its log into the agent's."""
         assert step.process.stdout
         self.retire(step)
         step.process.stdout.close()
         self.live.remove(step)
-        if words := step.last_words():
-            print(f"Step {step.mark}: {words}", flush=True)
+        if log_tail := step.log_tail():
+            print(f"Step {step.mark}: {log_tail}", flush=True)
         step.log.unlink(missing_ok=True)
 
     def _spawn(self, argv: list[str], output: int | IO[bytes], log: Path) -> "subprocess.Popen[bytes]":
+        environ = self._host.step_environment(os.environ)
         with log.open("ab") as errors:
-            environ = self.host.step_environment(os.environ)
             return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=errors, env=environ)
 
-    def _free(self, taken: Sequence[Part]) -> dict[str, Size]:
-        free = {node.name: node.size for node in self.grant.nodes}
+    def _free_after(self, taken: Sequence[Part]) -> dict[str, Size]:
+        """Return what those parts leave of each node. An amount is negative where they do not fit."""
+        free = {node.name: node.size for node in self._grant.nodes}
         for part in taken:
             free[part.node] = free[part.node].minus(part.size)
         return free
 
     def _free_tokens(self, node: str) -> tuple[str, ...]:
-        assert self.tokens
-        taken = {t for step in self.live for part in step.parts if part.node == node for t in part.devices or ()}
-        return tuple(token for token in self.tokens[node] if token not in taken)
+        assert self._tokens
+        taken: set[str] = set()
+        for part in _parts_of(self.live):
+            if part.node == node and part.devices:
+                taken.update(part.devices)
+        return tuple(token for token in self._tokens[node] if token not in taken)
 
 
-def _python(module: str) -> list[str]:
+def _parts_of(steps: Iterable[Step]) -> list[Part]:
+    return [part for step in steps for part in step.parts]
+
+
+def _holds_what_is_short(part: Part, free: Size) -> bool:
+    return any(held > 0 and left < 0 for held, left in zip(part.size, free, strict=True))
+
+
+def _module_argv(module: str) -> list[str]:
     return [sys.executable, "-m", f"snakemake_gpu_executor.agent.{module}"]

@@ -1,4 +1,4 @@
-"""One process for each job: sets up its environment, supervises it and reports how it went."""
+"""One process for each job, which sets up its environment, watches it, cleans up and reports how it went."""
 
 import contextlib
 import math
@@ -6,32 +6,24 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Sequence
 from typing import NoReturn
 
 from msgspec import structs
 
-from snakemake_gpu_executor.agent import (
-    environment,
-    fixed_paths,
-    interpreter,
-    mps,
-    rendezvous,
-    scratch,
-    site_folders,
-    visitor,
-)
-from snakemake_gpu_executor.agent.channel import Channel
+from snakemake_gpu_executor.agent import environment, exec_session, interpreter, launch, scratch
 from snakemake_gpu_executor.agent.gpu_share import SharedGpu
-from snakemake_gpu_executor.agent.launch import TaskFolder
-from snakemake_gpu_executor.agent.memory import WATCH_POLL, MemoryGuard
-from snakemake_gpu_executor.agent.process_tree import FENCE_POLL, ProcessTree
-from snakemake_gpu_executor.agent.usage import Usage
-from snakemake_gpu_executor.model.job import Device
+from snakemake_gpu_executor.agent.monitor import MEMORY_POLL_INTERVAL, MemoryGuard, UsageSampler
+from snakemake_gpu_executor.agent.mps import MpsDaemon
+from snakemake_gpu_executor.agent.processes import FENCE_POLL_INTERVAL, Channel, ProcessTree
+from snakemake_gpu_executor.model.layout import Part
+from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.protocol import jsonl, visibility
 from snakemake_gpu_executor.protocol.messages import (
     Cleanup,
@@ -39,6 +31,7 @@ from snakemake_gpu_executor.protocol.messages import (
     Exec,
     Exited,
     FromSupervisor,
+    JobIds,
     JobShare,
     Kill,
     Order,
@@ -51,9 +44,12 @@ from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, job_ids
 from snakemake_gpu_executor.schedulers.host import Host
 
-LOG_TAIL = 1 << 16
+# How much of the end of each log is searched for the cause of a failure.
+LOG_TAIL_BYTES = 1 << 16
+# Seconds that the job's further nodes get to remove its scratch folders.
 CLEANUP_TIMEOUT = 60.0
-KEPT_FILES = (
+
+KEPT_FILES_WARNING = (
     "${name} seems to be scratch, so each job has a folder of its own inside it, where what it wrote has been kept. "
     "If jobs are meant to share that folder, put a file into it before they start."
 )
@@ -66,30 +62,40 @@ class Supervisor:
         worker: Channel[FromSupervisor, ToJob],
         host: Host,
         folder: AllocationFolder,
-        daemon: mps.Daemon | None,
+        daemon: MpsDaemon | None,
     ) -> None:
-        self._job, self._worker, self._host, self._folder = job, worker, host, folder
-        self._layout = job.layout
-        part = self._layout.parts[0]
+        self._job = job
+        self._worker = worker
+        self._host = host
+        self._folder = folder
+        part = job.layout.parts[0]
+        self._node = part.node
         self._tokens = devices.held(os.environ, part.devices)
         if job.layout.launched and part.devices is None:
-            self._tokens = []  # the tasks' step will hold them
+            self._tokens = []  # The tasks' step will hold the GPUs.
         self._tree = ProcessTree(folder.fence, host.launchers)
-        self._tasks = TaskFolder(folder.path / f"tasks-{job.id}") if job.layout.launched else None
-        self._share = self._describe()
-        self._scratch = scratch.Scratch.of(self._share, part.node)
+        self._tasks = launch.TaskFolder(folder.path / f"tasks-{job.id}") if job.layout.launched else None
+        self._share = self._describe_share()
+        self._scratch = scratch.JobScratch.for_share(self._share, part.node)
         self._scratch.hold()
-        self._usage = Usage(self._tokens, shares_gpu=bool(job.layout.fraction))
-        self._gpu = SharedGpu(job, self._tokens, daemon, lambda text: worker.send(Remark(text)))
-        fills_step = 0 < part.mem_mb <= job.memory.mb
-        self._memory = MemoryGuard(host, job.memory, shares_step=bool(job.layout.fraction) and not fills_step)
 
-    def _describe(self) -> JobShare:
-        job, command, now = self._job, self._job.command, time.time()
-        if ids := job_ids.allocation_of(self._host.config.backend, os.environ):
-            own = ids.allocation if command.is_alone or command.needs_real_id else str(job.number)
-            ids = structs.replace(ids, own=own, step="" if job.layout.launched else self._host.step_id())
-        files = (*command.inputs, *command.outputs, *command.logs)
+        shares_gpu = bool(job.layout.fraction)
+        fills_step = 0 < part.mem_mb <= job.memory.mb
+        self._usage = UsageSampler(self._tokens, shares_gpu=shares_gpu)
+        self._gpu = SharedGpu(job, self._tokens, daemon, warn=lambda text: worker.send(Remark(text)))
+        self._memory = MemoryGuard(host, job.memory, shares_step=shares_gpu and not fills_step)
+
+    def _describe_share(self) -> JobShare:
+        """Return what the job's tasks and the wrappers of the scheduler's commands need to know about it."""
+        job = self._job
+        command = job.command
+        now = time.time()
+        ids = self._job_ids()
+        scratch_variables = {}
+        if not command.is_alone:  # A job that is alone has the site's folders whole.
+            job_files = command.inputs + command.outputs + command.logs
+            scratch_variables = scratch.find_scratch_variables(os.environ, job.origins, ids, job_files)
+        has_gpus = bool(self._tokens or job.layout.parts[0].gpus)
         return JobShare(
             job=job.job,
             number=job.number,
@@ -99,137 +105,196 @@ class Supervisor:
             memory=job.memory,
             ids=ids,
             is_alone=command.is_alone,
-            has_container_gpus=bool(self._tokens or job.layout.parts[0].gpus) and not command.chooses_container_gpus,
+            has_container_gpus=has_gpus and not command.chooses_container_gpus,
             started_at=now,
             ends_at=now + min(job.runtime or math.inf, job.allocation_seconds_left),
             origins=structs.replace(job.origins, users=(), unclear=()),
             tmpdir=tempfile.gettempdir(),
-            scratch={} if command.is_alone else site_folders.find(os.environ, job.origins, ids, files),
+            scratch=scratch_variables,
+        )
+
+    def _job_ids(self) -> JobIds | None:
+        """Return the job's own id and its allocation's, or None outside of any scheduler."""
+        job = self._job
+        ids = job_ids.allocation_of(self._host.config.backend, os.environ)
+        if not ids:
+            return None
+        keeps_real_id = job.command.is_alone or job.command.needs_real_id
+        return structs.replace(
+            ids,
+            own=ids.allocation if keeps_real_id else str(job.number),
+            step="" if job.layout.launched else self._host.step_id(),
         )
 
     def run(self) -> NoReturn:
-        job, node = self._job, self._layout.parts[0].node
+        job = self._job
         if self._tasks:
             self._tasks.create()
-        port, claim = rendezvous.claim_port()
-        environ = environment.of_job(job, self._share, self._host, self._tokens, self._scratch, port)
+        port, port_lock = launch.claim_port()
+        environ = environment.for_job(
+            job, self._share, self._host, tokens=self._tokens, job_scratch=self._scratch, port=port
+        )
         self._gpu.prepare(environ)
         environment.add_share(environ, self._share, self._host)
-        held = tuple((node, device) for device in self._host.node_wide(self._tokens))
-        began = time.monotonic()
-        self._worker.send(Started(job.job, held, self._host.step_id()))
-        if (pid := os.fork()) == 0:
-            self._tree.wakeup.close()
-            os.close(self._worker.read_end)
-            if self._scratch.lock is not None:
-                os.close(self._scratch.lock)
-            claim.close()
-            # A command beside its tasks is the one thing for which the allocation has no memory set aside.
-            self._memory.offer_as_victim(first=job.layout.launched)
-            interpreter.run(job.command, job.log, environ)
-        try:
-            code = self._tree.wait(pid, lambda: self._orders(environ), self._gpu.leave)
-            self._worker.send(self._report(code, time.monotonic() - began, held))
-        except Exception:
-            traceback.print_exc()
-        os._exit(0)  # an orderly exit would tear down all of Snakemake's modules, for nothing
+        held_devices = tuple((self._node, device) for device in self._host.node_wide(self._tokens))
 
-    def _orders(self, environ: dict[str, str]) -> list[Order]:
+        started_at = time.monotonic()
+        self._worker.send(Started(job.job, held_devices, self._host.step_id()))
+        pid = os.fork()
+        if pid == 0:
+            # The job ends by raising SystemExit through this frame, so no `with` or `finally` may surround it.
+            self._become_job(environ, port_lock)
+        try:
+            code = self._tree.wait(pid, lambda: self._next_orders(environ), before_killing=self._gpu.disconnect)
+            self._worker.send(self._finish(code, time.monotonic() - started_at, held_devices))
+        except Exception:
+            traceback.print_exc()  # The worker reports a crash, since no `Exited` came.
+        os._exit(0)  # An orderly exit would tear down all of Snakemake's modules, for nothing.
+
+    def _become_job(self, environ: dict[str, str], port_lock: socket.socket) -> NoReturn:
+        """In the fork, close what must end with the supervisor, and run the job."""
+        self._tree.wakeup.close()
+        os.close(self._worker.read_end)
+        if self._scratch.lock is not None:
+            os.close(self._scratch.lock)
+        port_lock.close()
+        # A command beside its tasks is the one thing for which the allocation has no memory set aside.
+        self._memory.raise_oom_score(kill_first=self._job.layout.launched)
+        interpreter.run(self._job.command, self._job.log, environ)
+
+    # While the job runs
+
+    def _next_orders(self, environ: dict[str, str]) -> list[Order]:
+        """Wait a moment for orders, check on the job, and return what its process tree and its tasks must do."""
+        timeout = MEMORY_POLL_INTERVAL if self._memory.is_watching else FENCE_POLL_INTERVAL / 2
         orders: list[Order] = []
-        if self._tree.wakeup.wait([self._worker], WATCH_POLL if self._memory.is_watching else FENCE_POLL / 2):
+        if self._tree.wakeup.wait([self._worker], timeout):
             for order in self._worker.receive():
                 if isinstance(order, Exec):
-                    self._let_in(order, environ)
+                    self._start_exec_session(order, environ)
                 else:
                     orders.append(order)
             if self._worker.closed:
                 orders.append(Kill(self._job.job))
-        if self._memory.stops_job():
+        if self._memory.enforce():
             orders.append(Kill(self._job.job))
         if self._tasks and orders:
             jsonl.append(self._tasks.orders, *orders)
-        if self._usage.sample():
-            self._gpu.check(self._usage.on_gpu)
+        if self._usage.sample_if_due():
+            self._gpu.check_mps(self._usage.pids_on_gpu)
         return orders
 
-    def _let_in(self, order: Exec, environ: dict[str, str]) -> None:
-        """While a job's tasks run, its GPUs are theirs."""
-        if self._tasks and (launch := self._tasks.running_launch()):
-            jsonl.append(self._tasks.orders, structs.replace(order, launch=launch))
+    def _start_exec_session(self, order: Exec, environ: dict[str, str]) -> None:
+        """Run the command beside the job. While tasks run they hold the GPUs, so the first of them starts it."""
+        running_launch = self._tasks.running_launch() if self._tasks else None
+        if self._tasks and running_launch:
+            jsonl.append(self._tasks.orders, structs.replace(order, launch=running_launch))
         else:
-            visitor.start(order, self._folder, environ)
+            exec_session.start(order, self._folder, environ)
 
-    def _report(self, code: int, seconds: float, held: tuple[Device, ...]) -> Exited:
-        job, tasks, was_ended = self._job, self._tasks, self._tree.ending
-        if tasks:
-            tasks.end_tasks(job.job)
+    # After the job
+
+    def _finish(self, code: int, seconds: float, held_devices: tuple[Device, ...]) -> Exited:
+        """Clean up after the job, and return the facts of its end."""
+        job = self._job
+        was_ended = self._tree.ending
+        if self._tasks:
+            self._tasks.end_tasks(job.job)
         self._remove_scratch()
         with contextlib.suppress(OSError):  # A resume tells by this time what the job itself has made.
             os.utime(job.log)
-        tails = [_tail(log) for log in (job.log, *job.command.logs)] if code else []
-        code = code and _command_exit_code(tails[0], code)
+
+        log_tails = []
+        if code:
+            log_tails = [_read_tail(log) for log in (job.log, *job.command.logs)]
+            code = _command_exit_code(log_tails[0], code)
         report = Exited(
             job=job.job,
             code=code,
             seconds=round(seconds, 3),
-            devices=(tasks and tasks.devices()) or held,
+            devices=held_devices,
             was_ended=was_ended,
-            allocation_is_ending=bool(tasks and code) and not was_ended and self._host.is_ending(),
-            out_of_memory=self._memory.blame(code) or (tasks.blame() if tasks else None),
-            usage={} if tasks else self._usage.summary(),  # tasks run out of our sight
+            allocation_is_ending=False,
+            out_of_memory=self._memory.blame(code),
+            usage={} if self._tasks else self._usage.summary(),  # Tasks run out of the supervisor's sight.
             outputs=visibility.stamps(job.command.outputs),
-            launched_tasks=len(tasks.reports()) if tasks else None,
-            is_out_of_steps=bool(tasks and code) and not was_ended and self._host.is_out_of_steps(),
-            left_mb=self._memory.left_mb() + (tasks.left_mb() if tasks else 0),
-            crowding=self._gpu.crowding(tails) if code else None,
-            logged_id=self._own_id_in(tails),
-            fixed_paths=fixed_paths.left_behind(self._share),
+            launched_tasks=None,
+            left_mb=self._memory.left_mb(),
+            crowding=self._gpu.crowding(log_tails) if code else None,
+            logged_id=self._own_id_in(log_tails),
+            fixed_paths=scratch.fixed_paths_left(self._share),
         )
+        if self._tasks:
+            report = self._add_task_reports(report, self._tasks)
         self._settle_dependents(has_succeeded=not (code or was_ended or report.out_of_memory))
-        if tasks:
-            shutil.rmtree(tasks.path, ignore_errors=True)
+        if self._tasks:
+            shutil.rmtree(self._tasks.path, ignore_errors=True)
         return report
+
+    def _add_task_reports(self, report: Exited, tasks: launch.TaskFolder) -> Exited:
+        # Tasks can fail for a cause of which no signal told this process, so the scheduler is asked.
+        is_unexplained_failure = report.code != 0 and not report.was_ended
+        return structs.replace(
+            report,
+            devices=tasks.devices() or report.devices,
+            allocation_is_ending=is_unexplained_failure and self._host.is_ending(),
+            out_of_memory=report.out_of_memory or tasks.blame(),
+            launched_tasks=len(tasks.reports()),
+            is_out_of_steps=is_unexplained_failure and self._host.is_out_of_steps(),
+            left_mb=report.left_mb + tasks.left_mb(),
+        )
 
     def _remove_scratch(self) -> None:
         self._scratch.remove()
         for name, cleanup in self._share.scratch.items():
-            if cleanup is Cleanup.KEPT and os.path.isdir(os.path.join(os.environ[name], self._scratch.name)):
-                self._worker.send(Remark(KEPT_FILES.format(name=name)))
-        if not (further := self._layout.parts[1:]):
-            return
-        removal = [sys.executable, "-m", scratch.__name__, str(self._job.number)]
+            own_folder = os.path.join(os.environ[name], self._scratch.name)
+            if cleanup is Cleanup.KEPT and os.path.isdir(own_folder):
+                self._worker.send(Remark(KEPT_FILES_WARNING.format(name=name)))
+        if further_parts := self._job.layout.parts[1:]:
+            self._remove_scratch_on(further_parts)
+
+    def _remove_scratch_on(self, parts: Sequence[Part]) -> None:
+        """Have the job's folders removed on further nodes. Where that fails, a later worker there sweeps them."""
+        command = [sys.executable, "-m", scratch.__name__, str(self._job.number)]
         environ = self._host.step_environment(os.environ)
         removers = [
             subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL)
-            for argv in self._host.commands_for_each_node(further, "cleanup", removal)
+            for argv in self._host.commands_for_each_node(parts, "cleanup", command)
         ]
         give_up_at = time.monotonic() + CLEANUP_TIMEOUT
         for remover in removers:
-            with contextlib.suppress(subprocess.TimeoutExpired):  # A later worker on that node sweeps what is left.
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 remover.wait(max(give_up_at - time.monotonic(), 0))
             remover.terminate()
 
-    def _own_id_in(self, tails: list[str]) -> str | None:
+    def _own_id_in(self, log_tails: list[str]) -> str | None:
+        """Return the job's own id if a log has it. The job may have failed because the site does not know that id."""
         ids = self._share.ids
-        return ids.own if ids and ids.own != ids.allocation and any(ids.own in tail for tail in tails) else None
+        if not ids or ids.own == ids.allocation:
+            return None
+        return ids.own if any(ids.own in tail for tail in log_tails) else None
 
-    def _settle_dependents(self, has_succeeded: bool) -> None:
-        dependents = jsonl.Reader[Dependent](self._folder.dependents(self._job.number), Dependent).poll()
+    def _settle_dependents(self, *, has_succeeded: bool) -> None:
+        """Release or cancel the scheduler's jobs that this job has submitted with a dependency on its own id."""
+        path = self._folder.dependents(self._job.number)
+        dependents = jsonl.Reader[Dependent](path, Dependent).poll()
         if ids := self._share.ids:
             self._host.settle_dependents(dependents, ids.own, has_succeeded)
 
 
-def _tail(log: str) -> str:
+def _read_tail(log: str) -> str:
     try:
-        return visibility.read_tail(log, LOG_TAIL)
+        return visibility.read_tail(log, LOG_TAIL_BYTES)
     except OSError:
         return ""
 
 
-def _command_exit_code(tail: str, fallback: int) -> int:
-    """Snakemake exits with 1 whatever the rule's command did, but it logs the real code."""
-    endings = re.findall(r"returned non-zero exit status (\d+)|died with <Signals\.(SIG[A-Z12]+):", tail)
-    if not endings or fallback < 0:
-        return fallback
-    status, name = endings[-1]
-    return int(status) or fallback if status else -signal.Signals[name]
+def _command_exit_code(log_tail: str, snakemake_code: int) -> int:
+    """Return how the rule's command ended. Snakemake exits with 1 whatever that did, but it logs the real code."""
+    endings = re.findall(r"returned non-zero exit status (\d+)|died with <Signals\.(SIG[A-Z12]+):", log_tail)
+    if not endings or snakemake_code < 0:
+        return snakemake_code
+    status, signal_name = endings[-1]
+    if signal_name:
+        return -signal.Signals[signal_name]
+    return int(status) or snakemake_code

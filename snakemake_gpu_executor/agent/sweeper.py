@@ -7,20 +7,25 @@ import psutil
 
 from snakemake_gpu_executor.agent import processes, scratch
 
-STEP = "SNAKEMAKE_GPU_STEP"  # marks a worker, and everything that it starts
+# The variable that marks a worker, and everything that it starts.
+STEP = "SNAKEMAKE_GPU_STEP"
+# What the sweeper prints when it is done. Its launcher's exit code proves nothing.
 SWEPT = "swept"
 
 
-def _left_by(step: str) -> list[psutil.Process]:
-    found = [process for process in psutil.process_iter() if processes.variable(process, STEP) == step]
-    for process in list(found):
+def end(step: str) -> None:
+    """End every process on this node whose `STEP` has that value, and return when all are gone."""
+    processes.end_all(lambda: _processes_of(step))
+
+
+def _processes_of(step: str) -> list[psutil.Process]:
+    """Return the marked processes and their descendants, which may have dropped the variable."""
+    marked = [process for process in psutil.process_iter() if processes.variable(process, STEP) == step]
+    found = list(marked)
+    for process in marked:
         with contextlib.suppress(psutil.Error):
             found += process.children(recursive=True)
     return found
-
-
-def end(step: str) -> None:
-    processes.end_all(lambda: _left_by(step))
 
 
 if __name__ == "__main__":

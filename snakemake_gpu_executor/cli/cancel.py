@@ -5,8 +5,10 @@ import time
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
+from snakemake_gpu_executor.controller import cleanup
+from snakemake_gpu_executor.controller.recovery import Recovery
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import CANCELLED
+from snakemake_gpu_executor.model.results import CANCELLED
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import CancelJob, Kill
 from snakemake_gpu_executor.store.lease import RunLease, Taken
@@ -36,7 +38,7 @@ def _cancel_allocations(arguments: Namespace) -> int:
     lines = []
     has_foreign_run = False
     for run in common.runs(arguments):
-        if common.is_settled(run):
+        if cleanup.is_settled(run):
             continue
         record = common.read(run)
         if record.location is Location.COPY:
@@ -77,7 +79,7 @@ def _end_allocations(record: RunRecord) -> list[AllocationRecord] | None:
         except OSError:
             pass  # A full disk must not keep GPUs from being given back.
         record.refresh()
-        return common.cancel_allocations(record)
+        return cleanup.cancel_run(record)
 
 
 def _cancel_job(arguments: Namespace) -> int:
@@ -100,9 +102,9 @@ def _cancel_job(arguments: Namespace) -> int:
 
 def _wait_until_stopped(record: RunRecord, job: JobRecord, *, is_run_live: bool) -> JobRecord:
     """Return the record of the job's latest attempt once that has stopped. A dead run's waiting job already has."""
-    deadline = time.monotonic() + common.CANCEL_TIMEOUT
+    deadline = time.monotonic() + cleanup.CANCEL_TIMEOUT
     unstopped_states = UNDER_WAY if is_run_live else PLACED
-    mailboxes = common.MailboxFollower(record)
+    recovery = Recovery(record)
     while job.state in unstopped_states:
         if time.monotonic() > deadline:
             raise GpuError(
@@ -110,8 +112,8 @@ def _wait_until_stopped(record: RunRecord, job: JobRecord, *, is_run_live: bool)
             )
         time.sleep(POLL_INTERVAL)
         if common.refresh(record):
-            mailboxes = common.MailboxFollower(record)
+            recovery = Recovery(record)
         if not is_run_live:
-            mailboxes.catch_up()
+            recovery.update()
         job = record.latest.get(job.members[0]) or record.jobs[job.key]
     return job

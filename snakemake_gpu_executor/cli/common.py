@@ -1,4 +1,4 @@
-"""What the commands share: finding a run or a job, catching up with a dead run, and printing."""
+"""What the commands share: finding a run or a job, and printing."""
 
 import functools
 import json
@@ -13,13 +13,12 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from snakemake_gpu_executor.controller import housekeeping
-from snakemake_gpu_executor.controller.aftermath import Aftermath
+from snakemake_gpu_executor.controller.recovery import recover
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
 from snakemake_gpu_executor.protocol.paths import RunFolder, runs_in
 from snakemake_gpu_executor.store import invocation, lease
-from snakemake_gpu_executor.store.records import UNDER_WAY, AllocationRecord, JobRecord, RunRecord
+from snakemake_gpu_executor.store.records import UNDER_WAY, JobRecord, RunRecord
 
 # How many runs an error suggests, and how many jobs it lists when several match.
 MAX_RUNS_NAMED = 5
@@ -33,51 +32,6 @@ STYLES = {
     "waiting": "yellow",
     "failed": "red",
 }
-
-
-# Everything that `status`, `logs`, `cancel` and `exec` need from the controller
-
-# How many seconds `cancel JOB` waits for the job to stop.
-CANCEL_TIMEOUT = housekeeping.CANCEL_TIMEOUT
-
-
-def surviving_allocations(record: RunRecord) -> list[int]:
-    """Return the numbers of the run's allocations that still exist. This asks the scheduler."""
-    return [allocation.number for allocation in housekeeping.survivors(record)]
-
-
-def cancel_allocations(record: RunRecord) -> list[AllocationRecord]:
-    """End what a run has left, as its holder, and return those allocations once they are gone."""
-    return housekeeping.cancel(record)
-
-
-def is_settled(run: RunFolder) -> bool:
-    """Return whether the run is marked as having no allocation left."""
-    return (run.path / housekeeping.SETTLED).exists()
-
-
-def advice_on_dead_run(record: RunRecord) -> str:
-    """Return how the user can resume the run or start anew."""
-    return housekeeping.ways_on(record)
-
-
-class MailboxFollower:
-    """Adds to a record what its agents have reported since the run stopped writing its journal.
-
-    Each `catch_up` reads only what the mailboxes have gained. Make a new follower after the journal has grown.
-    """
-
-    def __init__(self, record: RunRecord) -> None:
-        self._record = record
-        self._aftermath: Aftermath | None = None
-
-    def catch_up(self) -> list[int]:
-        """Bring the record up to date, and return the numbers of the allocations that are left."""
-        left = surviving_allocations(self._record)
-        if self._aftermath is None:
-            self._aftermath = Aftermath(self._record)
-        self._aftermath.catch_up(left)
-        return left
 
 
 # Runs and jobs
@@ -176,7 +130,7 @@ def job_under_way(arguments: Namespace) -> JobUnderWay:
     lease.check_location(record)
     is_run_live = record.is_alive()
     if not is_run_live:
-        MailboxFollower(record).catch_up()
+        recover(record)
     if job.state not in UNDER_WAY or record.finished:
         raise GpuError(
             f"Job {job.jobid}, {job.label}, neither runs nor waits. `snakemake-gpu status` lists those that do."

@@ -21,8 +21,8 @@ from snakemake_gpu_executor.cli.common import Block, Table
 from snakemake_gpu_executor.controller.site import Site
 from snakemake_gpu_executor.model.cluster import ASSUMED_NODES, UNLIMITED, NodeType, Partition
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import Device
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.settings import flag
 from snakemake_gpu_executor.model.units import format_duration
@@ -132,7 +132,7 @@ def _survey_site(backend_name: str) -> _SiteSurvey:
 def _try_small_job(site: Site) -> Findings:
     """Return what it takes for the site to accept the smallest GPU job. Nothing is submitted."""
     try:
-        nodeset, shape = site.fit(SMALL_JOB)
+        nodeset, shape = site.fit(SMALL_JOB)[0]
     except GpuError as error:
         if site.scheduler.has_queue:
             return Findings(notes=[f"PROBLEM: {error}"])

@@ -6,7 +6,7 @@ from argparse import Namespace
 from rich.prompt import Confirm
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.plugin.resumption import resume
+from snakemake_gpu_executor.plugin.resume import resume
 
 
 def main(arguments: Namespace) -> int:

@@ -17,6 +17,8 @@ from rich.live import Live
 
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
+from snakemake_gpu_executor.controller.cleanup import next_steps
+from snakemake_gpu_executor.controller.recovery import recover
 from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.units import format_duration, format_moment, plural
 from snakemake_gpu_executor.protocol import visibility
@@ -109,7 +111,7 @@ class StatusView:
         self._state, self._now = common.condition(record)
         self._orphans: list[int] = []  # The allocations that have outlived the run.
         if not self.is_live:
-            self._orphans = common.MailboxFollower(record).catch_up()
+            self._orphans = sorted(recover(record).alive)
         # Whether the states of placed jobs are up to date. The mailboxes of another release's run cannot be read.
         self._knows_jobs = self.is_live
         if self._state == "dead":
@@ -257,7 +259,7 @@ class StatusView:
             if self._knows_jobs:
                 running = [job for job in self._record.jobs.values() if job.state in PLACED]
                 left += f", with {plural(len(running), 'job')} running"
-            return f"It has {left}. {common.advice_on_dead_run(self._record)}"
+            return f"It has {left}. {next_steps(self._record)}"
         lingers_until = max((fields.get("lingers_until", 0) for fields in allocations), default=0)
         if lingers_until:
             return f"It holds allocations until {format_moment(lingers_until)}. `snakemake-gpu cancel` gives them back."

@@ -1,4 +1,7 @@
-"""A rule's resources as they were declared. From 9.16 on, Snakemake wraps each in an object."""
+"""Reads a rule's resources as the user declared them, before Snakemake has rounded, capped or filled them in.
+
+From 9.16 on, Snakemake wraps each resource in an object. Earlier releases keep the bare value.
+"""
 
 import contextlib
 import math
@@ -6,93 +9,146 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+# The resources that count a job's GPUs, and that may also give a part of one.
 GPU_RESOURCES = ("gpus", "gpu", "nvidia_gpu")
-_MEMORY = {"mem", "mem_mb", "mem_mib"}  # which Snakemake derives from each other
 
+# Snakemake derives these from each other, so a rule that sets one has set all three.
+_MEMORY_RESOURCES = {"mem", "mem_mb", "mem_mib"}
 
-def as_written(rule: Any) -> dict[str, Any]:
-    return {name: getattr(resource, "raw", resource) for name, resource in rule.resources.items()}
+_MB_PER_MIB = 1.048576
+
+# A number that is not whole, such as 0.5, or a fraction such as 1/2.
+_FRACTIONAL = re.compile(r"\d*\.\d*[1-9]\d*|\d+ ?/ ?\d+")
 
 
 def caps(workflow: Any) -> dict[str, int]:
-    """The numbers given with --resources."""
-    given = {name: getattr(resource, "value", resource) for name, resource in workflow.global_resources.items()}
-    return {name: cap for name, cap in given.items() if type(cap) is int and not name.startswith("_")}
+    """Return the numbers given with --resources. Snakemake keeps --cores and --jobs there too, under private names."""
+    found = {}
+    for name, resource in workflow.global_resources.items():
+        value = getattr(resource, "value", resource)
+        if type(value) is int and not name.startswith("_"):
+            found[name] = value
+    return found
 
 
-def _set_by_rule(rule: Any) -> dict[str, Any]:
-    return dict(rule.ruleinfo.resources[1]) if rule.ruleinfo and rule.ruleinfo.resources else {}
-
-
-def _set_by_flag(rule: Any) -> set[str]:
-    return set(rule.workflow.resource_settings.overwrite_resources.get(rule.name, {}).keys())
-
-
-def _own(rule: Any) -> set[str]:
-    return {*_set_by_rule(rule), *_set_by_flag(rule)}
+def as_written(rule: Any) -> dict[str, Any]:
+    """Return the rule's resources unevaluated, so that a function is still a function."""
+    return {name: getattr(resource, "raw", resource) for name, resource in rule.resources.items()}
 
 
 def defaults(rule: Any) -> frozenset[str]:
-    """The names of the rule's resources that come only from --default-resources."""
-    own, names = _own(rule), {*as_written(rule), *_MEMORY}
-    return frozenset(names - own - (_MEMORY if own & _MEMORY else set()))
+    """Return the names of the rule's resources that come only from --default-resources."""
+    own = _own_names(rule)
+    if own & _MEMORY_RESOURCES:
+        own |= _MEMORY_RESOURCES
+    names = set(as_written(rule)) | _MEMORY_RESOURCES
+    return frozenset(names - own)
 
 
 def names_threads(rule: Any) -> bool:
-    is_set_by_flag = rule.name in rule.workflow.resource_settings.overwrite_threads
-    return is_set_by_flag or bool(rule.ruleinfo and rule.ruleinfo.threads is not None)
+    """Return whether the rule has `threads:`, or is given them with --set-threads."""
+    if rule.name in rule.workflow.resource_settings.overwrite_threads:
+        return True
+    return bool(rule.ruleinfo) and rule.ruleinfo.threads is not None
 
 
 def lowered_threads(job: Any) -> int | None:
-    """Those that the rule states, if --cores has lowered them."""
+    """Return the threads that the rule states if --cores has lowered them, and otherwise None."""
     stated = as_written(job.rule).get("_cores")
-    is_lowered = isinstance(stated, int) and stated > job.threads == job.rule.workflow.resource_settings.cores
-    return stated if is_lowered else None
+    is_at_cap = job.threads == job.rule.workflow.resource_settings.cores
+    if isinstance(stated, int) and stated > job.threads and is_at_cap:
+        return stated
+    return None
 
 
 @contextlib.contextmanager
 def as_if_ready(job: Any) -> Iterator[None]:
-    """Before 9.16 a job calls no resource function until it is reset. That works only once, so it is undone."""
-    before = job._resources, job._params, job._params_and_resources_resetted
+    """Let a job that is not ready evaluate its resources and params, and forget them afterwards.
+
+    Before 9.16 a job calls no resource function until it is reset. A reset works only once, and Snakemake needs it when
+    the job is ready, so it is undone.
+    """
+    old_resources = job._resources
+    old_params = job._params
+    was_reset = job._params_and_resources_resetted
     job.reset_params_and_resources()
     try:
         yield
     finally:
-        job._resources, job._params, job._params_and_resources_resetted = before
+        job._resources = old_resources
+        job._params = old_params
+        job._params_and_resources_resetted = was_reset
 
 
 def resources(job: Any) -> dict[str, Any]:
-    values, written = dict(job.resources.items()), as_written(job.rule)
+    """Return the job's evaluated resources, with `mem_mb` following `mem_mib` on every release."""
+    values = dict(job.resources.items())
     # Before 9.16, mem_mib is a resource like any other, and leaves the default mem_mb standing.
-    if "mem_mib" in written and isinstance(values.get("mem_mib"), int) and not _own(job.rule) & {"mem", "mem_mb"}:
-        values["mem_mb"] = math.ceil(values["mem_mib"] * 1.048576)
+    has_mib = "mem_mib" in as_written(job.rule) and isinstance(values.get("mem_mib"), int)
+    if has_mib and _own_names(job.rule).isdisjoint({"mem", "mem_mb"}):
+        values["mem_mb"] = math.ceil(values["mem_mib"] * _MB_PER_MIB)
     return values
 
 
 def resources_in_group(job: Any, group: Any, missing_amount: str) -> Any:
-    """The job's own, and for those that it lacks the group's names. The group's amounts are other members'."""
-    others = {name: value if isinstance(value, str) else missing_amount for name, value in group.resources.items()}
-    return type(job.resources)(fromdict=others | dict(job.resources.items()))
+    """Return a member's resources, filled up with those that only the rest of its group has.
+
+    A string such as a partition holds for the whole group. A number is other members' amount, and `missing_amount`
+    stands in its place.
+    """
+    values = {}
+    for name, value in group.resources.items():
+        values[name] = value if isinstance(value, str) else missing_amount
+    values.update(job.resources.items())
+    return type(job.resources)(fromdict=values)
 
 
 def unrounded_gpus(job: Any) -> dict[str, str]:
-    """GPU counts that Snakemake rounded to whole numbers, as the user gave them."""
-    rule, found = job.rule, {}
-    for name in (name for name in GPU_RESOURCES if name in rule.resources.keys()):  # noqa: SIM118
+    """Return the GPU counts that Snakemake has rounded, as the user gave them. `gpus=0.5` reaches an executor as 0."""
+    rule = job.rule
+    declared_names = rule.resources.keys()
+    found = {}
+    for name in GPU_RESOURCES:
+        if name not in declared_names:
+            continue
         given = as_written(rule)[name]
         if name not in _set_by_flag(rule):
             given = _set_by_rule(rule).get(name, given)
-        if callable(given) and job.resources.get(name) == 0:
-            given, _ = rule.apply_input_function(
-                given,
-                job.wildcards_dict,
-                input=job.input,
-                attempt=job.attempt,
-                threads=job.threads,
-                rulename=rule.name,
-                incomplete_checkpoint_func=lambda error: 0,
-            )
-        is_number = isinstance(job.resources.get(name), int)
-        if is_number and re.fullmatch(r"\d*\.\d*[1-9]\d*|\d+ ?/ ?\d+", str(given)):
+        rounded = job.resources.get(name)
+        if callable(given) and rounded == 0:
+            given = _call_resource_function(given, job)
+        if isinstance(rounded, int) and _FRACTIONAL.fullmatch(str(given)):
             found[name] = str(given)
     return found
+
+
+def _call_resource_function(function: Any, job: Any) -> Any:
+    """Call a rule's resource function as Snakemake does, but without rounding its result."""
+    value, _ = job.rule.apply_input_function(
+        function,
+        job.wildcards_dict,
+        input=job.input,
+        attempt=job.attempt,
+        threads=job.threads,
+        rulename=job.rule.name,
+        incomplete_checkpoint_func=lambda error: 0,
+    )
+    return value
+
+
+def _own_names(rule: Any) -> set[str]:
+    """Return the names of the resources that are set for this rule in particular."""
+    return set(_set_by_rule(rule)) | _set_by_flag(rule)
+
+
+def _set_by_rule(rule: Any) -> dict[str, Any]:
+    """Return what stands under the rule's `resources:`."""
+    if not rule.ruleinfo or not rule.ruleinfo.resources:
+        return {}
+    # Snakemake keeps a directive as its positional and its keyword arguments.
+    return dict(rule.ruleinfo.resources[1])
+
+
+def _set_by_flag(rule: Any) -> set[str]:
+    """Return the names of the resources that --set-resources gives the rule."""
+    return set(rule.workflow.resource_settings.overwrite_resources.get(rule.name, {}).keys())

@@ -1,4 +1,7 @@
-"""Makes a job's own Snakemake keep to the job's share. `needs` checks each name."""
+"""Patches the Snakemake that runs one job, so that it keeps to the job's share.
+
+`compat/needs.py` checks before a run that Snakemake has each name that is used here.
+"""
 
 import importlib
 import os
@@ -8,55 +11,76 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-_THREAD_COUNTS = (
-    "OMP_NUM_THREADS", "GOTO_NUM_THREADS", "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS",
-)  # fmt: skip
+# Snakemake sets these variables for a rule's command.
+_THREAD_COUNT_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "GOTO_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
 
 
 def main_file() -> str:
-    """What `python -m snakemake` puts first in sys.argv, by which Snakefiles tell that they are read for a job."""
+    """Return what `python -m snakemake` puts first in sys.argv, by which Snakefiles tell that a job reads them."""
     import snakemake
 
     return str(Path(snakemake.__file__).with_name("__main__.py"))
 
 
-def try_once() -> None:
-    """A rule's `retries:` beats --retries 0, and would run the next attempt in this one's share."""
+def disable_retries() -> None:
+    """Make every rule's `retries` read as 0.
+
+    A rule's `retries:` overrules --retries 0, and the next attempt would run in this attempt's share.
+    """
     from snakemake.rules import Rule
 
     Rule.restart_times = property(lambda rule: 0, lambda rule, retries: None)
 
 
-def move_folders(private: Callable[[str], str]) -> None:
-    """Pass `tmpdir`, the storage prefix and the shadow prefix through `private`."""
+def move_folders(to_private: Callable[[str], str]) -> None:
+    """Pass the `tmpdir` resource, the storage prefix and the shadow prefix through `to_private`."""
     from snakemake import cli
     from snakemake.rules import Rule
 
-    parse_args, expand_resources = cli.parse_args, Rule.expand_resources
+    parse_args = cli.parse_args
+    expand_resources = Rule.expand_resources
 
-    def with_prefixes(words: list[str]) -> tuple[Any, Any]:
+    def parse_with_private_prefixes(argv: list[str]) -> tuple[Any, Any]:
         cli.parse_args = parse_args
-        parser, arguments = parse_args(words)
-        arguments.local_storage_prefix = Path(private(str(arguments.local_storage_prefix)))
-        if arguments.shadow_prefix:  # Snakemake counts on a job script's shell to expand it
-            arguments.shadow_prefix = private(os.path.expandvars(arguments.shadow_prefix))
+        parser, arguments = parse_args(argv)
+        storage_prefix = to_private(str(arguments.local_storage_prefix))
+        arguments.local_storage_prefix = Path(storage_prefix)
+        if arguments.shadow_prefix:
+            # Snakemake counts on a job script's shell to expand the variables.
+            arguments.shadow_prefix = to_private(os.path.expandvars(arguments.shadow_prefix))
         return parser, arguments
 
-    def with_tmpdir(*arguments: Any, **options: Any) -> Any:
+    def expand_with_private_tmpdir(*arguments: Any, **options: Any) -> Any:
         resources = expand_resources(*arguments, **options)
         if type(resources.get("tmpdir")) is not str:
             return resources
-        return type(resources)(fromdict={**dict(resources.items()), "tmpdir": private(resources.tmpdir)})
+        values = dict(resources.items())
+        values["tmpdir"] = to_private(resources.tmpdir)
+        return type(resources)(fromdict=values)
 
-    cli.parse_args, Rule.expand_resources = with_prefixes, with_tmpdir
+    cli.parse_args = parse_with_private_prefixes
+    Rule.expand_resources = expand_with_private_tmpdir
 
 
 def set_thread_counts(cpus: int) -> None:
-    """Snakemake sets them from `threads` as it starts a command, and has no setting for that."""
+    """Give the rule's command `cpus` in OMP_NUM_THREADS and its like.
 
-    def start(command: str, env: dict[str, str], **options: Any) -> Any:
-        return subprocess.Popen(command, env=env | dict.fromkeys(_THREAD_COUNTS, str(cpus)), **options)
+    Snakemake sets them from `threads` as it starts a command, and has no setting for that. So its `shell` module gets
+    a copy of `subprocess` whose `Popen` overwrites them.
+    """
+    counts = dict.fromkeys(_THREAD_COUNT_VARIABLES, str(cpus))
 
+    def popen(command: str, env: dict[str, str], **options: Any) -> Any:
+        return subprocess.Popen(command, env=env | counts, **options)
+
+    patched_subprocess = SimpleNamespace(**vars(subprocess))
+    patched_subprocess.Popen = popen
     shell: Any = importlib.import_module("snakemake.shell")
-    shell.sp = SimpleNamespace(**{**vars(subprocess), "Popen": start})
+    shell.sp = patched_subprocess

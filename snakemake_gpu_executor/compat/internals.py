@@ -1,68 +1,101 @@
-"""What we read of a running Snakemake, or tell it, beyond the plugin interface. `needs` checks each name."""
+"""What the plugin reads of a running Snakemake, or tells it, beyond the plugin interface."""
 
 import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from snakemake import cli, io
 
-from snakemake_gpu_executor.compat import declarations, rule_text
-
-PACE_RESOURCES = (*declarations.GPU_RESOURCES, "gpus_per_task", "gpus_per_node", "tasks", "_cores")
+# The command line
 
 
 def parse_arguments(words: list[str]) -> tuple[Any, Any]:
-    """Snakemake's parser, and what it makes of a command line and its profile."""
+    """Make `words` this process's command line, and return Snakemake's parser and the arguments, profile included."""
+    # Some releases read sys.argv in place of what they are given.
+    sys.argv = ["snakemake", *words]
     parser, arguments = cli.parse_args(words)
     return parser, arguments
 
 
-def arguments_in_force() -> dict[str, Any]:
-    """Snakemake hands an executor only its own settings. The others are with the function that started the run."""
-    return next((dict(vars(frame.f_locals[frame.f_code.co_varnames[0]])) for frame in _frames("args_to_api")), {})
-
-
-def command_line(workflow: Any) -> tuple[tuple[str, ...] | None, str]:
-    """Snakemake's arguments, unless a program drives its API, and the directory that they are meant for."""
-    given = (frame.f_locals.get("argv") for frame in _frames("main"))
-    words = next((tuple(sys.argv[1:] if argv is None else argv) for argv in given), None)
-    apis = (frame.f_locals.get("workflow_api") for frame in _frames("args_to_api"))
-    changed_from = (getattr(getattr(api, "_workdir_handler", None), "olddir", None) for api in apis)
-    return words, str(next(changed_from, None) or workflow.workdir_init)
-
-
-def _frames(function: str) -> Iterator[FrameType]:
-    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (frame for frame in stack if frame.f_code.co_name == function and frame.f_globals is vars(cli))
-
-
 def run_command_line(parser: Any, arguments: Any) -> bool:
+    """Run Snakemake in this process, and return whether it succeeded."""
     return bool(cli.args_to_api(arguments, parser))
 
 
+def parsed_arguments() -> dict[str, Any]:
+    """Return all arguments of the running Snakemake, or none if a program drives its API.
+
+    Snakemake hands an executor only its own settings. The others are found on the stack, in the function that started
+    the run.
+    """
+    frame = _cli_frame("args_to_api")
+    if not frame:
+        return {}
+    first_parameter = frame.f_code.co_varnames[0]
+    return dict(vars(frame.f_locals[first_parameter]))
+
+
+def command_line(workflow: Any) -> tuple[tuple[str, ...] | None, str]:
+    """Return Snakemake's arguments as they were typed, and the directory in which they were.
+
+    The arguments are None if a program drives Snakemake's API.
+    """
+    words = None
+    if main := _cli_frame("main"):
+        argv = main.f_locals.get("argv")
+        words = tuple(sys.argv[1:] if argv is None else argv)
+
+    # Under --directory, Snakemake has left the directory in which it was started.
+    started_in = None
+    if args_to_api := _cli_frame("args_to_api"):
+        workdir_handler = getattr(args_to_api.f_locals.get("workflow_api"), "_workdir_handler", None)
+        started_in = getattr(workdir_handler, "olddir", None)
+    return words, str(started_in or workflow.workdir_init)
+
+
+def _cli_frame(function: str) -> FrameType | None:
+    """Return the innermost frame of a function of `snakemake.cli`, if this thread is inside it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == function and frame.f_globals is vars(cli):
+            return frame
+    return None
+
+
+def cores(workflow: Any) -> int:
+    """Return the value of --cores, or 0 if there is no limit."""
+    given = workflow.resource_settings.cores
+    return 0 if given in (None, sys.maxsize) else int(given)
+
+
 def read_config(path: Path) -> Any:
+    """Read a YAML or JSON file as Snakemake reads a config file."""
     return pkgutil.resolve_name("snakemake.common.configfile:load_configfile")(path)
 
 
-def is_plain_file(path: Any) -> bool:
-    """Snakemake fetches and checks what is in storage. Pipes and node-local files exist only within their group."""
-    is_within_group = any(io.is_flagged(path, flag) for flag in ("pipe", "service", "nodelocal"))
-    return not (getattr(path, "is_storage", False) or is_within_group)
+def snakefiles_text(workflow: Any) -> str:
+    """Return the text of all the workflow's Snakefiles that are files on this machine."""
+    paths = [path for path in workflow.linemaps if os.path.isfile(path)]
+    return "\n".join(Path(path).read_text(errors="replace") for path in paths)
+
+
+# The scheduler
 
 
 def is_stopping(workflow: Any) -> bool:
-    """After SIGTERM, or a failure without --keep-going. No public hook announces either."""
+    """Return whether Snakemake starts no more jobs: after SIGTERM, or a failure without --keep-going.
+
+    No public hook announces either, and Snakemake goes on to wait for every job that it has handed over.
+    """
     scheduler = workflow.scheduler
     return bool(scheduler._user_kill or (scheduler._errors and not scheduler.keepgoing))
 
 
 def take_back(workflow: Any, job: Any, as_failed: bool) -> None:
-    """Return a job that never started. Reporting it as an error would delete its existing outputs."""
+    """Give the scheduler back a job that never started. Reporting it as an error would delete its existing outputs."""
     scheduler = workflow.scheduler
     with scheduler._lock:
         scheduler.running.discard(job)
@@ -70,76 +103,97 @@ def take_back(workflow: Any, job: Any, as_failed: bool) -> None:
         if as_failed:
             scheduler._errors = True
             scheduler.failed.add(job)
+        # The scheduler's loop sleeps on this semaphore.
         scheduler._open_jobs.release()
 
 
 def abort(workflow: Any, error: Exception) -> None:
+    """Have the scheduler raise an error on its own thread, which ends the run."""
     workflow.scheduler.executor_error_callback(error)
 
 
 def limit_in_force(workflow: Any) -> str | None:
-    """The flag that keeps Snakemake from handing over more jobs right now."""
+    """Return the flag that keeps Snakemake from handing over more jobs right now, if any does."""
     scheduler = workflow.scheduler
     if scheduler.resources.get("_nodes", 1) <= 0:
         return f"--jobs {workflow.nodes}"
-    if not getattr(scheduler.job_rate_limiter, "get_free_jobs", lambda: 1)():
+    # The rate limiter is None where there is no limit.
+    get_free_jobs = getattr(scheduler.job_rate_limiter, "get_free_jobs", None)
+    if get_free_jobs and not get_free_jobs():
         return "--max-jobs-per-timespan"
     return None
 
 
-def cores(workflow: Any) -> int:
-    given = workflow.resource_settings.cores
-    return 0 if given in (None, sys.maxsize) else int(given)
+# Jobs
+
+
+def members(job: Any) -> list[Any]:
+    """Return the single jobs of a group in the order of its levels, or a single job alone."""
+    if job.is_group():
+        return [member for level in job.toposorted for member in level]
+    return [job]
+
+
+def name_of(job: Any) -> str:
+    """Return the job's rule, or a group's rules as in "align+sort".
+
+    A pipe group's own name is random, and like groups should share their estimates.
+    """
+    return "+".join(sorted(job.rules))
+
+
+def wildcards_of(job: Any) -> dict[str, str]:
+    """Return a single job's wildcards. A group has none."""
+    if job.is_group():
+        return {}
+    return {name: str(value) for name, value in (job.wildcards_dict or {}).items()}
 
 
 def own_params(job: Any) -> Any:
-    """The job's params, less those that are derived from its input or resources, where Snakemake tells them apart."""
-    return job.non_derived_params if hasattr(type(job), "non_derived_params") else job.params
+    """Return the job's params, less those derived from its input or resources where Snakemake tells them apart."""
+    if hasattr(type(job), "non_derived_params"):
+        return job.non_derived_params
+    return job.params
 
 
-def lasting_name(path: Any) -> str:
-    """The same in another process, which the copy of a source file or of something in storage is not."""
+def software_of(job: Any) -> list[object]:
+    """Return what the rule's text only names: the content of its conda file, and its environment modules."""
+    conda = job.conda_env
+    conda_content = conda.content if getattr(conda, "file", None) else None
+    return [conda_content, getattr(job.env_modules, "names", None)]
+
+
+def source_cache(job: Any) -> str:
+    """Return the folder into which `workflow.source_path` leads. It differs from process to process."""
+    return str(job.rule.workflow.sourcecache.runtime_cache_path)
+
+
+# A job's files
+
+
+def is_plain_file(path: Any) -> bool:
+    """Return whether a job's input or output is an ordinary file or folder that other machines can see.
+
+    Snakemake itself fetches and checks what is in storage. Pipes, services and node-local files exist only within their
+    group.
+    """
+    if getattr(path, "is_storage", False):
+        return False
+    return not any(io.is_flagged(path, flag) for flag in ("pipe", "service", "nodelocal"))
+
+
+def stable_name(path: Any) -> str:
+    """Return a name that is the same in another process, unlike the local copy of a source file or storage object."""
     if getattr(path, "is_storage", False):
         return str(path.storage_object.query)
     return str(io.get_flag_value(path, "sourcecache_entry") or path)
 
 
 def watched_file(path: Any) -> str | None:
-    """The file that tells whether the input has changed. A folder's own time says too little: jobs put caches there."""
+    """Return the file that tells whether an input has changed, or None if changes do not count."""
     if not is_plain_file(path) or io.is_flagged(path, "ancient"):
         return None
-    return os.path.join(path, ".snakemake_timestamp") if os.path.isdir(path) else str(path)
-
-
-def source_cache(job: Any) -> str:
-    """Where `workflow.source_path` leads, in this process."""
-    return str(job.rule.workflow.sourcecache.runtime_cache_path)
-
-
-def snakefiles(workflow: Any) -> str:
-    return "\n".join(Path(path).read_text(errors="replace") for path in workflow.linemaps if os.path.isfile(path))
-
-
-def software_of(job: Any) -> list[object]:
-    """What the rule's text only names."""
-    conda = job.conda_env
-    return [conda.content if getattr(conda, "file", None) else None, getattr(job.env_modules, "names", None)]
-
-
-def code_of(rule: Any) -> list[Any]:
-    """The rule's code and software, as the Snakefile gives them."""
-    return [rule.shellcmd or _body(rule), *_script_and_software(rule)]
-
-
-def written_as(rule: Any) -> list[Any]:
-    """The same, with its params and the resources that set its pace."""
-    resources = {name: given for name, given in declarations.as_written(rule).items() if name in PACE_RESOURCES}
-    return [rule.shellcmd, _body(rule), *_script_and_software(rule), list(rule.params), resources]
-
-
-def _body(rule: Any) -> object:
-    return getattr(rule, "run_func_src", rule.run_func)
-
-
-def _script_and_software(rule: Any) -> list[Any]:
-    return [rule_text.script(rule) or rule.script or rule.notebook, rule.wrapper, rule.conda_env, rule.container_img]
+    # A folder's own time says too little, since jobs put caches there. Snakemake stamps the folders that rules make.
+    if os.path.isdir(path):
+        return os.path.join(path, ".snakemake_timestamp")
+    return str(path)

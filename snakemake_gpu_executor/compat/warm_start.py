@@ -1,15 +1,12 @@
-"""Pays once, in a worker, for what Snakemake does before it looks at a job."""
+"""Does once, in a worker, what Snakemake does before it looks at a job, so that each job's fork finds it done."""
 
 import contextlib
 import importlib
 import io
 import tokenize
 from collections.abc import Callable
-from typing import Any
 
-from snakemake_gpu_executor.compat import database
-
-# Snakemake imports these only once it has a job.
+# Snakemake imports these modules only once it has a job. No release of Snakemake uses all of them.
 _LAZY_IMPORTS = (
     "smart_open",
     "yaml",
@@ -24,46 +21,39 @@ _LAZY_IMPORTS = (
 
 
 def entry_point() -> Callable[[list[str]], str | int | None]:
+    """Import and return Snakemake's `main`."""
     from snakemake.cli import main
 
     return main  # type: ignore[no-any-return]
 
 
 def preload() -> None:
-    """No Snakefile is read and no GPU is touched."""
-    database.import_snakemake()
-    _prebuild_argument_parser()  # imports the plugins
-    _quicken_argument_parsing()
-    list(tokenize.generate_tokens(io.StringIO("rule a: 'b'").readline))  # compiles what reads a Snakefile
+    """Import Snakemake and its plugins. No Snakefile is read and no GPU is touched."""
+    importlib.import_module("snakemake.api")
+    _prebuild_argument_parser()
+    # The tokenizer, which reads the Snakefile, compiles its patterns on first use.
+    sample = io.StringIO("rule a: 'b'")
+    list(tokenize.generate_tokens(sample.readline))
     for module in _LAZY_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
 
 
 def _prebuild_argument_parser() -> None:
-    """Each job uses its fork's copy, and only once, since parsing may change the defaults."""
+    """Build Snakemake's argument parser, which imports the plugins, and have the next request for one return it.
+
+    Each job uses its fork's copy. The copy is used only once, since parsing may change its defaults.
+    """
     from snakemake import cli
 
-    build = cli.get_argument_parser
-    parser = build()
+    build_parser = cli.get_argument_parser
+    parser = build_parser()
     parser.prog = "snakemake"
 
-    def prebuilt(*arguments: object, **options: object) -> object:
-        cli.get_argument_parser = build
-        return build(*arguments, **options) if arguments or options else parser
+    def get_prebuilt_parser(*arguments: object, **options: object) -> object:
+        cli.get_argument_parser = build_parser
+        if arguments or options:
+            return build_parser(*arguments, **options)
+        return parser
 
-    cli.get_argument_parser = prebuilt
-
-
-def _quicken_argument_parsing() -> None:
-    """ConfigArgParse scans all options for each option, in search of short forms that a job's arguments never have."""
-    import configargparse
-
-    thorough: Any = getattr(configargparse, "already_on_command_line", None)
-
-    def quick(*arguments: object, **options: object) -> object:
-        if type(options.get("parser")).__module__.startswith("snakemake."):
-            del options["parser"]
-        return thorough(*arguments, **options)
-
-    configargparse.already_on_command_line = quick
+    cli.get_argument_parser = get_prebuilt_parser

@@ -6,159 +6,218 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import assert_never
 
-from snakemake_gpu_executor.controller import submissions, teardown
+from snakemake_gpu_executor.controller import submission as files
+from snakemake_gpu_executor.controller.cleanup import Departure, cancel_and_wait
 from snakemake_gpu_executor.controller.connection import AgentConnection
 from snakemake_gpu_executor.controller.run import LiveRun
-from snakemake_gpu_executor.controller.threads import Errands
+from snakemake_gpu_executor.controller.threads import CallQueue
 from snakemake_gpu_executor.model.allocation import Allocation
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, SubmitFailure
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Phase, Refusal, SubmitFailure
 from snakemake_gpu_executor.model.units import format_duration, plural
 from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.pool.allocations import Allocations
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.schedulers.commands import Unavailable
-from snakemake_gpu_executor.schedulers.scheduler import JobRef, SubmitError
+from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission, SubmitError
 from snakemake_gpu_executor.store import journal
 
+# At the run's end an idle agent gets these seconds to exit by itself, which leaves a job that reads COMPLETED.
+OWN_EXIT_TIMEOUT = 2.0
 
-class Allocations:
+
+class AllocationRunner:
     def __init__(
-        self,
-        run: LiveRun,
-        environ: Mapping[str, str],
-        post: Callable[[events.Event], None],
-        planned: Mapping[int, Allocation],
+        self, run: LiveRun, environ: Mapping[str, str], planned: Allocations, post: Callable[[events.Event], None]
     ) -> None:
         self._planned = planned
-        self._run, self._scheduler, self._environ, self._post = run, run.site.scheduler, environ, post
-        self._submitting, self._asking = Errands("submit", run.fail), Errands("ask", run.fail)
+        self._run = run
+        self._scheduler = run.site.scheduler
+        self._environ = environ
+        self._post = post
         self.connections: dict[int, AgentConnection] = {}
-        self._said: set[str] = set()
+        # A submission may hang for minutes, and must not hold up queries and cancellations.
+        self._submissions = CallQueue("submit", run.fail)
+        self._queries = CallQueue("ask", run.fail)
+        self._notes_said: set[str] = set()
 
-    def perform(self, action: actions.OnAllocation) -> None:
+    def perform(self, action: actions.AllocationAction) -> None:
         match action:
-            case actions.SubmitAction(number, spec, alone):
-                self._submit(number, spec, alone or spec)
+            case actions.SubmitAction():
+                self._submit(action)
             case actions.AcceptedAction(number, job_id):
-                self.accepted(number, job_id)
+                self.note_accepted(number, job_id)
             case actions.PendingAction(number, reason):
                 self._run.journal.add(journal.PendingEntry(number, reason))
             case actions.GrantedAction():
-                self._granted(action)
+                self._note_granted(action)
             case actions.QueryAction(numbers):
-                self._asking.add(partial(self._ask, {number: self.connections[number].ref for number in numbers}))
+                refs = {number: self.connections[number].ref for number in numbers}
+                self._queries.add(partial(self._ask_scheduler, refs))
             case actions.ReleaseAction(number, reason, is_faulty):
-                self.connections[number].is_faulty |= is_faulty
-                self.connections[number].send(messages.Release())
-                self._released(self.connections[number], reason)
+                connection = self.connections[number]
+                connection.is_faulty |= is_faulty
+                connection.send(messages.Release())
+                self._note_released(connection, reason)
             case actions.CancelAction(number):
-                self._asking.add(partial(self._cancel, self.connections[number].ref))
+                self._queries.add(partial(self._cancel, self.connections[number].ref))
             case actions.FenceAction(number):
                 self.connections[number].fence()
             case actions.GoneAction(number, fault):
-                self._gone(self.connections[number], fault)
+                self._note_gone(self.connections[number], fault)
             case _:
                 assert_never(action)
 
-    def accepted(self, number: int, job_id: str) -> None:
+    def _submit(self, action: actions.SubmitAction) -> None:
+        run = self._run
+        number = action.allocation
+        spec = action.spec
+        allocation = self._planned.get(number)
+        assert allocation
+        request = events.AllocationRequest.of(allocation)
+        rules = [job.rule for job in request.sized_for]
+        submission = files.describe(number, spec, rules, run.folder, run.site, self._environ)
+        run.retrying(files.write_files, submission, request, run.folder, run.site)
+        description = self._scheduler.in_words(spec)
+        run.journal.add(journal.RequestedEntry(number, submission.name, description, spec.gpus, spec.options.cluster))
+        run.flush_journal()  # A crash must not leave an allocation that the journal does not know.
+        self.connections[number] = AgentConnection(number, submission, run.retrying)
+        self._submissions.add(partial(self._send_submission, number, submission, action.alone))
+
+    # These three run on the threads of the call queues.
+
+    def _send_submission(self, number: int, submission: Submission, alone: AllocationSpec) -> None:
+        try:
+            self._post(events.SubmittedEvent(number, self._scheduler.submit(submission)))
+        except SubmitError as error:
+            refusal = error.refusal
+            with contextlib.suppress(Unavailable):
+                refusal = self._scheduler.negotiate(submission, alone, refusal)
+            self._post(events.RefusedEvent(number, refusal))
+        except Unavailable as error:
+            self._post(events.RefusedEvent(number, Refusal(SubmitFailure.UNSURE, str(error))))
+
+    def _ask_scheduler(self, refs: dict[int, JobRef]) -> None:
+        try:
+            by_name = self._scheduler.status(list(refs.values()))
+        except Unavailable as error:
+            self._post(events.UnansweredEvent(str(error)))
+            return
+        statuses = {number: by_name[ref.name] for number, ref in refs.items() if ref.name in by_name}
+        self._post(events.AnsweredEvent(statuses))
+
+    def _cancel(self, ref: JobRef) -> None:
+        with contextlib.suppress(Unavailable):  # The pool asks again for as long as the allocation is there.
+            self._scheduler.cancel([ref])
+
+    # Telling the journal and the user
+
+    def note_accepted(self, number: int, job_id: str) -> None:
         connection = self.connections[number]
         connection.job_id = job_id
         self._run.journal.add(journal.SubmittedEntry(number, job_id))
         for note in self._scheduler.accepted(connection.submission):
-            if note not in self._said:
-                self._said.add(note)
+            if note not in self._notes_said:
+                self._notes_said.add(note)
                 self._run.say(note)
-        if not self._run.site.config.is_single_allocation:
+        if self._scheduler.has_queue:
             self._run.say(f"Allocation {job_id} requested: {connection.submission.spec.describe()}.")
 
-    def linger(self, kept: Iterable[Allocation]) -> None:
-        """From here on they are their agents' business, and the next run's."""
+    def _note_granted(self, action: actions.GrantedAction) -> None:
         run = self._run
-        for allocation in kept:
+        granted = journal.granted_entry(action.allocation, action.grant)
+        for_gpus = self.connections[action.allocation].submission.spec.gpus > 0
+        run.journal.add(granted)
+        run.journal.add(
+            journal.QueueEntry(
+                for_gpus=for_gpus,
+                wait=None if action.was_held_up else round(action.waited, 3),
+                max_gpus=action.max_gpus if for_gpus else None,
+                max_jobs=journal.finite(action.max_jobs),
+            )
+        )
+        where = ", ".join(granted.nodes)
+        if gpus := sum(granted.nodes.values()):
+            where += f" with {plural(gpus, 'GPU')}"
+        if self._scheduler.has_queue:
+            run.say(f"Allocation {action.grant.job_id} started on {where}, after {format_duration(action.waited)}.")
+        else:
+            run.say(f"Running jobs on {where}.")
+
+    def _note_released(self, connection: AgentConnection, reason: str) -> None:
+        connection.is_released = True
+        self._run.journal.add(journal.ReleasedEntry(connection.number, reason))
+        if connection.job_id and not connection.is_faulty and self._scheduler.has_queue:
+            self._run.say(f"Allocation {connection.job_id} given back: {reason}.")
+
+    def _note_gone(self, connection: AgentConnection, fault: str | None = None) -> None:
+        del self.connections[connection.number]
+        with contextlib.suppress(OSError):  # The file may hold secrets, and an agent that never came has left it.
+            connection.submission.folder.changes.unlink()
+        self._run.journal.add(journal.EndedEntry(connection.number, fault or ""))
+        if fault and connection.job_id:
+            subject = f"Allocation {connection.job_id}" if self._scheduler.has_queue else "The agent"
+            self._run.say(f"{subject} ended: {fault}.", True)
+
+    # The end of the run
+
+    def linger(self, allocations: Iterable[Allocation]) -> None:
+        """Leave these allocations to their agents, and to the next run."""
+        run = self._run
+        for allocation in allocations:
             seconds = min(run.site.config.linger, allocation.ends_at - time.monotonic())
             with contextlib.suppress(OSError):
                 self.connections[allocation.number].send(messages.Linger(seconds))
                 run.journal.add(journal.LingeringEntry(allocation.number, time.time() + seconds))
                 del self.connections[allocation.number]
 
-    def stop_asking(self) -> None:
-        teardown.dismiss(self.connections.values())
-        self._submitting.close(timeout=1.0)  # a submission that is nearly through brings its job id
-        self._asking.close()
+    def release_all(self) -> None:
+        """Tell every agent to exit. That needs no scheduler, and even an allocation that starts later finds it."""
+        for connection in self.connections.values():
+            with contextlib.suppress(OSError):
+                connection.send(messages.Release())
+                if connection.open_orders:
+                    connection.fence()
+        self._submissions.close(timeout=1.0)  # A submission that is nearly through still brings its job id.
+        self._queries.close()
         self._scheduler.commands.abort()
 
-    def see_off(self, timeout: float) -> None:
-        connections = list(self.connections.values())
-        for connection in (connection for connection in connections if not connection.is_released):
-            self._released(connection, "the run is over")
-        if doubtful := teardown.see_off(connections, self._run.site, timeout, self._gone):
-            names = ", ".join(connection.job_id or connection.submission.name for connection in doubtful)
+    def wait_for_all(self, timeout: float) -> None:
+        """Cancel the allocations that do not exit by themselves, and wait until they are gone."""
+        departures = {}
+        for connection in self.connections.values():
+            if not connection.is_released:
+                self._note_released(connection, "the run is over")
+            departures[Departure(connection.ref, self._seconds_to_exit(connection, timeout))] = connection
+        give_up_at = time.monotonic() + timeout
+
+        def find_ended(left: list[Departure]) -> list[Departure]:
+            self._scheduler.commands.timeout = max(give_up_at - time.monotonic(), 1)
+            statuses = self._scheduler.status([departure.ref for departure in left])
+            ended = []
+            for departure in left:
+                if status := statuses.get(departure.ref.name):
+                    has_ended = status.phase is Phase.ENDED
+                else:
+                    # An answer may leave out what is still there, and an unanswered submission may yet arrive.
+                    is_last_answer = time.monotonic() > give_up_at - 2.5
+                    has_ended = departure.is_cancelled or (not departure.ref.job_id and is_last_answer)
+                if has_ended:
+                    ended.append(departure)
+                    self._note_gone(departures[departure])
+            return ended
+
+        self._scheduler.commands.timeout = timeout
+        left = cancel_and_wait(self._scheduler, list(departures), find_ended, timeout)
+        doubtful = [departure.ref.job_id or departure.ref.name for departure in left if not departure.is_cancelled]
+        if doubtful:
             self._run.say(
-                f"The scheduler has not confirmed the end of {names}. Their agents will exit by themselves; "
-                "to make sure, run `snakemake-gpu cancel`.",
+                f"The scheduler has not confirmed the end of {', '.join(doubtful)}. Their agents will exit by "
+                "themselves; to make sure, run `snakemake-gpu cancel`.",
                 True,
             )
 
-    def _submit(self, number: int, spec: AllocationSpec, alone: AllocationSpec) -> None:
-        run, planned = self._run, self._planned[number]
-        jobs = tuple((job_class.rule, job_class.shape, job_class.runtime) for job_class in planned.sized_for)
-        submission = submissions.describe(number, spec, (job[0] for job in jobs), run.folder, run.site, self._environ)
-        booked = events.Booked(planned.nodeset, spec, jobs, planned.bulk)
-        run.retrying(submissions.prepare, submission, booked, run.folder, run.site)
-        described = self._scheduler.in_words(spec)
-        run.journal.add(journal.RequestedEntry(number, submission.name, described, spec.gpus, spec.options.cluster))
-        run.retrying(run.journal.flush)  # now, so that a crash leaves no unknown allocation
-        self.connections[number] = AgentConnection(number, submission, run.retrying)
-
-        def submit() -> None:
-            try:
-                self._post(events.SubmittedEvent(number, self._scheduler.submit(submission)))
-            except SubmitError as error:
-                refusal = error.refusal
-                with contextlib.suppress(Unavailable):
-                    refusal = self._scheduler.negotiate(submission, alone, refusal)
-                self._post(events.RefusedEvent(number, refusal))
-            except Unavailable as error:
-                self._post(events.RefusedEvent(number, Refusal(SubmitFailure.UNSURE, str(error))))
-
-        self._submitting.add(submit)
-
-    def _ask(self, refs: dict[int, JobRef]) -> None:
-        try:
-            by_name = self._scheduler.status(list(refs.values()))
-        except Unavailable as error:
-            self._post(events.UnansweredEvent(str(error)))
-        else:
-            self._post(events.AnsweredEvent({n: by_name[ref.name] for n, ref in refs.items() if ref.name in by_name}))
-
-    def _cancel(self, ref: JobRef) -> None:
-        with contextlib.suppress(Unavailable):  # the pool asks again while the allocation is still there
-            self._scheduler.cancel([ref])
-
-    def _granted(self, action: actions.GrantedAction) -> None:
-        number, grant, add = action.allocation, action.grant, self._run.journal.add
-        granted = journal.granted_entry(number, grant)
-        for_gpus = self.connections[number].submission.spec.gpus > 0
-        wait = None if action.was_held_up else round(action.waited, 3)
-        add(granted)
-        add(journal.QueueEntry(for_gpus, wait, action.max_gpus if for_gpus else None, journal.finite(action.max_jobs)))
-        gpus = sum(granted.nodes.values())
-        where = ", ".join(granted.nodes) + f" with {plural(gpus, 'GPU')}" * bool(gpus)
-        if self._run.site.config.is_single_allocation:
-            self._run.say(f"Running jobs on {where}.")
-        else:
-            self._run.say(f"Allocation {grant.job_id} started on {where}, after {format_duration(action.waited)}.")
-
-    def _released(self, connection: AgentConnection, reason: str) -> None:
-        connection.is_released = True
-        self._run.journal.add(journal.ReleasedEntry(connection.number, reason))
-        if connection.job_id and not connection.is_faulty and not self._run.site.config.is_single_allocation:
-            self._run.say(f"Allocation {connection.job_id} given back: {reason}.")
-
-    def _gone(self, connection: AgentConnection, fault: str | None = None) -> None:
-        del self.connections[connection.number]
-        with contextlib.suppress(OSError):
-            connection.submission.folder.changes.unlink()  # if its agent never did
-        self._run.journal.add(journal.EndedEntry(connection.number, fault or ""))
-        if fault and connection.job_id:
-            subject = "The agent" if self._run.site.config.is_single_allocation else f"Allocation {connection.job_id}"
-            self._run.say(f"{subject} ended: {fault}.", True)
+    def _seconds_to_exit(self, connection: AgentConnection, timeout: float) -> float:
+        if not self._scheduler.has_queue:  # Cancelling would kill the agent before it has cleaned up.
+            return timeout - 1
+        is_idle = connection.has_greeted and not connection.open_orders and not connection.is_faulty
+        return OWN_EXIT_TIMEOUT if is_idle else 0

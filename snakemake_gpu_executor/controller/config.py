@@ -1,5 +1,6 @@
-"""From the settings, as people type them, to the policy's terms."""
+"""Reads the settings, as people type them, into the planner's configuration."""
 
+import contextlib
 import math
 import re
 from dataclasses import fields
@@ -10,23 +11,22 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.settings import Settings, flag
 from snakemake_gpu_executor.resources.declared import Spelling, clean, gpu_memory
 
+# Every other numeric setting must be more than 0.
 MAY_BE_ZERO = ("idle_timeout", "max_reruns", "overrun_grace", "keep_days")
+
+# These turn --gpu-linger off.
 NO_TIME = ("none", "false", "", "0", "0s", "0m", "0h")
 
 
-def from_settings(settings: Settings, jobs: float) -> PlannerConfig:
-    for field in fields(settings):
-        value = getattr(settings, field.name)
-        if type(value) in (int, float) and not (value > 0 or (value == 0 and field.name in MAY_BE_ZERO)):
-            least = "0 or more" if field.name in MAY_BE_ZERO else "more than 0"
-            raise GpuError(f"{flag(field.name)} is {value}. Give {least}.")
+def from_settings(settings: Settings, max_jobs: float) -> PlannerConfig:
+    _check_numbers(settings)
     return PlannerConfig(
         prices=PRICES[settings.prefer],
         max_allocations=settings.max_allocations,
         max_gpus=settings.max_gpus,
         max_cpus=settings.max_cpus,
         max_pending=settings.max_pending,
-        max_jobs=jobs,
+        max_jobs=max_jobs,
         nodes=settings.nodes,
         gpus_per_node=settings.gpus_per_node,
         walltime=None if settings.walltime is None else _seconds(settings, "walltime"),
@@ -38,21 +38,39 @@ def from_settings(settings: Settings, jobs: float) -> PlannerConfig:
         drain_after=_seconds(settings, "drain_after"),
         max_reruns=settings.max_reruns,
         agent_timeout=settings.agent_timeout,
-        linger=0 if str(settings.linger).strip().lower() in NO_TIME else _linger(settings),
+        linger=_linger(settings),
+        device_memory=device_memory(settings),
+        mps=bool(settings.mps),
     )
 
 
 def device_memory(settings: Settings) -> int | None:
-    if not (typed := clean(settings.device_memory)):
+    typed = clean(settings.device_memory)
+    if not typed:
         return None
     spelling = Spelling(typed, f"{flag('device_memory')} {typed!r}")
-    if size := gpu_memory(spelling):
-        return size
-    raise spelling.error("is not a size. Give a number with its unit, such as 80GB.")
+    size = gpu_memory(spelling)
+    if not size:
+        raise spelling.error("is not a size. Give a number with its unit, such as 80GB.")
+    return size
+
+
+def _check_numbers(settings: Settings) -> None:
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if type(value) not in (int, float) or value > 0:
+            continue
+        if field.name not in MAY_BE_ZERO:
+            raise GpuError(f"{flag(field.name)} is {value}. Give more than 0.")
+        if value != 0:
+            raise GpuError(f"{flag(field.name)} is {value}. Give 0 or more.")
 
 
 def _linger(settings: Settings) -> float:
-    if math.isinf(seconds := _seconds(settings, "linger")):
+    if str(settings.linger).strip().lower() in NO_TIME:
+        return 0
+    seconds = _seconds(settings, "linger")
+    if math.isinf(seconds):
         raise GpuError(f"{flag('linger')} is {settings.linger!r}, and idle GPUs are billed. Give a time, such as 30m.")
     return seconds
 
@@ -64,15 +82,14 @@ def _seconds(settings: Settings, name: str) -> float:
             f"{flag(name)} is {text}, which can mean hours and minutes, or minutes and seconds. "
             f'Write "{text}:00" for {int(clock[1])} hours, or "0:{text}" for {int(clock[1])} minutes.'
         )
-    if text.isdecimal() and int(text) >= 3600:  # YAML reads an unquoted 1:30:00 as the number 5400
+    if text.isdecimal() and int(text) >= 3600:  # YAML reads an unquoted 1:30:00 as the number 5400.
         raise GpuError(
             f'{flag(name)} is {text}. If your profile says H:MM:SS, put that in quotes; for minutes, write "{text}m".'
         )
-    try:
-        if (seconds := units.duration_seconds(text)) > 0 and not text.startswith("-"):
+    with contextlib.suppress(ValueError):
+        seconds = units.duration_seconds(text)
+        if seconds > 0 and not text.startswith("-"):
             return seconds
-    except ValueError:
-        pass
     raise GpuError(
         f"{flag(name)} is {text!r}. Give minutes (90), a unit (2h, 1d) or days and a clock time (1-12:00:00)."
     )

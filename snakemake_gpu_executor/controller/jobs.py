@@ -1,207 +1,209 @@
-"""Carries out the pool's actions on jobs: sends them to agents, and their results to their owner."""
+"""Carries out the pool's actions on jobs: sends them to agents, and their results to the journal and the owner."""
 
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import assert_never
 
 from snakemake_gpu_executor.controller.connection import AgentConnection
-from snakemake_gpu_executor.controller.run import LiveRun
-from snakemake_gpu_executor.controller.sizer import Sizer
-from snakemake_gpu_executor.controller.threads import Call, Errands, OutputWatch
-from snakemake_gpu_executor.model.job import CANCELLED, JobSpec, Outcome, Result
+from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob
+from snakemake_gpu_executor.controller.threads import CallQueue, OutputWatch
 from snakemake_gpu_executor.model.layout import describe_devices
+from snakemake_gpu_executor.model.results import CANCELLED, Outcome, Result
 from snakemake_gpu_executor.model.units import plural, printable
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.protocol import jsonl, visibility
-from snakemake_gpu_executor.protocol.messages import Command, Kill, Memory, RunJob
+from snakemake_gpu_executor.protocol.messages import RunJob, start_id
 from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.store import journal
 from snakemake_gpu_executor.store.history import History
 
+# An error shows at most so much of the end of each log.
 TAIL_LINES = 25
 TAIL_BYTES = 8192
 
 
-@dataclass(slots=True)
-class InHand:
-    spec: JobSpec
-    command: Command
-    rule_logs: tuple[str, ...]
-    members: tuple[str, ...]
-    signature: str
-    # Of its latest start
-    log: str = ""
-    nodes: Sequence[str] = ()
-    job_id: str = ""  # of the allocation
-    may_have_resumed: bool = False  # from a checkpoint, so that its runtime says little
-
-
-class Jobs:
-    def __init__(
-        self, run: LiveRun, connections: Mapping[int, AgentConnection], earlier: History, sizer: Sizer
-    ) -> None:
-        self._sizer = sizer
-        self._run, self._owner, self._connections, self._earlier = run, run.owner, connections, earlier
-        self._logs = run.folder
-        if logdir := run.site.settings.logdir:
-            self._logs = RunFolder(Path(logdir).absolute() / run.folder.name)
-            self._logs.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._logs.logs.mkdir(mode=0o700, exist_ok=True)
+class JobRunner:
+    def __init__(self, run: LiveRun, connections: Mapping[int, AgentConnection], history: History) -> None:
+        self._run = run
+        self._owner = run.owner
+        self._connections = connections
+        self._history = history
+        self._log_folder = _make_log_folder(run)
         self._starts = itertools.count(run.earlier_starts)
-        self._in_hand: dict[str, InHand] = {}
-        self._telling, self._outputs = Errands("tell", run.fail), OutputWatch(run.fail)
+        self._jobs: dict[str, TrackedJob] = {}
+        self._reports = CallQueue("tell", run.fail)  # Snakemake may take long over a report.
+        self._outputs = OutputWatch(run.fail)
 
-    def expect(self, job: InHand) -> None:
-        """From any thread."""
-        self._in_hand[job.spec.key] = job
+    def track(self, job: TrackedJob) -> None:
+        """Note a job before the pool hears of it. Any thread may call this."""
+        self._jobs[job.spec.key] = job
 
-    def adopt(self, job: InHand, result: Result | None) -> None:
-        """With its result if it has ended. A failure is told at once, so that it can keep other jobs from starting."""
-        self.expect(job)
-        self.arrived(job.spec)
-        if result:
-            del self._in_hand[job.spec.key]
-            self._tell(job, result, lambda tell: tell())
+    def tracked(self) -> list[TrackedJob]:
+        return list(self._jobs.values())
 
-    def among(self, cancelled: Collection[tuple[str, ...]], keys: Iterable[str] | None = None) -> list[str]:
-        jobs = list(self._in_hand.values()) if keys is None else (self._in_hand[key] for key in keys)
+    def adopt(self, job: TrackedJob, result: Result | None) -> None:
+        """Take in a job of an earlier session, with its result if it has ended."""
+        self._run.journal.add(_job_entry(job))
+        if result is None:
+            self.track(job)
+        elif result.succeeded:
+            self._report_success(job, result)
+        else:  # A failure is reported on this thread, so that it can keep other jobs from starting.
+            self._report_failure(job, result)
+
+    def note_arrival(self, key: str) -> None:
+        self._run.journal.add(_job_entry(self._jobs[key]))
+
+    def find_cancelled(self, cancelled: Collection[tuple[str, ...]], keys: Iterable[str] | None = None) -> list[str]:
+        """Return the jobs whose members are in `cancelled`, among those keys or among all."""
+        jobs = self.tracked() if keys is None else [self._jobs[key] for key in keys]
         return [job.spec.key for job in jobs if job.members in cancelled]
 
-    def arrived(self, spec: JobSpec) -> None:
-        request, shape, job = spec.request, spec.job_class.shape, self._in_hand[spec.key]
-        self._run.journal.add(
-            journal.JobEntry(
-                job=spec.key,
-                jobid=spec.jobid,
-                rule=spec.job_class.rule,
-                wildcards=spec.wildcards,
-                attempt=spec.attempt,
-                gpus=float(request.fraction or request.gpus),
-                tasks=request.tasks,
-                cpus=shape.cpus_per_task * request.tasks,
-                mem_mb=request.mem_mb,
-                runtime=request.runtime,
-                gpus_alone=max(shape.gpus, spec.job_class.nodeset.whole_node_gpus * len(shape.parts)),
-                rule_logs=job.rule_logs,
-                members=job.members,
-                signature=job.signature,
-                gpu_mb=request.gpu_mb,
-                is_auto=request.is_auto,
-            )
-        )
+    def close(self) -> None:
+        self._outputs.close()
+        self._reports.close()
 
-    def perform(self, action: actions.OnJob) -> None:
-        job = self._in_hand[action.job]
+    def perform(self, action: actions.JobAction) -> None:
+        run = self._run
+        job = self._jobs[action.job]
         match action:
             case actions.StartAction():
                 self._start(job, action)
             case actions.RunningAction():
-                self._running(job, action)
+                self._note_running(job, action)
             case actions.StopAction(key, allocation):
-                self._connections[allocation].send(Kill(key))
-            case actions.FinishAction(_, result):
-                self._done(job, "succeeded" if result.outcome is Outcome.SUCCEEDED else "failed", result)
-                self._tell(job, result, self._telling.add)
-            case actions.RequeueAction(_, result):
-                job.may_have_resumed |= result.outcome is Outcome.INTERRUPTED
-                self._done(job, "waiting", result)
-                self._run.say(f"Placing {job.spec.label} again, at no cost in retries: {result.cause}.", True)
-            case actions.RejectAction(_, reason, allocation):
-                self._done(
-                    job, "failed" if reason == CANCELLED else "rejected", Result(Outcome.UNSTARTED, cause=reason)
-                )
-                log = f"\n{_tail(self._run.folder.allocation(allocation).log)}" if allocation else ""
-                self._telling.add(partial(self._owner.rejected, job.spec, reason + log))
-            case actions.WithdrawAction():
-                self._done(job, "withdrawn", Result(Outcome.UNSTARTED))
-                self._telling.add(partial(self._owner.withdrawn, job.spec))
+                self._connections[allocation].stop_job(key)
+            case actions.RequeueAction(key, verdict):
+                job.may_have_resumed |= verdict.outcome is Outcome.INTERRUPTED
+                run.journal.add(journal.done_entry(key, verdict))
+                run.say(f"Placing {job.spec.label} again, at no cost in retries: {verdict.result.message}.", True)
+            case actions.FinishAction(key, verdict):
+                del self._jobs[key]
+                run.journal.add(journal.done_entry(key, verdict))
+                if verdict.state == "succeeded":
+                    self._report_success(job, verdict.result)
+                else:
+                    self._reports.add(partial(self._report_failure, job, verdict.result))
+            case actions.RejectAction(key, reason, allocation):
+                del self._jobs[key]
+                run.journal.add(journal.unstarted_entry(key, "failed" if reason == CANCELLED else "rejected", reason))
+                if allocation:
+                    reason += "\n" + _describe_log(run.folder.allocation(allocation).log)
+                self._reports.add(partial(self._owner.rejected, job, reason))
+            case actions.WithdrawAction(key):
+                del self._jobs[key]
+                run.journal.add(journal.unstarted_entry(key, "withdrawn", ""))
+                self._reports.add(partial(self._owner.withdrawn, job))
             case _:
                 assert_never(action)
 
-    def close(self) -> None:
-        self._outputs.close()
-        self._telling.close()
+    def _start(self, job: TrackedJob, start: actions.StartAction) -> None:
+        run = self._run
+        spec = job.spec
+        connection = self._connections[start.allocation]
+        log = self._log_folder.job_log(spec.key, spec.job_class.rule, start.count)
+        job.log = str(log)
+        job.nodes = start.layout.nodes
+        job.allocation_id = connection.job_id or ""
+        run.retrying(jsonl.append, log)  # NFS remembers a miss, so the log exists before anything looks for it.
 
-    def _start(self, job: InHand, start: actions.StartAction) -> None:
-        run, connection, layout = self._run, self._connections[start.allocation], start.layout
-        spec, gpu = self._sizer.start(job.spec, bool(layout.fraction))
-        is_as_shaped = bool(layout.fraction) == bool(spec.job_class.shape.fraction)
-        log = self._logs.job_log(spec.key, spec.job_class.rule, start.count)
-        job.log, job.nodes, job.job_id = str(log), start.layout.nodes, connection.job_id or ""
-        order = RunJob(
-            job=spec.key,
-            id=f"{run.folder.name}-{spec.key}-{start.count}",
-            rule=spec.job_class.rule,
-            share=start.share,
-            layout=layout,
-            command=job.command,
-            log=str(log),
-            runtime=spec.request.runtime,
-            warning=spec.request.warning,
-            suspects=start.suspects,
-            memory=Memory(
-                spec.job_class.shape.seat.mem_mb if is_as_shaped else layout.parts[0].mem_mb, spec.request.names_memory
-            ),
-            session=run.lease.session,
-            gpu=gpu,
-            number=job_ids.number(run.folder.name, next(self._starts)),
-        )
-        run.retrying(jsonl.append, log)
+        part = (start.layout.fraction or 1) if spec.sharing else None
         relative_log = os.path.relpath(log, run.folder.path)
-        part = (layout.fraction or 1) if spec.request.may_share else None
-        run.journal.add(journal.PlacedEntry(spec.key, start.allocation, layout.nodes, relative_log, part))
-        run.retrying(run.journal.flush)  # now, so that a crash leaves no unknown job
-        self._telling.add(partial(self._owner.placed, spec, job.job_id))
-        connection.send(order)
+        run.journal.add(journal.PlacedEntry(spec.key, start.allocation, start.layout.nodes, relative_log, part))
+        run.flush_journal()  # A crash must not leave a job that the journal does not know.
+        self._reports.add(partial(self._owner.placed, job, job.allocation_id))
+        connection.start_job(
+            RunJob(
+                job=spec.key,
+                id=start_id(run.folder.name, spec.key, start.count),
+                rule=spec.job_class.rule,
+                share=start.share,
+                layout=start.layout,
+                command=job.command,
+                log=job.log,
+                runtime=spec.request.runtime,
+                warning=spec.request.warning,
+                suspects=start.suspects,
+                memory=start.memory,
+                session=run.lease.session,
+                gpu=start.gpu,
+                number=job_ids.number(run.folder.name, next(self._starts)),
+                retry_policy=start.retry_policy,
+            )
+        )
 
-    def _running(self, job: InHand, running: actions.RunningAction) -> None:
+    def _note_running(self, job: TrackedJob, running: actions.RunningAction) -> None:
         self._run.journal.add(journal.RunningEntry(running.job, running.devices, running.step))
-        where, shape = describe_devices(running.devices, job.nodes), job.spec.job_class.shape
+        where = describe_devices(running.devices, job.nodes)
+        shape = job.spec.job_class.shape
         if shape.launched and shape.gpus and not running.devices:
             where += f" ({plural(shape.gpus, 'GPU')} for its tasks)"
         self._run.say(f"Started {job.spec.label} on {where}; log: {os.path.relpath(job.log)}")
 
-    def _tell(self, job: InHand, result: Result, on_failure: Callable[[Call], object]) -> None:
-        spec = job.spec
-        if result.outcome is Outcome.SUCCEEDED:
-            tell = partial(self._telling.add, partial(self._owner.succeeded, spec, result, job.job_id))
-            self._outputs.add(result.outputs, job.command.timeout, tell)
-            if spec.fingerprint and not job.may_have_resumed:
-                self._earlier.note_run(spec.fingerprint, result.seconds, spec.request.runtime)
-        else:
-            where = describe_devices(result.devices, job.nodes)
-            where += f" (allocation {job.job_id})" * (not self._run.site.config.is_single_allocation)
-            on_failure(partial(self._tell_failure, job, result, f"Failed on {where}: {result.cause}."))
+    def _report_success(self, job: TrackedJob, result: Result) -> None:
+        report = partial(self._owner.succeeded, job, result)
+        self._outputs.add(result.outputs, job.command.timeout, then=lambda: self._reports.add(report))
+        if job.spec.fingerprint and not job.may_have_resumed:
+            self._history.note_run(job.spec.fingerprint, result.seconds, job.spec.request.runtime)
 
-    def _tell_failure(self, job: InHand, result: Result, summary: str) -> None:
+    def _report_failure(self, job: TrackedJob, result: Result) -> None:
+        where = describe_devices(result.devices, job.nodes)
+        if self._run.site.scheduler.has_queue:
+            where += f" (allocation {job.allocation_id})"
+        lines = [f"Failed on {where}: {result.message}.", _describe_log(Path(job.log))]
         visibility.refresh(job.rule_logs)
-        written = (Path(path) for path in job.rule_logs if os.path.isfile(path) and os.path.getsize(path))
-        tails = [_tail(Path(job.log)), *(_tail(path, "The rule's log") for path in written)]
-        self._owner.failed(job.spec, result, job.job_id, "\n".join([summary, *tails]), job.log)
-
-    def _done(self, job: InHand, state: journal.JobState, result: Result) -> None:
-        key = job.spec.key
-        self._run.journal.add(journal.done_entry(key, state, result))
-        if state != "waiting":
-            del self._in_hand[key]
-            self._sizer.forget(key)
+        for path in job.rule_logs:
+            if os.path.isfile(path) and os.path.getsize(path):
+                lines.append(_describe_log(Path(path), "The rule's log"))
+        self._owner.failed(job, result, "\n".join(lines))
 
 
-def last_lines(path: Path) -> list[str]:
-    return visibility.read_tail(path, TAIL_BYTES).splitlines()[-TAIL_LINES:]
+def _make_log_folder(run: LiveRun) -> RunFolder:
+    folder = run.folder
+    if run.site.settings.logdir:
+        folder = RunFolder(Path(run.site.settings.logdir).absolute() / run.folder.name)
+        folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.logs.mkdir(mode=0o700, exist_ok=True)
+    return folder
 
 
-def _tail(path: Path, whose: str = "Its log") -> str:
+def _job_entry(job: TrackedJob) -> journal.JobEntry:
+    spec = job.spec
+    request = spec.request
+    shape = spec.job_class.shape
+    return journal.JobEntry(
+        job=spec.key,
+        jobid=spec.jobid,
+        rule=spec.job_class.rule,
+        wildcards=spec.wildcards,
+        attempt=spec.attempt,
+        gpus=float(request.fraction or request.gpus),
+        tasks=request.tasks,
+        cpus=shape.cpus_per_task * request.tasks,
+        mem_mb=request.mem_mb,
+        runtime=request.runtime,
+        gpus_alone=max(shape.gpus, spec.job_class.nodeset.whole_node_gpus * len(shape.parts)),
+        rule_logs=job.rule_logs,
+        members=job.members,
+        signature=job.signature,
+        gpu_mb=request.gpu_mb,
+        is_auto=request.is_auto,
+        reruns=spec.retries.reruns,
+        next_needs=spec.retries.needs,
+    )
+
+
+def _describe_log(path: Path, whose: str = "Its log") -> str:
     subject = f"{whose}, {printable(os.path.relpath(path))},"
     try:
-        lines = last_lines(path)
+        lines = visibility.read_tail(path, TAIL_BYTES).splitlines()[-TAIL_LINES:]
     except OSError as error:
         return f"{subject} cannot be read: {error.strerror}."
     if not lines:
         return f"{subject} is empty. Can the nodes see and write this directory?"
-    return "\n".join([f"{subject} ends:", *(f"  | {printable(line)}" for line in lines)])
+    quoted = [f"  | {printable(line)}" for line in lines]
+    return "\n".join([f"{subject} ends:", *quoted])

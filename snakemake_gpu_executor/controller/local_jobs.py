@@ -1,4 +1,4 @@
-"""Snakemake's local jobs survive its `kill -9`. They inherit a mark, by which a resume ends them first."""
+"""Marks Snakemake's local jobs, which survive its `kill -9`, so that a resume can end them first."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from snakemake_gpu_executor.protocol.paths import RunFolder
 
 
 def mark(run: RunFolder) -> None:
+    """Every process that Snakemake starts from now on inherits the mark."""
     os.environ[sweeper.STEP] = run.name
 
 
@@ -18,12 +19,12 @@ def unmark() -> None:
 
 @contextlib.contextmanager
 def unmarked() -> Iterator[None]:
-    """For what is meant to last as long as the run, such as a monitor that `onstart:` starts."""
+    """Spare what is meant to last as long as the run, such as a monitor that `onstart:` starts."""
     name = os.environ.pop(sweeper.STEP)
     yield
     os.environ[sweeper.STEP] = name
 
 
 def end(run: RunFolder) -> None:
-    """Those on this host."""
+    """Kill the run's marked processes on this host."""
     sweeper.end(run.name)

@@ -1,185 +1,207 @@
-"""The loop that feeds the pool with events and hands out its actions. It has a thread of its own."""
+"""The loop that feeds the pool with events and hands out its actions. It runs on a thread of its own."""
 
 import contextlib
 import queue
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from snakemake_gpu_executor.controller.allocations import Allocations
-from snakemake_gpu_executor.controller.inheritance import Inheritance
-from snakemake_gpu_executor.controller.jobs import InHand, Jobs
+import msgspec
+
+from snakemake_gpu_executor.controller.adoption import Adoption
+from snakemake_gpu_executor.controller.allocations import AllocationRunner
+from snakemake_gpu_executor.controller.jobs import JobRunner
 from snakemake_gpu_executor.controller.recording import RecordedPool
-from snakemake_gpu_executor.controller.run import CALM_EXIT, HURRIED_EXIT, LiveRun
-from snakemake_gpu_executor.controller.sizer import Sizer
-from snakemake_gpu_executor.model.job import Result
+from snakemake_gpu_executor.controller.run import EXIT_TIMEOUT, HURRIED_EXIT_TIMEOUT, LiveRun, TrackedJob
 from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.pool.pool import SiteKnowledge
 from snakemake_gpu_executor.protocol.messages import BEAT_INTERVAL, Beat
 from snakemake_gpu_executor.protocol.paths import HISTORY_FILE
 from snakemake_gpu_executor.store import archive, journal
 from snakemake_gpu_executor.store.history import History
 from snakemake_gpu_executor.store.records import HEARTBEAT_INTERVAL
 
-STOP_POLL = 0.25
-REMEMBER_EVERY = 600.0  # so that a run that is killed still teaches the next
-# A forecast is made after a change, or else once a minute, and takes at most this part of the thread's time.
-FORECAST_SOON, FORECAST_LATE, FORECAST_DUTY = 5.0, 60.0, 0.01
+# The loop sleeps between these bounds. Snakemake gives no signal when it begins to stop, so it has to be asked.
+MIN_PAUSE = 0.005
+MAX_PAUSE = 0.25
+
+# The history is saved at this interval, so that a run which is killed still teaches the next.
+HISTORY_INTERVAL = 600.0
+
+# The run's end is forecast this soon after a change, and otherwise at the second interval.
+MIN_FORECAST_INTERVAL = 5.0
+MAX_FORECAST_INTERVAL = 60.0
+# Forecasts take at most this part of the loop's time.
+FORECAST_TIME_SHARE = 0.01
 
 
-class Driver:
-    def __init__(self, run: LiveRun, environ: Mapping[str, str], earlier: History, sizer: Sizer) -> None:
-        self._sizer = sizer
-        self._run, self.inheritance = run, Inheritance(run, environ)
-        self._earlier, self._remember_at = earlier, time.monotonic() + REMEMBER_EVERY
-        self._recorded = RecordedPool(run.folder.recording_of(run.lease.session), run.site.config, dict(earlier.waits))
-        self._inbox: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
-        self._allocations = Allocations(run, environ, self.post, self._recorded.pool.state.allocations)
+class Controller:
+    def __init__(self, run: LiveRun, environ: Mapping[str, str], history: History, known: SiteKnowledge) -> None:
+        self._run = run
+        self._history = history
+        self._recorded = RecordedPool(run.folder.recording_of(run.lease.session), run.site.config, known)
+        self._pool = self._recorded.pool
+        self._posted: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
+        self._allocations = AllocationRunner(run, environ, self._pool.allocations, self.post)
         self._connections = self._allocations.connections
-        self._jobs = Jobs(run, self._connections, earlier, sizer)
-        self._flush_at = self._beat_at = self._handled_at = 0.0
-        self._forecast_from = self._forecast_by = time.monotonic() + 1
-        self._cancellations = 0
-        self._is_stopping = self._may_linger = False
+        self.jobs = JobRunner(run, self._connections, history)
+        self.adoption = Adoption(run, environ)
         self._thread = threading.Thread(target=self._main, name="gpu-pool", daemon=True)
 
-    # From Snakemake's thread
+        self._cancellations_seen = 0
+        self._is_stopping = False
+        self._may_linger = False
 
-    def adopt(self, job: InHand, result: Result | None) -> None:
-        self._jobs.adopt(job, result)
+        now = time.monotonic()
+        self._last_turn_at = 0.0
+        self._flush_at = 0.0
+        self._beat_at = 0.0
+        self._save_history_at = now + HISTORY_INTERVAL
+        self._forecast_allowed_at = now + 1
+        self._forecast_at = now + 1
+
+    # Other threads call these.
 
     def start(self) -> None:
-        """After the first jobs are posted, or the pool would find no use for what it inherits."""
+        """Call this after posting the first jobs, or the pool would find no use for the allocations that it adopts."""
         if not self._thread.ident:
-            self.inheritance.add_lingering()
+            self.adoption.add_lingering()
             self._thread.start()
-
-    def concluded(self, members: tuple[str, ...]) -> None:
-        self._run.journal.add(journal.ConcludedEntry(members))
-        self._run.retrying(self._run.journal.flush)
-
-    # From any thread
 
     def post(self, *news: events.Event) -> None:
-        self._inbox.put(list(news))
+        self._posted.put(list(news))
 
-    def add(self, jobs: list[InHand]) -> None:
+    def add(self, jobs: list[TrackedJob]) -> None:
         for job in jobs:
-            self._jobs.expect(job)
+            self.jobs.track(job)
         self.post(*(events.JobArrivedEvent(job.spec) for job in jobs))
 
+    def note_concluded(self, members: tuple[str, ...]) -> None:
+        self._run.journal.add(journal.ConcludedEntry(members))
+        self._run.flush_journal()
+
     def close(self, hurry: bool) -> None:
-        self._may_linger = not hurry and self._run.exit_timeout is None
-        self._run.exit_timeout = self._run.exit_timeout or (HURRIED_EXIT if hurry else CALM_EXIT)
-        self.post()
+        run = self._run
+        self._may_linger = not hurry and not run.is_ending
+        run.end_within(HURRIED_EXIT_TIMEOUT if hurry else EXIT_TIMEOUT)
+        self.post()  # This wakes the loop.
         if not self._thread.ident:
             self._thread.start()
-        self._thread.join(2 * CALM_EXIT)
-        if not self._run.holds_lock:
-            self._run.let_go()
-        if not hurry and not self._thread.is_alive() and self._run.final_record:
-            archive.pack(self._run.final_record)
+        self._thread.join(2 * EXIT_TIMEOUT)
+        if not run.holds_lock:
+            run.release_lease()
+        if not hurry and not self._thread.is_alive() and run.final_record:
+            archive.pack(run.final_record)
 
-    # On the pool's thread
+    # The rest runs on the loop's thread.
 
     def _main(self) -> None:
-        run, posted = self._run, []
-        self._connections |= {connection.number: connection for connection in self.inheritance.connections}
+        run = self._run
+        posted: list[events.Event] = []
+        self._connections.update(self.adoption.connections)
         try:
-            if run.exit_timeout is None and (left := self.inheritance).numbers_used:
-                self._handle([*self._take(0), events.TookOverEvent(tuple(left.allocations), left.numbers_used)])
+            takeover = self.adoption.event()
+            if takeover and not run.is_ending:
+                self._take_turn([*self._wait_for_posts(0), takeover])
             while True:
-                posted = self._take(self._pause())
+                posted = self._wait_for_posts(self._pause())
                 run.lease.listen()
-                if run.exit_timeout is not None:
+                if run.is_ending:
                     break
-                self._turn(posted)
+                self._iterate(posted)
         except Exception as error:
             run.fail(error)
         self._shut_down(posted)
 
     def _pause(self) -> float:
-        polls = (connection.poll_due(len(self._connections)) for connection in self._connections.values())
-        return min(max(min([self._recorded.pool.wake_at, *polls]) - time.monotonic(), 0.005), STOP_POLL)
+        polls = [connection.poll_due(len(self._connections)) for connection in self._connections.values()]
+        due = min([self._pool.wake_at, *polls])
+        return min(max(due - time.monotonic(), MIN_PAUSE), MAX_PAUSE)
 
-    def _take(self, timeout: float) -> list[events.Event]:
+    def _wait_for_posts(self, timeout: float) -> list[events.Event]:
         posted: list[events.Event] = []
         with contextlib.suppress(queue.Empty):
-            posted += self._inbox.get(timeout=timeout)
+            posted += self._posted.get(timeout=timeout)
             while True:
-                posted += self._inbox.get_nowait()
+                posted += self._posted.get_nowait()
         return posted
 
-    def _turn(self, posted: list[events.Event]) -> None:
-        run, recorded = self._run, self._recorded
-        # An agent's last words come before the scheduler's news of its end.
-        news = [*self._listen(to_all=any(isinstance(event, events.AnsweredEvent) for event in posted)), *posted]
+    def _iterate(self, posted: list[events.Event]) -> None:
+        run = self._run
+        # An agent's last reports must reach the pool before the scheduler's news of its end.
+        has_answer = any(isinstance(event, events.AnsweredEvent) for event in posted)
+        news = self._read_mailboxes(read_all=has_answer) + posted
         if not self._is_stopping and run.owner.is_stopping():
             self._is_stopping = True
             news.append(events.StoppingEvent())
         now = time.monotonic()
-        is_cancelling = len(run.lease.cancelled) > self._cancellations
-        if news or is_cancelling or now >= min(recorded.pool.wake_at, self._handled_at + BEAT_INTERVAL):
-            self._handle(news)
+        is_due = now >= min(self._pool.wake_at, self._last_turn_at + BEAT_INTERVAL)
+        if news or is_due or len(run.lease.cancelled) > self._cancellations_seen:
+            self._take_turn(news)
         self._show_life(now)
-        if now > self._forecast_by:
+        if now > self._forecast_at:
             self._forecast()
-        if now > self._remember_at:
-            self._remember()
+        if now > self._save_history_at:
+            self._save_history()
 
-    def _handle(self, news: list[events.Event]) -> None:
-        run, self._handled_at = self._run, time.monotonic()
-        for event in news:
-            self._note(event)
-        news = self._sizer.adapt(news, self._recorded.pool.state.allocations)
-        for action in self._recorded.handle(self._handled_at, [*self._signs_of_life(), *news, *self._cancelled(news)]):
-            self._perform(action)
-        run.retrying(run.journal.flush)
-        if any(
-            isinstance(event, events.JobArrivedEvent | events.ReportedEvent | events.TookOverEvent) for event in news
-        ):
-            self._forecast_by = self._forecast_from
-
-    def _cancelled(self, news: list[events.Event]) -> list[events.JobCancelledEvent]:
-        cancelled = self._run.lease.cancelled
-        arrivals = (event.spec.key for event in news if isinstance(event, events.JobArrivedEvent))
-        keys = self._jobs.among(cancelled, None if len(cancelled) > self._cancellations else arrivals)
-        self._cancellations = len(cancelled)
-        return list(map(events.JobCancelledEvent, keys))
-
-    def _forecast(self) -> None:
-        began, now = time.monotonic(), time.time()
-        if found := self._recorded.pool.forecast():
-            self._run.journal.add(journal.ForecastEntry(now + found.earliest, now + found.latest, found.is_partial))
-            self._run.retrying(self._run.journal.flush)
-        self._forecast_from = began + max((time.monotonic() - began) / FORECAST_DUTY, FORECAST_SOON)
-        self._forecast_by = max(began + FORECAST_LATE, self._forecast_from)
-
-    def _listen(self, to_all: bool) -> Iterator[events.Event]:
-        crowd = len(self._connections)
-        soon = time.monotonic() + 0.02 * (1 + crowd / 10)
+    def _read_mailboxes(self, read_all: bool) -> list[events.Event]:
+        count = len(self._connections)
+        # A mailbox that is due in a moment is read now too, so that the loop wakes less often.
+        soon = time.monotonic() + 0.02 * (1 + count / 10)
+        news: list[events.Event] = []
         for connection in self._connections.values():
-            if to_all or connection.poll_due(crowd) <= soon:
-                yield from connection.receive()
+            if read_all or connection.poll_due(count) <= soon:
+                news += connection.receive()
+        return news
 
-    def _signs_of_life(self) -> Iterator[events.HeardEvent]:
-        if heard := [connection for connection in self._connections.values() if connection.has_spoken]:
-            for connection in heard:
-                connection.has_spoken = False
-            yield events.HeardEvent(tuple(connection.number for connection in heard))
+    def _take_turn(self, news: list[events.Event]) -> None:
+        run = self._run
+        self._last_turn_at = time.monotonic()
+        for event in news:
+            if isinstance(event, events.JobArrivedEvent):
+                self.jobs.note_arrival(event.spec.key)
+            elif isinstance(event, events.RoundTripEvent):
+                run.journal.add(journal.RoundTripEntry(event.seconds))
+        all_news = [*self._signs_of_life(), *news, *self._cancellations(news)]
+        for action in self._recorded.handle(self._last_turn_at, all_news):
+            self._perform(action)
+        run.flush_journal()
+        run.site.cards = self._pool.sizer.cards
+        changes_forecast = events.JobArrivedEvent | events.ReportedEvent | events.TookOverEvent
+        if any(isinstance(event, changes_forecast) for event in news):
+            self._forecast_at = self._forecast_allowed_at
 
-    def _note(self, event: events.Event) -> None:
-        if isinstance(event, events.JobArrivedEvent):
-            self._jobs.arrived(event.spec)
-        elif isinstance(event, events.RoundTripEvent):
-            self._run.journal.add(journal.RoundTripEntry(event.seconds))
+    def _signs_of_life(self) -> list[events.HeardEvent]:
+        """Beats are no reason for a turn, so the pool hears of them only with the next one."""
+        heard = [connection for connection in self._connections.values() if connection.has_spoken]
+        if not heard:
+            return []
+        for connection in heard:
+            connection.has_spoken = False
+        return [events.HeardEvent(tuple(connection.number for connection in heard))]
+
+    def _cancellations(self, news: list[events.Event]) -> list[events.JobCancelledEvent]:
+        """Apply a new `snakemake-gpu cancel JOB` to all jobs, and the earlier ones to the jobs that arrive."""
+        cancelled = self._run.lease.cancelled
+        if len(cancelled) > self._cancellations_seen:
+            keys = self.jobs.find_cancelled(cancelled)
+        else:
+            arrivals = [event.spec.key for event in news if isinstance(event, events.JobArrivedEvent)]
+            keys = self.jobs.find_cancelled(cancelled, arrivals)
+        self._cancellations_seen = len(cancelled)
+        return [events.JobCancelledEvent(key) for key in keys]
 
     def _perform(self, action: actions.Action) -> None:
+        run = self._run
         if isinstance(action, actions.NoticeAction):
-            self._run.say(action.text, action.warning)
+            run.say(action.text, action.warning)
             if action.holds_jobs:
-                self._run.journal.add(journal.HoldupEntry(action.text))
-        elif isinstance(action, actions.OnJob):
-            self._jobs.perform(action)
+                run.journal.add(journal.HoldupEntry(action.text))
+        elif isinstance(action, actions.LearnedAction):
+            avoided_until = {node: time.time() + seconds for node, seconds in action.avoided_nodes.items()}
+            run.journal.add(journal.LearnedEntry(avoided_until, msgspec.to_builtins(list(action.limits))))
+        elif isinstance(action, actions.JobAction):
+            self.jobs.perform(action)
         else:
             self._allocations.perform(action)
 
@@ -187,7 +209,7 @@ class Driver:
         run = self._run
         if now >= self._flush_at:
             self._flush_at = now + HEARTBEAT_INTERVAL
-            if run.lease.is_mute:
+            if run.lease.is_mute:  # Without a heartbeat the run looks dead, so it must not go on acting.
                 run.retrying(run.lease.heartbeat)
             run.retrying(self._recorded.flush)
         if now >= self._beat_at:
@@ -195,22 +217,39 @@ class Driver:
             for connection in self._connections.values():
                 connection.send(Beat())
 
-    def _remember(self) -> None:
-        self._remember_at = time.monotonic() + REMEMBER_EVERY
-        self._earlier.note_waits(self._recorded.pool.queue_waits())
-        self._earlier.save(self._run.folder.path.parents[1] / HISTORY_FILE.name)
+    def _forecast(self) -> None:
+        began = time.monotonic()
+        now = time.time()
+        forecast = self._pool.forecast(began)
+        if forecast:
+            entry = journal.ForecastEntry(now + forecast.earliest, now + forecast.latest, forecast.is_partial)
+            self._run.journal.add(entry)
+            self._run.flush_journal()
+        took = time.monotonic() - began
+        self._forecast_allowed_at = began + max(took / FORECAST_TIME_SHARE, MIN_FORECAST_INTERVAL)
+        self._forecast_at = max(began + MAX_FORECAST_INTERVAL, self._forecast_allowed_at)
+
+    def _save_history(self) -> None:
+        self._save_history_at = time.monotonic() + HISTORY_INTERVAL
+        known = self._pool.knowledge()
+        self._history.note_waits(known.waits)
+        self._history.usage_by_rule = known.usage_by_rule
+        if self._run.site.scheduler.has_queue:
+            self._history.cards.update(known.cards)
+        self._history.save(self._run.folder.workdir / HISTORY_FILE)
 
     def _shut_down(self, unhandled: list[events.Event]) -> None:
-        self._jobs.close()
+        run = self._run
+        self.jobs.close()
         if self._may_linger:
-            self._allocations.linger(self._recorded.pool.worth_keeping())
-        self._allocations.stop_asking()
-        for event in [*unhandled, *self._take(0)]:
+            self._allocations.linger(self._pool.worth_keeping())
+        self._allocations.release_all()
+        for event in unhandled + self._wait_for_posts(0):
             if isinstance(event, events.SubmittedEvent) and event.allocation in self._connections:
-                self._allocations.accepted(event.allocation, event.job_id)
-        self._allocations.see_off(self._run.exit_timeout or CALM_EXIT)
-        self._remember()
+                self._allocations.note_accepted(event.allocation, event.job_id)
+        self._allocations.wait_for_all(run.exit_timeout or EXIT_TIMEOUT)
+        self._save_history()
         with contextlib.suppress(OSError):
             self._recorded.flush()
         with contextlib.suppress(OSError):
-            self._run.finish()
+            run.finish()

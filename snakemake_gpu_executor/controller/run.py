@@ -1,88 +1,181 @@
-"""What all parts of a live run share: its folder, its journal, and the way to the user."""
+"""What all parts of a live run share: its folder, its journal, and the way to its owner."""
 
 import contextlib
+import secrets
 import threading
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
-from snakemake_gpu_executor.controller import housekeeping, retrying
-from snakemake_gpu_executor.controller.owner import Owner
+import tenacity
+
 from snakemake_gpu_executor.controller.site import Site
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.job import JobSpec
+from snakemake_gpu_executor.model.results import Result
 from snakemake_gpu_executor.model.units import format_moment, plural
-from snakemake_gpu_executor.protocol.paths import RunFolder
-from snakemake_gpu_executor.store import baseline, journal, lease
+from snakemake_gpu_executor.protocol import jsonl
+from snakemake_gpu_executor.protocol.messages import Command
+from snakemake_gpu_executor.protocol.paths import RUNS, RunFolder
+from snakemake_gpu_executor.store import baseline, journal
 from snakemake_gpu_executor.store.invocation import Invocation
 from snakemake_gpu_executor.store.journal import JournalWriter
-from snakemake_gpu_executor.store.records import RunRecord
+from snakemake_gpu_executor.store.lease import RunLease, this_process
+from snakemake_gpu_executor.store.liveness import pid_space
+from snakemake_gpu_executor.store.records import AllocationRecord, RunRecord
 
-HURRIED_EXIT, CALM_EXIT = 3.0, 20.0
+# At its end, a run waits these seconds for the scheduler to confirm that its allocations are gone.
+EXIT_TIMEOUT = 20.0
+# After Ctrl-C it waits only these.
+HURRIED_EXIT_TIMEOUT = 3.0
+
+
+@dataclass(slots=True)
+class TrackedJob:
+    """A job that the owner has handed over, with all that the pool need not know about it."""
+
+    handle: Any  # This is the owner's own object for the job.
+    spec: JobSpec
+    command: Command
+    rule_logs: tuple[str, ...]
+    members: tuple[str, ...]  # See `JobEntry` for this and the next.
+    signature: str
+
+    # These describe its latest start.
+    log: str = ""
+    nodes: Sequence[str] = ()
+    allocation_id: str = ""  # This is the scheduler's job id.
+    may_have_resumed: bool = False  # It may have gone on from a checkpoint, so its runtime says little.
+
+
+class Owner(Protocol):
+    """Whoever hands the jobs over. The loop calls `say` and `is_stopping`, which must be quick. The rest may block."""
+
+    def say(self, text: str, warning: bool = False) -> None: ...
+    def is_stopping(self) -> bool: ...
+    def placed(self, job: TrackedJob, allocation_id: str) -> None: ...
+    def succeeded(self, job: TrackedJob, result: Result) -> None: ...
+    def failed(self, job: TrackedJob, result: Result, message: str) -> None: ...
+    def rejected(self, job: TrackedJob, message: str) -> None: ...
+    def withdrawn(self, job: TrackedJob) -> None: ...
+    def crashed(self, error: Exception) -> None: ...
+
+
+def new_run_folder() -> RunFolder:
+    """Name the folder of a new run. The names sort by age."""
+    now = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+    return RunFolder(Path.cwd() / RUNS / f"{now}-{secrets.token_hex(2)}")
 
 
 class LiveRun:
-    def __init__(self, site: Site, owner: Owner, held: lease.RunLease, earlier_starts: int = 0) -> None:
-        self.earlier_starts = earlier_starts  # of jobs, before the run was resumed
-        self.site, self.owner, self.say, settings = site, owner, owner.say, site.settings
-        self.exit_timeout: float | None = None  # set when the run is to end
-        self.retrying = retrying.for_writes(
-            settings.orphan_timeout, lambda: self.exit_timeout is not None, lambda text: owner.say(text, True)
-        )
-        self.lease, self.folder = held, held.folder
+    def __init__(self, site: Site, owner: Owner, lease: RunLease, earlier_starts: int = 0) -> None:
+        self.site = site
+        self.owner = owner
+        self.say = owner.say
+        self.lease = lease
+        self.folder = lease.folder
         self.journal = JournalWriter(self.folder.journal)
-        self.holds_lock = False  # Snakemake's, on the directory
+        self.earlier_starts = earlier_starts  # So many jobs were started before the run was resumed.
+        self.holds_lock = False  # This is Snakemake's lock on the directory.
+        self.exit_timeout: float | None = None  # This is set when the run is to end.
         self.final_record: RunRecord | None = None
+        # A shared file system may fail for a while, and giving up would kill every running job.
+        self.retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, OSError) and not self.is_ending),
+            stop=tenacity.stop_after_delay(site.settings.orphan_timeout),
+            wait=tenacity.wait_fixed(0.25),
+            before_sleep=self._warn_of_failed_write,
+            reraise=True,
+        )
 
     @staticmethod
     def begin(site: Site, owner: Owner, folder: RunFolder, invocation: Invocation) -> "LiveRun":
-        housekeeping.create(folder)
+        folder.path.parent.mkdir(parents=True, exist_ok=True)
+        folder.path.mkdir(mode=0o700)
+        folder.logs.mkdir(mode=0o700)
+        jsonl.append(folder.heartbeat)
+        jsonl.append(folder.control)
         invocation.write(folder)
-        run = LiveRun(site, owner, lease.RunLease(folder))
-        keep_logs = site.settings.keep_successful_logs or bool(site.settings.logdir)
-        backend, is_embedded = site.backend.name, site.config.is_single_allocation
-        run.journal.add(journal.RunEntry(backend, is_embedded, *lease.this_process(), keep_logs, str(folder.workdir)))
+        run = LiveRun(site, owner, RunLease(folder))
+        header = journal.RunEntry(
+            site.backend.name,
+            not site.scheduler.has_queue,
+            *this_process(),
+            keep_logs=bool(site.settings.keep_successful_logs or site.settings.logdir),
+            directory=str(folder.workdir),
+            pid_space=pid_space(),
+        )
+        run.journal.add(header)
         run.journal.flush()
         return run
 
+    @property
+    def is_ending(self) -> bool:
+        return self.exit_timeout is not None
+
+    def flush_journal(self) -> None:
+        self.retrying(self.journal.flush)
+
+    def _warn_of_failed_write(self, state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            timeout = self.site.settings.orphan_timeout
+            self.say(
+                f"The run's files cannot be written ({state.outcome.exception()}). Trying for {timeout:g} s.", True
+            )
+
+    def end_within(self, seconds: float) -> None:
+        if not self.is_ending:
+            self.exit_timeout = seconds
+
     def fail(self, error: Exception) -> None:
-        """From any thread."""
+        """End the run for an error. Any thread may call this."""
         if isinstance(error, OSError):
             where = error.filename or self.folder.path
             error = GpuError(f"The run cannot go on: {where}: {error.strerror}. Fix that, then start Snakemake again.")
-        if self.exit_timeout is None:
-            self.exit_timeout = CALM_EXIT
+        if not self.is_ending:
+            self.end_within(EXIT_TIMEOUT)
             threading.Thread(target=self.owner.crashed, args=[error], daemon=True).start()
 
-    def show_life(self) -> None:
-        """A resume takes an output that was recorded after the run's last sign of life for another run's."""
+    def heartbeat(self) -> None:
+        """Show life now. A resume takes an output that was recorded after the last heartbeat for another run's."""
         with contextlib.suppress(OSError):
             self.lease.heartbeat()
 
-    def unlocked(self) -> None:
-        self.journal.add(journal.UnlockedEntry())
-        with contextlib.suppress(OSError):
-            self.journal.flush()
-        self.let_go()
-
-    def let_go(self) -> None:
-        self.lease.close()
-        if self.final_record and not self.final_record.unended():  # there is nothing left to take over
-            with contextlib.suppress(OSError):
-                self.folder.invocation.unlink()
-                self.folder.control.unlink()
-
     def finish(self) -> None:
+        """Close the journal, and sum the run up for the user."""
         self.lease.stop_listening()
         self.journal.add(journal.FinishedEntry(self.holds_lock))
         self.journal.flush()
-        self.final_record = record = RunRecord(self.folder)
+        record = RunRecord(self.folder)
+        self.final_record = record
         now = time.time()
         for line in [*record.summary(now), *baseline.in_words(record, now)]:
             self.say(line)
         self.say("For the timeline and advice: snakemake-gpu report")
         for allocation in record.lingering():
-            assert allocation.lingers_until
-            gpus = sum(allocation.nodes.values())
-            self.say(
-                f"Allocation {allocation.job_id}, with {plural(gpus, 'GPU') if gpus else 'no GPU'} on "
-                f"{', '.join(allocation.nodes)}, is held for the next run here until "
-                f"{format_moment(allocation.lingers_until)}. To give it back now: snakemake-gpu cancel"
-            )
+            self.say(_describe_lingering(allocation))
+
+    def note_unlocked(self) -> None:
+        self.journal.add(journal.UnlockedEntry())
+        with contextlib.suppress(OSError):
+            self.journal.flush()
+        self.release_lease()
+
+    def release_lease(self) -> None:
+        self.lease.close()
+        if self.final_record and not self.final_record.unended():  # Nothing is left for a later session.
+            with contextlib.suppress(OSError):
+                self.folder.invocation.unlink()
+                self.folder.control.unlink()
+
+
+def _describe_lingering(allocation: AllocationRecord) -> str:
+    assert allocation.lingers_until
+    count = sum(allocation.nodes.values())
+    gpus = plural(count, "GPU") if count else "no GPU"
+    return (
+        f"Allocation {allocation.job_id}, with {gpus} on {', '.join(allocation.nodes)}, is held for the next run here "
+        f"until {format_moment(allocation.lingers_until)}. To give it back now: snakemake-gpu cancel"
+    )

@@ -1,85 +1,130 @@
-"""The site that a run uses: its back end, the user's terms there, and where each request fits."""
+"""The site that a run uses: its back end, the user's configuration there, and where each request fits."""
 
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import tenacity
 
 from snakemake_gpu_executor.controller import config
 from snakemake_gpu_executor.fit.candidates import fit
-from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import NO_CARDS, Cards
+from snakemake_gpu_executor.model.job import Fingerprint, PartitionList, SharingRequest
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
-from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.model.settings import flag
+from snakemake_gpu_executor.model.shapes import Candidate
+from snakemake_gpu_executor.pool.pool import SiteKnowledge
 from snakemake_gpu_executor.schedulers import registry
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
+from snakemake_gpu_executor.store.history import History
 
-# How long to ask for the site's description: if the scheduler is known to be down, and if it fails in other words.
-OUTAGE_TIMEOUT, ERROR_TIMEOUT = 600.0, 60.0
+# We keep asking for the site's description for these seconds if the scheduler says that it is down.
+OUTAGE_TIMEOUT = 600.0
+# Any other error is less likely to pass, and gets these.
+ERROR_TIMEOUT = 60.0
+
+# These settings shape the allocations that we request, and so mean nothing where none is requested.
+_ONLY_WITH_A_QUEUE = ("nodes", "gpus_per_node", "walltime", "max_cpus_per_gpu", "max_mem_per_gpu")
+
+_shared_partition_list = functools.cache(PartitionList)
 
 
 class Unreadable(GpuError):
     """The scheduler does not describe the site, which is no fault of any one job."""
 
 
+class _Outage(NamedTuple):
+    until: float
+    message: str
+
+
 class Site:
     def __init__(
-        self, settings: SchedulerSettings, jobs: float = math.inf, cores: int = 0, warn: Callable[[str], None] = print
+        self,
+        settings: SchedulerSettings,
+        max_jobs: float = math.inf,
+        cores: int = 0,
+        warn: Callable[[str], None] = print,
     ) -> None:
-        settings = settings.as_if_parsed()
-        self.settings, self._warn = settings, warn
+        self.settings = settings
+        self._warn = warn
         self.backend, self.why = registry.choose(settings)
-        self.config = self.backend.config(config.from_settings(settings, jobs))
+        self.config = self.backend.config(config.from_settings(settings, max_jobs))
         self.dialect = registry.dialect(self.backend)
         self.scheduler = self.backend.open(cores)
-        self.partitions = functools.cache(self._partitions)
-        self.cards = Cards(config.device_memory(settings))  # replaced as more is learned
+        # The pool owns what is known of the cards. This is its latest copy, for fitting jobs as they arrive.
+        self.cards = Cards(self.config.device_memory)
+        self.partitions = functools.cache(self._read_partitions)
         self._cached_fit = functools.lru_cache(maxsize=4096)(self._fit)
-        self._unreadable: dict[str | None, tuple[float, str]] = {}  # for each cluster, until when and why
+        self._outages: dict[str | None, _Outage] = {}  # The key is the cluster.
+
+    def settings_without_effect(self) -> list[str]:
+        if self.scheduler.has_queue:
+            return []
+        return [flag(name) for name in _ONLY_WITH_A_QUEUE if getattr(self.settings, name) is not None]
+
+    def recall(self, history: History) -> SiteKnowledge:
+        """Take in the cards that earlier runs have seen, and return what a pool should start with."""
+        # Without a queue the agent reports the cards at once, so remembering them would gain nothing.
+        cards = dict(history.cards) if self.scheduler.has_queue else {}
+        self.cards = replace(self.cards, seen=cards)
+        return SiteKnowledge(dict(history.waits), cards, dict(history.usage_by_rule))
 
     def localise(self, request: Request) -> Request:
-        """An allocation that is already there has made the choices of partition, account and so on."""
-        if not self.config.is_single_allocation:
+        """Drop the choices of partition, account and so on, if the allocation is already there."""
+        if self.scheduler.has_queue:
             return request
         model = request.options.gpu_model if self.backend.knows_granted_models else None
         return replace(request, options=SubmitOptions(gpu_model=model))
 
-    def _partitions(self, options: SubmitOptions) -> Sequence[Partition]:
-        until, message = self._unreadable.get(options.cluster, (-math.inf, ""))
-        if time.monotonic() > until:
-            asking = tenacity.Retrying(
-                retry=tenacity.retry_if_exception_type(Unavailable),
-                stop=self._is_hopeless,
-                wait=tenacity.wait_exponential(max=30),
-                before_sleep=lambda state: self._warn(f"The site cannot be read; trying again. {_said(state)}"),
-                reraise=True,
-            )
-            try:
-                return asking(self.scheduler.partitions, options)
-            except Unavailable as error:
-                message = f"The scheduler does not describe the site, so no job can be sent there. It said: {error}"
-                self._unreadable[options.cluster] = time.monotonic() + OUTAGE_TIMEOUT, message
-        raise Unreadable(message)
+    def fit(self, request: Request, exact_memory: bool = False) -> tuple[Candidate, ...]:
+        cards = self.cards if request.gpu_mb else NO_CARDS
+        return self._cached_fit(request, exact_memory, cards)
 
-    def _is_hopeless(self, state: tenacity.RetryCallState) -> bool:
-        timeout = OUTAGE_TIMEOUT if self.scheduler.is_outage(_said(state)) else ERROR_TIMEOUT
-        return (state.seconds_since_start or 0) > timeout
+    def sharing(self, request: Request, fingerprint: Fingerprint | None) -> SharingRequest | None:
+        """Return what the pool needs to fit the request again, or None if its job never shares a GPU."""
+        if not request.may_share:
+            return None
+        usage_key = fingerprint.rule if fingerprint and request.is_auto else None
+        return SharingRequest(request, self.partitions(request.options), usage_key)
 
-    def fit(self, request: Request, exact_memory: bool = False) -> tuple[NodeSet, Shape]:
-        return self._cached_fit(request, exact_memory, self.cards if request.gpu_mb else NO_CARDS)
-
-    def _fit(self, request: Request, exact_memory: bool, cards: Cards) -> tuple[NodeSet, Shape]:
-        partitions, advice = self.partitions(request.options), self.backend.without_gpus
+    def _fit(self, request: Request, exact_memory: bool, cards: Cards) -> tuple[Candidate, ...]:
+        partitions = self.partitions(request.options).partitions
         has_gpus = any(node_type.gpus for partition in partitions for node_type in partition.nodes)
+        advice = self.backend.without_gpus
         if request.gpus and not has_gpus and advice and not self.settings.current_allocation:
             raise GpuError(f"gpus={request.gpus}, but {advice}")
-        return fit(request, partitions, self.config, exact_memory, cards)[0]
+        return fit(request, partitions, self.config, exact_memory, cards)
+
+    def _read_partitions(self, options: SubmitOptions) -> PartitionList:
+        """Ask the scheduler. After giving up once, fail at once for a while, or every job would wait anew."""
+        outage = self._outages.get(options.cluster)
+        if outage and time.monotonic() <= outage.until:
+            raise Unreadable(outage.message)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Unavailable),
+            stop=self._has_timed_out,
+            wait=tenacity.wait_exponential(max=30),
+            before_sleep=lambda state: self._warn(f"The site cannot be read; trying again. {_error_of(state)}"),
+            reraise=True,
+        )
+        try:
+            return _shared_partition_list(tuple(retrying(self.scheduler.partitions, options)))
+        except Unavailable as error:
+            message = f"The scheduler does not describe the site, so no job can be sent there. It said: {error}"
+            self._outages[options.cluster] = _Outage(time.monotonic() + OUTAGE_TIMEOUT, message)
+            raise Unreadable(message) from None
+
+    def _has_timed_out(self, state: tenacity.RetryCallState) -> bool:
+        timeout = OUTAGE_TIMEOUT if self.scheduler.is_outage(_error_of(state)) else ERROR_TIMEOUT
+        return (state.seconds_since_start or 0) > timeout
 
 
-def _said(state: tenacity.RetryCallState) -> str:
-    return f"The scheduler said: {state.outcome and state.outcome.exception()}"
+def _error_of(state: tenacity.RetryCallState) -> str:
+    assert state.outcome
+    return f"The scheduler said: {state.outcome.exception()}"

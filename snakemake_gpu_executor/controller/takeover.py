@@ -1,121 +1,149 @@
-"""Takes a dead run over: brings its journal up to date, and sorts its jobs into adopted, ended and stopped."""
+"""Makes this process the next session of a dead run, for `snakemake-gpu resume`.
 
-import socket
+The plugin calls these in order: `Takeover(record)` before Snakemake builds its DAG, and then
+`catch_up`, `stop_all_but` and `begin`. After that, adoption.py hands the allocations to a new pool.
+"""
+
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from snakemake_gpu_executor.controller import housekeeping, local_jobs
-from snakemake_gpu_executor.controller.aftermath import Aftermath
-from snakemake_gpu_executor.controller.inheritance import Inheritance
+from snakemake_gpu_executor.controller import cleanup, local_jobs
+from snakemake_gpu_executor.controller.recovery import Recovery, find_survivors, sees_processes_of
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import JobSpec, Outcome, PastRuntime, Result
-from snakemake_gpu_executor.pool.events import Adopted
+from snakemake_gpu_executor.model.job import PastRuntime
+from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.pool.jobs import FENCE_WAIT
 from snakemake_gpu_executor.protocol import jsonl
-from snakemake_gpu_executor.protocol.messages import Kill, Superseded
-from snakemake_gpu_executor.store import journal, lease
-from snakemake_gpu_executor.store.journal import JournalWriter
-from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord
+from snakemake_gpu_executor.protocol.messages import Kill, Repeat, Superseded
+from snakemake_gpu_executor.store import journal
+from snakemake_gpu_executor.store.lease import RunLease, this_process
+from snakemake_gpu_executor.store.liveness import pid_space
+from snakemake_gpu_executor.store.records import PLACED, AllocationRecord, JobRecord, RunRecord
 
-ASK_EVERY = 10.0
+# While jobs are being stopped, we read the mailboxes at the first interval, and ask the scheduler at the second.
+READ_INTERVAL = 0.2
+ASK_INTERVAL = 10.0
 
 
 class Takeover:
     def __init__(self, record: RunRecord) -> None:
-        self.lease = lease.RunLease.claim(record)
-        self.record = record = RunRecord(record.folder)
+        self.lease = RunLease.claim(record)
+        record.refresh()
+        self.record = record
         if record.finished and not record.holds_lock:
             raise GpuError(f"Run {record.folder.name} has just finished, so there is nothing to resume.")
-        inboxes = [record.folder.allocation(allocation.number).to_agent for allocation in record.unended()]
-        for inbox in inboxes:
-            jsonl.drop_torn_tail(inbox)
-            jsonl.append(inbox, Superseded(self.lease.session))
-        self._aftermath, self._journal = Aftermath(record), JournalWriter(record.folder.journal)
-        self.lease.waiting_agents = inboxes  # a DAG can take longer to build than an idle agent waits
-        self._alive: Collection[int] = ()
-        (record.folder.path / housekeeping.SETTLED).unlink(missing_ok=True)
+        mailboxes = [record.folder.allocation(allocation.number).to_agent for allocation in record.unended()]
+        for path in mailboxes:
+            jsonl.drop_torn_tail(path)
+            jsonl.append(path, Superseded(self.lease.session))
+        self.lease.waiting_agents = mailboxes  # A DAG can take longer to build than an idle agent waits.
+        self.recovery = Recovery(record)
+        record.folder.settled.unlink(missing_ok=True)
         local_jobs.end(record.folder)
 
     def catch_up(self) -> None:
-        record, header = self.record, self.record.header
-        survivors = housekeeping.survivors(record)
-        if survivors and header.embedded and header.host != socket.gethostname():
-            raise GpuError(f"The jobs of run {record.folder.name} run on {header.host} itself. Resume it there.")
-        # One that never spoke may be on its way, or left out by mistake. The pool has the patience to find out.
-        silent = [a for a in record.unended() if not (header.embedded or a.started or self._has_spoken(a.number))]
-        self._alive = {allocation.number for allocation in (*survivors, *silent)}
-        gone = [allocation for allocation in record.unended() if allocation.number not in self._alive]
+        """Bring the journal up to date. When this returns, the jobs of allocations that are gone are surely dead."""
+        record = self.record
+        recovery = self.recovery
+        survivors = find_survivors(record)
+        if survivors and record.header.embedded and not sees_processes_of(record):
+            raise GpuError(f"The jobs of run {record.folder.name} run on {record.header.host} itself. Resume it there.")
+        unended = record.unended()
+        gone = [allocation for allocation in unended if allocation not in survivors and not self._may_come(allocation)]
+        recovery.alive = {allocation.number for allocation in unended if allocation not in gone}
         for allocation in gone:
-            housekeeping.shut_out(record.folder.allocation(allocation.number))
-        news = self._aftermath.catch_up(self._alive)
-        if (
-            any(isinstance(event, journal.DoneEntry) and event.outcome is Outcome.INTERRUPTED for event in news)
-            and gone
-        ):
+            cleanup.fence(record.folder.allocation(allocation.number))
+        recovery.read_mailboxes()
+        if any(recovery.mailboxes[allocation.number].open_starts() for allocation in gone):
             time.sleep(FENCE_WAIT + max(record.round_trips, default=0))
-        self._write([*news, *(self._applied(journal.EndedEntry(allocation.number, "")) for allocation in gone)])
+        for allocation in gone:
+            recovery.add(journal.EndedEntry(allocation.number, ""))
+        recovery.write()
 
-    def stop(self, jobs: Collection[JobRecord]) -> None:
-        """Returns once none of their processes is left."""
-        for job in jobs:
-            jsonl.append(self.record.folder.allocation(job.starts[-1].allocation).from_user, Kill(job.key))
-        began = asked_at = time.monotonic()
-        while left := [job.label for job in jobs if job.state in PLACED]:
-            if time.monotonic() > began + housekeeping.CANCEL_TIMEOUT:
-                raise GpuError(f"{', '.join(left)} did not stop. Resume again, or first run `snakemake-gpu cancel`.")
-            time.sleep(0.2)
-            self._write(self._aftermath.catch_up(self._alive))
-            if time.monotonic() > asked_at + ASK_EVERY:
-                self.catch_up()
-                asked_at = time.monotonic()
+    def _may_come(self, allocation: AllocationRecord) -> bool:
+        """An allocation that never spoke may be on its way, or left out by mistake. The pool will find out."""
+        if self.record.header.embedded or allocation.started:
+            return False
+        return not jsonl.whole_lines(self.record.folder.allocation(allocation.number).to_pool)
+
+    def can_adopt(self, job: JobRecord) -> bool:
+        """Whether the mailbox still says where a placed job runs, which a damaged line can prevent."""
+        if not self.recovery.order_of(job):
+            return False
+        return self.recovery.mailboxes[job.starts[-1].allocation].grant is not None
+
+    def stop_all_but(self, kept: Collection[JobRecord]) -> None:
+        """Have every other job killed, and return once none of their processes is left.
+
+        The mailboxes say what runs, so this also finds a job whose start the journal has lost.
+        """
+        kept_starts = {self.recovery.start_id(job) for job in kept if job.state in PLACED}
+        began = time.monotonic()
+        ask_at = began
+        while unwanted := self._open_starts(kept_starts):
+            now = time.monotonic()
+            if now > began + cleanup.CANCEL_TIMEOUT:
+                labels = ", ".join(self._label(job) for starts in unwanted.values() for job in starts)
+                raise GpuError(f"{labels} did not stop. Resume again, or first run `snakemake-gpu cancel`.")
+            if now >= ask_at:
+                self._kill(unwanted)
+                if now > began + ASK_INTERVAL:
+                    self.catch_up()
+                ask_at = time.monotonic() + ASK_INTERVAL
+            time.sleep(READ_INTERVAL)
+            self.recovery.read_mailboxes()
+            self.recovery.write()
+
+    def _open_starts(self, kept_starts: Collection[str]) -> dict[int, dict[str, str]]:
+        """Return the starts that may still run and are not kept, by allocation and job."""
+        found = {}
+        for number in self.recovery.alive:
+            starts = self.recovery.mailboxes[number].open_starts()
+            unwanted = {job: start for job, start in starts.items() if start not in kept_starts}
+            if unwanted:
+                found[number] = unwanted
+        return found
+
+    def _kill(self, starts_by_allocation: dict[int, dict[str, str]]) -> None:
+        for number, starts in starts_by_allocation.items():
+            folder = self.record.folder.allocation(number)
+            jsonl.append(folder.from_user, *map(Kill, starts))
+            # A job may have ended long ago, with its report on a damaged line.
+            jsonl.append(folder.to_agent, Repeat(tuple(starts.values())))
+
+    def _label(self, key: str) -> str:
+        return self.record.jobs[key].label if key in self.record.jobs else f"job {key}"
 
     def begin(self) -> None:
-        self._write([self._applied(journal.ResumedEntry(self.lease.session, *lease.this_process()))])
+        self.recovery.add(journal.ResumedEntry(self.lease.session, *this_process(), pid_space=pid_space()))
+        self.recovery.write()
 
-    def result(self, job: JobRecord) -> Result:
-        start = job.starts[-1]
-        journalled = Result(Outcome(job.state), start.seconds(time.time()), job.cause, start.devices)
-        return self._aftermath.results.get(job.key, journalled)
-
-    def runtimes(self) -> dict[str, list[PastRuntime]]:
-        runs = defaultdict(list)
-        for job in (job for job in self.record.jobs.values() if job.state == "succeeded" and len(job.starts) == 1):
-            runs[job.rule].append((max(self.result(job).seconds, 0.1), job.runtime))
-        return runs
-
-    def bequeath(self, heir: Inheritance, running: Mapping[str, JobSpec]) -> None:
-        record, adopted = self.record, defaultdict(list)
-        for key, spec in running.items():
-            starts = record.jobs[key].starts
-            order, began = self._aftermath.mail[starts[-1].allocation].orders[key][-1], starts[-1].began
-            age = max(time.time() - (began or starts[-1].placed), 0)
-            adopted[starts[-1].allocation].append(
-                Adopted(spec, order.share, order.layout, len(starts), age, bool(began), order.memory.mb)
-            )
-        # A folder is made before its allocation is journalled.
-        folders = (int(path.name.rpartition("-")[2]) for path in record.folder.path.glob("allocation-*"))
-        heir.numbers_used = max([*record.allocations, *folders], default=0)
-        for allocation in record.unended():
-            heir.go_on_with(allocation, self._aftermath.mail[allocation.number], adopted[allocation.number])
+    def stop_sending_beats(self) -> None:
+        """Call this once the controller has the connections, since a mailbox has one writer."""
         self.lease.waiting_agents = ()
 
-    def wind_up(self) -> None:
-        """If no job is left to do."""
+    def finish(self) -> None:
+        """End the run at once, if Snakemake finds no job left to do."""
         self.begin()
-        self.lease.waiting_agents = ()
-        housekeeping.cancel(self.record)
-        self._write([journal.FinishedEntry()])
+        self.stop_sending_beats()
+        cleanup.cancel_run(self.record)
+        self.recovery.add(journal.FinishedEntry())
+        self.recovery.write()
         self.lease.close()
 
-    def _has_spoken(self, allocation: int) -> bool:
-        return bool(jsonl.whole_lines(self.record.folder.allocation(allocation).to_pool))
+    def result_of(self, job: JobRecord) -> Result:
+        """Return how a job ended. The agent's own report is preferred, since it also lists the outputs."""
+        if job.key in self.recovery.results:
+            return self.recovery.results[job.key]
+        start = job.starts[-1]
+        cause = None if job.state == "succeeded" else FailureCause.ERROR
+        return Result(cause, start.seconds(time.time()), job.cause, start.devices)
 
-    def _applied(self, event: journal.Entry) -> journal.Entry:
-        self.record.apply(event)
-        return event
-
-    def _write(self, news: list[journal.Entry]) -> None:
-        for event in news:
-            self._journal.add(event)
-        self._journal.flush()
+    def runtimes(self) -> dict[str, list[PastRuntime]]:
+        """Return what each rule's jobs took. A job that started twice may have gone on from a checkpoint."""
+        runtimes = defaultdict(list)
+        for job in self.record.jobs.values():
+            if job.state == "succeeded" and len(job.starts) == 1:
+                runtimes[job.rule].append((max(self.result_of(job).seconds, 0.1), job.runtime))
+        return runtimes

@@ -1,4 +1,4 @@
-"""The threads that keep slow things away from the pool's loop."""
+"""The threads that keep slow calls away from the loop, which must answer agents within milliseconds."""
 
 import queue
 import threading
@@ -8,19 +8,22 @@ from dataclasses import dataclass
 
 from snakemake_gpu_executor.protocol import visibility
 
-Call = Callable[[], object]
+Callback = Callable[[], object]
+
+# Outputs that are not visible yet are looked for at this interval.
+OUTPUT_POLL_INTERVAL = 0.05
 
 
-class Errands:
-    """Makes calls one after the other, in the background."""
+class CallQueue:
+    """Makes calls one after the other, on a thread of its own."""
 
     def __init__(self, name: str, on_error: Callable[[Exception], None]) -> None:
-        self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callback | None] = queue.SimpleQueue()
         self._on_error = on_error
         self._thread = threading.Thread(target=self._work, name=f"gpu-{name}", daemon=True)
         self._thread.start()
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Callback) -> None:
         self._calls.put(call)
 
     def close(self, timeout: float = 0.0) -> None:
@@ -29,7 +32,7 @@ class Errands:
         self._thread.join(timeout)
 
     def _work(self) -> None:
-        while (call := self._calls.get()) is not None:
+        for call in iter(self._calls.get, None):
             try:
                 call()
             except Exception as error:
@@ -37,39 +40,43 @@ class Errands:
 
 
 @dataclass
-class _Awaited:
-    files: Mapping[str, float]
+class _AwaitedOutputs:
+    files: Mapping[str, float]  # Each path has its mtime on the job's node.
     give_up_at: float
-    then: Call
+    then: Callback
 
 
 class OutputWatch:
     """Holds back a job's success until its outputs can be seen here, or Snakemake would delete them."""
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
-        self._errands = Errands("outputs", on_error)
-        self._awaited: list[_Awaited] = []
-        self._closed = False
+        self._calls = CallQueue("outputs", on_error)
+        self._awaited: list[_AwaitedOutputs] = []
+        self._is_closed = False
 
-    def add(self, files: Mapping[str, float], timeout: float, then: Call) -> None:
-        self._errands.add(lambda: self._look(_Awaited(files, time.monotonic() + timeout, then)))
+    def add(self, files: Mapping[str, float], timeout: float, then: Callback) -> None:
+        """Call `then` once the files are visible, or after the timeout."""
+        self._calls.add(lambda: self._check(_AwaitedOutputs(files, time.monotonic() + timeout, then)))
 
     def close(self) -> None:
-        self._closed = True
-        self._errands.close()
+        self._is_closed = True
+        self._calls.close()
 
-    def _look(self, awaited: _Awaited) -> None:
+    def _check(self, awaited: _AwaitedOutputs) -> None:
         awaited.files = visibility.unseen(awaited.files)
         if not awaited.files or time.monotonic() > awaited.give_up_at:
             awaited.then()
             return
         self._awaited.append(awaited)
         if len(self._awaited) == 1:
-            self._errands.add(self._look_again)
+            self._calls.add(self._check_again)
 
-    def _look_again(self) -> None:
-        time.sleep(0.05)
-        waiting, self._awaited = self._awaited, []
+    def _check_again(self) -> None:
+        time.sleep(OUTPUT_POLL_INTERVAL)
+        if self._is_closed:
+            return
+        waiting = self._awaited
+        self._awaited = []
         visibility.refresh([path for awaited in waiting for path in awaited.files])
-        for awaited in () if self._closed else waiting:
-            self._look(awaited)
+        for awaited in waiting:
+            self._check(awaited)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from snakemake_gpu_executor.fit import gpu_memory
@@ -27,7 +27,7 @@ from snakemake_gpu_executor.model.gpu_memory import NO_CARDS, Cards
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.limits import Limits
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
-from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape
+from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape, shared_nodeset
 from snakemake_gpu_executor.model.units import format_duration, plural
 
 # The narrowest nodes do not bound the size of allocations while together they have
@@ -35,7 +35,6 @@ from snakemake_gpu_executor.model.units import format_duration, plural
 RARE_NODES = 0.2
 
 # Node sets compare by identity, so equal arguments must give the same object.
-_shared_nodeset = cache(NodeSet)
 
 
 @dataclass(frozen=True)
@@ -352,6 +351,8 @@ def _is_on_slices(fitted: _PartitionFit) -> bool:
 
 def _candidate(fits: list[_PartitionFit], config: PlannerConfig) -> Candidate:
     """Return one node set and shape for a group of partitions, any of which the scheduler may pick."""
+    # One request names one GPU model: the first partition's. A partition without that model cannot take the job.
+    fits = [fitted for fitted in fits if _suits_request(fitted, fits[0].request, config)]
     fewest_nodes = min(len(fitted.shape.parts) for fitted in fits)
     fits = [fitted for fitted in fits if len(fitted.shape.parts) == fewest_nodes]
     # The job needs its largest part of a GPU and its most CPUs wherever it lands.
@@ -363,6 +364,11 @@ def _candidate(fits: list[_PartitionFit], config: PlannerConfig) -> Candidate:
     candidate = Candidate(_nodeset(fits, shape, config), shape)
     _check_caps(candidate, fits, config)
     return candidate
+
+
+def _suits_request(fitted: _PartitionFit, request: Request, config: PlannerConfig) -> bool:
+    sizes = [_usable_size(node_type, request, fitted.partition, config) for node_type in fitted.node_types]
+    return any(size.holds(fitted.shape.largest) for size in sizes)
 
 
 def _nodeset(fits: list[_PartitionFit], shape: Shape, config: PlannerConfig) -> NodeSet:
@@ -398,7 +404,7 @@ def _nodeset(fits: list[_PartitionFit], shape: Shape, config: PlannerConfig) -> 
     max_time = config.walltime or min(partition.max_time for partition in partitions)
     default_time = min(partition.default_time or partition.max_time for partition in partitions)
     min_nodes = max(partition.min_nodes for partition in partitions)
-    return _shared_nodeset(
+    nodeset = NodeSet(
         options=options,
         partition=options.partition or partitions[0].name,
         node=reduce(Size.at_most, bounding_sizes),
@@ -415,6 +421,7 @@ def _nodeset(fits: list[_PartitionFit], shape: Shape, config: PlannerConfig) -> 
         limits=limits,
         why_solo=_why_solo(request),
     )
+    return shared_nodeset(nodeset)
 
 
 def _user_sets_width(fits: list[_PartitionFit], config: PlannerConfig) -> bool:

@@ -1,4 +1,4 @@
-"""An allocation, as the pool keeps it and the policy reads it."""
+"""An allocation, as the pool keeps it and the planner reads it."""
 
 import enum
 import math
@@ -9,19 +9,25 @@ from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Phase, Status
 from snakemake_gpu_executor.model.shapes import NodeSet
 
-MIN_FRESH_FOR, MAX_FRESH_FOR = 5.0, 60.0
-# A job that no allocation has time to spare for may start with this part of its time.
+# A job that no allocation could have time to spare for may start with this part of its time.
 TIME_FLOOR = 0.9
+
+# An allocation counts as new for a tenth of its time, but within these seconds.
+MIN_FRESH_FOR = 5.0
+MAX_FRESH_FOR = 60.0
 
 
 class Stage(enum.Enum):
-    PLANNED = enum.auto()
+    """Where an allocation is in its life. `pool/allocations.py` has the transitions."""
+
+    PLANNED = enum.auto()  # The scheduler has not heard of it.
     SUBMITTING = enum.auto()
-    UNSURE = enum.auto()  # the submission timed out, and may have gone through
-    PENDING = enum.auto()
-    RUNNING = enum.auto()  # its agent has answered
-    RELEASED = enum.auto()  # told to end; it counts until the scheduler says that it has
-    ENDED = enum.auto()  # gone, and its jobs wait for the fence to take effect
+    UNSURE = enum.auto()  # The submission timed out, and may have gone through.
+    PENDING = enum.auto()  # The scheduler has accepted it, and its agent has not spoken yet.
+    RUNNING = enum.auto()  # Its agent has said hello.
+    RELEASED = enum.auto()  # We have told it to end. It counts against limits until the scheduler agrees.
+    ENDED = enum.auto()  # The scheduler has ended it, and its jobs wait for the fence to take effect.
+    GONE = enum.auto()  # The pool has forgotten it.
 
 
 BEFORE_START = (Stage.PLANNED, Stage.SUBMITTING, Stage.UNSURE, Stage.PENDING)
@@ -29,38 +35,45 @@ BEFORE_START = (Stage.PLANNED, Stage.SUBMITTING, Stage.UNSURE, Stage.PENDING)
 
 @dataclass(eq=False)
 class Allocation:
+    """One job of the scheduler's. Only `pool/allocations.py` assigns to these fields."""
+
+    # These fields say what was requested.
     number: int
     nodeset: NodeSet
     spec: AllocationSpec
-    sized_for: tuple[JobClass, ...]  # one for each job that should start in it first
-    why: str = ""  # it has this shape
-    bulk: float = 1.0  # how many times longer than a plain request it may wait among other users
-    revision: int = 0  # of the concessions under which it was planned
+    sized_for: tuple[JobClass, ...]  # There is one entry for each job that should start in it first.
+    why: str = ""  # `snakemake-gpu plan` shows this reason for its shape.
+    bulk: float = 1.0  # Among other users, it may wait this many times as long as a request for one job.
+    revision: int = 0  # It was planned under this revision of its queue's inferred limits.
+
     stage: Stage = Stage.PLANNED
     stage_since: float = 0.0
-    submitted_at: float = 0.0
-    queued_at: float = 0.0  # the latest time at which it was known not to have started
-    status: Status | None = None
-    missing_since: float = math.inf  # from the scheduler's answers
-    held_up: bool = False  # our own allocations, or a limit on them, keep it pending
-    was_held_up: bool = False  # so its wait says nothing of the queue
-    outdated: bool = False  # we have learned more of the site since it was requested
 
-    ledger: Ledger = field(init=False)  # before it starts, of the nodes asked for
+    # These fields say what the scheduler has reported.
+    submitted_at: float = 0.0
+    queued_at: float = 0.0  # This is the latest time at which it was known not to have started.
+    status: Status | None = None
+    missing_since: float = math.inf  # The scheduler's answers have left it out since then.
+    held_up: bool = False  # Our own allocations, or a limit on them, keep it pending.
+    was_held_up: bool = False  # Its wait then says nothing about the queue.
+    outdated: bool = False  # We have since learned of a limit, so it takes no job until the planner has looked.
+    was_cancelled: bool = False  # Somebody else cancelled it, perhaps one of its own jobs.
+
+    # These fields describe it once it runs.
+    ledger: Ledger = field(init=False)  # Before the start, the ledger holds the nodes that were asked for.
     jobs: dict[str, Job] = field(default_factory=dict)
     started_at: float | None = None
     ends_at: float = math.inf
-    default_time: float = math.inf  # what the site granted, if no time was asked for
-    heard_at: float | None = None  # or when the scheduler first called it running
-    lag: float = 0.0  # of a message to its agent and back
+    default_time: float = math.inf  # The site granted these seconds, if none were asked for.
+    heard_at: float | None = None  # Its agent last spoke then, or the scheduler first called it running.
+    lag: float = 0.0  # A message to its agent and back takes these seconds.
     empty_since: float = 0.0
     gpu_idle_since: float | None = None
-    placements: int = 0
+    placements: int = 0  # So many jobs have been placed in it.
     has_run_a_job: bool = False
-    draining: bool = False
-    is_spare: bool = False  # only --gpu-linger keeps it
-    was_cancelled: bool = False  # by somebody else, who may be one of its jobs
-    fault: str | None = None  # why it is ending against our will
+    draining: bool = False  # It takes no further job, and is released once it is empty.
+    is_lingering: bool = False  # Only --gpu-linger keeps it.
+    fault: str | None = None  # This says why it is ending against our will.
 
     def __post_init__(self) -> None:
         spec = self.spec
@@ -72,8 +85,10 @@ class Allocation:
 
     @property
     def held_gpus(self) -> int:
-        """What counts against a cap. Before its start, the most that it may turn out to have."""
-        return self.nodeset.max_gpus(self.spec) if self.started_at is None else max(self.spec.gpus, self.ledger.gpus)
+        """The GPUs that count against a cap. Before the start, that is the most that it may turn out to have."""
+        if self.started_at is None:
+            return self.nodeset.max_gpus(self.spec)
+        return max(self.spec.gpus, self.ledger.gpus)
 
     @property
     def held_cpus(self) -> int:
@@ -82,10 +97,13 @@ class Allocation:
     @property
     def has_begun(self) -> bool:
         """Whether the scheduler has granted it, even if its agent has yet to say so."""
-        return self.started_at is not None or bool(self.status and self.status.phase is not Phase.PENDING)
+        if self.started_at is not None:
+            return True
+        return self.status is not None and self.status.phase is not Phase.PENDING
 
     @property
     def width(self) -> int:
+        """Its GPUs, or its CPUs if it is for jobs without GPUs."""
         return self.ledger.gpus if self.for_gpus else self.ledger.cpus
 
     @property
@@ -93,20 +111,22 @@ class Allocation:
         return not self.draining and (self.stage is Stage.RUNNING or self.stage in BEFORE_START)
 
     def for_one_job(self) -> AllocationSpec:
-        """What its narrowest job would ask for by itself."""
-        spec, nodeset = self.spec, self.nodeset
-        job_class = min(self.sized_for, key=lambda job_class: job_class.shape.gpu_equivalents, default=None)
-        if job_class is None:
-            return spec
-        size = job_class.shape.largest._replace(gpus=spec.size.gpus) if nodeset.fixed_gpus else job_class.shape.largest
-        return replace(
-            spec, size=spec.size if nodeset.whole_nodes else size, walltime=min(spec.walltime, job_class.limit)
-        )
+        """Return what the smallest of its jobs would ask for by itself."""
+        if not self.sized_for:
+            return self.spec
+        smallest = min(self.sized_for, key=lambda job_class: job_class.shape.gpu_equivalents)
+        size = smallest.shape.largest
+        if self.nodeset.whole_nodes:
+            size = self.spec.size
+        elif self.nodeset.fixed_gpus:
+            size = size._replace(gpus=self.spec.size.gpus)
+        return replace(self.spec, size=size, walltime=min(self.spec.walltime, smallest.limit))
 
     def is_fresh(self, now: float) -> bool:
         """Whether it is as good as new, so that the jobs it was requested for may start with the time that it has."""
         if self.started_at is None:
             return True
-        spare = (1 - TIME_FLOOR) * (self.ends_at - self.started_at)
-        fresh_for = min(max(spare, MIN_FRESH_FOR), MAX_FRESH_FOR)
-        return now - self.started_at < fresh_for and self.placements == len(self.jobs)
+        spare_seconds = (1 - TIME_FLOOR) * (self.ends_at - self.started_at)
+        fresh_for = min(max(spare_seconds, MIN_FRESH_FOR), MAX_FRESH_FOR)
+        no_job_has_ended = self.placements == len(self.jobs)
+        return now - self.started_at < fresh_for and no_job_has_ended

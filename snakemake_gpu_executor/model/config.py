@@ -57,6 +57,8 @@ class PlannerConfig:
     max_reruns: int = 3
     agent_timeout: float = 300
     linger: float = 0
+    device_memory: int | None = None  # In MiB.
+    mps: bool = False
     # One existing allocation takes every job: this machine, or the job that Snakemake runs in.
     is_single_allocation: bool = False
     # A GPU job's first CPU is not counted. Nothing confines CPUs on a workstation,
@@ -84,4 +86,6 @@ class PlannerConfig:
             max_jobs=self.max_jobs,
             max_reruns=self.max_reruns,
             agent_timeout=self.agent_timeout,
+            device_memory=self.device_memory,
+            mps=self.mps,
         )

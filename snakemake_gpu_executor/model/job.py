@@ -1,4 +1,4 @@
-"""A job: as the plugin describes it once (`JobSpec`), and as the pool keeps it (`Job`)."""
+"""A job: as the plugin describes it (`JobSpec`), and as the pool keeps it (`Job`)."""
 
 import enum
 import functools
@@ -8,61 +8,84 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from snakemake_gpu_executor.model.cluster import Size
+from snakemake_gpu_executor.model.cluster import Partition, Size
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
-from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
+from snakemake_gpu_executor.model.results import Result, Retries, RetryPolicy
+from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape, round_up
 from snakemake_gpu_executor.model.units import printable
 
-# Lowest first: by priority, GPU jobs before others, then by when the job should have started.
+# The job with the lowest rank starts first. `JobClass.rank` explains the four parts.
 Rank = tuple[float, bool, float, int]
-Device = tuple[str, str]  # a node, and the id under which it knows the GPU
-PastRuntime = tuple[float, float | None]  # how long a job took, and the runtime that it declared
-CANCELLED = "it was cancelled with `snakemake-gpu cancel`"
-NOWHERE = NodeSet(SubmitOptions(), None, Size(), frozenset(), 0), Shape((Size(),))
+
+# The seconds that a job took, and the runtime that it declared.
+PastRuntime = tuple[float, float | None]
+
+# A local job runs on no node of the cluster. So does a job whose resources are not known yet.
+NOWHERE = (Candidate(NodeSet(SubmitOptions(), None, Size(), frozenset(), 0), Shape((Size(),))),)
 
 
 class JobClass:
-    """All that the policy knows of a job. `kind_of` gives equal jobs the same object, which is recorded only once."""
+    """All that the planner knows of a job.
+
+    Equal jobs have the same object, so the planner compares classes by identity,
+    and a thousand like jobs cost it little more than one. Use `job_class_of`.
+    """
 
     def __init__(
         self,
         rule: str,
-        nodeset: NodeSet,
-        shape: Shape,
+        candidates: tuple[Candidate, ...],
         runtime: float | None,
         remembered: float | None,
         priority: float,
         needs_full_time: bool,
     ) -> None:
         self.rule: Final = rule
-        self.nodeset: Final = nodeset
-        self.shape: Final = _shared_shape(shape)
-        self.runtime: Final = runtime  # as declared
-        self.remembered: Final = remembered  # how long this very job took in an earlier run
+        # The candidates are the places where the job can run. The planner uses the first.
+        self.candidates: Final = candidates
+        self.nodeset: Final = candidates[0].nodeset
+        self.shape: Final = _shared_shape(candidates[0].shape)
+        self.is_local: Final = not self.nodeset.node_names
         self.priority: Final = priority
-        self.needs_full_time: Final = needs_full_time  # no bet on its length may be made
-        self.is_local: Final = not nodeset.node_names
-        self.limit: Final = runtime or nodeset.default_time  # what a plain submission would get
-        declared = ("declared", runtime) if runtime else ("seconds", 1.0)
-        # What its length can be told from, best first. The rule's runs show by what factor.
-        self.scales: Final = [("remembered", remembered), declared] if remembered else [declared]
 
-    def but(self, shape: Shape, needs_full_time: bool) -> "JobClass":
-        return job_class_of(
-            self.rule, (self.nodeset, shape), self.runtime, self.remembered, self.priority, needs_full_time
-        )
+        self.runtime: Final = runtime  # The rule declares these seconds.
+        self.remembered: Final = remembered  # This very job took these seconds in an earlier run.
+        self.limit: Final = runtime or self.nodeset.default_time  # A plain submission would get these seconds.
+        self.needs_full_time: Final = needs_full_time  # The job must not start with less than `limit`.
 
-    def alone(self, why: str) -> "JobClass":
-        fitted = _solo(self.nodeset, why), self.shape
-        return job_class_of(self.rule, fitted, self.runtime, self.remembered, self.priority, self.needs_full_time)
+        # A job's length is estimated as a multiple of one of these scales, the best first.
+        # The rule's finished jobs show which multiple.
+        self.scales: Final[list[tuple[str, float]]] = []
+        if remembered:
+            self.scales.append(("remembered", remembered))
+        if runtime:
+            self.scales.append(("declared", runtime))
+        else:
+            self.scales.append(("seconds", 1.0))
+
+    def placed(self, candidates: tuple[Candidate, ...], needs_full_time: bool = False) -> "JobClass":
+        """Return the class of the same job in other places or shapes."""
+        return job_class_of(self.rule, candidates, self.runtime, self.remembered, self.priority, needs_full_time)
+
+    def with_shape(self, shape: Shape, needs_full_time: bool) -> "JobClass":
+        return self.placed((Candidate(self.nodeset, shape), *self.candidates[1:]), needs_full_time)
+
+    def unpacked(self, why: str) -> "JobClass":
+        """Return the class of the same job in an allocation of its own."""
+        candidates = tuple(Candidate(_solo(nodeset, why), shape) for nodeset, shape in self.candidates)
+        return self.placed(candidates, self.needs_full_time)
 
     def rank(self, ready_at: float, path: float, arrival: int) -> Rank:
-        """A later job overtakes only if more work hangs on it than the other has waited longer."""
+        """Order jobs by priority, then GPU jobs before others, then by when each should have started.
+
+        `path` is the seconds of work from the job's start to the end of the DAG. So a later job
+        overtakes only if its path is longer by more than the other job has waited.
+        """
         return -self.priority, not self.shape.gpus, ready_at - path, arrival
 
 
-# Never evicted: decisions depend on which objects are the same, and a replay must make the same ones.
+# These caches never evict. Decisions depend on which objects are identical, and a replay must repeat them.
 _shared_job_class = functools.cache(JobClass)
 
 
@@ -73,42 +96,65 @@ def _shared_shape(shape: Shape) -> Shape:
 
 @functools.cache
 def _solo(nodeset: NodeSet, why: str) -> NodeSet:
-    return nodeset if nodeset.solo else replace(nodeset, solo=True, why_solo=why)
+    if nodeset.solo:
+        return nodeset
+    return replace(nodeset, solo=True, why_solo=why)
 
 
 def job_class_of(
     rule: str,
-    fitted: tuple[NodeSet, Shape] = NOWHERE,
+    candidates: tuple[Candidate, ...] = NOWHERE,
     runtime: float | None = None,
     remembered: float | None = None,
     priority: float = 0,
     needs_full_time: bool = False,
 ) -> JobClass:
-    rounded = remembered and round_up(remembered, steps_per_doubling=16)
-    return _shared_job_class(rule, *fitted, runtime, rounded, priority, needs_full_time)
+    if remembered:  # Without rounding, every job of a second run would be a class of its own.
+        remembered = round_up(remembered, steps_per_doubling=16)
+    return _shared_job_class(rule, candidates, runtime, remembered, priority, needs_full_time)
 
 
 class Fingerprint(NamedTuple):
-    """Digests of all that a runtime depends on, so that a stale one is simply not found."""
+    """The keys of a rule and a job in the history. After any change to them, old entries are not found."""
 
     rule: str
     job: str
 
 
-class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One attempt at a Snakemake job or group."""
+class PartitionList:
+    """The partitions that the scheduler listed for a request. A recording writes each such object once."""
 
-    key: str  # Snakemake's job id and the attempt, and after a resume the session, with dots between
+    def __init__(self, partitions: tuple[Partition, ...]) -> None:
+        self.partitions: Final = partitions
+
+
+class SharingRequest(msgspec.Struct, frozen=True):
+    """What the pool needs to fit a job again, if the job may share a GPU.
+
+    The part of a GPU that such a job gets changes as the run learns about the cards and the rule.
+    """
+
+    request: Request
+    partitions: PartitionList
+    usage_key: str | None = None  # A rule with gpus="auto" has its observed usage under this key.
+
+
+class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One of Snakemake's attempts at a job or a group."""
+
+    key: str  # The key is JOBID.ATTEMPT, and after a resume JOBID.ATTEMPT.SESSION.
     job_class: JobClass
     request: Request
-    members: tuple[int, ...] = ()  # its vertices in the DAG
-    tight_shape: Shape | None = None  # with no more memory than it declares
-    will_retry: bool = False
-    stops_run: bool = False  # if it fails
+    members: tuple[int, ...] = ()  # These are the numbers of its DAG nodes. A group has several.
+    tight_shape: Shape | None = None  # This shape has no padding of memory, for sites that refuse it.
+    sharing: SharingRequest | None = None
+    retries: Retries = msgspec.field(default_factory=Retries)  # Only a resumed job arrives with any.
+    will_retry: bool = False  # If the job fails, Snakemake makes another attempt.
+    stops_run: bool = False  # If the job fails, Snakemake starts no further job.
     attempt: int = 1
     wildcards: dict[str, str] = msgspec.field(default_factory=dict)
     fingerprint: Fingerprint | None = None
-    new_jobid: str = ""  # an adopted job keeps its key
+    new_jobid: str = ""  # An adopted job keeps its key, although the new Snakemake numbers jobs anew.
 
     @property
     def jobid(self) -> str:
@@ -119,22 +165,39 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"job {self.jobid}, {label(self.job_class.rule, self.wildcards)}"
 
 
+class JobStage(enum.Enum):
+    """Where a job is in its life. `pool/jobs.py` has the transitions."""
+
+    NEW = enum.auto()
+    WAITING = enum.auto()  # The job waits for a share.
+    STARTING = enum.auto()  # The job has a share, and its agent has been told to run it.
+    RUNNING = enum.auto()
+    INTERRUPTED = enum.auto()  # The job is dead, and keeps its share until the scheduler says why.
+    DONE = enum.auto()
+
+
 @dataclass(eq=False, slots=True)
 class Job:
+    """A job in the pool. Only `pool/jobs.py` assigns to these fields."""
+
     spec: JobSpec
-    job_class: JobClass  # the spec's, until a refusal or an interruption changes it
-    arrival: int
+    job_class: JobClass  # This is the spec's class, adjusted to the site's refusals and the job's `retries`.
+    retries: Retries
+    arrival: int  # Arrivals are numbered to break ties in rank.
     ready_at: float
+    stage: JobStage = JobStage.NEW
     rank: Rank = field(init=False)
-    chain: float = 0.0
-    placed_at: float = 0.0
-    started_at: float | None = None
-    share: Share | None = None
+    chain: float = 0.0  # See `DagNode.chain`.
     starts: int = 0
-    interruptions: int = 0
     is_cancelled: bool = False
-    interrupted_by: "Result | None" = None  # while the pool waits to hear why its allocation is ending
-    runs_alone: bool = False  # since it lost a cancelled allocation together with other jobs
+    was_interrupted: bool = False  # An earlier start may have left partial outputs.
+
+    # These describe the latest start.
+    share: Share | None = None
+    retry_policy: RetryPolicy | None = None
+    placed_at: float = 0.0  # This moves to `started_at` once that is known.
+    started_at: float | None = None
+    interruption: Result | None = None  # This is set in the stage INTERRUPTED only.
 
     @property
     def key(self) -> str:
@@ -151,55 +214,28 @@ class Job:
 
 @dataclass(eq=False, slots=True)
 class DagNode:
-    """A place in the DAG, whether or not Snakemake has handed its job over."""
+    """An unfinished job of the DAG, handed over or not. Only `pool/dag.py` assigns to these fields."""
 
     number: int
     job_class: JobClass
     needs: tuple[int, ...] = ()
     checkpoint: bool = False
+    sharing: SharingRequest | None = None
 
-    unmet: int = 0
-    feeds: list["DagNode"] = field(default_factory=list)
+    unmet: int = 0  # So many of `needs` are unfinished.
+    feeds: list["DagNode"] = field(default_factory=list)  # These DAG nodes need this one.
     ready_at: float = 0.0
     handed_over: bool = False
-    tail: float = 0.0  # the longest chain of work after it
-    chain: float = 0.0  # the part of such work that could follow it in its share without a pause
+    tail: float = 0.0  # The longest path of work after this job takes so many seconds.
+    chain: float = 0.0  # So many seconds of later work could follow in the same share without a pause.
 
 
+# The planner schedules both the jobs that the pool has and those that are still to come.
 Task = Job | DagNode
 
 
-class Outcome(enum.StrEnum):
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    INTERRUPTED = "interrupted"  # through no fault of its own
-    UNSTARTED = "unstarted"
-
-
-class FailureCause(enum.StrEnum):
-    """What a job that shared a GPU failed of, and might not have alone."""
-
-    GPU_MEMORY = "gpu_memory"
-    MAIN_MEMORY = "main_memory"
-    TIME = "time"
-    REFUSAL = "refusal"  # of one more process, by the GPU or by MPS
-    FAULT = "fault"  # under MPS, its own or a neighbour's
-
-
-class Result(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How a job ended. An agent reports one only when all the job's processes are gone."""
-
-    outcome: Outcome
-    seconds: float = 0.0
-    cause: str = ""
-    devices: tuple[Device, ...] = ()
-    parked: bool = False  # the agent keeps the job's step, so that nothing else gets its GPU
-    usage: dict[str, int | float] = msgspec.field(default_factory=dict)
-    outputs: dict[str, float] = msgspec.field(default_factory=dict)  # with their times, as its node sees them
-    launched_tasks: int | None = None  # None unless its command was to start them
-    crowding: FailureCause | None = None
-
-
 def label(rule: str, wildcards: Mapping[str, str]) -> str:
-    text = ", ".join(f"{name}={value}" for name, value in wildcards.items())
-    return printable(f"{rule} ({text})" if text else rule)
+    if not wildcards:
+        return printable(rule)
+    pairs = ", ".join(f"{name}={value}" for name, value in wildcards.items())
+    return printable(f"{rule} ({pairs})")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.job import Device
+from snakemake_gpu_executor.model.results import Device
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Limits:
     booked_time: Amounts = ANY  # For the time that all running jobs have left.
     budget: Amounts = ANY  # What is left of a budget. Running jobs must not be able to overdraw it.
 
-    # The figures above are the tightest of these.
+    # These say where the figures above come from. A back end may list a source whose figure it applies elsewhere.
     sources: tuple[ScopedLimits, ...] = field(default=(), compare=False)
 
     @property

@@ -1,7 +1,7 @@
 """What is asked of a scheduler, and what it answers.
 
 Each back end translates its scheduler's states and error texts into the enums here, and
-the pool acts on those alone: on pending reasons in `pool/queues.py` and
+the pool acts on those alone: on pending reasons in `pool/pending.py`, on phases in
 `pool/polling.py`, and on refusals in `pool/submitting.py`.
 """
 

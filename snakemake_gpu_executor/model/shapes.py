@@ -1,7 +1,7 @@
 """A job's needs in a site's terms: where it runs, and what it takes of each node."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -144,6 +144,15 @@ class NodeSet:
     def max_gpus(self, spec: AllocationSpec) -> int:
         """Return the most GPUs that the allocation may turn out to have."""
         return spec.nodes * max(spec.size.gpus, self.whole_node_gpus)
+
+
+_nodesets: dict[tuple[object, ...], NodeSet] = {}
+
+
+def shared_nodeset(nodeset: NodeSet) -> NodeSet:
+    """Return the one object that stands for all node sets with these fields."""
+    key = tuple(getattr(nodeset, each.name) for each in fields(nodeset))
+    return _nodesets.setdefault(key, nodeset)
 
 
 class Candidate(NamedTuple):

@@ -1,71 +1,106 @@
-"""Snapshots of the DAG. It has no lock, so they are taken on Snakemake's own thread."""
+"""Takes snapshots of Snakemake's DAG, from which the planner knows the jobs to come.
+
+The DAG has no lock, so everything here runs on Snakemake's own thread.
+"""
 
 import contextlib
 import graphlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from snakemake_gpu_executor.compat import declarations
+from snakemake_gpu_executor.compat import declarations, internals
 from snakemake_gpu_executor.controller.site import Site
-from snakemake_gpu_executor.controller.sizer import Sizer
-from snakemake_gpu_executor.model.job import Fingerprint, JobClass, PastRuntime, job_class_of
+from snakemake_gpu_executor.model.job import Fingerprint, JobClass, PastRuntime, SharingRequest, job_class_of
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints
-from snakemake_gpu_executor.plugin.requests import Requests, members, name_of
+from snakemake_gpu_executor.plugin.requests import Requests
 from snakemake_gpu_executor.pool.events import DagChangedEvent, DagNodeSpec
-from snakemake_gpu_executor.pool.experience import MAX_RUNS
+from snakemake_gpu_executor.pool.runtimes import MAX_SAMPLES
 from snakemake_gpu_executor.store.history import History
 
 
 class DagReader:
+    """Describes the DAG to the pool, which knows each single job by a number that lasts for the session."""
+
     def __init__(
-        self, dag: Any, requests: Requests, site: Site, earlier: History, fingerprints: Fingerprints, sizer: Sizer
+        self,
+        dag: Any,
+        requests: Requests,
+        site: Site,
+        history: History,
+        fingerprints: Fingerprints,
     ) -> None:
-        self._dag, self._requests, self._site, self._sizer = dag, requests, site, sizer
-        self._earlier, self._fingerprints = earlier, fingerprints
-        self._earlier_runs: dict[str, tuple[PastRuntime, ...]] = {}
+        self._dag = dag
+        self._requests = requests
+        self._site = site
+        self._history = history
+        self._fingerprints = fingerprints
         self._numbers: dict[Any, int] = {}
-        self._checkpoints: list[Any] = []
+        # What the jobs of each rule took before this session.
+        self._past_runtimes: dict[str, tuple[PastRuntime, ...]] = {}
+        # The checkpoints that were yet to finish at the last snapshot.
+        self._open_checkpoints: list[Any] = []
 
     def numbers(self, job: Any) -> tuple[int, ...]:
-        return tuple(self._numbers.setdefault(member, len(self._numbers)) for member in members(job))
+        """Return the number of each member of a job. A member that has none yet gets the next."""
+        return tuple(self._numbers.setdefault(member, len(self._numbers)) for member in internals.members(job))
 
-    def is_stale(self, ready: Iterable[Any]) -> bool:
-        """Only a checkpoint or a queue input changes the DAG during a run."""
-        has_new_job = any(member not in self._numbers for job in ready for member in members(job))
-        return has_new_job or any(map(self._dag.finished, self._checkpoints))
+    def is_stale(self, ready_jobs: Iterable[Any]) -> bool:
+        """Return whether the DAG needs a new snapshot. Only a checkpoint or a queue input changes it during a run."""
+        for job in ready_jobs:
+            if any(member not in self._numbers for member in internals.members(job)):
+                return True
+        return any(self._dag.finished(job) for job in self._open_checkpoints)
 
     def classify(self, job: Any, request: Request) -> tuple[JobClass, Fingerprint | None]:
-        fitted = self._site.fit(request)
-        fingerprint = self._fingerprints.of(job, fitted[0])
-        remembered = self._earlier.of_job(fingerprint) if fingerprint else None
-        return job_class_of(name_of(job), fitted, request.runtime, remembered, float(job.priority)), fingerprint
+        """Fit a request to the site, and return the job's class and the fingerprint under which its history is kept."""
+        candidates = self._site.fit(request)
+        fingerprint = self._fingerprints.of(job, candidates[0].nodeset)
+        remembered = self._history.of_job(fingerprint) if fingerprint else None
+        job_class = job_class_of(internals.name_of(job), candidates, request.runtime, remembered, float(job.priority))
+        return job_class, fingerprint
 
-    def recall(self, runs: Mapping[str, Sequence[PastRuntime]]) -> None:
-        """What each rule took before the run was resumed, which says more than any other run."""
-        self._earlier_runs |= {rule: tuple(own[-MAX_RUNS:]) for rule, own in runs.items()}
+    def add_past_runtimes(self, runtimes: Mapping[str, Sequence[PastRuntime]]) -> None:
+        """Use what each rule took before the run was resumed in place of its history, since that says more."""
+        for rule, of_rule in runtimes.items():
+            self._past_runtimes[rule] = tuple(of_rule[-MAX_SAMPLES:])
 
     def snapshot(self, succeeded: Iterable[Any] = ()) -> DagChangedEvent:
-        """The jobs that are yet to end, and what their rules took in earlier runs."""
+        """Return the jobs that are yet to end, each after those that it needs, and what their rules took earlier.
+
+        `succeeded` has jobs that have ended while Snakemake was dead, and that it does not know to be finished.
+        """
         jobs = set(self._dag.needrun_jobs())
-        self._checkpoints = [job for job in jobs if job.is_checkpoint]
-        jobs.difference_update(*map(members, succeeded))
-        needs = {job: [other for other in self._dag.dependencies.get(job, ()) if other in jobs] for job in jobs}
-        dag_nodes = [self._vertex(job, needs[job]) for job in graphlib.TopologicalSorter(needs).static_order()]
-        return DagChangedEvent(tuple(dag_nodes), dict(self._earlier_runs))
+        self._open_checkpoints = [job for job in jobs if job.is_checkpoint]
+        for job in succeeded:
+            jobs.difference_update(internals.members(job))
 
-    def _vertex(self, job: Any, needs: list[Any]) -> DagNodeSpec:
-        needed, job_class = tuple(self._numbers[other] for other in needs), job_class_of(job.name)
-        # The user's resource functions may fail while inputs are missing. If it lasts, it is reported then.
+        dependencies = {}
+        for job in jobs:
+            dependencies[job] = [other for other in self._dag.dependencies.get(job, ()) if other in jobs]
+        in_order = graphlib.TopologicalSorter(dependencies).static_order()
+        dag_nodes = [self._dag_node(job, dependencies[job]) for job in in_order]
+        return DagChangedEvent(tuple(dag_nodes), dict(self._past_runtimes))
+
+    def _dag_node(self, job: Any, dependencies: list[Any]) -> DagNodeSpec:
+        needed = tuple(self._numbers[other] for other in dependencies)
+        job_class = job_class_of(job.name)
+        sharing = None
+        # The user's resource functions may fail while inputs are missing. An error that lasts is reported when the
+        # job is ready.
         with contextlib.suppress(Exception), declarations.as_if_ready(job):
-            job_class = self._job_class(job)
-        return DagNodeSpec(self.numbers(job)[0], job_class, needed, job.is_checkpoint)
+            job_class, sharing = self._expected_class(job)
+        return DagNodeSpec(self.numbers(job)[0], job_class, needed, job.is_checkpoint, sharing)
 
-    def _job_class(self, job: Any) -> JobClass:
+    def _expected_class(self, job: Any) -> tuple[JobClass, SharingRequest | None]:
+        """Return the class of a job that may not be ready yet, and look up its rule's history."""
         if job.is_local:
-            return job_class_of(job.name, runtime=60.0 * job.resources.get("runtime", 0) or None)
-        job_class, fingerprint = self.classify(job, request := self._requests.of(job))
-        self._sizer.foresee(self.numbers(job)[0], request, fingerprint)
-        if fingerprint and job.name not in self._earlier_runs and (runs := self._earlier.of_rule(fingerprint)):
-            self._earlier_runs[job.name] = tuple(runs)
-        return job_class
+            seconds = 60.0 * job.resources.get("runtime", 0)
+            return job_class_of(job.name, runtime=seconds or None), None
+        request = self._requests.of(job)
+        job_class, fingerprint = self.classify(job, request)
+        if fingerprint and job.name not in self._past_runtimes:
+            runtimes = self._history.of_rule(fingerprint)
+            if runtimes:
+                self._past_runtimes[job.name] = tuple(runtimes)
+        return job_class, self._site.sharing(request, fingerprint)

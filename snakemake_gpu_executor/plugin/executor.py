@@ -1,4 +1,8 @@
-"""Snakemake's plugin interface. Every Snakemake start imports this, so the rest is imported on use."""
+"""Snakemake's plugin interface: the executor and its settings.
+
+Every Snakemake start imports this module, also for other executors and for each job. So the rest of the plugin is
+imported only when it is used.
+"""
 
 import contextlib
 import signal
@@ -6,45 +10,73 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.real import RealExecutor
-from snakemake_interface_executor_plugins.settings import ExecMode
+from snakemake_interface_executor_plugins.settings import CommonSettings, ExecMode, ExecutorSettingsBase
 
-from snakemake_gpu_executor.compat import advice
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 
 if TYPE_CHECKING:
     from snakemake_gpu_executor.plugin.session import Session
 
 # `snakemake-gpu plan` sets this, to look at the built DAG and leave before anything runs.
 PREVIEW: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("preview")
+
 # `snakemake-gpu resume` sets this, to go on with a run in place of beginning one.
 RESUME: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("resume")
 
+common_settings = CommonSettings(
+    non_local_exec=True,
+    implies_no_shared_fs=False,
+    job_deploy_sources=False,
+    # With either of these, Snakemake would put shell commands before a job's own, which then needs a shell.
+    pass_envvar_declarations_to_cmd=False,
+    auto_deploy_default_storage_provider=False,
+)
+
+
+@dataclass(kw_only=True)
+class ExecutorSettings(SchedulerSettings, ExecutorSettingsBase):
+    """The settings that Snakemake turns into `--gpu-…` flags and profile keys."""
+
+    def __post_init__(self) -> None:
+        """Have Snakemake's errors about a dead run's lock or incomplete files say how to resume that run.
+
+        Snakemake raises those errors before it creates an executor. It creates the settings earlier, and only those
+        of the chosen executor, so this is the one place that is early enough and leaves other executors alone.
+        """
+        from snakemake_gpu_executor.compat import hooks
+
+        hooks.add_advice_to_errors(_advice_on_dead_run)
+
 
 def _advice_on_dead_run() -> str:
-    from snakemake_gpu_executor.controller import housekeeping
+    from snakemake_gpu_executor.controller import cleanup
 
-    return housekeeping.advice_on_dead_run()
-
-
-advice.add(_advice_on_dead_run)
+    return cleanup.advice_on_dead_run()
 
 
 class Executor(RealExecutor):
+    """Passes Snakemake's calls on to a `Session`."""
+
     def __post_init__(self) -> None:
-        from snakemake_gpu_executor.compat import needs
+        from snakemake_gpu_executor.compat import required_names
 
         with as_workflow_errors():
-            support = needs.check()  # before the imports that depend on it
+            # The check comes first, since importing the session already needs some of the names.
+            required_names.check_workflow(self.workflow)
             from snakemake_gpu_executor.plugin.session import Session
 
-            self._session = Session(self, support, is_resumed=RESUME.get(None) is not None)
-            if preview := PREVIEW.get(None):
+            preview = PREVIEW.get(None)
+            resume = RESUME.get(None)
+            self._session = Session(self, is_resumed=resume is not None)
+            if preview:
                 preview(self._session, self.workflow)
-            if resume := RESUME.get(None):
+            if resume:
                 resume(self._session, self.workflow)
             else:
                 self._session.begin()
@@ -63,6 +95,7 @@ class Executor(RealExecutor):
         self._session.close(hurry=False)
 
     def cancel(self) -> None:
+        # A second Ctrl-C must not cut the few seconds of cancelling short.
         with _ignoring_interrupts():
             self._session.close(hurry=True)
 
@@ -79,7 +112,7 @@ class Executor(RealExecutor):
 
 @contextlib.contextmanager
 def as_workflow_errors() -> Iterator[None]:
-    """Snakemake prints its own kind of error without a traceback."""
+    """Turn the plugin's errors into Snakemake's own kind, which it prints without a traceback."""
     try:
         yield
     except (GpuError, OSError) as error:
@@ -88,7 +121,7 @@ def as_workflow_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _ignoring_interrupts() -> Iterator[None]:
-    """A second Ctrl-C must not cut the few seconds of cancelling short."""
+    """Ignore SIGINT, if this is the main thread. No other thread may set a signal handler."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

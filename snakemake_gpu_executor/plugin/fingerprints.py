@@ -1,4 +1,11 @@
-"""Digests by which a later Snakemake knows a job again: which it is, what it does, and what its runtime depends on."""
+"""Digests by which a later Snakemake knows a job again.
+
+- The *identity* tells which job it is: its rule and wildcards. Snakemake's job ids differ from process to process.
+- The *signature* tells what the job computes. `resume` adopts a job only if that is unchanged.
+- The *fingerprint* tells what the job's runtime depends on. The history is kept under it.
+
+All three are stored, so a change to what goes into one makes the stored ones useless.
+"""
 
 import contextlib
 import functools
@@ -11,94 +18,126 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-from snakemake_gpu_executor.compat import internals
+from snakemake_gpu_executor.compat import internals, rule_text
 from snakemake_gpu_executor.model.job import Fingerprint
 from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.plugin.requests import members
 
-SMALL_FILE = 100_000
-_PARTS = ("code", "software", "params", "inputs", "outputs")
+# An input of up to this many bytes counts by its content, so that touching it changes nothing. A larger one would take
+# too long to read, and counts by its size and time.
+MAX_HASHED_FILE_SIZE = 100_000
 
 
 def identity(job: Any) -> str:
-    return _digest(job.name, sorted((job.wildcards_dict or {}).items()))
+    """Return the identity of a single job."""
+    wildcards = job.wildcards_dict or {}
+    return _digest(job.name, sorted(wildcards.items()))
 
 
 def identities(job: Any) -> tuple[str, ...]:
-    return tuple(sorted(map(identity, members(job))))
+    """Return the identities of a job's members, sorted."""
+    return tuple(sorted(identity(member) for member in internals.members(job)))
+
+
+class _SignatureParts(NamedTuple):
+    """What would make Snakemake run a job again. Users are shown the names of the parts that have changed."""
+
+    code: object
+    software: object
+    params: object
+    inputs: object
+    outputs: object
 
 
 class Signatures:
-    """Of what would make Snakemake run a job again. Each file is read once, so keep this only briefly."""
+    """Computes signatures. An instance reads each file once and misses later changes, so keep it only briefly."""
 
     def __init__(self) -> None:
-        self._code = functools.cache(lambda rule: _digest(internals.code_of(rule)))
-        self._stamp = functools.cache(_stamp)
+        self._code_digest = functools.cache(lambda rule: _digest(rule_text.code_of(rule)))
+        self._file_stamp = functools.cache(_file_stamp)
 
     def of(self, job: Any) -> str:
-        """A digest for each of `_PARTS`."""
-        jobs = sorted(members(job), key=identity)
-        own = {path for member in jobs for path in member.output}
-        return "-".join(map(_digest, zip(*(self._parts(member, own) for member in jobs), strict=True)))
+        """Return the signature of a job or group: a digest for each part over all members, joined by dashes."""
+        members = sorted(internals.members(job), key=identity)
+        own_outputs = {path for member in members for path in member.output}
+        by_member = [self._parts(member, own_outputs) for member in members]
+        by_part = zip(*by_member, strict=True)
+        return "-".join(_digest(part) for part in by_part)
 
-    def _parts(self, job: Any, own: set[Any]) -> tuple[object, ...]:
-        params = software = None
-        with contextlib.suppress(Exception):  # as for a fingerprint
+    def _parts(self, job: Any, own_outputs: set[Any]) -> _SignatureParts:
+        params = None
+        software = None
+        # This runs the user's functions, and Snakemake reports their errors where they matter.
+        with contextlib.suppress(Exception):
             params = _as_text(internals.own_params(job)).replace(internals.source_cache(job), "")
             software = internals.software_of(job)
-        inputs = {
-            internals.lasting_name(path): None if path in own else self._stamp(internals.watched_file(path))
-            for path in job.input
-        }
-        return (
-            self._code(job.rule),
-            software,
-            params,
-            sorted(inputs.items()),
-            sorted(map(internals.lasting_name, job.output)),
+
+        inputs: dict[str, object] = {}
+        for path in job.input:
+            # An input that the group makes itself changes while the group runs.
+            stamp = None if path in own_outputs else self._file_stamp(internals.watched_file(path))
+            inputs[internals.stable_name(path)] = stamp
+
+        return _SignatureParts(
+            code=self._code_digest(job.rule),
+            software=software,
+            params=params,
+            inputs=sorted(inputs.items()),
+            outputs=sorted(internals.stable_name(path) for path in job.output),
         )
 
 
-def changes(signature: str, other: str) -> list[str]:
-    return [
-        part for part, *both in zip(_PARTS, signature.split("-"), other.split("-"), strict=True) if len(set(both)) > 1
-    ]
+def changed_parts(old_signature: str, new_signature: str) -> list[str]:
+    """Return the names of the parts in which two signatures differ, such as ["code", "inputs"]."""
+    parts = zip(_SignatureParts._fields, old_signature.split("-"), new_signature.split("-"), strict=True)
+    return [name for name, old, new in parts if old != new]
 
 
-def _stamp(path: str | None) -> object:
-    """A small file may be touched. Of a time, some file systems show the fraction only to the writer."""
-    with contextlib.suppress(OSError):
-        if path and 0 < (status := os.stat(path)).st_size <= SMALL_FILE and stat.S_ISREG(status.st_mode):
+def _file_stamp(path: str | None) -> tuple[int, int] | None:
+    """Return a value that changes when the file does, or None if there is no file to read."""
+    if not path:
+        return None
+    try:
+        status = os.stat(path)
+        if 0 < status.st_size <= MAX_HASHED_FILE_SIZE and stat.S_ISREG(status.st_mode):
             return zlib.crc32(Path(path).read_bytes()), status.st_size
-        return path and (int(status.st_mtime), status.st_size)
-    return None
+    except OSError:
+        return None
+    # Some file systems show the fraction of a second only to the writer.
+    return int(status.st_mtime), status.st_size
 
 
 class Fingerprints:
-    """Of what a job's runtime depends on. With any of it changed, earlier runs are not found."""
+    """Computes fingerprints. With a change to anything that goes into one, earlier runs are no longer found."""
 
     def __init__(self, config: object) -> None:
         self._config = config
-        self._rules: dict[tuple[str, frozenset[str]], str] = {}
+        # The key is the rule's name and the GPU models that its jobs may get.
+        self._rule_digests: dict[tuple[str, frozenset[str]], str] = {}
 
     def of(self, job: Any, nodeset: NodeSet) -> Fingerprint | None:
-        """None for a group, and for a job whose params cannot be worked out yet."""
+        """Return the fingerprint, or None for a group and for a job whose params cannot be worked out yet."""
         if job.is_group():
             return None
         try:
-            if (rule := (job.name, nodeset.models)) not in self._rules:
-                self._rules[rule] = _digest(*rule, _without_lists(self._config), internals.written_as(job.rule))
-            return Fingerprint(
-                self._rules[rule], _digest(self._rules[rule], job.wildcards_dict, internals.own_params(job))
-            )
-        except Exception:  # it runs the user's functions, and Snakemake reports their errors where they matter
+            rule_digest = self._rule_digest(job, nodeset.models)
+            job_digest = _digest(rule_digest, job.wildcards_dict, internals.own_params(job))
+        except Exception:
+            # This runs the user's functions, and Snakemake reports their errors where they matter.
             return None
+        return Fingerprint(rule_digest, job_digest)
+
+    def _rule_digest(self, job: Any, models: frozenset[str]) -> str:
+        key = (job.name, models)
+        if key not in self._rule_digests:
+            config = _without_lists(self._config)
+            self._rule_digests[key] = _digest(job.name, models, config, rule_text.runtime_factors(job.rule))
+        return self._rule_digests[key]
 
 
 def _without_lists(config: object) -> object:
-    """Lists mostly name the samples, and other samples say something of the same rule."""
+    """Return the config less its lists. Lists mostly name the samples, and other samples say something of a rule."""
     if not isinstance(config, Mapping):
         return config
     return {str(key): _without_lists(value) for key, value in config.items() if not isinstance(value, list)}
@@ -109,13 +148,15 @@ def _digest(*parts: object) -> str:
 
 
 def _as_text(value: object) -> str:
-    return json.dumps(value, default=_lasting, skipkeys=True)
+    return json.dumps(value, default=_stable_form, skipkeys=True)
 
 
-def _lasting(value: object) -> object:
-    """A form that is the same in the next process, which the addresses of objects and the order of sets are not."""
+def _stable_form(value: object) -> object:
+    """Return a form for JSON that is the same in the next process, unlike an object's address or a set's order."""
     if isinstance(value, FunctionType):
         return value.__code__
     if isinstance(value, CodeType):
         return value.co_code.hex(), value.co_consts, value.co_names
-    return sorted(map(str, value)) if isinstance(value, set | frozenset) else re.sub(r" at 0x\w+", "", str(value))
+    if isinstance(value, set | frozenset):
+        return sorted(str(item) for item in value)
+    return re.sub(r" at 0x\w+", "", str(value))

@@ -1,11 +1,13 @@
-"""Lets Snakemake build its DAG, asks the pool what it would request, and leaves before anything runs."""
+"""`snakemake-gpu plan`: lets Snakemake build its DAG, asks a pool what it would request, and leaves."""
 
 import sys
 from collections import Counter
 from typing import Any
 
 from snakemake_gpu_executor.compat import internals
-from snakemake_gpu_executor.controller import housekeeping, submissions
+from snakemake_gpu_executor.controller.run import new_run_folder
+from snakemake_gpu_executor.controller.site import Site
+from snakemake_gpu_executor.controller.submission import describe, script
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.plugin.executor import PREVIEW
 from snakemake_gpu_executor.plugin.session import Session
@@ -13,49 +15,78 @@ from snakemake_gpu_executor.pool.actions import NoticeAction
 from snakemake_gpu_executor.pool.events import Event, JobArrivedEvent
 from snakemake_gpu_executor.pool.pool import Pool
 
-# With these Snakemake would act on files without ever making an executor.
-_ACTIONS = ("touch", "delete_all_output", "delete_temp_output", "cleanup_metadata", "cleanup_shadow", "unlock")
+# With these flags Snakemake would act on files without ever creating the executor.
+_REFUSED_FLAGS = ("touch", "delete_all_output", "delete_temp_output", "cleanup_metadata", "cleanup_shadow", "unlock")
 
 
-class _Planned(BaseException):
-    """Carries the plan out past Snakemake's own error handling."""
+class _PlanReady(BaseException):
+    """Carries the plan out of Snakemake. An `Exception` would be caught by Snakemake's own error handling."""
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        self.plan = plan
 
 
 def preview(words: list[str]) -> dict[str, Any]:
-    sys.argv = ["snakemake", *words]  # some releases read this instead of what they are given
+    """Return what a run with these Snakemake arguments would submit first, in the form that `plan --json` prints."""
     parser, arguments = internals.parse_arguments(words)
-    if action := next((name for name in _ACTIONS if getattr(arguments, name, None)), None):
-        raise GpuError(f"plan changes nothing, so it does not take --{action.replace('_', '-')}. Leave that out.")
-    # No lock is taken, so this works beside a live run, and no software is deployed.
-    vars(arguments).update(executor="gpu", dryrun=False, nolock=True, rerun_incomplete=True)
-    vars(arguments).update(software_deployment_method=set(), use_conda=False, use_apptainer=False)
+    for name in _REFUSED_FLAGS:
+        if getattr(arguments, name, None):
+            raise GpuError(f"plan changes nothing, so it does not take --{name.replace('_', '-')}. Leave that out.")
+
+    arguments.executor = "gpu"
+    arguments.dryrun = False
     arguments.jobs = arguments.jobs or sys.maxsize
-    hooked = PREVIEW.set(_plan)
+    # A live run's lock and incomplete files must not be in the way.
+    arguments.nolock = True
+    arguments.rerun_incomplete = True
+    # Snakemake would deploy software before it creates the executor.
+    arguments.software_deployment_method = set()
+    arguments.use_conda = False
+    arguments.use_apptainer = False
+
+    token = PREVIEW.set(_raise_plan)
     try:
         internals.run_command_line(parser, arguments)
-    except _Planned as planned:
-        return dict(planned.args[0])
+    except _PlanReady as ready:
+        return ready.plan
     finally:
-        PREVIEW.reset(hooked)
+        PREVIEW.reset(token)
     raise GpuError("Snakemake stopped before it had jobs to plan; its message is above.")
 
 
-def _plan(session: Session, workflow: Any) -> None:
-    site, errors = session.site, []
-    news: list[Event] = [session.dag.snapshot()] if session.looks_ahead else []
-    ready = sorted((job for job in workflow.dag.ready_jobs if not job.is_local), key=lambda job: -job.priority)
+def _raise_plan(session: Session, workflow: Any) -> None:
+    """Give a new pool the DAG and the jobs that Snakemake would hand over first, and raise what it requests."""
+    events: list[Event] = [session.dag.snapshot()]
+    errors = set()
+    ready = [job for job in workflow.dag.ready_jobs if not job.is_local]
+    ready.sort(key=lambda job: -job.priority)
+    # `workflow.nodes` is the value of --jobs.
     for job in ready[: workflow.nodes]:
         try:
-            job.reset_params_and_resources()  # as the scheduler would, now that the inputs are there
-            news.append(JobArrivedEvent(session.describe(job)))
+            # Snakemake's scheduler does this too, once a job's inputs are there.
+            job.reset_params_and_resources()
+            events.append(JobArrivedEvent(session.describe(job)))
         except GpuError as error:
-            errors.append(f"Rule {job.name} cannot run. {error}")
-    pool, news = Pool(site.config, session.earlier.waits), session.sizer.adapt(news, {})
-    notes = [action.text for action in [*pool.handle(0.0, news), *pool.handle(1.0)] if isinstance(action, NoticeAction)]
-    run, allocations = housekeeping.new_folder(), []
-    for allocation in pool.state.allocations.values():
+            errors.add(f"Rule {job.name} cannot run. {error}")
+
+    pool = Pool(session.site.config, session.known)
+    actions = list(pool.handle(0.0, events))
+    actions += pool.handle(1.0)
+    plan = {
+        "ready": len(ready),
+        "allocations": _describe_allocations(pool, session.site),
+        "notes": [action.text for action in actions if isinstance(action, NoticeAction)],
+        "errors": sorted(errors),
+    }
+    raise _PlanReady(plan)
+
+
+def _describe_allocations(pool: Pool, site: Site) -> list[dict[str, Any]]:
+    run = new_run_folder()
+    allocations = []
+    for allocation in pool.allocations:
         rules = [job_class.rule for job_class in allocation.sized_for]
-        submission = submissions.describe(allocation.number, allocation.spec, rules, run, site, {})
+        submission = describe(allocation.number, allocation.spec, rules, run, site, {})
         allocations.append(
             {
                 "allocation": allocation.number,
@@ -64,7 +95,7 @@ def _plan(session: Session, workflow: Any) -> None:
                 "jobs": Counter(rules),
                 "why": allocation.why,
                 "command": site.scheduler.command(submission),
-                "script": submissions.script(submission, site),
+                "script": script(submission, site),
             }
         )
-    raise _Planned({"ready": len(ready), "allocations": allocations, "notes": notes, "errors": sorted(set(errors))})
+    return allocations

@@ -1,4 +1,4 @@
-"""The driver's `Owner`: takes its answers to Snakemake, and its words to the user."""
+"""Takes the controller's results to Snakemake, and its messages to the user."""
 
 from typing import Any
 
@@ -6,82 +6,127 @@ from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
 from snakemake_gpu_executor.compat import hooks, internals
+from snakemake_gpu_executor.controller.run import TrackedJob
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import CANCELLED, JobSpec, Result, label
-from snakemake_gpu_executor.plugin.as_if_alone import OTHER_LAUNCHERS
+from snakemake_gpu_executor.model.job import label
+from snakemake_gpu_executor.model.results import CANCELLED, Result
 from snakemake_gpu_executor.plugin.fingerprints import identities
-from snakemake_gpu_executor.plugin.requests import members, name_of, wildcards_of
+from snakemake_gpu_executor.plugin.rule_checks import OTHER_LAUNCHERS
 from snakemake_gpu_executor.store.lease import RunLease
 
 
 class Reporter:
+    """The controller's `Owner`. The controller calls it from its own threads."""
+
     def __init__(self, executor: Any) -> None:
-        self._executor, self._workflow = executor, executor.workflow
-        self.in_hand: dict[str, tuple[Any, JobSpec]] = {}  # Snakemake's own job, by our key
+        self._executor = executor
+        self._workflow = executor.workflow
+        self._already_said: set[str] = set()
+        # The lease is None until the run has a folder.
         self.lease: RunLease | None = None
-        self._said: set[str] = set()
 
-    def is_cancelled(self, job: Any) -> bool:
-        return bool(self.lease and self.lease.cancelled and identities(job) in self.lease.cancelled)
-
-    def warn_once(self, text: str) -> None:
-        self.say_once(text, True)
-
-    def say_once(self, text: str, warning: bool) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self.say(text, warning)
+    # Messages
 
     def say(self, text: str, warning: bool = False) -> None:
-        logger = self._executor.logger
-        (logger.warning if warning else logger.info)(f"[gpu] {text}")
+        if warning:
+            self._executor.logger.warning(f"[gpu] {text}")
+        else:
+            self._executor.logger.info(f"[gpu] {text}")
+
+    def say_once(self, text: str, warning: bool = False) -> None:
+        if text not in self._already_said:
+            self._already_said.add(text)
+            self.say(text, warning)
+
+    def warn(self, text: str) -> None:
+        self.say(text, warning=True)
+
+    def warn_once(self, text: str) -> None:
+        self.say_once(text, warning=True)
+
+    def _log_error(self, text: str) -> None:
+        self._executor.logger.error(f"[gpu] {text}")
+
+    # What the controller asks and reports
 
     def is_stopping(self) -> bool:
         return internals.is_stopping(self._workflow)
 
-    def placed(self, job: JobSpec, job_id: str) -> None:
-        self._executor.report_job_submission(SubmittedJobInfo(self.in_hand[job.key][0], job_id))
+    def placed(self, job: TrackedJob, allocation_id: str) -> None:
+        """Report a job as submitted, which makes Snakemake mark its outputs as incomplete."""
+        self._executor.report_job_submission(SubmittedJobInfo(job.handle, allocation_id))
 
-    def succeeded(self, job: JobSpec, result: Result, job_id: str) -> None:
-        self._executor.report_job_success(SubmittedJobInfo(self._ran(job, result), job_id))
+    def succeeded(self, job: TrackedJob, result: Result) -> None:
+        self._warn_of_unused_tasks(job, result)
+        self._executor.report_job_success(SubmittedJobInfo(job.handle, job.allocation_id))
 
-    def failed(self, job: JobSpec, result: Result, job_id: str, message: str, log: str) -> None:
-        info = SubmittedJobInfo(self._ran(job, result), job_id)
-        if self.is_cancelled(info.job):
-            hooks.excuse(self._workflow, info.job)
-        # Snakemake's own report leaves the message out for a group.
-        self._executor.logger.error(f"[gpu] Error in {job.label}. {message}")
-        self._executor.report_job_error(info, "see the [gpu] error above", aux_logs=[log])
+    def failed(self, job: TrackedJob, result: Result, message: str) -> None:
+        self._warn_of_unused_tasks(job, result)
+        if self.is_cancelled(job.handle):
+            hooks.keep_going_after(self._workflow, job.handle)
+        # The message is logged here, since Snakemake's own report leaves it out for a group.
+        self._log_error(f"Error in {job.spec.label}. {message}")
+        info = SubmittedJobInfo(job.handle, job.allocation_id)
+        self._executor.report_job_error(info, "see the [gpu] error above", aux_logs=[job.log])
 
-    def rejected(self, job: JobSpec, message: str) -> None:
-        self.reject(self.in_hand.pop(job.key)[0], message)
+    def rejected(self, job: TrackedJob, message: str) -> None:
+        """Fail a job that the controller could not start."""
+        self.reject(job.handle, message)
 
-    def withdrawn(self, job: JobSpec) -> None:
-        internals.take_back(self._workflow, self.in_hand.pop(job.key)[0], as_failed=False)
+    def withdrawn(self, job: TrackedJob) -> None:
+        """Give Snakemake back a job that has neither started nor failed."""
+        internals.take_back(self._workflow, job.handle, as_failed=False)
 
     def crashed(self, error: Exception) -> None:
-        internals.abort(self._workflow, WorkflowError(str(error)) if isinstance(error, GpuError) else error)
+        """Have Snakemake raise an error from one of the controller's threads on its own thread."""
+        if isinstance(error, GpuError):
+            error = WorkflowError(str(error))
+        internals.abort(self._workflow, error)
 
-    def _ran(self, spec: JobSpec, result: Result) -> Any:
-        job, _ = self.in_hand.pop(spec.key)
-        rule = spec.job_class.rule
-        if result.launched_tasks == 0:
-            shell = " ".join(str(member.rule.shellcmd or "") for member in members(job)).strip()
-            if not any(name in shell for name in OTHER_LAUNCHERS) and (shell or not spec.request.mpi):
-                self.say(
-                    f"Rule {rule} has several tasks but never started them, so its command ran once and its "
-                    "GPUs may have been idle. Put `snakemake-gpu launch` before the program, or set tasks=1.",
-                    True,
-                )
-        return job
+    # Snakemake's own jobs
 
-    def reject(self, job: Any, message: str, is_its_own_fault: bool = True) -> None:
+    def is_cancelled(self, job: Any) -> bool:
+        """Return whether the user has cancelled the job with `snakemake-gpu cancel JOB`."""
+        if not self.lease or not self.lease.cancelled:
+            return False
+        return identities(job) in self.lease.cancelled
+
+    def reject(self, job: Any, message: str, blames_rule: bool = True) -> None:
+        """Fail a job that has not started, and say why. `blames_rule` is false where the site is at fault."""
         if self.is_cancelled(job):
-            hooks.excuse(self._workflow, job)
-            self._executor.logger.error(f"[gpu] {label(name_of(job), wildcards_of(job))} does not run: {CANCELLED}.")
-        # A thousand jobs of one rule usually share one mistake.
-        elif (said := f"{name_of(job)} " * is_its_own_fault + message) not in self._said:
-            self._said.add(said)
-            subject = f"Rule {label(name_of(job), wildcards_of(job))} cannot run. " * is_its_own_fault
-            self._executor.logger.error(f"[gpu] {subject}{message}")
+            hooks.keep_going_after(self._workflow, job)
+            self._log_error(f"{_label_of(job)} does not run: {CANCELLED}.")
+        else:
+            self._log_rejection_once(job, message, blames_rule)
         internals.take_back(self._workflow, job, as_failed=True)
+
+    def _log_rejection_once(self, job: Any, message: str, blames_rule: bool) -> None:
+        """Log the message only for a rule's first job, since a thousand of them usually share one mistake."""
+        key = f"{internals.name_of(job)} {message}" if blames_rule else message
+        if key in self._already_said:
+            return
+        self._already_said.add(key)
+        if blames_rule:
+            self._log_error(f"Rule {_label_of(job)} cannot run. {message}")
+        else:
+            self._log_error(message)
+
+    def _warn_of_unused_tasks(self, job: TrackedJob, result: Result) -> None:
+        """Warn if a job with several tasks has ended without starting them."""
+        if result.launched_tasks != 0:
+            return
+        commands = [str(member.rule.shellcmd or "") for member in internals.members(job.handle)]
+        shell = " ".join(commands).strip()
+        # Another launcher's tasks are not counted, and an MPI rule that has no `shell:` may call one unseen.
+        if any(name in shell for name in OTHER_LAUNCHERS):
+            return
+        if not shell and job.spec.request.mpi:
+            return
+        self.warn(
+            f"Rule {job.spec.job_class.rule} has several tasks but never started them, so its command ran once and "
+            "its GPUs may have been idle. Put `snakemake-gpu launch` before the program, or set tasks=1."
+        )
+
+
+def _label_of(job: Any) -> str:
+    return label(internals.name_of(job), internals.wildcards_of(job))

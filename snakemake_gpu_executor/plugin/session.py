@@ -1,35 +1,32 @@
-"""One Snakemake run: takes its jobs to the driver."""
+"""One Snakemake process's part of a run: sets the run up, and hands Snakemake's jobs to the controller."""
 
 import contextlib
 import itertools
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from msgspec import structs
 
-from snakemake_gpu_executor.compat import declarations, groups, hooks, internals, locks
-from snakemake_gpu_executor.compat.needs import Extra, Support
-from snakemake_gpu_executor.controller import housekeeping, local_jobs
-from snakemake_gpu_executor.controller.jobs import InHand
-from snakemake_gpu_executor.controller.loop import Driver
-from snakemake_gpu_executor.controller.run import LiveRun
+from snakemake_gpu_executor.compat import declarations, hooks, internals, locks, required_names
+from snakemake_gpu_executor.controller import cleanup, local_jobs
+from snakemake_gpu_executor.controller.loop import Controller
+from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob, new_run_folder
 from snakemake_gpu_executor.controller.site import Site, Unreadable
-from snakemake_gpu_executor.controller.sizer import Sizer
 from snakemake_gpu_executor.controller.takeover import Takeover
 from snakemake_gpu_executor.fit.gpu_memory import NoCard
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import CANCELLED, JobSpec
+from snakemake_gpu_executor.model.job import JobSpec
+from snakemake_gpu_executor.model.results import CANCELLED, Retries
 from snakemake_gpu_executor.model.units import plural
-from snakemake_gpu_executor.plugin import official_flags
+from snakemake_gpu_executor.plugin import migration
 from snakemake_gpu_executor.plugin.command import JobCommands
 from snakemake_gpu_executor.plugin.dag import DagReader
+from snakemake_gpu_executor.plugin.executor import ExecutorSettings
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures, identities
 from snakemake_gpu_executor.plugin.reporter import Reporter
-from snakemake_gpu_executor.plugin.requests import Requests, members, wildcards_of
-from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.plugin.requests import Requests
 from snakemake_gpu_executor.pool.events import JobUnfitEvent
 from snakemake_gpu_executor.protocol.paths import HISTORY_FILE
 from snakemake_gpu_executor.protocol.variables import digests
@@ -37,206 +34,313 @@ from snakemake_gpu_executor.store.history import History
 from snakemake_gpu_executor.store.invocation import Invocation
 from snakemake_gpu_executor.store.records import PLACED, JobRecord
 
-PROFILE = "SNAKEMAKE_PROFILE"
+# The variable that names Snakemake's profile. A resumed run needs the value that it began with.
+PROFILE_VARIABLE = "SNAKEMAKE_PROFILE"
+
+# How many ready jobs are looked at for the warning about --jobs. The look is repeated for each batch of jobs.
+MAX_READY_JOBS_CHECKED = 20
+
+# How much of a group's id, which is a UUID, goes into its key and is shown to users.
+GROUP_ID_LENGTH = 8
 
 
 class Session:
-    def __init__(self, executor: Any, support: Support, is_resumed: bool) -> None:
-        self._executor, self._workflow = executor, executor.workflow
+    """Is created once Snakemake has built its DAG and taken its lock.
+
+    Creating a session submits nothing and starts no journal, so `snakemake-gpu plan` can use one too. A new run goes on
+    with `begin`, and a resumed one with `resume`. After either, Snakemake calls `run` for each batch of ready jobs.
+    """
+
+    def __init__(self, executor: Any, is_resumed: bool) -> None:
+        workflow = executor.workflow
+        self._executor = executor
+        self._workflow = workflow
+        self._controller: Controller | None = None
+        self._commands: JobCommands | None = None
+        self._has_checked_scheduler = False
+        self._has_warned_of_limit = False
+        self._checked_local_rules: set[str] = set()
+        self._earlier_retries: dict[Any, Retries] = {}  # These jobs were waiting to run again when the run died.
+
+        self._new_folder = new_run_folder()
+        # The lock is marked first, since any error below makes Snakemake unlock.
+        if workflow.execution_settings.lock and not is_resumed:
+            locks.run_lock(workflow, self._new_folder.name).mark_as_own()
+        _refuse_immediate_submit(workflow)
+        hooks.keep_groups_disjoint(workflow.dag)
+
+        self.reporter = Reporter(executor)
+        settings, submit_command = migration.read_old_flags(
+            workflow.executor_settings or ExecutorSettings(), self.reporter
+        )
+        self._warn_of_ignored_precommand()
+        self.site = self._open_site(settings)
+        self._requests = Requests(self.site, declarations.caps(workflow), submit_command, self.reporter)
+        self.history = self._load_history()
+        self.known = self.site.recall(self.history)
+        self.dag = DagReader(
+            dag=workflow.dag,
+            requests=self._requests,
+            site=self.site,
+            history=self.history,
+            fingerprints=Fingerprints(workflow.config),
+        )
+        self._warn_of_local_gpu_jobs()
+
+    def _open_site(self, settings: ExecutorSettings) -> Site:
+        """Choose the back end, and tell the user which it is and which settings do not suit it."""
         workflow = self._workflow
-        self._new_folder = housekeeping.new_folder()
-        if workflow.execution_settings.lock and not is_resumed:  # First, since any error below leads to unlocking.
-            locks.Lock(workflow, self._new_folder.name).own()
-        if workflow.remote_execution_settings.immediate_submit:
-            raise GpuError(
-                "--immediate-submit cannot work with --executor gpu, which places each job only once it is ready "
-                "and so needs Snakemake to keep running. Leave the flag out; Snakemake itself can be submitted."
-            )
-        groups.keep_disjoint(workflow.dag)
-        self._reporter = reporter = Reporter(executor)
-        self.say = reporter.say
-        settings = workflow.executor_settings or ExecutorSettings()
-        flags = official_flags.given(settings)
-        template = flags.pop(official_flags.SUBMIT_COMMAND, "")
-        settings = official_flags.adopt(settings, flags, self.say)
-        if support.warning:
-            self.say(support.warning, True)
-        if internals.arguments_in_force().get("precommand") and not workflow.remote_execution_settings.precommand:
-            self.say("This release of Snakemake ignores --precommand, with any executor. Use --gpu-setup.", True)
-        if Extra.WARM_START in support.lacks:
-            settings = replace(settings, fresh_steps=True)
-        self.looks_ahead = Extra.LOOK_AHEAD not in support.lacks
-        self.site = site = Site(settings, workflow.nodes or math.inf, internals.cores(workflow), reporter.warn_once)
-        self.say(f"Using the {site.backend.name} backend ({site.why}).")
+        site = Site(settings, workflow.nodes or math.inf, internals.cores(workflow), self.reporter.warn_once)
+        self.reporter.say(f"Using the {site.backend.name} backend ({site.why}).")
         if site.scheduler.has_queue and site.backend.is_in_job_with_gpus():
-            self.say(
-                "Snakemake runs in an allocation that holds GPUs. To use those, add --gpu-current-allocation.", True
+            self.reporter.warn(
+                "Snakemake runs in an allocation that holds GPUs. To use those, add --gpu-current-allocation."
             )
         if not site.scheduler.has_queue and settings.linger is not None:
-            self.say("--gpu-linger has no effect here, since nothing is submitted and so nothing waits in a queue.")
-        self._requests = Requests(site, declarations.caps(workflow), template, reporter.say_once)
-        self.earlier = History()
-        if notice := self.earlier.load(HISTORY_FILE):
-            self.say(notice, True)
-        self.sizer = Sizer(site, self.earlier, reporter.say_once)
-        self.dag = DagReader(
-            workflow.dag, self._requests, site, self.earlier, Fingerprints(workflow.config), self.sizer
-        )
-        self._driver: Driver | None = None
-        self._commands: JobCommands | None = None
-        self._may_name_limit = Extra.LIMIT_HINT not in support.lacks
-        self._local_rules: set[str] = set()
-        if self.looks_ahead:
-            self._warn_of_local_gpu_jobs()
+            self.reporter.say(
+                "--gpu-linger has no effect here, since nothing is submitted and so nothing waits in a queue."
+            )
+        for flag in site.settings_without_effect():
+            self.reporter.say(f"{flag} has no effect here, since no allocation is requested.")
+        return site
+
+    def _load_history(self) -> History:
+        history = History()
+        if notice := history.load(HISTORY_FILE):
+            self.reporter.warn(notice)
+        return history
+
+    # Beginning, resuming and ending a run
 
     def begin(self) -> None:
-        housekeeping.tidy_up(self.site.settings, self._reporter.warn_once)
-        if self.looks_ahead and not self._workflow.execution_settings.keep_going:
+        """Begin a new run."""
+        cleanup.tidy_up(self.site.settings.keep_days, self.reporter.warn_once)
+        if not self._workflow.execution_settings.keep_going:
             self._refuse_sizes_that_no_card_holds()
-        # Early, so that it can be resumed from its first local job on. A run with nothing to do is never shut down.
-        if self.looks_ahead and any(not job.is_local for job in self._workflow.dag.needrun_jobs()):
-            self._open()
+        # The run is recorded now, so that it can be resumed from its first local job on. A run with no job for the
+        # executor is not, since Snakemake never shuts the executor down if it has nothing to do.
+        if any(not job.is_local for job in self._workflow.dag.needrun_jobs()):
+            self._open_controller(self._begin_run())
 
-    def go_on(self, takeover: Takeover, adopted: Mapping[JobRecord, Any]) -> None:
-        """With the dead run's jobs that Snakemake has again, running or ended."""
-        signatures, record = Signatures(), takeover.record
+    def resume(self, takeover: Takeover, adopted: Mapping[JobRecord, Any], retries: Mapping[Any, Retries]) -> None:
+        """Go on with a dead run.
+
+        `adopted` has Snakemake's job for each of the run's jobs that still runs or has ended. `retries` is for the jobs
+        that Snakemake will hand over anew.
+        """
+        self._earlier_retries = dict(retries)
+        record = takeover.record
         specs = {
-            old: structs.replace(self.describe(job), key=old.key, new_jobid=_jobid(job)) for old, job in adopted.items()
+            old: structs.replace(self.describe(job), key=old.key, new_jobid=_short_jobid(job))
+            for old, job in adopted.items()
         }
-        driver = self._open(takeover)
-        if self.looks_ahead:
-            self.dag.recall(takeover.runtimes())
-            driver.post(self.dag.snapshot(job for old, job in adopted.items() if old.state == "succeeded"))
+        starts = sum(len(job.starts) for job in record.jobs.values())
+        controller = self._open_controller(LiveRun(self.site, self.reporter, takeover.lease, starts))
+
+        self.dag.add_past_runtimes(takeover.runtimes())
+        succeeded = [job for old, job in adopted.items() if old.state == "succeeded"]
+        controller.post(self.dag.snapshot(succeeded))
+
         running = {old.key: spec for old, spec in specs.items() if old.state in PLACED}
-        takeover.bequeath(driver.inheritance, running)
-        self.say(
-            f"Resuming run {record.folder.name} with {plural(len(driver.inheritance.allocations), 'allocation')}: "
+        controller.adoption.add_own(takeover.recovery, running)
+        takeover.stop_sending_beats()
+        self.reporter.say(
+            f"Resuming run {record.folder.name} with {plural(len(controller.adoption.connections), 'allocation')}: "
             f"{plural(len(running), 'job')} adopted, and {len(adopted) - len(running)} ended meanwhile."
         )
+
+        signatures = Signatures()
         for old, job in adopted.items():
+            spec = specs[old]
             self._executor.run_job_pre(job)
-            held, start = self._hold(job, specs[old], signatures), old.starts[-1]
-            held.log, held.nodes = os.path.normpath(record.folder.path / start.log), start.nodes
-            held.job_id, held.may_have_resumed = record.allocations[start.allocation].job_id or "", len(old.starts) > 1
-            if old.state == "failed" and not specs[old].will_retry:
-                driver.post(JobUnfitEvent(specs[old].members))
-            driver.adopt(held, None if old.key in running else takeover.result(old))
-        driver.start()
-
-    def run(self, jobs: list[Any]) -> None:
-        driver, signatures, described = self._driver or self._open(), Signatures(), []
-        if self.looks_ahead and self.dag.is_stale(jobs):
-            self._warn_of_local_gpu_jobs()
-            driver.post(self.dag.snapshot())
-        for job in jobs:
-            try:
-                if self._reporter.is_cancelled(job):  # and Snakemake would retry it
-                    raise GpuError(CANCELLED)
-                described.append(self._hold(job, self.describe(job), signatures))
-            except GpuError as error:
-                self._reporter.reject(job, str(error), is_its_own_fault=not isinstance(error, Unreadable))
-                driver.post(JobUnfitEvent(self.dag.numbers(job)))
-        driver.add(described)
-        driver.start()
-        self._name_limit()
-
-    def _open(self, takeover: Takeover | None = None) -> Driver:
-        if takeover:
-            starts = sum(len(job.starts) for job in takeover.record.jobs.values())
-            run = LiveRun(self.site, self._reporter, takeover.lease, starts)
-        else:
-            arguments, directory = internals.command_line(self._workflow)
-            started = Invocation(arguments, directory, os.environ.get(PROFILE), digests(os.environ))
-            run = LiveRun.begin(self.site, self._reporter, self._new_folder, started)
-        self._driver = driver = Driver(run, {**os.environ, **self._executor.envvars()}, self.earlier, self.sizer)
-        self._reporter.lease = run.lease
-        local_jobs.mark(run.folder)
-        hooks.around_onstart(self._workflow, local_jobs.unmarked)
-        hooks.outlast_the_reader()
-        hooks.on_conclusion(self._workflow, lambda job: driver.concluded(identities(job)))
-        hooks.before_recording(self._workflow, run.show_life)
-        if self._workflow.execution_settings.lock:
-            run.holds_lock = True
-            hooks.after_unlocking(self._workflow, run.unlocked)
-        return driver
-
-    def _hold(self, job: Any, spec: JobSpec, signatures: Signatures) -> InHand:
-        self._commands = self._commands or JobCommands(self._workflow, self._executor.common_settings)
-        command = self._commands.of(job, spec.request, spec.job_class.nodeset.solo)
-        logs = tuple(str(path) for member in members(job) for path in member.log)
-        self._reporter.in_hand[spec.key] = job, spec
-        return InHand(spec, command, logs, identities(job), signatures.of(job))
+            tracked = self._prepare(job, spec, signatures)
+            start = old.starts[-1]
+            tracked.log = os.path.normpath(record.folder.path / start.log)
+            tracked.nodes = start.nodes
+            tracked.allocation_id = record.allocations[start.allocation].job_id or ""
+            tracked.may_have_resumed = len(old.starts) > 1
+            if old.state == "failed" and not spec.will_retry:
+                controller.post(JobUnfitEvent(spec.members))
+            controller.jobs.adopt(tracked, None if old.key in running else takeover.result_of(old))
+        controller.start()
 
     def close(self, hurry: bool) -> None:
-        if self._driver:
-            self._driver.close(hurry)
+        """End the run. `hurry` is for Ctrl-C, which cancels the jobs."""
+        if self._controller:
+            self._controller.close(hurry)
             local_jobs.unmark()
 
+    def _begin_run(self) -> LiveRun:
+        """Create the run's folder, with what `snakemake-gpu resume` needs to start Snakemake in the same way."""
+        arguments, directory = internals.command_line(self._workflow)
+        invocation = Invocation(arguments, directory, os.environ.get(PROFILE_VARIABLE), digests(os.environ))
+        return LiveRun.begin(self.site, self.reporter, self._new_folder, invocation)
+
+    def _open_controller(self, run: LiveRun) -> Controller:
+        """Create the controller for a run, and have Snakemake tell it what the plugin interface does not."""
+        workflow = self._workflow
+        controller = Controller(run, {**os.environ, **self._executor.envvars()}, self.history, self.known)
+        self._controller = controller
+        self.reporter.lease = run.lease
+
+        local_jobs.mark(run.folder)
+        hooks.around_onstart(workflow, local_jobs.unmarked)
+        hooks.ignore_broken_log_pipe()
+        hooks.on_conclusion(workflow, lambda job: controller.note_concluded(identities(job)))
+        hooks.before_recording(workflow, run.heartbeat)
+        if workflow.execution_settings.lock:
+            run.holds_lock = True
+            hooks.after_unlocking(workflow, run.note_unlocked)
+        return controller
+
+    # Handing jobs over
+
+    def run(self, jobs: list[Any]) -> None:
+        """Hand a batch of ready jobs to the controller. A job that cannot run here goes back to Snakemake."""
+        if not self._has_checked_scheduler:
+            required_names.check_scheduler(self._workflow)
+            self._has_checked_scheduler = True
+        controller = self._controller or self._open_controller(self._begin_run())
+        if self.dag.is_stale(jobs):
+            self._warn_of_local_gpu_jobs()
+            controller.post(self.dag.snapshot())
+
+        signatures = Signatures()
+        prepared = []
+        for job in jobs:
+            try:
+                # Under --retries, Snakemake hands over again a job that the user has cancelled.
+                if self.reporter.is_cancelled(job):
+                    raise GpuError(CANCELLED)
+                prepared.append(self._prepare(job, self.describe(job), signatures))
+            except GpuError as error:
+                self.reporter.reject(job, str(error), blames_rule=not isinstance(error, Unreadable))
+                controller.post(JobUnfitEvent(self.dag.numbers(job)))
+        controller.add(prepared)
+        controller.start()
+        self._warn_if_snakemake_holds_jobs_back(controller)
+
     def describe(self, job: Any) -> JobSpec:
+        """Return what the pool needs to know of a ready job. Raises `GpuError` if the job cannot run on this site."""
         request = self._requests.of(job)
         job_class, fingerprint = self.dag.classify(job, request)
         if job_class.nodeset.partition and not request.options.partition:
-            self._reporter.say_once(
-                f"Using {job_class.nodeset.partition} for rules with no {self.site.config.partition_resource}.", False
+            self.reporter.say_once(
+                f"Using {job_class.nodeset.partition} for rules with no {self.site.config.partition_resource}."
             )
-        will_retry, session = job.restart_times >= job.attempt, held.session if (held := self._reporter.lease) else 1
+        will_retry = job.restart_times >= job.attempt
         return JobSpec(
-            key=f"{_jobid(job)}.{job.attempt}" + f".{session}" * (session > 1),
+            key=self._key_of(job),
             job_class=job_class,
             request=request,
             members=self.dag.numbers(job),
-            tight_shape=self.site.fit(request, True)[1],
+            tight_shape=self.site.fit(request, exact_memory=True)[0].shape,
+            sharing=self.site.sharing(request, fingerprint),
+            retries=self._earlier_retries.pop(job, Retries()),
             will_retry=will_retry,
             stops_run=not will_retry and not self._workflow.execution_settings.keep_going,
             attempt=job.attempt,
-            wildcards=wildcards_of(job),
+            wildcards=internals.wildcards_of(job),
             fingerprint=fingerprint,
         )
 
+    def _key_of(self, job: Any) -> str:
+        """Return a key such as "12.1" that is unique in the run.
+
+        A retry keeps its job id, so the attempt is part of the key. A resumed Snakemake numbers its jobs anew, so from
+        the second session on the session's number is too.
+        """
+        key = f"{_short_jobid(job)}.{job.attempt}"
+        lease = self.reporter.lease
+        if lease and lease.session > 1:
+            return f"{key}.{lease.session}"
+        return key
+
+    def _prepare(self, job: Any, spec: JobSpec, signatures: Signatures) -> TrackedJob:
+        """Return what the controller needs to start and journal a job."""
+        if not self._commands:
+            self._commands = JobCommands(self._workflow, self._executor.common_settings)
+        command = self._commands.of(job, spec.request, is_alone=spec.job_class.nodeset.solo)
+        logs = tuple(str(path) for member in internals.members(job) for path in member.log)
+        return TrackedJob(job, spec, command, logs, identities(job), signatures.of(job))
+
+    # Checks and warnings
+
+    def _warn_of_ignored_precommand(self) -> None:
+        """Warn if --precommand was given and has not reached the workflow, as before Snakemake 9.6."""
+        is_given = internals.parsed_arguments().get("precommand")
+        if is_given and not self._workflow.remote_execution_settings.precommand:
+            self.reporter.warn("This release of Snakemake ignores --precommand, with any executor. Use --gpu-setup.")
+
     def _refuse_sizes_that_no_card_holds(self) -> None:
-        """Now, and not after hours of earlier rules. A size that a function gives has to wait for its inputs."""
-        for job in {job.rule: job for job in self._workflow.dag.needrun_jobs() if not job.is_local}.values():
+        """Raise now, and not after hours of earlier rules, if a rule asks for more GPU memory than any card has.
+
+        Only a size that is written as a string is checked. One that a function gives has to wait for its inputs.
+        """
+        job_of_rule = {job.rule: job for job in self._workflow.dag.needrun_jobs() if not job.is_local}
+        for job in job_of_rule.values():
             written = declarations.as_written(job.rule)
-            if any(isinstance(written.get(name), str) for name in declarations.GPU_RESOURCES):
-                try:
-                    with declarations.as_if_ready(job):
-                        self.site.fit(self._requests.of(job))
-                except NoCard as error:
-                    raise GpuError(f"Rule {job.name} cannot run. {error}") from None
-                except Exception:  # reported when the job is ready, if it lasts
-                    continue
+            if not any(isinstance(written.get(name), str) for name in declarations.GPU_RESOURCES):
+                continue
+            try:
+                with declarations.as_if_ready(job):
+                    self.site.fit(self._requests.of(job))
+            except NoCard as error:
+                raise GpuError(f"Rule {job.name} cannot run. {error}") from None
+            except Exception:
+                # Any other error is reported when the job is ready, if it lasts.
+                continue
 
     def _warn_of_local_gpu_jobs(self) -> None:
+        """Warn once of each rule that asks for a GPU, and that Snakemake runs itself."""
         for job in self._workflow.dag.needrun_jobs():
-            if job.name in self._local_rules or not job.is_local or job.is_norun:
+            if job.name in self._checked_local_rules or not job.is_local or job.is_norun:
                 continue
-            self._local_rules.add(job.name)
-            # Its resources may need inputs that are not there yet.
+            self._checked_local_rules.add(job.name)
+            # The job's resources may need inputs that are not there yet.
             with contextlib.suppress(Exception), declarations.as_if_ready(job):
-                if self._requests.gpus_of_local(job):
-                    is_declared = self._workflow.is_local(job.rule)
-                    cause = "it is a local rule" if is_declared else "it has local() files that nodes cannot see"
-                    self.say(
-                        f"Rule {job.name} asks for a GPU, but Snakemake will run it on this machine, where it is given "
-                        f"none, because {cause}. Change that to have it submitted.",
-                        True,
-                    )
+                if not self._requests.gpus_of_local_job(job):
+                    continue
+                if self._workflow.is_local(job.rule):
+                    cause = "it is a local rule"
+                else:
+                    cause = "it has local() files that nodes cannot see"
+                self.reporter.warn(
+                    f"Rule {job.name} asks for a GPU, but Snakemake will run it on this machine, where it is given "
+                    f"none, because {cause}. Change that to have it submitted."
+                )
 
-    def _name_limit(self) -> None:
-        if not self._may_name_limit or not (limit := internals.limit_in_force(self._workflow)):
+    def _warn_if_snakemake_holds_jobs_back(self, controller: Controller) -> None:
+        """Warn once if a limit of Snakemake's, such as --jobs, withholds a GPU job for which there would be room."""
+        if self._has_warned_of_limit:
             return
-        shapes = [spec.job_class.shape for _, spec in list(self._reporter.in_hand.values())]
-        in_hand = sum(shape.weight for shape in shapes if shape.gpus)
-        for job in itertools.islice((job for job in self._workflow.dag.ready_jobs if not job.is_local), 20):
+        limit = internals.limit_in_force(self._workflow)
+        if not limit:
+            return
+        shapes = [tracked.spec.job_class.shape for tracked in controller.jobs.tracked()]
+        active_gpus = sum(shape.weight for shape in shapes if shape.gpus)
+        max_gpus = self.site.config.max_gpus or math.inf
+        ready = (job for job in self._workflow.dag.ready_jobs if not job.is_local)
+        for job in itertools.islice(ready, MAX_READY_JOBS_CHECKED):
             try:
-                nodeset, shape = self.site.fit(self._requests.of(job))
+                nodeset, shape = self.site.fit(self._requests.of(job))[0]
             except GpuError:
                 continue
-            if shape.gpus and in_hand + shape.weight <= min(nodeset.capacity, self.site.config.max_gpus or math.inf):
-                self._may_name_limit = False
-                self.say(f"{limit} holds back GPU jobs that are ready and could be packed. Raise it.", True)
+            if shape.gpus and active_gpus + shape.weight <= min(nodeset.capacity, max_gpus):
+                self._has_warned_of_limit = True
+                self.reporter.warn(f"{limit} holds back GPU jobs that are ready and could be packed. Raise it.")
                 return
 
 
-def _jobid(job: Any) -> str:
-    return str(job.jobid)[: 8 if job.is_group() else None]
+def _refuse_immediate_submit(workflow: Any) -> None:
+    if workflow.remote_execution_settings.immediate_submit:
+        raise GpuError(
+            "--immediate-submit cannot work with --executor gpu, which places each job only once it is ready "
+            "and so needs Snakemake to keep running. Leave the flag out; Snakemake itself can be submitted."
+        )
+
+
+def _short_jobid(job: Any) -> str:
+    if job.is_group():
+        return str(job.jobid)[:GROUP_ID_LENGTH]
+    return str(job.jobid)

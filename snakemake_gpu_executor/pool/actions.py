@@ -1,20 +1,26 @@
-"""All that the pool asks for, or tells. Allocations are named by their number, and jobs by their key."""
+"""All that the pool asks for, or tells. An action names an allocation by its number, and a job by its key."""
 
 import msgspec
 
-from snakemake_gpu_executor.model.job import Device, Result
 from snakemake_gpu_executor.model.layout import Layout
+from snakemake_gpu_executor.model.results import Device, RetryPolicy, Verdict
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant
+from snakemake_gpu_executor.pool.inferred_limits import SavedLimits
+from snakemake_gpu_executor.protocol.messages import GpuShare, Memory
 
 
-class BaseAction(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
+class BaseAction(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     pass
+
+
+# These actions concern allocations.
 
 
 class SubmitAction(BaseAction, frozen=True):
     allocation: int
     spec: AllocationSpec
-    alone: AllocationSpec | None = None  # what one of its jobs would ask for, to tell a spelling from a size
+    # One of its jobs would ask for this. If that is refused too, the cause is not the size.
+    alone: AllocationSpec
 
 
 class AcceptedAction(BaseAction, frozen=True):
@@ -23,16 +29,20 @@ class AcceptedAction(BaseAction, frozen=True):
 
 
 class PendingAction(BaseAction, frozen=True):
+    """The scheduler gives a new reason why the allocation waits."""
+
     allocation: int
     reason: str
 
 
 class GrantedAction(BaseAction, frozen=True):
+    """The allocation's agent has started. The report's baseline is estimated from the wait and the limits."""
+
     allocation: int
     grant: Grant
     waited: float
-    was_held_up: bool  # by our own allocations
-    max_gpus: float  # that the site lets us hold, as far as is known
+    was_held_up: bool  # Our own allocations caused the wait.
+    max_gpus: float  # The site lets us hold so many at once, as far as is known.
     max_jobs: float
 
 
@@ -51,6 +61,8 @@ class ReleaseAction(BaseAction, frozen=True):
 
 
 class CancelAction(BaseAction, frozen=True):
+    """Have the scheduler end the allocation."""
+
     allocation: int
 
 
@@ -61,17 +73,25 @@ class FenceAction(BaseAction, frozen=True):
 
 
 class GoneAction(BaseAction, frozen=True):
+    """The pool has forgotten the allocation, and no further action names it."""
+
     allocation: int
     fault: str | None = None
+
+
+# These actions concern jobs. A job's last action is a finish, a rejection or a withdrawal.
 
 
 class StartAction(BaseAction, frozen=True):
     job: str
     allocation: int
-    count: int  # of the job's starts, with this one
+    count: int  # This is the number of the job's starts, with this one.
     share: int
     layout: Layout
-    suspects: tuple[str, ...] = ()  # if the job fails on one of these devices, park its step
+    memory: Memory
+    gpu: GpuShare
+    retry_policy: RetryPolicy
+    suspects: tuple[str, ...] = ()  # If the job fails on one of these devices, the agent parks its step.
 
 
 class RunningAction(BaseAction, frozen=True):
@@ -86,15 +106,17 @@ class StopAction(BaseAction, frozen=True):
 
 
 class FinishAction(BaseAction, frozen=True):
-    """The job ran, and this is its final result."""
+    """The job ran, and has succeeded or failed for good."""
 
     job: str
-    result: Result
+    verdict: Verdict
 
 
 class RequeueAction(BaseAction, frozen=True):
+    """A start of the job has ended, and the job waits again."""
+
     job: str
-    result: Result
+    verdict: Verdict
 
 
 class RejectAction(BaseAction, frozen=True):
@@ -102,7 +124,7 @@ class RejectAction(BaseAction, frozen=True):
 
     job: str
     reason: str
-    allocation: int | None = None  # whose log shows why
+    allocation: int | None = None  # The log of this allocation shows why.
 
 
 class WithdrawAction(BaseAction, frozen=True):
@@ -111,13 +133,23 @@ class WithdrawAction(BaseAction, frozen=True):
     job: str
 
 
+# These actions concern the run.
+
+
 class NoticeAction(BaseAction, frozen=True):
     text: str
     warning: bool = False
-    holds_jobs: bool = False  # it explains why jobs wait
+    holds_jobs: bool = False  # The text explains why jobs wait, so `status` shows it too.
 
 
-OnAllocation = (
+class LearnedAction(BaseAction, frozen=True):
+    """All that the pool has inferred about the site, after any change. A later Snakemake starts from it."""
+
+    avoided_nodes: dict[str, float]  # Each has the seconds that are left.
+    limits: tuple[SavedLimits, ...]
+
+
+AllocationAction = (
     SubmitAction
     | AcceptedAction
     | PendingAction
@@ -128,5 +160,5 @@ OnAllocation = (
     | FenceAction
     | GoneAction
 )
-OnJob = StartAction | RunningAction | StopAction | FinishAction | RequeueAction | RejectAction | WithdrawAction
-Action = OnAllocation | OnJob | NoticeAction
+JobAction = StartAction | RunningAction | StopAction | FinishAction | RequeueAction | RejectAction | WithdrawAction
+Action = AllocationAction | JobAction | NoticeAction | LearnedAction

@@ -1,31 +1,39 @@
-"""All that the pool is told. Allocations are named by their number, and jobs by their key."""
+"""All that the pool is told. An event names an allocation by its number, and a job by its key."""
 
 import msgspec
 
-from snakemake_gpu_executor.model.job import JobClass, JobSpec, PastRuntime
+from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.job import JobClass, JobSpec, PastRuntime, SharingRequest
 from snakemake_gpu_executor.model.layout import Layout
+from snakemake_gpu_executor.model.results import RetryPolicy
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant, Refusal, Status
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.pool.inferred_limits import SavedLimits
 from snakemake_gpu_executor.protocol.messages import News
 
 
-class BaseEvent(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
+class BaseEvent(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
-# From Snakemake
+# These events come from Snakemake.
 
 
 class DagNodeSpec(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """An unfinished job of the DAG. There may be 100,000, so this is kept small."""
+
     number: int
-    job_class: JobClass  # one that runs nowhere for a local job, or if its needs are not known yet
+    job_class: JobClass
     needs: tuple[int, ...] = ()
     checkpoint: bool = False
+    sharing: SharingRequest | None = None
 
 
 class DagChangedEvent(BaseEvent, frozen=True):
-    dag_nodes: tuple[DagNodeSpec, ...]  # the unfinished ones, each after those that it needs
-    earlier_runs: dict[str, tuple[PastRuntime, ...]]  # by rule
+    """The DAG was built, or a checkpoint has changed it."""
+
+    dag_nodes: tuple[DagNodeSpec, ...]  # Each comes after those that it needs.
+    earlier_runs: dict[str, tuple[PastRuntime, ...]]  # The key is the rule.
 
 
 class JobArrivedEvent(BaseEvent, frozen=True):
@@ -33,7 +41,7 @@ class JobArrivedEvent(BaseEvent, frozen=True):
 
 
 class JobUnfitEvent(BaseEvent, frozen=True):
-    """A job was refused before it reached the pool, so nothing that needs it will come."""
+    """A job was refused before it reached the pool, so no job that needs it will come."""
 
     members: tuple[int, ...]
 
@@ -42,58 +50,68 @@ class JobCancelledEvent(BaseEvent, frozen=True):
     job: str
 
 
-class RefittedEvent(BaseEvent, frozen=True):
-    """More is known of the GPUs' memory, or of what jobs need of it."""
-
-    jobs: dict[str, tuple[JobClass, Shape]] = msgspec.field(default_factory=dict)  # with the new tight shape
-    coming: dict[int, JobClass] = msgspec.field(default_factory=dict)  # by vertex
-    unfit: dict[str, str] = msgspec.field(default_factory=dict)  # and why
-
-
 class StoppingEvent(BaseEvent, frozen=True):
-    """Let running jobs finish, and start nothing more."""
+    """Let the running jobs finish, and start nothing more."""
 
 
-# From an earlier Snakemake, of this run or of one that lingers
+# This event comes from an earlier Snakemake: one of this run that died, or one whose allocations linger.
 
 
-class Booked(msgspec.Struct, frozen=True):
+class PlannedJob(msgspec.Struct, frozen=True, array_like=True):
+    """A job that an allocation was sized for, in terms that another process can match to its own classes."""
+
+    rule: str
+    shape: Shape
+    runtime: float | None
+
+
+class AllocationRequest(msgspec.Struct, frozen=True):
     """What an allocation was requested as."""
 
     nodeset: NodeSet
     spec: AllocationSpec
-    sized_for: tuple[tuple[str, Shape, float | None], ...]  # each job's rule, shape and runtime
+    sized_for: tuple[PlannedJob, ...]
     bulk: float
 
+    @staticmethod
+    def of(allocation: Allocation) -> "AllocationRequest":
+        jobs = [PlannedJob(job_class.rule, job_class.shape, job_class.runtime) for job_class in allocation.sized_for]
+        return AllocationRequest(allocation.nodeset, allocation.spec, tuple(jobs), allocation.bulk)
 
-class Adopted(msgspec.Struct, frozen=True):
+
+class AdoptedJob(msgspec.Struct, frozen=True):
+    """A job that is still in its allocation."""
+
     spec: JobSpec
     share: int
     layout: Layout
+    retry_policy: RetryPolicy
     starts: int
     age: float
     has_started: bool
-    mem_mb: int = 0  # its own, where it shares a step
+    mem_mb: int = 0  # This is the job's own memory, where several jobs share a step.
 
 
-class Inherited(msgspec.Struct, frozen=True, omit_defaults=True):
+class AdoptedAllocation(msgspec.Struct, frozen=True, omit_defaults=True):
     number: int
-    booked: Booked
-    age: float  # since it started, or else was requested
-    grant: Grant | None = None  # with the time that is left now
-    jobs: tuple[Adopted, ...] = ()
+    request: AllocationRequest
+    age: float  # The age counts from its start, or else from its submission.
+    grant: Grant | None = None  # The grant has the time that is left now.
+    jobs: tuple[AdoptedJob, ...] = ()
     placements: int = 0
-    is_confirmed: bool = True  # its submission was answered
+    is_confirmed: bool = True  # The scheduler answered its submission.
     is_draining: bool = False
     is_released: bool = False
 
 
 class TookOverEvent(BaseEvent, frozen=True):
-    allocations: tuple[Inherited, ...]
-    numbers_used: int
+    allocations: tuple[AdoptedAllocation, ...]
+    numbers_used: int  # New allocations are numbered from here on, since each number names a folder.
+    avoided_nodes: dict[str, float] = msgspec.field(default_factory=dict)  # Each has the seconds that are left.
+    limits: tuple[SavedLimits, ...] = ()
 
 
-# From the scheduler
+# These events come from the scheduler.
 
 
 class SubmittedEvent(BaseEvent, frozen=True):
@@ -107,16 +125,16 @@ class RefusedEvent(BaseEvent, frozen=True):
 
 
 class AnsweredEvent(BaseEvent, frozen=True):
-    """To the open `Query`, without the allocations that the scheduler left out."""
+    """The answer to the open `QueryAction`, without the allocations that the scheduler left out."""
 
     statuses: dict[int, Status]
 
 
 class UnansweredEvent(BaseEvent, frozen=True):
-    words: str
+    message: str
 
 
-# From the agents
+# These events come from the agents.
 
 
 class ReportedEvent(BaseEvent, frozen=True):
@@ -135,19 +153,16 @@ class RoundTripEvent(BaseEvent, frozen=True):
     seconds: float
 
 
+AllocationEvent = SubmittedEvent | RefusedEvent | ReportedEvent | RoundTripEvent
 Event = (
     DagChangedEvent
     | JobArrivedEvent
     | JobUnfitEvent
     | JobCancelledEvent
-    | RefittedEvent
     | StoppingEvent
     | TookOverEvent
-    | SubmittedEvent
-    | RefusedEvent
     | AnsweredEvent
     | UnansweredEvent
-    | ReportedEvent
     | HeardEvent
-    | RoundTripEvent
+    | AllocationEvent
 )

@@ -1,212 +1,424 @@
-"""A job's life: it waits, starts and ends, and perhaps waits again."""
+"""A job's life. This is the only module that changes a `Job`.
 
+    NEW ─► WAITING ─► STARTING ─► RUNNING ─► DONE
+              ▲                      │
+              └──── INTERRUPTED ◄────┘
+
+A job passes through INTERRUPTED only if the scheduler has yet to say why its allocation is ending.
+"""
+
+import bisect
 import itertools
 import math
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 from msgspec import structs
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
-from snakemake_gpu_executor.model.job import CANCELLED, Job, JobSpec, Outcome, Result
+from snakemake_gpu_executor.model.job import Job, JobClass, JobSpec, JobStage
 from snakemake_gpu_executor.model.layout import Layout, Part
-from snakemake_gpu_executor.model.scheduling import DefaultMemory
-from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.pool.actions import (
-    FinishAction,
-    RejectAction,
-    RequeueAction,
-    RunningAction,
-    StartAction,
-    StopAction,
-    WithdrawAction,
-)
-from snakemake_gpu_executor.pool.consulting import GATHER, Replanner
+from snakemake_gpu_executor.model.ledger import Share
+from snakemake_gpu_executor.model.results import CANCELLED, FailureCause, Need, Outcome, Result, RetryPolicy, Verdict
+from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.pool import actions, retries
+from snakemake_gpu_executor.pool.allocations import Allocations
+from snakemake_gpu_executor.pool.dag import Dag
+from snakemake_gpu_executor.pool.events import AdoptedJob
 from snakemake_gpu_executor.pool.health import Health
-from snakemake_gpu_executor.pool.state import State
-from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Started
+from snakemake_gpu_executor.pool.queues import Queues
+from snakemake_gpu_executor.pool.sizing import Fit, Sizer, places_to_keep
+from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
+from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Memory, Started
 
-FENCE_WAIT = 5.0  # a job's supervisor looks at the fence every second
-REASON_TIMEOUT = 60.0  # for the scheduler to show that it has ended an allocation, and why
+# Each stage has the stages that may follow it.
+TRANSITIONS: dict[JobStage, set[JobStage]] = {
+    JobStage.NEW: {JobStage.WAITING, JobStage.STARTING, JobStage.RUNNING},  # An adopted job does not wait.
+    JobStage.WAITING: {JobStage.STARTING, JobStage.DONE},
+    JobStage.STARTING: {JobStage.RUNNING, JobStage.INTERRUPTED, JobStage.WAITING, JobStage.DONE},
+    JobStage.RUNNING: {JobStage.INTERRUPTED, JobStage.WAITING, JobStage.DONE},
+    JobStage.INTERRUPTED: {JobStage.WAITING, JobStage.DONE},
+    JobStage.DONE: set(),
+}
+
+# A job is surely dead these seconds after its fence is written, since its supervisor reads the fence every second.
+FENCE_WAIT = 5.0
+
+# An interrupted job waits at most these seconds for the scheduler to say why it ended the allocation.
+REASON_TIMEOUT = 60.0
+
+_BY_RANK = attrgetter("rank")
 
 
 class Jobs:
-    def __init__(self, state: State, consultant: Replanner) -> None:
-        self._state, self._consultant = state, consultant
-        self._health = Health(state)
+    """Every job that Snakemake has handed over and that is not done."""
+
+    def __init__(
+        self,
+        turn: Turn,
+        allocations: Allocations,
+        queues: Queues,
+        dag: Dag,
+        sizer: Sizer,
+        health: Health,
+    ) -> None:
+        self._turn = turn
+        self._allocations = allocations
+        self._queues = queues
+        self._dag = dag
+        self._sizer = sizer
+        self._health = health
+        self.waiting: dict[JobClass, list[Job]] = {}  # Each line is sorted by rank.
         self._arrivals = itertools.count()
+        self._expected_seconds: Callable[[JobClass], float] = lambda job_class: 0.0
+        self._to_resize: list[Job] = []  # These sharers have arrived or been requeued in this turn.
+
+    def waiting_jobs(self, nodeset: NodeSet | None = None) -> list[Job]:
+        found = []
+        for job_class, line in self.waiting.items():
+            if nodeset is None or job_class.nodeset is nodeset:
+                found += line
+        return found
+
+    def all(self) -> list[Job]:
+        return [*self._allocations.placed_jobs(), *self.waiting_jobs()]
+
+    # Arriving and waiting
 
     def add(self, spec: JobSpec) -> None:
-        self.enqueue(self.admit(spec))
+        self._enqueue(self._admit(spec))
 
-    def admit(self, spec: JobSpec) -> Job:
-        job = Job(spec, spec.job_class, next(self._arrivals), self._state.now)
-        self._state.dag.hand_over(job, self._state.now)
+    def adopt(self, adopted: AdoptedJob, allocation: Allocation, share: Share, shape: Shape) -> None:
+        """Take in a job that an earlier Snakemake started, in the share and shape that it really has."""
+        job = self._admit(adopted.spec)
+        job.job_class = job.job_class.with_shape(shape, needs_full_time=False)
+        job.starts = adopted.starts
+        job.share = share
+        job.retry_policy = adopted.retry_policy
+        job.retries = adopted.retry_policy.earlier
+        job.placed_at = self._turn.now - adopted.age
+        if adopted.has_started:
+            job.started_at = job.placed_at
+            self._move(job, JobStage.RUNNING)
+        else:
+            self._move(job, JobStage.STARTING)
+        self._allocations.put_in_share(allocation, job, share)
+        self._rank(job)
+
+    def _admit(self, spec: JobSpec) -> Job:
+        job = Job(spec, spec.job_class, spec.retries, next(self._arrivals), self._turn.now)
+        self._dag.hand_over(job, self._turn.now)
+        if spec.sharing:
+            self._sizer.note_arrival(job)
+            self._to_resize.append(job)
         return job
 
-    def adopt(self, job: Job, allocation: Allocation, since: float, has_started: bool) -> None:
-        allocation.jobs[job.key] = job
-        job.placed_at, job.started_at = since, since if has_started else None
-        self._consultant.rank(job)
+    def _enqueue(self, job: Job) -> None:
+        self._move(job, JobStage.WAITING)
+        self._join_line(job)
 
-    def cancel(self, key: str) -> None:
-        state = self._state
-        for job in [job for job in state.waiting_jobs() if job.key == key]:
-            self.drop(job, CANCELLED)
-        for allocation in (allocation for allocation in state.allocations.values() if key in allocation.jobs):
-            allocation.jobs[key].is_cancelled = True
-            state.actions.append(StopAction(key, allocation.number))
+    def _join_line(self, job: Job) -> None:
+        job.job_class = self._class_for_next_start(job)
+        self._queues.of(job.nodeset)
+        self._rank(job)
+        bisect.insort(self.waiting.setdefault(job.job_class, []), job, key=_BY_RANK)
+        self._turn.try_placing()
+
+    def _leave_line(self, job: Job) -> None:
+        line = self.waiting[job.job_class]
+        del line[bisect.bisect_left(line, job.rank, key=_BY_RANK)]
+        if not line:
+            del self.waiting[job.job_class]
+
+    def _class_for_next_start(self, job: Job) -> JobClass:
+        needs = job.retries.needs
+        # A job may start with less than its full time only while a rerun is left to make up for that.
+        is_last_start = job.retries.reruns >= self._turn.config.reruns(job.spec.request)
+        needs_full_time = is_last_start or Need.FULL_TIME in needs
+        job_class = job.spec.job_class.with_shape(self._shape_for_site(job.spec), needs_full_time)
+        if Need.OWN_ALLOCATION in needs:
+            return job_class.unpacked("an allocation that was cancelled while it ran beside other jobs")
+        return job_class
+
+    def _shape_for_site(self, spec: JobSpec) -> Shape:
+        """Return the job's shape, given what the site has refused so far."""
+        nodeset = spec.job_class.nodeset
+        shape = spec.job_class.shape
+        mb_per_cpu = self._queues.default_memory(nodeset).per_cpu
+        if self._queues.of(nodeset).inferred.is_tight or mb_per_cpu:
+            shape = spec.tight_shape or shape
+        if mb_per_cpu:  # Memory cannot be asked for here, and comes only with CPUs.
+            with_more_cpus = shape.paid_in_cpus(mb_per_cpu)
+            if nodeset.node.holds(with_more_cpus.largest):
+                return with_more_cpus
+        return shape
 
     def reshape(self, nodeset: NodeSet | None = None) -> None:
-        for job in self._state.waiting_jobs(nodeset):
-            self._state.take_out(job)
-            self.enqueue(job)
+        """Work out the waiting jobs' shapes anew, after a refusal."""
+        for job in self.waiting_jobs(nodeset):
+            self._leave_line(job)
+            self._join_line(job)
+
+    def resize_sharers(self, everyone: bool) -> None:
+        """Give sharers the part of a GPU that now follows: all of them, or those that are new in this turn."""
+        jobs = self.all() if everyone else self._to_resize
+        self._to_resize = []
+        fits: dict[Job, Fit] = {}
+        for job in dict.fromkeys(jobs):
+            if not job.spec.sharing or job.stage is JobStage.DONE:
+                continue
+            fit = self._sizer.fit_job(job)
+            if isinstance(fit, str):
+                if job.stage is JobStage.WAITING:
+                    self.drop(job, fit)
+            elif fit.job_class is not job.spec.job_class:
+                fits[job] = fit
+        if fits:
+            self._apply_fits(fits)
+
+    def _apply_fits(self, fits: dict[Job, Fit]) -> None:
+        changes = {job.job_class: fit.job_class for job, fit in fits.items() if job.stage is JobStage.WAITING}
+        kept = places_to_keep(self._allocations, changes)
+        for job, fit in fits.items():
+            is_waiting = job.stage is JobStage.WAITING
+            if is_waiting and kept[job.job_class]:
+                kept[job.job_class] -= 1
+                continue
+            # A placed job keeps its share, and has the new shape only if it starts again.
+            job.spec = structs.replace(job.spec, job_class=fit.job_class, tight_shape=fit.tight_shape)
+            if is_waiting:
+                self._leave_line(job)
+                self._join_line(job)
+        self._turn.review_within(0)
+
+    # Ranking
+
+    def rank_all(self, expected_seconds: Callable[[JobClass], float]) -> None:
+        """Rank by new estimates. Later arrivals are ranked by the same ones, so that like jobs keep their order."""
+        self._expected_seconds = expected_seconds
+        for job in self.all():
+            self._rank(job)
+        for line in self.waiting.values():
+            line.sort(key=_BY_RANK)
+
+    def _rank(self, job: Job) -> None:
+        dag_nodes = self._dag.of(job)
+        tail = max((dag_node.tail for dag_node in dag_nodes), default=0.0)
+        job.chain = max((dag_node.chain for dag_node in dag_nodes), default=0.0)
+        job.rank = job.job_class.rank(job.ready_at, self._expected_seconds(job.job_class) + tail, job.arrival)
+
+    # Starting
 
     def start(self, job: Job, allocation: Allocation) -> None:
-        state, shape = self._state, job.shape
-        share = allocation.ledger.find(shape, job.nodeset.options)
-        assert share
-        state.take_out(job)
-        allocation.ledger.take(share, shape)
-        allocation.jobs[job.key] = job
-        allocation.placements, allocation.is_spare = allocation.placements + 1, False
-        if not allocation.ledger.free_gpus:
-            allocation.gpu_idle_since = None
-        elif allocation.gpu_idle_since is None:
-            allocation.gpu_idle_since = state.now
-        job.share, job.placed_at, job.started_at = share, state.now, None
+        self._leave_line(job)
+        self._move(job, JobStage.STARTING)
+        job.share = self._allocations.place(allocation, job)
+        job.placed_at = self._turn.now
+        job.started_at = None
         job.starts += 1
-        held = zip(share.nodes, share.shape.parts, shape.tasks, strict=True)
-        parts = tuple(Part(node.name, *size, tasks) for node, size, tasks in held)
-        fraction = float(shape.fraction) if shape.fraction else None
-        layout = Layout(parts, shape.cpus_per_task, shape.gpus_per_task, shape.launched, fraction)
-        suspects = self._health.suspects(job, share)
-        state.actions.append(StartAction(job.key, allocation.number, job.starts, share.number, layout, suspects))
+        job.retry_policy = RetryPolicy(
+            max_reruns=self._turn.config.reruns(job.spec.request),
+            earlier=job.retries,
+            retry_on=self._sizer.retry_on(job),
+            can_grow=bool(job.spec.sharing and job.spec.sharing.usage_key),
+        )
+        self._turn.act(
+            actions.StartAction(
+                job=job.key,
+                allocation=allocation.number,
+                count=job.starts,
+                share=job.share.number,
+                layout=_layout(job.share, job.shape),
+                memory=Memory(job.spec.job_class.shape.seat.mem_mb, job.spec.request.names_memory),
+                gpu=self._sizer.gpu_share(job, job.retry_policy),
+                retry_policy=job.retry_policy,
+                suspects=self._health.suspects(job, job.share),
+            )
+        )
 
-    def started(self, allocation: Allocation, report: Started) -> None:
-        state = self._state
-        if job := allocation.jobs.get(report.job):
-            job.started_at = job.placed_at = state.now
-            state.actions.append(RunningAction(job.key, report.devices, report.step))
-            if not allocation.has_run_a_job:
-                allocation.has_run_a_job = True
-                for queue in state.queues_served_by(allocation):
-                    queue.failed_starts = 0
+    def note_started(self, allocation: Allocation, report: Started) -> None:
+        job = allocation.jobs.get(report.job)
+        if job and job.stage is JobStage.STARTING:
+            self._move(job, JobStage.RUNNING)
+            job.started_at = job.placed_at = self._turn.now
+            self._turn.act(actions.RunningAction(job.key, report.devices, report.step))
+            self._allocations.note_job_started(allocation)
 
-    def ended(self, allocation: Allocation, key: str, result: Result) -> None:
-        state = self._state
-        job = allocation.jobs.get(key)
-        if job is None:
-            return
-        is_last = result.outcome is Outcome.INTERRUPTED and job.interruptions >= self._reruns(job)
-        if is_last and allocation.fault and allocation.stage is not Stage.ENDED:
-            return  # its error should give the scheduler's reason, which comes with the allocation's end
-        if result.outcome is Outcome.INTERRUPTED and self._awaits_reason(allocation):
-            job.interrupted_by = result
-            return
-        if result.outcome is Outcome.INTERRUPTED and allocation.stage is Stage.RELEASED and allocation.fault:
-            # An agent that wakes as it is cancelled cannot know why we gave it up.
-            result = structs.replace(result, cause=f"{result.cause} ({allocation.fault})")
-        del allocation.jobs[key]
-        job.interrupted_by = None
-        share, job.share = job.share, None
-        assert share
-        allocation.ledger.give_back(share, job.shape, for_good=result.parked)
-        allocation.empty_since = state.now
-        if allocation.gpu_idle_since is None and allocation.ledger.free_gpus:
-            allocation.gpu_idle_since = state.now
-        self._health.record(job, share, result)
-        state.should_place = True
-        if job.is_cancelled and result.outcome is not Outcome.SUCCEEDED:
-            self._finish(job, structs.replace(result, outcome=Outcome.FAILED, cause=CANCELLED))
-        elif result.outcome in (Outcome.INTERRUPTED, Outcome.UNSTARTED):
-            self._run_again(job, allocation, result)
-        else:
-            self._finish(job, result)
+    # Ending
+
+    def note_ended(self, allocation: Allocation, job: Job, result: Result) -> None:
+        """Take in an agent's report. The verdict on an interruption may have to wait for the scheduler's reason."""
+        assert job.retry_policy
+        if retries.outcome_of(result, job.retry_policy) is Outcome.INTERRUPTED:
+            is_final = job.retry_policy.is_last_start and allocation.fault and allocation.stage is not Stage.ENDED
+            if is_final or self._awaits_reason(allocation):
+                self._hold(job, result)
+                return
+            result = _with_fault(result, allocation)
+        self._end_start(allocation, job, result)
+
+    def _hold(self, job: Job, result: Result) -> None:
+        if job.stage is not JobStage.INTERRUPTED:
+            self._move(job, JobStage.INTERRUPTED)
+        job.interruption = result
 
     def _awaits_reason(self, allocation: Allocation) -> bool:
-        """Whether jobs that the scheduler has ended together may be packed again depends on why it did."""
-        state = self._state
-        is_ending = allocation.fault == SCHEDULER_ENDS_IT and allocation.stage is Stage.RUNNING
-        is_shared = len(allocation.jobs) > 1 and not state.config.is_single_allocation
-        return is_ending and is_shared and state.now < allocation.stage_since + REASON_TIMEOUT
+        """Whether the scheduler is ending several jobs at once. If it was told to, they must not be packed again."""
+        return (
+            allocation.stage is Stage.RUNNING
+            and allocation.fault == SCHEDULER_ENDS_IT
+            and len(allocation.jobs) > 1
+            and not self._turn.config.is_single_allocation
+            and self._turn.now < allocation.stage_since + REASON_TIMEOUT
+        )
 
     def settle_lost(self) -> float:
-        """Run the jobs of ended allocations again once the old copies must be dead. Returns when next."""
-        state, due = self._state, math.inf
-        for allocation in [a for a in state.allocations.values() if a.fault and a.stage is not Stage.ENDED]:
+        """Give their verdicts to the jobs of allocations that are ending or over. Return when to call again."""
+        due = math.inf
+        faulty = [allocation for allocation in self._allocations if allocation.fault or allocation.stage is Stage.ENDED]
+        for allocation in faulty:
             if self._awaits_reason(allocation):
                 due = min(due, allocation.stage_since + REASON_TIMEOUT)
-                continue
-            for job in list(allocation.jobs.values()):
-                if job.interrupted_by:
-                    self.ended(allocation, job.key, job.interrupted_by)
-        for allocation in [a for a in state.allocations.values() if a.stage is Stage.ENDED]:
-            may_still_run = any(not job.interrupted_by for job in allocation.jobs.values())
-            if may_still_run and state.now < (fenced_at := allocation.stage_since + FENCE_WAIT + allocation.lag):
-                due = min(due, fenced_at)
-                continue
-            started = [job for job in allocation.jobs.values() if job.started_at is not None]
-            if allocation.was_cancelled and len(started) > 1:  # One of them may have done it, and would do it again.
-                for job in started:
-                    job.runs_alone = True
-            for job in list(allocation.jobs.values()):
-                outcome = Outcome.UNSTARTED if job.started_at is None else Outcome.INTERRUPTED
-                result = job.interrupted_by or Result(outcome)
-                cause = f"its allocation ended ({allocation.fault})"
-                self.ended(allocation, job.key, structs.replace(result, cause=cause))
-            state.forget(allocation)
+            elif allocation.stage is not Stage.ENDED:
+                for job in list(allocation.jobs.values()):
+                    if job.interruption:
+                        self.note_ended(allocation, job, job.interruption)
+        for allocation in faulty:
+            if allocation.stage is Stage.ENDED:
+                due = min(due, self._settle_ended(allocation))
         return due
 
-    def drop(self, job: Job, reason: str | None = None, allocation: int | None = None) -> None:
-        """Take a waiting job out for good: with a reason as a failure, without as not started."""
-        state = self._state
-        state.take_out(job)
-        state.dag.failed(job.spec.members, False, state.now)
-        state.review_within(0)
-        if job.interruptions:  # what it left behind must be cleaned up
-            cause = reason or "it was interrupted, and the run stopped before it could run again"
-            state.actions.append(FinishAction(job.key, Result(Outcome.FAILED, cause=cause)))
+    def _settle_ended(self, allocation: Allocation) -> float:
+        jobs = list(allocation.jobs.values())
+        fenced_at = allocation.stage_since + FENCE_WAIT + allocation.lag
+        may_still_run = any(job.stage is not JobStage.INTERRUPTED for job in jobs)
+        if may_still_run and self._turn.now < fenced_at:
+            return fenced_at
+        cause = FailureCause.ALLOCATION_LOST
+        if allocation.was_cancelled and sum(job.started_at is not None for job in jobs) > 1:
+            cause = FailureCause.ALLOCATION_CANCELLED
+        message = f"its allocation ended ({allocation.fault})"
+        for job in jobs:
+            if job.interruption:
+                result = structs.replace(job.interruption, cause=cause, message=message)
+            elif job.stage is JobStage.STARTING:
+                result = Result(FailureCause.NOT_STARTED, message=message)
+            else:
+                result = Result(cause, message=message)
+            self._end_start(allocation, job, result)
+        self._allocations.forget(allocation)
+        return math.inf
+
+    def _end_start(self, allocation: Allocation, job: Job, result: Result) -> None:
+        share = job.share
+        policy = job.retry_policy
+        assert share and policy
+        self._allocations.free_share(allocation, job, is_parked=result.parked)
+        self._turn.try_placing()
+        if not job.is_cancelled:
+            self._health.record(job, share, result, retries.outcome_of(result, policy))
+        self._sizer.learn(job, result, policy)
+        had_full_time = job.placed_at + job.job_class.limit <= allocation.ends_at
+        verdict = retries.next_attempt(result, policy, is_cancelled=job.is_cancelled, had_full_time=had_full_time)
+        job.share = None
+        job.retry_policy = None
+        job.interruption = None
+        job.retries = verdict.retries
+        if verdict.state == "waiting":
+            self._requeue(job, verdict)
         else:
-            state.actions.append(RejectAction(job.key, reason, allocation) if reason else WithdrawAction(job.key))
+            self._finish(job, verdict)
 
-    def enqueue(self, job: Job, needs_full_time: bool = False) -> None:
-        state, spec, nodeset = self._state, job.spec, job.spec.job_class.nodeset
-        mb_per_cpu = state.default_memory.get(nodeset.place, DefaultMemory()).per_cpu
-        is_tight = state.queue(nodeset).inferred.is_tight or mb_per_cpu
-        shape = (is_tight and spec.tight_shape) or spec.job_class.shape
-        if mb_per_cpu and nodeset.node.holds((paid := shape.paid_in_cpus(mb_per_cpu)).largest):
-            shape = paid
-        # No bet is made on its length without a second try.
-        needs_full_time |= job.job_class.needs_full_time or job.interruptions >= self._reruns(job)
-        job.job_class = spec.job_class.but(shape, needs_full_time)
-        if job.runs_alone:
-            job.job_class = job.job_class.alone("an allocation that was cancelled while it ran beside other jobs")
-            state.queue(job.nodeset)
-        self._consultant.rank(job)
-        state.line_up(job)
-        state.should_place = True
+    def _requeue(self, job: Job, verdict: Verdict) -> None:
+        if verdict.outcome is Outcome.INTERRUPTED:
+            job.was_interrupted = True
+        self._turn.act(actions.RequeueAction(job.key, verdict))
+        self._enqueue(job)
+        if job.spec.sharing:
+            self._to_resize.append(job)
 
-    def _finish(self, job: Job, result: Result) -> None:
-        state = self._state
-        if result.outcome is Outcome.SUCCEEDED:
-            state.dag.succeeded(job, state.now)
-            self._consultant.learn(job, result.seconds)
-        else:
-            state.dag.failed(job.spec.members, job.spec.will_retry and not job.is_cancelled, state.now)
-            state.review_within(GATHER)
-            # Snakemake takes a moment to notice, and the freed share must not start another job meanwhile.
-            state.halted = state.halted or (job.spec.stops_run and not job.is_cancelled)
-        state.actions.append(FinishAction(job.key, result))
-
-    def _reruns(self, job: Job) -> int:
-        return self._state.config.reruns(job.spec.request)
-
-    def _run_again(self, job: Job, allocation: Allocation, result: Result) -> None:
-        was_interrupted = result.outcome is Outcome.INTERRUPTED
-        job.interruptions += was_interrupted
-        if job.interruptions > (limit := self._reruns(job)):
-            cause = f"{result.cause}, and its {limit} reruns are used up (--gpu-max-reruns, gpu_reruns)"
-            self._finish(job, structs.replace(result, outcome=Outcome.FAILED, cause=cause))
+    def _finish(self, job: Job, verdict: Verdict) -> None:
+        turn = self._turn
+        self._retire(job)
+        turn.act(actions.FinishAction(job.key, verdict))
+        if verdict.state == "succeeded":
+            self._dag.succeeded(job, turn.now)
             return
-        self._state.actions.append(RequeueAction(job.key, result))
-        # If it may have run out of time, it now waits for an allocation that has all of it.
-        self.enqueue(job, was_interrupted and job.placed_at + job.job_class.limit > allocation.ends_at)
+        if job.spec.will_retry and not job.is_cancelled:
+            self._dag.expect_retry(job, turn.now)
+        else:
+            self._dag.give_up(job.spec.members)
+        turn.review_within(BATCH_DELAY)
+        if job.spec.stops_run and not job.is_cancelled:
+            # Snakemake takes a moment to notice the failure, and the freed share must not start a job meanwhile.
+            turn.halt()
+
+    def cancel(self, key: str) -> None:
+        for job in self.waiting_jobs():
+            if job.key == key:
+                self.drop(job, CANCELLED)
+        for allocation in self._allocations:
+            if key in allocation.jobs:
+                allocation.jobs[key].is_cancelled = True
+                self._turn.act(actions.StopAction(key, allocation.number))
+
+    def drop(self, job: Job, reason: str | None = None, allocation: int | None = None) -> None:
+        """Take a waiting job out for good: with a reason it is rejected, and without one it is withdrawn."""
+        self._leave_line(job)
+        self._retire(job)
+        self._dag.give_up(job.spec.members)
+        self._turn.review_within(0)
+        if job.was_interrupted:  # Only a failure makes Snakemake remove the outputs that the job left.
+            message = reason or "it was interrupted, and the run stopped before it could run again"
+            verdict = retries.failure(Result(FailureCause.NOT_STARTED), message, job.retries)
+            self._turn.act(actions.FinishAction(job.key, verdict))
+        elif reason:
+            self._turn.act(actions.RejectAction(job.key, reason, allocation))
+        else:
+            self._turn.act(actions.WithdrawAction(job.key))
+
+    def reject_homeless(
+        self, jobs: Iterable[Job], stages: tuple[Stage, ...], reason: str, allocation: int | None = None
+    ) -> None:
+        """Reject those of the waiting jobs that no allocation in one of the stages could run."""
+        for job in jobs:
+            if not self._allocations.could_host(job, stages):
+                self.drop(job, reason, allocation)
+
+    def _retire(self, job: Job) -> None:
+        self._move(job, JobStage.DONE)
+        if job.spec.sharing:
+            self._sizer.note_departure(job)
+
+    def _move(self, job: Job, stage: JobStage) -> None:
+        assert stage in TRANSITIONS[job.stage], f"job {job.key}: {job.stage} to {stage}"
+        job.stage = stage
+
+    def validate(self) -> None:
+        keys = [job.key for job in self.all()]
+        assert len(keys) == len(set(keys)), "a job is in two places"
+        for job_class, line in self.waiting.items():
+            assert line and line == sorted(line, key=_BY_RANK)
+            for job in line:
+                assert job.stage is JobStage.WAITING
+                assert job.job_class is job_class
+                assert job.share is None
+        for job in self._allocations.placed_jobs():
+            assert job.stage in (JobStage.STARTING, JobStage.RUNNING, JobStage.INTERRUPTED)
+            assert job.share and job.retry_policy
+            assert (job.interruption is not None) == (job.stage is JobStage.INTERRUPTED)
+
+
+def _layout(share: Share, shape: Shape) -> Layout:
+    parts = []
+    for node, size, tasks in zip(share.nodes, share.shape.parts, shape.tasks, strict=True):
+        parts.append(Part(node.name, size.gpus, size.cpus, size.mem_mb, tasks))
+    fraction = float(shape.fraction) if shape.fraction else None
+    return Layout(tuple(parts), shape.cpus_per_task, shape.gpus_per_task, shape.launched, fraction)
+
+
+def _with_fault(result: Result, allocation: Allocation) -> Result:
+    """Add why we gave the allocation up, which an agent that wakes as it is cancelled cannot know."""
+    if allocation.stage is Stage.RELEASED and allocation.fault:
+        return structs.replace(result, message=f"{result.message} ({allocation.fault})")
+    return result

@@ -1,216 +1,282 @@
-"""The pool's face: a function from events to actions. It reads no clock and does no I/O, so it can be replayed."""
+"""The pool's entry point: it hands each event to the module that owns its subject, and then does what is due."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import assert_never
+
+import msgspec
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.config import PlannerConfig
-from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.model.usage import ObservedUsage
 from snakemake_gpu_executor.planner.plan import Forecast
-from snakemake_gpu_executor.planner.snapshot import Plan
-from snakemake_gpu_executor.pool import events, inheriting, refitting, spares
-from snakemake_gpu_executor.pool.actions import Action, GrantedAction
-from snakemake_gpu_executor.pool.consulting import GATHER, Replanner
+from snakemake_gpu_executor.pool import adoption, events
+from snakemake_gpu_executor.pool.actions import Action, GrantedAction, LearnedAction
+from snakemake_gpu_executor.pool.allocations import Allocations
+from snakemake_gpu_executor.pool.dag import Dag
+from snakemake_gpu_executor.pool.health import Health
+from snakemake_gpu_executor.pool.inferred_limits import SavedLimits
 from snakemake_gpu_executor.pool.jobs import Jobs
-from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS
-from snakemake_gpu_executor.pool.state import State
+from snakemake_gpu_executor.pool.lingering import Lingering
+from snakemake_gpu_executor.pool.planning import Replanner
+from snakemake_gpu_executor.pool.polling import Poller
+from snakemake_gpu_executor.pool.queues import Queues
+from snakemake_gpu_executor.pool.runtimes import RuntimeStats
+from snakemake_gpu_executor.pool.sizing import Sizer
 from snakemake_gpu_executor.pool.submitting import Submitter
-from snakemake_gpu_executor.pool.watching import Watcher
+from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
 from snakemake_gpu_executor.protocol import messages
+
+# After adopting a pending request, the planner waits these seconds for Snakemake to hand over the
+# jobs that it was made for. Otherwise the request would look unneeded, and lose its place in the queue.
+HANDOVER_DELAY = 3.0
+
+
+class SiteKnowledge(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The part of the history that a pool starts with, and adds to."""
+
+    waits: dict[str, list[float]] = msgspec.field(default_factory=dict)  # The key is a node set's `queue_name`.
+    cards: dict[str, int] = msgspec.field(default_factory=dict)  # See `Cards.seen`.
+    usage_by_rule: dict[str, ObservedUsage] = msgspec.field(default_factory=dict)
 
 
 class Pool:
-    def __init__(self, config: PlannerConfig, earlier_waits: Mapping[str, Sequence[float]]) -> None:
-        self.state = State(config, earlier_waits)
-        self._consultant = Replanner(self.state)
-        self._jobs = Jobs(self.state, self._consultant)
-        self._submitter = Submitter(self.state, self._jobs)
-        self._watcher = Watcher(self.state, self._submitter)
-        self._stopping = False
-        self.wake_at = math.inf  # when to call `handle` if nothing happens
+    def __init__(self, config: PlannerConfig, known: SiteKnowledge) -> None:
+        turn = Turn(config)
+        queues = Queues(turn, known.waits)
+        allocations = Allocations(turn, queues)
+        self._turn = turn
+        self._queues = queues
+        self.allocations = allocations
+        self.sizer = Sizer(turn, known.cards, known.usage_by_rule)
+        self._dag = Dag()
+        self._stats = RuntimeStats()
+        self._health = Health(turn, allocations, self._stats)
+        self.jobs = Jobs(turn, allocations, queues, self._dag, self.sizer, self._health)
+        self._submitter = Submitter(turn, allocations, queues, self.jobs)
+        self.poller = Poller(turn, allocations, queues, self._submitter)
+        self._lingering = Lingering(turn, allocations, queues, self.jobs)
+        self._replanner = Replanner(
+            turn, allocations, queues, self.jobs, self._dag, self._stats, self._health, self._lingering
+        )
+        self._is_stopping = False
+        self._awaits_jobs_until = 0.0
+        self._reported_avoided: dict[str, float] = {}
+        self._reported_limits: tuple[SavedLimits, ...] = ()
+        self.wake_at = math.inf  # `handle` must be called by then, even if nothing happens.
 
     def handle(self, now: float, news: Iterable[events.Event] = ()) -> list[Action]:
-        state = self.state
-        state.now = now
-        for queue in state.queues.values():
+        """Take one turn."""
+        self._turn.begin(now)
+        for queue in self._queues:
             queue.expire(now)
         for event in news:
-            self._apply(event)
-        self.wake_at = self._act()
-        actions, state.actions = state.actions, []
-        return actions
+            self._handle_event(event)
+        self.wake_at = self._do_what_is_due()
+        self._report_what_was_learned()
+        return self._turn.take_actions()
 
-    def forecast(self) -> Forecast | None:
-        return None if self.state.halted else self._consultant.forecast()
+    def validate(self) -> None:
+        """Check the invariants of the package's docstring. That takes a pass over all jobs, so only tests call it."""
+        self.allocations.validate()
+        self.jobs.validate()
+        self._dag.validate()
 
-    def queue_waits(self) -> dict[str, list[float]]:
-        return {nodeset.queue_name: list(queue.waits) for nodeset, queue in self.state.queues.items() if queue.waits}
+    def forecast(self, now: float) -> Forecast | None:
+        if self._turn.is_halted:
+            return None
+        self._turn.begin(now)
+        return self._replanner.forecast()
+
+    def knowledge(self) -> SiteKnowledge:
+        """Return what later runs should start with."""
+        return SiteKnowledge(
+            waits={queue.nodeset.queue_name: list(queue.waits) for queue in self._queues if queue.waits},
+            cards={place: mb for place, mb in self.sizer.cards.seen.items() if mb},
+            usage_by_rule=dict(self.sizer.usage_by_rule),
+        )
 
     def worth_keeping(self) -> list[Allocation]:
-        """For the next run."""
-        return [a for a in self.state.allocations.values() if spares.is_worth_keeping(self.state, a)]
+        """Return the allocations that may linger for the next run."""
+        return [allocation for allocation in self.allocations if self._lingering.is_worth_keeping(allocation)]
 
     # Events
 
-    def _apply(self, event: events.Event) -> None:
-        state = self.state
+    def _handle_event(self, event: events.Event) -> None:
         match event:
             case events.DagChangedEvent():
-                self._foresee(event)
+                self._handle_new_dag(event)
             case events.JobArrivedEvent(spec):
-                self._jobs.add(spec)
+                self.jobs.add(spec)
             case events.JobUnfitEvent(members):
-                state.dag.failed(members, False, state.now)
-                state.review_within(GATHER)
+                self._dag.give_up(members)
+                self._turn.review_within(BATCH_DELAY)
             case events.JobCancelledEvent(job):
-                self._jobs.cancel(job)
-            case events.RefittedEvent():
-                refitting.apply(state, self._jobs, event)
-            case events.TookOverEvent():
-                inheriting.take_in(state, self._jobs, event)
+                self.jobs.cancel(job)
             case events.StoppingEvent():
-                state.halted = self._stopping = True
+                self._is_stopping = True
+                self._turn.halt()
+            case events.TookOverEvent():
+                self._handle_takeover(event)
             case events.AnsweredEvent(statuses):
-                self._watcher.answered(statuses)
-            case events.UnansweredEvent(words):
-                self._watcher.unanswered(words)
+                self.poller.handle_answer(statuses)
+            case events.UnansweredEvent(message):
+                self.poller.handle_no_answer(message)
             case events.HeardEvent(numbers):
-                for heard in filter(None, map(state.allocations.get, numbers)):
-                    heard.heard_at = state.now
-            case _ if event.allocation not in state.allocations:
-                pass  # late news of one that is gone
-            case events.SubmittedEvent(number, job_id):
-                self._submitter.succeeded(state.allocations[number], job_id)
-            case events.RefusedEvent(number, refusal):
-                self._submitter.failed(state.allocations[number], refusal)
-            case events.ReportedEvent(number, news):
-                self._hear(state.allocations[number], news)
-            case events.RoundTripEvent(number, seconds):
-                state.allocations[number].lag = min(seconds, state.config.agent_timeout)
-                if seconds > messages.SLOW_ROUND_TRIP:
-                    took = f"A message to a node and back took {format_duration(seconds)}."
-                    state.say_once(f"{took} {messages.WHY_SLOW}", warning=True, topic="slow mailbox")
+                for number in numbers:
+                    if allocation := self.allocations.get(number):
+                        self.allocations.note_heard(allocation)
+            case _:
+                # News may arrive after the allocation is gone.
+                if allocation := self.allocations.get(event.allocation):
+                    self._handle_allocation_event(allocation, event)
+
+    def _handle_allocation_event(self, allocation: Allocation, event: events.AllocationEvent) -> None:
+        match event:
+            case events.SubmittedEvent():
+                self._submitter.handle_acceptance(allocation, event.job_id)
+            case events.RefusedEvent():
+                self._submitter.handle_refusal(allocation, event.refusal)
+            case events.ReportedEvent():
+                self._handle_report(allocation, event.news)
+            case events.RoundTripEvent():
+                self.allocations.note_round_trip(allocation, event.seconds)
+                if event.seconds > messages.SLOW_ROUND_TRIP:
+                    took = f"A message to a node and back took {format_duration(event.seconds)}."
+                    self._turn.say_once(f"{took} {messages.WHY_SLOW}", warning=True, topic="slow mailbox")
             case _:
                 assert_never(event)
 
-    def _foresee(self, event: events.DagChangedEvent) -> None:
-        state = self.state
+    def _handle_new_dag(self, event: events.DagChangedEvent) -> None:
         for rule, runs in event.earlier_runs.items():
-            state.experience.recall(rule, runs)
-        state.dag.replace(event.dag_nodes, [*state.running_jobs(), *state.waiting_jobs()], state.now)
-        for job_class in state.dag.coming:
-            state.queue(job_class.nodeset)
-        self._consultant.rank_anew()
-        state.review_at = state.now + GATHER
+            self._stats.recall(rule, runs)
+        self._dag.replace(event.dag_nodes, self.jobs.all(), self._turn.now)
+        self.sizer.note_dag(event.dag_nodes)
+        for job_class in self._dag.coming:
+            self._queues.of(job_class.nodeset)
+        self._replanner.rank_anew()
+        self._turn.review_in(BATCH_DELAY)  # The DAG's first jobs are about to arrive.
 
-    def _hear(self, allocation: Allocation, news: messages.News) -> None:
-        state = self.state
-        allocation.heard_at = state.now
+    def _handle_takeover(self, event: events.TookOverEvent) -> None:
+        config = self._turn.config
+        self.allocations.skip_numbers(event.numbers_used)
+        self._health.restore(event.avoided_nodes)
+        self._queues.restore(event.limits)
+        if event.limits:
+            self.jobs.reshape()
+        known_classes = [*self._dag.coming, *self.jobs.waiting]
+        for adopted in event.allocations:
+            known_classes += [job.spec.job_class for job in adopted.jobs]
+        for adopted in event.allocations:
+            allocation = adoption.adopt(adopted, known_classes, self.allocations, self.jobs, config)
+            self._turn.try_placing()
+            if adopted.grant:
+                self.sizer.note_grant(adopted.grant, adopted.request.nodeset)
+            elif adopted.is_confirmed:
+                self._awaits_jobs_until = self._turn.now + HANDOVER_DELAY
+            is_on_bad_node = any(node.name in event.avoided_nodes for node in allocation.ledger.nodes)
+            if is_on_bad_node and not config.is_single_allocation:
+                self.allocations.drain(allocation)
+
+    def _handle_report(self, allocation: Allocation, news: messages.News) -> None:
+        self.allocations.note_heard(allocation)
         match news:
             case messages.Hello(grant):
+                self.sizer.note_grant(grant, allocation.nodeset)
                 if allocation.stage in BEFORE_START:
-                    self._agent_started(allocation, grant)
+                    self._handle_start(allocation, grant)
             case messages.Leaving(why):
-                if allocation.stage not in (Stage.RELEASED, Stage.ENDED):
-                    allocation.draining, allocation.fault, allocation.stage_since = True, why, state.now
-                    state.review_within(0)
+                self.allocations.note_leaving(allocation, why)
             case messages.Started():
-                self._jobs.started(allocation, news)
-            case messages.Ended(job, result):
-                self._jobs.ended(allocation, job, result)
+                self.jobs.note_started(allocation, news)
+            case messages.Ended():
+                if job := allocation.jobs.get(news.job):
+                    self.jobs.note_ended(allocation, job, news.result)
+                    if news.result.succeeded:
+                        self._replanner.note_success(job, news.result.seconds)
             case messages.Remark(text):
-                state.say_once(text, warning=True)
+                self._turn.say_once(text, warning=True)
             case _:
                 assert_never(news)
 
-    def _agent_started(self, allocation: Allocation, grant: Grant) -> None:
-        state = self.state
-        queue, waited = state.queue(allocation.nodeset), state.now - allocation.submitted_at
-        max_jobs, max_width = queue.at_once()
-        limits = max(min(max_width, state.config.max_gpus or math.inf), queue.peak[1]), max_jobs
-        state.actions.append(GrantedAction(allocation.number, grant, waited, allocation.was_held_up, *limits))
-        if not allocation.was_held_up:
-            queue.waits.append(queue.waited(allocation, state.now))
-        allocation.held_up = False
-        queue.settle_concessions(state.now)
-        queue.inferred.note_start(min(allocation.spec.walltime, grant.seconds_left + 60) // 60 * 60)
-        state.move(allocation, Stage.RUNNING)
-        others_pend = any(a.nodeset is queue.nodeset and a.stage is Stage.PENDING for a in state.allocations.values())
+    def _handle_start(self, allocation: Allocation, grant: Grant) -> None:
+        turn = self._turn
+        queue = self._queues.of(allocation.nodeset)
+        allowed = queue.max_concurrency()
+        turn.act(
+            GrantedAction(
+                allocation=allocation.number,
+                grant=grant,
+                waited=turn.now - allocation.submitted_at,
+                was_held_up=allocation.was_held_up,
+                max_gpus=max(min(allowed.width, turn.config.max_gpus or math.inf), queue.peak.width),
+                max_jobs=allowed.allocations,
+            )
+        )
+        queue.note_start(allocation, grant.seconds_left, turn.now)
+        self.allocations.start(allocation, grant)
+
+        others_pend = any(other.stage is Stage.PENDING for other in self.allocations.of(allocation.nodeset))
         if others_pend and not any(queue.peak):
-            self._watcher.hurry()  # if a limit on jobs keeps them out, this one may be too narrow to be worth using
-        allocation.ledger = Ledger(grant.nodes)
-        allocation.started_at = allocation.empty_since = state.now
-        allocation.ends_at = state.now + min(grant.seconds_left, allocation.spec.walltime)
-        if math.isinf(allocation.spec.walltime):
-            allocation.default_time = grant.seconds_left
-        if state.config.is_single_allocation:
-            allocation.spec = replace(allocation.spec, size=grant.nodes[0].size)
-        elif allocation.sized_for and not any(
-            allocation.ledger.could_hold(job_class.shape, job_class.nodeset.options)
-            for job_class in allocation.sized_for
-        ):
-            self._watcher.abandon(allocation, f"it holds less than was asked for: {grant.nodes}")
-        state.should_place = True
-        # The first waits say whether asking ahead pays.
-        if self._consultant.is_capped or len(queue.waits) in (1, 4):
-            state.review_within(GATHER)
+            # If a limit on jobs keeps the others out, this first allocation may be too narrow to be worth using.
+            self.poller.ask_now()
+        if allocation.sized_for and not _holds_any_of_its_jobs(allocation):
+            self.allocations.abandon(allocation, f"it holds less than was asked for: {grant.nodes}")
+        turn.try_placing()
+        # The first few waits show whether requesting ahead pays.
+        if self._replanner.is_capped or len(queue.waits) in (1, 4):
+            turn.review_within(BATCH_DELAY)
 
-    # Actions
+    # What is due
 
-    def _act(self) -> float:
-        """Returns when there is next something to do."""
-        state = self.state
-        wake_at = self._jobs.settle_lost()
-        if self._stopping:
-            for job in state.waiting_jobs():
-                self._jobs.drop(job)
-        if state.now < (until := max(state.awaits_answer_until, state.gathers_until)):
-            wake_at = min(wake_at, until)
-        elif not state.halted:
-            self._consult()
-            wake_at = min(wake_at, self._consultant.due)
-        for allocation in [a for a in state.allocations.values() if (a.draining or state.halted) and not a.jobs]:
-            spares.give_back(state, allocation, "the run is stopping" if state.halted else "it takes no more jobs")
-        return min(wake_at, spares.mind(state), self._submitter.submit_next(), self._watcher.ask_if_due())
+    def _do_what_is_due(self) -> float:
+        """Return when there is next something to do."""
+        turn = self._turn
+        due = [self.jobs.settle_lost()]
+        self._resize_sharers()
+        if self._is_stopping:
+            for job in self.jobs.waiting_jobs():
+                self.jobs.drop(job)
 
-    def _consult(self) -> None:
-        state, consultant = self.state, self._consultant
-        if state.should_place:
-            consultant.notice_change()
-        review = consultant.is_review_due()
-        if review:
-            self._give_up_on_broken_queues()
-        while review or state.should_place:
-            plan = consultant.ask(review)
-            for job, allocation in plan.starts:
-                self._jobs.start(job, allocation)
-            state.should_place = bool(plan.starts)
-            if review and not plan.starts:
-                self._carry_out(plan)
-                consultant.reviewed(plan)
-                review = False
+        planner_waits_until = max(self.poller.awaits_answer_until, self._awaits_jobs_until)
+        if turn.now < planner_waits_until:
+            due.append(planner_waits_until)
+        elif not turn.is_halted:
+            due.append(self._replanner.plan())
 
-    def _carry_out(self, plan: Plan) -> None:
-        state = self.state
-        for allocation, reason in plan.releases:
-            spares.give_back(state, allocation, reason)
-        for allocation in state.allocations.values():
-            state.should_place |= allocation.outdated and allocation.stage is Stage.RUNNING
-            allocation.outdated = False
-        for order in plan.orders:
-            state.plan(order)
+        self._release_unneeded()
+        due.append(self._lingering.release_if_due())
+        due.append(self._submitter.submit_next())
+        due.append(self.poller.ask_if_due())
+        return min(due)
 
-    def _give_up_on_broken_queues(self) -> None:
-        state = self.state
-        for queue in state.queues.values():
-            if queue.is_broken and (last := queue.last_failure):
-                reason = (
-                    f"{MAX_FAILED_STARTS} allocations in a row ended before they ran a job. The last: {last.fault}."
-                )
-                for job in state.waiting_jobs(queue.nodeset):
-                    if not state.has_host(job, list(Stage)):
-                        self._jobs.drop(job, reason, last.number)
+    def _resize_sharers(self) -> None:
+        is_stale = self.sizer.refresh()
+        if is_stale:
+            for job_class in self.sizer.resize_dag(self._dag):
+                self._queues.of(job_class.nodeset)
+                self._turn.review_within(0)
+        self.jobs.resize_sharers(everyone=is_stale)
+
+    def _release_unneeded(self) -> None:
+        for allocation in list(self.allocations):
+            if allocation.jobs:
+                continue
+            if self._turn.is_halted:
+                self._lingering.keep_or_release(allocation, "the run is stopping")
+            elif allocation.draining:
+                self.allocations.release(allocation, "it takes no more jobs")
+
+    def _report_what_was_learned(self) -> None:
+        limits = self._queues.saved_limits()
+        if limits != self._reported_limits or self._health.avoided_until != self._reported_avoided:
+            self._reported_limits = limits
+            self._reported_avoided = dict(self._health.avoided_until)
+            self._turn.act(LearnedAction(self._health.avoided_nodes(), limits))
+
+
+def _holds_any_of_its_jobs(allocation: Allocation) -> bool:
+    ledger = allocation.ledger
+    return any(ledger.could_hold(job_class.shape, job_class.nodeset.options) for job_class in allocation.sized_for)

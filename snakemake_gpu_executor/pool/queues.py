@@ -1,130 +1,339 @@
-"""What the run has learned of the scheduler's queue for each node set. What it only inferred expires."""
+"""What the run has learned of the scheduler's queue for each node set: waits, limits and failures."""
 
 import math
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.limits import Amounts, Limits, each, times_in
-from snakemake_gpu_executor.model.scheduling import AllocationSpec
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape
 from snakemake_gpu_executor.planner.estimates import Duration, Evidence
 from snakemake_gpu_executor.planner.room import EPSILON
 from snakemake_gpu_executor.planner.snapshot import QueueEstimate
-from snakemake_gpu_executor.pool.concessions import Concession, InferredLimits
-from snakemake_gpu_executor.pool.experience import latest
+from snakemake_gpu_executor.pool.inferred_limits import INFERENCE_LIFETIME, Dimension, InferredLimits, SavedLimits
+from snakemake_gpu_executor.pool.runtimes import latest
+from snakemake_gpu_executor.pool.turn import Turn
 
+# The estimate of a queue's wait rests on at most so many of the latest waits.
 MAX_WAITS = 64
-FIRST_TRUST = 300.0
-# Before any request has started, it may wait a few times what it has, or among other users for hours.
-FIRST_WAIT, CROWDED_WAIT, LONGEST_WAIT = 10.0, 7200.0, 7 * 86400.0
-INFERENCES_LAST = 3600.0
+
+# Before any request has started, one is taken to wait up to four times as long as it has, or at least so long.
+FIRST_WAIT = 10.0
+FIRST_WAIT_AMONG_OTHER_USERS = 7200.0
+# Once some have started, no wait is taken to exceed this.
+MAX_WAIT = 7 * 86400.0
+
+# An inferred limit on what runs at once is trusted for at least these seconds after it last held a request up.
+MIN_LIMIT_LIFETIME = 300.0
+
+# A queue is broken once so many allocations in a row have ended before they ran a job.
 MAX_FAILED_STARTS = 3
-FAILURES_LAST = 30.0  # on an idle cluster, any number of starts can fail within one short outage
+# A cancellation counts only so much. It is usually an accident, but a site that always cancels must not cause a loop.
+TAKEN_AWAY_WEIGHT = 0.25
+# The last try waits these seconds, since on an idle cluster any number of starts can fail within one short outage.
+OUTAGE_DURATION = 30.0
+
+# A refusal in unknown words is final once it has lasted these seconds.
+REFUSAL_TIMEOUT = 60.0
+
+
+class Concurrency(NamedTuple):
+    """A number of allocations that run at once, and their GPUs, or their CPUs in a queue without GPUs."""
+
+    allocations: float
+    width: float
 
 
 @dataclass
-class Refusals:
-    """Submissions that failed one after the other."""
+class RefusalStreak:
+    """Submissions that were refused one after the other."""
 
     since: float
-    before: dict[Concession, float]  # what had been conceded
+    refused_before: dict[Dimension, float]  # These were the inferred limits when the streak began.
     specs: set[AllocationSpec] = field(default_factory=set)
-    latest: Concession | None = None
+    last_reduced: Dimension | None = None
 
 
-@dataclass(eq=False)
 class QueueState:
-    nodeset: NodeSet
-    earlier_waits: Sequence[float] = ()
-    waits: deque[float] = field(default_factory=lambda: deque(maxlen=MAX_WAITS))
-    crowded: bool = False
-    max_jobs: float = math.inf
-    max_width: float = math.inf
-    limited_at: float = -math.inf  # when a limit last kept a request pending
-    limited_since: float = math.inf  # when one first did
-    peak: tuple[int, int] = (0, 0)  # the most allocations, and the most width, that ran at once
-    width: int = 1
-    limits: Limits = field(init=False)  # as published, less what the run has spent
-    is_held_up: bool = False  # a limit keeps a request pending
-    is_full: bool = False  # a limit keeps one from being submitted
-    inferred: InferredLimits = field(default_factory=InferredLimits)
-    refusals: Refusals | None = None
-    not_before: float = -math.inf  # for its next submission
-    failed_starts: float = 0
-    next_trial_from: float = -math.inf
-    last_failure: Allocation | None = None
+    """One node set's queue. Only this module assigns to these fields."""
 
-    def __post_init__(self) -> None:
-        self.limits = self.nodeset.limits
+    def __init__(self, nodeset: NodeSet, earlier_waits: Sequence[float]) -> None:
+        self.nodeset = nodeset
+        self.planned_width = 1  # The latest plan chose this width for the queue's allocations.
 
-    @property
-    def is_broken(self) -> bool:
-        return self.failed_starts >= MAX_FAILED_STARTS
+        self._earlier_waits = earlier_waits
+        self.waits: deque[float] = deque(maxlen=MAX_WAITS)
+        self.is_crowded = False  # Other users are in the way, so a larger request waits longer.
+
+        self.limits = nodeset.limits  # The site publishes these. The budget shrinks as the run spends it.
+        self.inferred = InferredLimits()  # These limit each allocation.
+        self.max_jobs = math.inf  # This and the next are inferred too, and limit what runs at once.
+        self.max_width = math.inf
+        self.peak = Concurrency(0, 0)  # So much has run at once, and so is allowed whatever we have read.
+        self._first_limited_at = math.inf
+        self._last_limited_at = -math.inf
+        self.is_held_up = False  # A limit keeps a request pending.
+        self.is_full = False  # A limit keeps a request from being submitted.
+
+        self._streak: RefusalStreak | None = None
+        self.next_submission_at = -math.inf
+        self._failed_starts = 0.0
+        self._next_try_from = -math.inf
+        self.last_failure: Allocation | None = None
 
     def expire(self, now: float) -> None:
-        if now > self.inferred.end:
-            self.inferred = InferredLimits(revision=self.inferred.revision + 1)
+        """Forget what was inferred too long ago."""
+        self.inferred.expire(now)
         # The user's other jobs may have filled the limit, so it is trusted for as long again as it has been seen.
-        if now > self.limited_at + min(max(self.limited_at - self.limited_since, FIRST_TRUST), INFERENCES_LAST):
+        seen_for = self._last_limited_at - self._first_limited_at
+        if now > self._last_limited_at + min(max(seen_for, MIN_LIMIT_LIFETIME), INFERENCE_LIFETIME):
             self.max_jobs = self.max_width = math.inf
-        if self.is_broken and now > self.next_trial_from + INFERENCES_LAST:
-            self.failed_starts = MAX_FAILED_STARTS - 1
+        if self.is_broken and now > self._next_try_from + INFERENCE_LIFETIME:
+            self._failed_starts = MAX_FAILED_STARTS - 1  # The queue gets one more try.
+
+    def set_planned_width(self, width: int) -> None:
+        self.planned_width = width
+
+    # Waits
+
+    def note_start(self, allocation: Allocation, granted_seconds: float, now: float) -> None:
+        """Learn from an allocation that is about to run."""
+        if not allocation.was_held_up:
+            self.waits.append(self._wait_of(allocation, now))
+        self.inferred.start_expiring(now)
+        # The agent has taken some seconds to start, so its time left is rounded up to the minute.
+        self.inferred.note_granted_time(min(allocation.spec.walltime, granted_seconds + 60) // 60 * 60)
+
+    def note_crowded(self) -> None:
+        self.is_crowded = True
+
+    def _wait_of(self, allocation: Allocation, now: float) -> float:
+        """Return how long a request for one job would have waited in the allocation's place."""
+        waited = now - allocation.stage_since
+        return waited / allocation.bulk if self.is_crowded else waited
+
+    # Limits
+
+    def set_published_limits(self, limits: Limits) -> None:
+        self.limits = limits
 
     def spend(self, amounts: Amounts, seconds: float) -> None:
         budget = each(lambda left, amount: max(left - amount * seconds, 0), self.limits.budget, amounts)
         self.limits = replace(self.limits, budget=budget)
 
-    def settle_concessions(self, now: float) -> None:
-        """Their time runs only once they have helped or failed, since a queue may take hours to say which."""
-        self.inferred.end = min(self.inferred.end, now + INFERENCES_LAST)
+    def note_running(self, running: Concurrency) -> bool:
+        """Learn from what runs at once. Return whether that disproves an inferred limit."""
+        self.peak = Concurrency(max(self.peak.allocations, running.allocations), max(self.peak.width, running.width))
+        # The user's other jobs must have taken part of what is allowed when the limit was inferred.
+        is_disproved = running.allocations > self.max_jobs or running.width > self.max_width
+        if is_disproved:
+            self.max_jobs = self.max_width = math.inf
+        return is_disproved
+
+    def infer_limit(self, now: float, max_jobs: float, max_width: float) -> bool:
+        """Note a limit on what runs at once. Return whether it is lower than was known."""
+        self._last_limited_at = now
+        self._first_limited_at = min(self._first_limited_at, now)
+        is_lower = max_jobs < self.max_jobs or max_width < self.max_width
+        self.max_jobs = min(max_jobs, self.max_jobs)
+        self.max_width = min(max_width, self.max_width)
+        return is_lower
+
+    def confirm_limit(self, now: float) -> None:
+        self._last_limited_at = now
+
+    def set_held_up(self, is_held_up: bool) -> None:
+        self.is_held_up = is_held_up
+
+    def set_full(self, is_full: bool) -> None:
+        self.is_full = is_full
+
+    def max_concurrency(self, shapes: Collection[Shape] = ()) -> Concurrency:
+        """Return how much may run at once, by the published and the inferred limits together."""
+        limits = self.limits
+        max_gpus, max_cpus, _ = limits.user
+        # A limit on CPUs or memory allows the most width when the leanest jobs fill it.
+        with_leanest = max((times_in(limits.user, shape.need) * shape.weight for shape in shapes), default=math.inf)
+        width = min(with_leanest, max_gpus if self.nodeset.node.gpus else max_cpus)
+        if not math.isinf(width):
+            width = max(int(width + EPSILON), 1)
+        width = max(min(self.max_width, width), self.peak.width)
+        allocations = min(self.max_jobs, limits.running_jobs, limits.submitted_jobs)
+        return Concurrency(max(allocations, self.peak.allocations, 1), min(width, self.nodeset.capacity))
+
+    # Refusals
+
+    def note_refusal(self, allocation: Allocation, now: float) -> float:
+        """Return for how many seconds submissions have been refused without a break."""
+        if not self._streak or allocation.submitted_at > self.next_submission_at + REFUSAL_TIMEOUT:
+            self._streak = RefusalStreak(now, dict(self.inferred.refused))
+        self._streak.specs.add(allocation.spec)
+        self.next_submission_at = now
+        return now - self._streak.since
+
+    def note_reduction(self, dimension: Dimension) -> None:
+        if self._streak:
+            self._streak.last_reduced = dimension
+
+    def delay_submission(self, seconds: float) -> None:
+        self.next_submission_at += seconds
+
+    def end_refusals(self, accepted: AllocationSpec | None) -> bool:
+        """Undo the streak's reductions that are not known to help. Return whether requests must be planned anew.
+
+        Only the last reduction can be known to help, and only if it led to the `accepted` request.
+        If that very request was refused before, its size was never the cause.
+        """
+        streak = self._streak
+        self._streak = None
+        if not streak or not streak.last_reduced:
+            return False
+        refused = dict(streak.refused_before)
+        has_helped = accepted is not None and accepted not in streak.specs
+        if has_helped and streak.last_reduced in self.inferred.refused:
+            refused[streak.last_reduced] = self.inferred.refused[streak.last_reduced]
+        if refused == self.inferred.refused and not self.inferred.is_guessing:
+            return False
+        self.inferred.reset_to(refused)
+        return True
+
+    # Allocations that end before they run a job
+
+    @property
+    def is_broken(self) -> bool:
+        return self._failed_starts >= MAX_FAILED_STARTS
 
     def note_failed_start(self, allocation: Allocation, was_taken_away: bool, now: float) -> None:
-        """Only one that was still to start after the last failure is a new trial. The others fell with that one."""
         self.last_failure = allocation
-        if allocation.queued_at >= self.next_trial_from:
-            self.next_trial_from = now
-            # Cancelling is usually an accident, but a site that always does it must not cause a loop.
-            self.failed_starts += 0.25 if was_taken_away else 1
-            if MAX_FAILED_STARTS - 1 <= self.failed_starts < MAX_FAILED_STARTS:  # the next trial may be the last
-                self.next_trial_from = self.not_before = now + FAILURES_LAST
+        if allocation.queued_at < self._next_try_from:
+            return  # This allocation may have started before the last failure, and fallen to the same fault.
+        self._next_try_from = now
+        self._failed_starts += TAKEN_AWAY_WEIGHT if was_taken_away else 1
+        if MAX_FAILED_STARTS - 1 <= self._failed_starts < MAX_FAILED_STARTS:
+            self._next_try_from = self.next_submission_at = now + OUTAGE_DURATION
 
-    def waited(self, allocation: Allocation, now: float) -> float:
-        """As a request for one job would have."""
-        return (now - allocation.stage_since) / (allocation.bulk if self.crowded else 1)
+    def note_job_started(self) -> None:
+        self._failed_starts = 0
+
+    # For the planner, and for a later Snakemake
 
     def estimate(self, pending: Sequence[Allocation], unfinished: Mapping[Shape, int], now: float) -> QueueEstimate:
-        ages = [self.waited(allocation, now) for allocation in pending if not allocation.was_held_up]
-        evidence = Evidence.of(latest(self.earlier_waits, self.waits), ages)
-        guess = max(4 * evidence.longest, CROWDED_WAIT if self.crowded else FIRST_WAIT)
-        wait = Duration(evidence, 1, 1, LONGEST_WAIT if evidence.ends else guess)
-        limits = replace(self.limits, seconds=min(self.limits.seconds, self.inferred.longest))
-        max_jobs, max_width = self.at_once(unfinished)
-        weight = sum(count * shape.weight for shape, count in unfinished.items())
-        part = min(max_width / weight, 1) if weight else 0
-        demand = [part * sum(n * shape.need[index] for shape, n in unfinished.items()) for index in range(3)]
+        """Sum the queue up for the planner. `unfinished` counts the jobs of each shape that are yet to end."""
+        limits = replace(self.limits, seconds=min(self.limits.seconds, self.inferred.max_time))
+        concurrency = self.max_concurrency(unfinished)
+        demand = _demand(unfinished, concurrency.width)
         return QueueEstimate(
-            wait=wait,
-            crowded=self.crowded,
-            max_jobs=max_jobs,
-            max_width=max_width,
+            wait=self._wait(pending, now),
+            crowded=self.is_crowded,
+            max_jobs=concurrency.allocations,
+            max_width=concurrency.width,
             limits=limits,
             affordable=times_in(each(min, limits.budget, limits.booked_time), demand),
-            widest=self.inferred.widest,
+            widest=self.inferred.max_width,
             is_tight=self.inferred.is_tight,
             broken=self.is_broken,
-            width=self.width,
+            width=self.planned_width,
             is_at_limit=self.is_held_up or self.is_full,
             is_inferred=self.max_width < math.inf and not self.is_broken,
         )
 
-    def at_once(self, shapes: Collection[Shape] = ()) -> tuple[float, float]:
-        """The most allocations, and the most width. What has run at once is allowed, whatever we have read."""
-        limits, (jobs, width) = self.limits, self.peak
-        # A limit on CPUs or memory comes to the most width with the leanest jobs.
-        leanest = max((times_in(limits.user, shape.need) * shape.weight for shape in shapes), default=math.inf)
-        allowed = min(leanest, limits.user[0 if self.nodeset.node.gpus else 1])
-        allowed = allowed if math.isinf(allowed) else max(int(allowed + EPSILON), 1)
-        max_jobs = min(self.max_jobs, limits.running_jobs, limits.submitted_jobs)
-        return max(max_jobs, jobs, 1), min(max(min(self.max_width, allowed), width), self.nodeset.capacity)
+    def _wait(self, pending: Sequence[Allocation], now: float) -> Duration:
+        ages = [self._wait_of(allocation, now) for allocation in pending if not allocation.was_held_up]
+        evidence = Evidence.of(latest(self._earlier_waits, self.waits), ages)
+        if evidence.ends:
+            longest = MAX_WAIT
+        elif self.is_crowded:
+            longest = max(4 * evidence.longest, FIRST_WAIT_AMONG_OTHER_USERS)
+        else:
+            longest = max(4 * evidence.longest, FIRST_WAIT)
+        return Duration(evidence, 1, 1, longest)
+
+    @property
+    def saved_name(self) -> str:
+        """The name by which another process finds this queue's limits."""
+        unit = "gpus" if self.nodeset.node.gpus else "cpus"
+        return f"{self.nodeset.queue_name}/{self.nodeset.options.account or ''}/{unit}"
+
+    def saved_limits(self) -> SavedLimits | None:
+        if not self.inferred.refused and math.isinf(self.max_jobs) and math.isinf(self.max_width):
+            return None
+        return SavedLimits(
+            queue=self.saved_name,
+            refused=dict(self.inferred.refused),
+            enough_time=_finite(self.inferred.enough_time),
+            is_guessing=self.inferred.is_guessing,
+            max_jobs=_finite(self.max_jobs),
+            max_width=_finite(self.max_width),
+        )
+
+    def restore(self, saved: SavedLimits, now: float) -> None:
+        self.inferred.restore(saved, now)
+        self.infer_limit(now, saved.max_jobs or math.inf, saved.max_width or math.inf)
+
+
+def _finite(number: float) -> float | None:
+    return None if math.isinf(number) else number
+
+
+def _demand(unfinished: Mapping[Shape, int], max_width: float) -> list[float]:
+    """Return the GPUs, CPUs and memory that the unfinished jobs would hold if they filled `max_width`."""
+    width = sum(count * shape.weight for shape, count in unfinished.items())
+    if not width:
+        return [0, 0, 0]
+    part = min(max_width / width, 1)
+    return [part * sum(count * shape.need[index] for shape, count in unfinished.items()) for index in range(3)]
+
+
+class Queues:
+    """All queues. Each is made when a node set is first looked up."""
+
+    def __init__(self, turn: Turn, earlier_waits: Mapping[str, Sequence[float]]) -> None:
+        self._turn = turn
+        self._earlier_waits = earlier_waits
+        self._queues: dict[NodeSet, QueueState] = {}
+        self._restored: dict[str, SavedLimits] = {}
+        # These partitions have turned out to refuse any request for memory. The key is a node set's `place`.
+        self._default_memory: dict[object, DefaultMemory] = {}
+
+    def __iter__(self) -> Iterator[QueueState]:
+        return iter(self._queues.values())
+
+    def __len__(self) -> int:
+        return len(self._queues)
+
+    def of(self, nodeset: NodeSet) -> QueueState:
+        if nodeset not in self._queues:
+            queue = QueueState(nodeset, self._earlier_waits.get(nodeset.queue_name, ()))
+            queue.set_published_limits(self.default_memory(nodeset).bounding(queue.limits))
+            if queue.saved_name in self._restored:
+                queue.restore(self._restored[queue.saved_name], self._turn.now)
+            self._queues[nodeset] = queue
+        return self._queues[nodeset]
+
+    def served_by(self, allocation: Allocation) -> Iterable[QueueState]:
+        if self._turn.config.is_single_allocation:
+            return self._queues.values()
+        return [self.of(allocation.nodeset)]
+
+    def default_memory(self, nodeset: NodeSet) -> DefaultMemory:
+        return self._default_memory.get(nodeset.place, DefaultMemory())
+
+    def set_default_memory(self, nodeset: NodeSet, memory: DefaultMemory) -> None:
+        self._default_memory[nodeset.place] = memory
+        for queue in self:
+            if queue.nodeset.place == nodeset.place:
+                queue.set_published_limits(memory.bounding(queue.limits))
+
+    def saved_limits(self) -> tuple[SavedLimits, ...]:
+        saved = (queue.saved_limits() for queue in self)
+        return tuple(limits for limits in saved if limits)
+
+    def restore(self, limits: Iterable[SavedLimits]) -> None:
+        """Start from what an earlier Snakemake inferred, also in queues that are made later."""
+        self._restored = {saved.queue: saved for saved in limits}
+        for queue in self:
+            if queue.saved_name in self._restored:
+                queue.restore(self._restored[queue.saved_name], self._turn.now)

@@ -1,4 +1,4 @@
-"""Submits planned allocations one at a time, and deals with a scheduler that says no."""
+"""Submits planned allocations one at a time, and decides what follows each `SubmitFailure`."""
 
 import math
 from collections import Counter
@@ -7,31 +7,42 @@ from typing import assert_never
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job
-from snakemake_gpu_executor.model.scheduling import Excess, Refusal, SubmitFailure
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Excess, Refusal, SubmitFailure
+from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner.snapshot import Order
-from snakemake_gpu_executor.pool.actions import AcceptedAction, SubmitAction
-from snakemake_gpu_executor.pool.concessions import Concession, declared_time
+from snakemake_gpu_executor.pool.actions import AcceptedAction
+from snakemake_gpu_executor.pool.allocations import UNCONFIRMED, Allocations
+from snakemake_gpu_executor.pool.inferred_limits import ASKING_FOR, Dimension, declared_time
 from snakemake_gpu_executor.pool.jobs import Jobs
-from snakemake_gpu_executor.pool.queues import QueueState, Refusals
-from snakemake_gpu_executor.pool.state import State
+from snakemake_gpu_executor.pool.queues import REFUSAL_TIMEOUT, Queues, QueueState
+from snakemake_gpu_executor.pool.turn import Turn
 
-FIRST_BACKOFF, MAX_BACKOFF = 5.0, 120.0
-# A refusal in unknown words may pass. Once it has lasted the first of these it may be about the request's size, and
-# once it has lasted the second it is final.
-BLIP, REFUSAL_LASTS = 3.0, 60.0
+# While the scheduler takes no submission, the pause between tries doubles from the first of these to the second.
+FIRST_BACKOFF = 5.0
+MAX_BACKOFF = 120.0
+
+# A refusal in unknown words may pass by itself. After these seconds, the request's size is taken for its cause.
+BRIEF_REFUSAL = 3.0
 
 
 class Submitter:
-    def __init__(self, state: State, jobs: Jobs) -> None:
-        self._state, self._jobs = state, jobs
-        self.not_before = 0.0
+    def __init__(self, turn: Turn, allocations: Allocations, queues: Queues, jobs: Jobs) -> None:
+        self._turn = turn
+        self._allocations = allocations
+        self._queues = queues
+        self._jobs = jobs
+        self._paused_until = 0.0
         self._backoff = FIRST_BACKOFF
 
     def submit_next(self) -> float:
-        """Returns when to call again, if something is held back."""
-        state, planned, submitted = self._state, [], Counter[object]()
-        for allocation in state.allocations.values():
-            if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):
+        """Submit the oldest planned allocation that may go now. Return when to call again.
+
+        Only one submission is open at a time, so that each profits from the refusal of the one before.
+        """
+        planned = []
+        submitted = Counter[NodeSet]()
+        for allocation in self._allocations:
+            if allocation.stage in UNCONFIRMED:
                 return math.inf
             if allocation.stage is Stage.PLANNED:
                 planned.append(allocation)
@@ -39,144 +50,142 @@ class Submitter:
                 submitted[allocation.nodeset] += 1
         due = math.inf
         for allocation in planned:
-            queue = state.queue(allocation.nodeset)
+            queue = self._queues.of(allocation.nodeset)
             if submitted[queue.nodeset] >= max(queue.limits.submitted_jobs, 1):
                 continue
-            if (at := max(self.not_before, queue.not_before)) <= state.now:
-                state.move(allocation, Stage.SUBMITTING)
-                allocation.submitted_at = allocation.queued_at = state.now
-                state.actions.append(SubmitAction(allocation.number, allocation.spec, allocation.for_one_job()))
+            allowed_at = max(self._paused_until, queue.next_submission_at)
+            if allowed_at <= self._turn.now:
+                self._allocations.submit(allocation)
                 return math.inf
-            due = min(due, at)
+            due = min(due, allowed_at)
         return due
 
-    def succeeded(self, allocation: Allocation, job_id: str) -> None:
-        state = self._state
-        state.actions.append(AcceptedAction(allocation.number, job_id))
-        self._backoff, queue = FIRST_BACKOFF, state.queue(allocation.nodeset)
-        queue.is_full = False
-        # If this very request was refused before, its size was never the cause.
-        self._end_refusals(queue, keep_latest=bool(queue.refusals and allocation.spec not in queue.refusals.specs))
-        if allocation.stage in (Stage.SUBMITTING, Stage.UNSURE):  # else its agent answered first
-            state.move(allocation, Stage.PENDING)
+    def back_off(self) -> None:
+        self._paused_until = self._turn.now + self._backoff
+        self._backoff = min(2 * self._backoff, MAX_BACKOFF)
 
-    def failed(self, allocation: Allocation, refusal: Refusal) -> None:
-        state, words = self._state, refusal.words
+    def resume_within(self, seconds: float) -> None:
+        self._paused_until = min(self._paused_until, self._turn.now + seconds)
+
+    def handle_acceptance(self, allocation: Allocation, job_id: str) -> None:
+        queue = self._queues.of(allocation.nodeset)
+        self._turn.act(AcceptedAction(allocation.number, job_id))
+        self._backoff = FIRST_BACKOFF
+        queue.set_full(False)
+        self._end_refusals(queue, accepted=allocation.spec)
+        self._allocations.note_accepted(allocation)
+
+    def handle_refusal(self, allocation: Allocation, refusal: Refusal) -> None:
         if allocation.stage is not Stage.SUBMITTING:
+            return  # Its agent has spoken, so the submission went through despite the error.
+        if refusal.failure is SubmitFailure.UNSURE:  # `polling.py` looks for the allocation by its name.
+            self._allocations.note_unsure(allocation)
+            text = f"The scheduler does not answer; trying again. It said: {refusal.words}"
+            self._turn.say_once(text, warning=True, holds_jobs=True)
             return
-        if refusal.failure is SubmitFailure.UNSURE:
-            state.move(allocation, Stage.UNSURE)
-            state.say_once(f"The scheduler does not answer; trying again. It said: {words}", True, True)
-            return
-        queue, allocation.fault = state.queue(allocation.nodeset), f"refused: {words}"
+        queue = self._queues.of(allocation.nodeset)
+        self._allocations.set_fault(allocation, f"refused: {refusal.words}")
         match refusal.failure:
             case SubmitFailure.QUEUE_FULL:
-                state.say_once(f"Your submit limit is reached; holding back until there is room: {words}", False, True)
-                ours = [a for a in state.allocations.values() if a.nodeset is queue.nodeset and a is not allocation]
-                if submitted := sum(a.stage is not Stage.PLANNED for a in ours):
-                    state.limit(queue.nodeset, jobs=submitted)
-                queue.is_full = True
-                self.back_off()
+                self._wait_for_room(queue, refusal)
             case SubmitFailure.WRONG_OPTIONS:
-                self._reject(queue, state.waiting_jobs(queue.nodeset), f"The scheduler refused its allocation: {words}")
+                jobs = self._jobs.waiting_jobs(queue.nodeset)
+                self._reject(queue, jobs, f"The scheduler refused its allocation: {refusal.words}")
             case SubmitFailure.TOO_LARGE:
-                self._note_refusal(queue, allocation)
-                self.too_large(allocation, refusal)
+                queue.note_refusal(allocation, self._turn.now)
+                self.reduce_or_reject(allocation, refusal)
             case SubmitFailure.MISSPELLED:
-                state.disown(allocation)
-                self._end_refusals(queue, keep_latest=False)
-                self._drop_planned(queue)
-                if memory := refusal.default_memory:
-                    state.default_memory[queue.nodeset.place] = memory
-                    for other in (q for q in state.queues.values() if q.nodeset.place == queue.nodeset.place):
-                        other.limits = memory.bounding(other.limits)
-                    self._jobs.reshape()
+                self._allocations.disown(allocation, refusal.words)
+                self._plan_for_new_spelling(queue, refusal)
             case SubmitFailure.UNKNOWN:
-                state.disown(allocation)
+                self._allocations.disown(allocation, refusal.words)
                 self._try_again(queue, allocation, refusal)
             case _:
                 assert_never(refusal.failure)
-        state.forget(allocation)
+        self._allocations.forget(allocation)
 
-    def back_off(self) -> None:
-        self.not_before = self._state.now + self._backoff
-        self._backoff = min(2 * self._backoff, MAX_BACKOFF)
+    def _wait_for_room(self, queue: QueueState, refusal: Refusal) -> None:
+        text = f"Your submit limit is reached; holding back until there is room: {refusal.words}"
+        self._turn.say_once(text, holds_jobs=True)
+        accepted = self._allocations.count_submitted(queue.nodeset) - 1  # The refused one is still among them.
+        if accepted:
+            self._allocations.note_limit(queue.nodeset, max_jobs=accepted)
+        queue.set_full(True)
+        self.back_off()
 
-    def too_large(self, allocation: Allocation, refusal: Refusal) -> None:
-        """Ask for less next time. If there is no less, its jobs cannot run here."""
-        if self.concede(allocation, refusal):
-            return
-        state, queue = self._state, self._state.queue(allocation.nodeset)
-        shapes = {job_class.shape for job_class in allocation.sized_for}
-        longest = max((job_class.limit for job_class in allocation.sized_for), default=0)
-        alike = [j for j in state.waiting_jobs(queue.nodeset) if j.shape in shapes and j.job_class.limit >= longest]
-        queue.settle_concessions(state.now)
-        self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {refusal.words}")
-        self._end_refusals(queue, keep_latest=False)
-
-    def can_concede(self, allocation: Allocation, refusal: Refusal) -> bool:
-        inferred = self._state.queue(allocation.nodeset).inferred
-        return allocation.revision < inferred.revision or bool(inferred.next(allocation, refusal.excess))
-
-    def concede(self, allocation: Allocation, refusal: Refusal) -> bool:
-        """Whether the next request will differ. One from before the latest concession teaches nothing."""
-        state, queue = self._state, self._state.queue(allocation.nodeset)
-        if not self.can_concede(allocation, refusal):
-            return False
-        self._drop_planned(queue)
-        less = queue.inferred.next(allocation, refusal.excess)
-        if less and allocation.revision == queue.inferred.revision:
-            queue.inferred.make(*less, allocation, refusal.excess)
-            concession, what = less[0], f"The scheduler will not run {allocation.spec.describe()} ({refusal.words})."
-            state.say_once(f"{what} Asking for {concession.value}.", True, topic=refusal.words + concession.value)
-            if queue.refusals:
-                queue.refusals.latest = concession
-            if concession is Concession.MEMORY:
-                self._jobs.reshape(queue.nodeset)
-            elif concession is Concession.TIME and refusal.excess is Excess.UNCLEAR:
-                # A new plan might be narrower too, and then its success would not tell which was the cause.
-                spec = replace(allocation.spec, walltime=declared_time(allocation) or math.inf)
-                state.plan(Order(queue.nodeset, spec, allocation.sized_for, allocation.why, allocation.bulk))
-        return True
-
-    def _note_refusal(self, queue: QueueState, allocation: Allocation) -> Refusals:
-        now = self._state.now
-        if not queue.refusals or allocation.submitted_at > queue.not_before + REFUSAL_LASTS:
-            queue.refusals = Refusals(now, dict(queue.inferred.refused))
-        queue.refusals.specs.add(allocation.spec)
-        queue.not_before = now
-        return queue.refusals
-
-    def _end_refusals(self, queue: QueueState, keep_latest: bool) -> None:
-        """Of the concessions that a row of refusals has led to, only the one that ended it is known to help."""
-        refusals, queue.refusals = queue.refusals, None
-        if refusals and (latest := refusals.latest):
-            kept = {c: refused for c, refused in queue.inferred.refused.items() if keep_latest and c is latest}
-            if (before := refusals.before | kept) != queue.inferred.refused or queue.inferred.is_guessing:
-                queue.inferred.restore(before)
-                self._drop_planned(queue)
+    def _plan_for_new_spelling(self, queue: QueueState, refusal: Refusal) -> None:
+        self._end_refusals(queue, accepted=None)
+        self._plan_anew(queue)
+        if refusal.default_memory:
+            self._queues.set_default_memory(queue.nodeset, refusal.default_memory)
+            self._jobs.reshape()
 
     def _try_again(self, queue: QueueState, allocation: Allocation, refusal: Refusal) -> None:
-        state = self._state
-        lasted = state.now - self._note_refusal(queue, allocation).since
-        if lasted >= (BLIP if self.can_concede(allocation, refusal) else REFUSAL_LASTS):
-            self.too_large(allocation, refusal)
-        else:
-            queue.not_before += min(lasted + 1, REFUSAL_LASTS / 2)
-            text = f"A submission failed; trying again for about a minute. It said: {refusal.words}"
-            state.say_once(text, True, True)
+        lasted = queue.note_refusal(allocation, self._turn.now)
+        timeout = BRIEF_REFUSAL if self.can_reduce(allocation, refusal) else REFUSAL_TIMEOUT
+        if lasted >= timeout:
+            self.reduce_or_reject(allocation, refusal)
+            return
+        queue.delay_submission(min(lasted + 1, REFUSAL_TIMEOUT / 2))
+        text = f"A submission failed; trying again for about a minute. It said: {refusal.words}"
+        self._turn.say_once(text, warning=True, holds_jobs=True)
+
+    def reduce_or_reject(self, allocation: Allocation, refusal: Refusal) -> None:
+        """Ask for less next time. If there is no less, reject the jobs that need at least as much."""
+        if self.can_reduce(allocation, refusal):
+            self.reduce(allocation, refusal)
+            return
+        queue = self._queues.of(allocation.nodeset)
+        shapes = {job_class.shape for job_class in allocation.sized_for}
+        longest = max((job_class.limit for job_class in allocation.sized_for), default=0)
+        waiting = self._jobs.waiting_jobs(queue.nodeset)
+        alike = [job for job in waiting if job.shape in shapes and job.job_class.limit >= longest]
+        queue.inferred.start_expiring(self._turn.now)
+        self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {refusal.words}")
+        self._end_refusals(queue, accepted=None)
+
+    def can_reduce(self, allocation: Allocation, refusal: Refusal) -> bool:
+        """Whether the next request for the allocation's jobs would differ."""
+        inferred = self._queues.of(allocation.nodeset).inferred
+        if allocation.revision < inferred.revision:
+            return True
+        return inferred.next_reduction(allocation, refusal.excess) is not None
+
+    def reduce(self, allocation: Allocation, refusal: Refusal) -> None:
+        """Infer a limit from the refusal, unless the request was planned before the latest limit was."""
+        queue = self._queues.of(allocation.nodeset)
+        self._plan_anew(queue)
+        reduction = queue.inferred.next_reduction(allocation, refusal.excess)
+        if not reduction or allocation.revision != queue.inferred.revision:
+            return
+        queue.inferred.reduce(reduction, allocation, refusal.excess)
+        queue.note_reduction(reduction.dimension)
+        asking_for = ASKING_FOR[reduction.dimension]
+        self._turn.say_once(
+            f"The scheduler will not run {allocation.spec.describe()} ({refusal.words}). Asking for {asking_for}.",
+            warning=True,
+            topic=refusal.words + asking_for,
+        )
+        if reduction.dimension is Dimension.PADDING:
+            self._jobs.reshape(queue.nodeset)
+        elif reduction.dimension is Dimension.TIME and refusal.excess is Excess.UNCLEAR:
+            # A new plan might be narrower too, and its success would then not show that time was the cause.
+            spec = replace(allocation.spec, walltime=declared_time(allocation) or math.inf)
+            self._allocations.plan(Order(queue.nodeset, spec, allocation.sized_for, allocation.why, allocation.bulk))
+
+    def _end_refusals(self, queue: QueueState, accepted: AllocationSpec | None) -> None:
+        if queue.end_refusals(accepted):
+            self._plan_anew(queue)
 
     def _reject(self, queue: QueueState, jobs: list[Job], reason: str) -> None:
-        state = self._state
-        self._drop_planned(queue)
-        for job in jobs:
-            if not state.has_host(job, [Stage.RUNNING]):
-                self._jobs.drop(job, reason)
-        if state.waiting_jobs(queue.nodeset) or not jobs:
+        self._plan_anew(queue)
+        self._jobs.reject_homeless(jobs, (Stage.RUNNING,), reason)
+        # The planner may ask for the same again, and that must not become a tight loop.
+        if self._jobs.waiting_jobs(queue.nodeset) or not jobs:
             self.back_off()
 
-    def _drop_planned(self, queue: QueueState) -> None:
-        for other in list(self._state.allocations.values()):
-            if other.nodeset is queue.nodeset and other.stage is Stage.PLANNED:
-                self._state.release(other, "replanned")
-        self._state.review_within(0)
+    def _plan_anew(self, queue: QueueState) -> None:
+        for allocation in self._allocations.of(queue.nodeset):
+            if allocation.stage is Stage.PLANNED:
+                self._allocations.release(allocation, "replanned")
+        self._turn.review_within(0)

@@ -87,23 +87,6 @@ def _unknown_tag(fields: object, types: Any) -> str | None:
     return None
 
 
-class _Header(msgspec.Struct):
-    format: int
-
-
-def decode_versioned(line: bytes, types: Any, readable: int, source: object, hook: DecodeHook | None = None) -> Any:
-    """Return a record that gives its own format."""
-    check_format(line, readable, source)
-    return decode(line, types, source, hook)
-
-
-def check_format(header: bytes, readable: int, source: object) -> None:
-    """Refuse a later format before the header is decoded, since that format may have changed the other fields."""
-    with contextlib.suppress(msgspec.MsgspecError):  # Decoding will say what is wrong.
-        if (found := msgspec.json.decode(header, type=_Header).format) > readable:
-            raise GpuError(f"{source} has format {found}, and this release reads formats up to {readable}. {UPGRADE}")
-
-
 def append(path: Path, *records: object) -> None:
     """Add records to a file. With no record, only create the file."""
     append_lines(path, map(encode, records))

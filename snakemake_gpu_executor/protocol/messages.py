@@ -1,16 +1,27 @@
-"""Every message between a run, its agents, their workers, the jobs' supervisors and their tasks."""
+"""Every message between the controller, its agents, their workers, the jobs' supervisors and their tasks.
+
+Messages are private to a release, so raise `PROTOCOL` with any change here. The exceptions are
+`Release`, `Fence` and `Superseded`. `snakemake-gpu cancel` sends those to the runs of every
+release, so their form must stay.
+"""
 
 import enum
 import math
 
 import msgspec
 
-from snakemake_gpu_executor.model.job import Device, FailureCause, Result
 from snakemake_gpu_executor.model.layout import Layout
+from snakemake_gpu_executor.model.results import Device, FailureCause, Result, RetryPolicy
 from snakemake_gpu_executor.model.scheduling import Grant
 
-BEAT_INTERVAL = 5.0  # seconds between signs of life, in both directions
-EXEC_BEAT_INTERVAL, EXEC_TIMEOUT = 0.5, 30.0  # the same for `snakemake-gpu exec`, and for how long they may be missing
+# The controller and each agent send each other a sign of life at this interval.
+BEAT_INTERVAL = 5.0
+
+# So do the two ends of an exec session, and each gives up after this much silence.
+EXEC_BEAT_INTERVAL = 0.5
+EXEC_TIMEOUT = 30.0
+
+# The user is warned if a message and its answer take longer than these seconds.
 SLOW_ROUND_TRIP = 5.0
 WHY_SLOW = (
     "The shared file system shows writes late, most often because a FUSE mount caches attributes, and every job will "
@@ -23,41 +34,45 @@ class Message(msgspec.Struct, frozen=True, tag_field="type", tag=str.lower, omit
 
 
 class Beat(Message, frozen=True):
-    pass
+    """A sign of life."""
 
 
-# From the run to an agent. `Release` and `Fence` also go to agents of other releases, so their form must stay.
+def start_id(run: str, job: str, count: int) -> str:
+    """Name one start of a job. A job may start twice in one allocation, so its key alone would not do."""
+    return f"{run}-{job}-{count}"
+
+
+# From the controller to an agent
 
 
 class Command(msgspec.Struct, frozen=True):
-    """How to run a job's own Snakemake. It may hold secrets, so it is in no journal or recording."""
+    """How to run a job's own Snakemake. The command may hold secrets, so it is in no journal or recording."""
 
     arguments: tuple[str, ...]
-    directory: str  # where Snakemake starts, which is before any `workdir:`
+    directory: str  # Snakemake starts here, which is before any `workdir:`.
     precommand: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    timeout: float  # for files to become visible
-    library_threads: int = 0  # for OpenMP and its like, where the rule gives CPUs but no `threads`
-    is_alone: bool = False  # in its allocation, so what is named after that is the job's own
-    needs_real_id: bool = False  # because its launcher goes past our wrappers
-    logs: tuple[str, ...] = ()  # the rule's own, which may say why it failed
-    chooses_container_gpus: bool = False  # by an option of the user's
+    timeout: float  # Files written on another host get these seconds to become visible.
+    library_threads: int = 0  # OpenMP and its like get these, where the rule gives CPUs but no `threads`.
+    is_alone: bool = False  # The allocation has no other job, so what is named after it is the job's own.
+    needs_real_id: bool = False  # The job's launcher does not go through our wrappers.
+    logs: tuple[str, ...] = ()  # These are the rule's own, and may say why it failed.
+    chooses_container_gpus: bool = False  # An option of the user's gives the container its GPUs.
 
 
 class Memory(msgspec.Struct, frozen=True):
-    """A job's own on each node, where several share a step or a limit. 0 if the site does not count it."""
+    """A job's own memory on each node, which matters where several jobs share a step or a limit."""
 
-    mb: int = 0
+    mb: int = 0  # This is 0 if the site does not count memory.
     is_declared: bool = False
 
 
 class GpuShare(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How a job that shares a GPU, or may come to, is treated."""
+    """How to treat a job that shares a GPU, or may come to."""
 
-    mb: int | None = None  # besides its CUDA context. None where only its fraction is known
-    is_measured: bool = False
-    excused: tuple[FailureCause, ...] = ()  # failures after which it runs again, with more
+    mb: int | None = None  # This excludes its CUDA context, and is None where only a fraction is known.
+    is_measured: bool = False  # Its use of the GPU is to be measured, so frameworks must not take memory ahead.
     limits_torch: bool = True
 
 
@@ -70,108 +85,121 @@ class Origins(msgspec.Struct, frozen=True):
     users: tuple[str, ...] = ()
     # These were set by --gpu-setup, or were there before Snakemake started inside the allocation.
     unclear: tuple[str, ...] = ()
-    submitted_at: float = math.inf  # Unix time, which is not known for an allocation that we did not request
+    submitted_at: float = math.inf  # This Unix time is not known for an allocation that we did not request.
     agent_started_at: float = 0.0
 
 
 class RunJob(Message, frozen=True):
+    """The order to start a job. An agent carries out each `id` once, however often it arrives."""
+
     job: str
-    id: str  # of this start
+    id: str  # See `start_id`.
     rule: str
-    share: int  # jobs with the same number share a step
+    share: int  # Jobs with the same number share a step.
     layout: Layout
     command: Command
     log: str
     runtime: float | None = None
-    warning: tuple[str, float] | None = None  # a signal, and how many seconds before the end
-    suspects: tuple[str, ...] = ()  # if the job fails on one of these devices, park its step
+    warning: tuple[str, float] | None = None  # This is a signal, and how many seconds before the end to send it.
+    suspects: tuple[str, ...] = ()  # If the job fails on one of these devices, the agent parks its step.
     memory: Memory = Memory()
     session: int = 1
     gpu: GpuShare = GpuShare()
-    number: int = 0  # its own job id
+    number: int = 0  # This is the job's own job id.
+    retry_policy: RetryPolicy = RetryPolicy(max_reruns=0)  # Only recovery reads this.
     # The agent fills these in.
     origins: Origins = Origins()
     allocation_seconds_left: float = math.inf
 
 
 class Ping(Message, frozen=True):
-    pass
+    """Answer with `Pong`, so that the mailbox's round trip can be timed."""
 
 
 class Release(Message, frozen=True):
-    pass
+    """Kill any jobs, and exit."""
 
 
 class Fence(Message, frozen=True):
-    """In a file of its own, which every supervisor reads."""
+    """Kill every job. This goes to a file of its own, which every supervisor reads."""
 
 
 class Kill(Message, frozen=True):
     job: str
-    launch: str | None = None  # for the tasks of that launch alone
+    launch: str | None = None  # With this, only the tasks of that launch are killed.
+
+
+class Repeat(Message, frozen=True):
+    """A line of the mailbox was damaged. Say hello again, and repeat all that was said of these starts."""
+
+    starts: tuple[str, ...]
 
 
 class Superseded(Message, frozen=True):
-    """Whoever held the run before was taken for dead. It goes to that process too, and its later jobs do not count."""
+    """Whoever held the run before was taken for dead. That process must exit, and its later orders do not count."""
 
     session: int
 
 
 class Linger(Message, frozen=True):
-    """Wait so long for a further word."""
+    """Wait so long for the next run, without signs of life."""
 
     seconds: float
 
 
 class HandOver(Message, frozen=True):
-    """From the next run: become the script in that folder."""
+    """The next run takes the allocation. Become the script in that folder."""
 
     folder: str
 
 
 class Changes(Message, frozen=True):
-    """How the next run's environment differs. In a file of its own, which the agent removes."""
+    """How the next run's environment differs. This goes to a file of its own, which the agent removes."""
 
     variables: dict[str, str]
     removed: tuple[str, ...]
     umask: int
 
 
-ToAgent = RunJob | Kill | Ping | Release | Linger | HandOver | Superseded | Beat
+ToAgent = RunJob | Kill | Ping | Release | Repeat | Linger | HandOver | Superseded | Beat
 
 
-# From a command to a run or an agent, and back
+# From a command or a job to the controller or an agent, and back
 
 
 class CancelJob(Message, frozen=True):
-    members: tuple[str, ...]
+    members: tuple[str, ...]  # These digests name the job in every session, which its key does not.
 
 
 class Exec(Message, frozen=True):
+    """Run a command beside a job, for `snakemake-gpu exec`."""
+
     job: str
-    folder: str  # within the allocation's
+    folder: str  # This lies within the allocation's folder.
     command: tuple[str, ...]
-    launch: str | None = None  # whose first task is to run it
+    launch: str | None = None  # The first task of this launch is to run it.
 
 
 class SelfCancel(Message, frozen=True):
     """The job has called the scheduler's cancel command on its own id."""
 
     job: str
-    start: int  # its number, since the job may have started again meanwhile
-    signal: str | None = None  # to send in place of ending the job
+    start: int  # This is the order's `number`, since the job may have started again meanwhile.
+    signal: str | None = None  # With a signal, the job is sent that and not ended.
 
 
 class Left(Message, frozen=True):
+    """The command of an exec session has exited."""
+
     code: int
-    written: tuple[int, int]  # bytes of output and of errors
+    written: tuple[int, int]  # The caller waits for so many bytes of output and of errors.
 
 
 ToRun = CancelJob | Superseded
 FromUser = Kill | Exec | SelfCancel
 
 
-# From an agent to the run
+# From an agent to the controller
 
 
 class Hello(Message, frozen=True):
@@ -182,15 +210,21 @@ class Pong(Message, frozen=True):
     pass
 
 
+class Garbled(Message, frozen=True):
+    """A line of the mailbox was damaged. Repeat the orders that are still open."""
+
+
 class Started(Message, frozen=True):
     job: str
     devices: tuple[Device, ...] = ()
     step: str = ""
+    start: str = ""  # The agent fills in the order's `id`.
 
 
 class Ended(Message, frozen=True):
     job: str
     result: Result
+    start: str = ""  # This is the order's `id`.
 
 
 SCHEDULER_ENDS_IT = "the scheduler is ending it"
@@ -198,6 +232,8 @@ NEXT_RUN_TAKES_IT = "the next run takes it over"
 
 
 class Leaving(Message, frozen=True):
+    """The agent starts no further job, and exits when its jobs have ended."""
+
     why: str
 
 
@@ -207,19 +243,24 @@ class Remark(Message, frozen=True):
     text: str
 
 
+# The pool hears only the news. The controller deals with the rest.
 News = Hello | Started | Ended | Leaving | Remark
-FromAgent = News | Pong | Beat
+FromAgent = News | Pong | Garbled | Beat
 
 
 # From an agent to a worker, which passes them on to a supervisor, and that to the job's tasks
 
 
 class Warn(Message, frozen=True):
+    """Send the job this signal."""
+
     job: str
     signal: str
 
 
 class Terminate(Message, frozen=True):
+    """Send the job TERM, and give it time to act on that."""
+
     job: str
     launch: str | None = None
 
@@ -233,7 +274,7 @@ ToWorker = RunJob | ToJob
 
 
 class Ready(Message, frozen=True):
-    pass
+    """The worker has started, and takes jobs."""
 
 
 class Signalled(Message, frozen=True):
@@ -245,27 +286,27 @@ class Blame(enum.Enum):
 
     OWN = "own"
     NEIGHBOUR = "neighbour"
-    MACHINE = "machine"  # no limit of the site's was reached
+    MACHINE = "machine"  # No limit of the site's was reached.
 
 
 class Exited(Message, frozen=True):
-    """The facts of a job's end, from which the agent draws its outcome."""
+    """The facts of a job's end, from which the agent works out the cause."""
 
     job: str
     code: int
     seconds: float
     devices: tuple[Device, ...]
-    was_ended: bool  # from outside, while it ran
-    allocation_is_ending: bool  # which the scheduler told us only when asked
+    was_ended: bool  # The job was ended from outside while it ran.
+    allocation_is_ending: bool  # The scheduler said so when the supervisor asked.
     out_of_memory: Blame | None
     usage: dict[str, int | float]
     outputs: dict[str, float]
     launched_tasks: int | None
-    is_out_of_steps: bool = False  # the allocation, so the job's tasks could not start
-    left_mb: int = 0  # in shared memory, which still counts against the allocation
-    crowding: FailureCause | None = None
-    logged_id: str | None = None  # its own id, if it failed and a log has that
-    fixed_paths: tuple[str, ...] = ()  # that it left in a /tmp or /dev/shm which only this allocation has
+    is_out_of_steps: bool = False  # The allocation may start no further step, so the job's tasks could not start.
+    left_mb: int = 0  # The job left so much in shared memory, which still counts against the allocation.
+    crowding: FailureCause | None = None  # The log of a failed job that shared a GPU shows this cause.
+    logged_id: str | None = None  # The job failed, and a log has its own job id.
+    fixed_paths: tuple[str, ...] = ()  # The job left these in a /tmp or /dev/shm that only this allocation has.
 
 
 class Crashed(Message, frozen=True):
@@ -284,17 +325,17 @@ SHARE = "SNAKEMAKE_GPU_SHARE"
 
 
 class Cleanup(enum.Enum):
-    """What becomes of the folder that a job gets inside one of its allocation's."""
+    """What becomes of the folder that a job gets inside one of its allocation's, at the job's end."""
 
-    REMOVED = "removed"  # at the job's end
-    KEPT = "kept"  # unless it is empty, since the site may not mean to clear it away
+    REMOVED = "removed"
+    KEPT = "kept"  # The site may not mean to clear it away, so it is removed only if it is empty.
 
 
 class JobIds(msgspec.Struct, frozen=True):
     scheduler: str
-    own: str  # which is the allocation's for a job that keeps the real id
+    own: str  # For a job that keeps the real id, this is the allocation's.
     allocation: str
-    step: str = ""  # that holds the job's share, where there is one
+    step: str = ""  # This step holds the job's share, where there is one.
 
 
 class JobShare(Message, frozen=True):
@@ -303,18 +344,18 @@ class JobShare(Message, frozen=True):
     job: str
     number: int
     layout: Layout
-    allocation: str  # its folder
-    tasks: str | None  # their folder, unless the job is its one task
+    allocation: str  # This is the allocation's folder.
+    tasks: str | None  # This is the tasks' folder, or None if the job is its own one task.
     memory: Memory
-    ids: JobIds | None  # None outside of any scheduler
+    ids: JobIds | None  # This is None outside of any scheduler.
     is_alone: bool
-    has_container_gpus: bool  # with no option from the user
-    started_at: float  # Unix time
-    ends_at: float  # by its runtime or its allocation's end
-    origins: Origins  # without the digests, which only the supervisor needs
-    tmpdir: str  # as a plain job would have it
-    scratch: dict[str, Cleanup]  # the variables that name the allocation's
-    # For each variable that a plain job would not pass on like this: the digest of ours, and the plain value.
+    has_container_gpus: bool  # Containers get the job's GPUs with no option from the user.
+    started_at: float  # This is Unix time.
+    ends_at: float  # The job's runtime or its allocation ends then.
+    origins: Origins  # This lacks the digests, which only the supervisor needs.
+    tmpdir: str  # A plain job would have this one.
+    scratch: dict[str, Cleanup]  # These variables name the allocation's scratch folders.
+    # Each variable that a plain job would not pass on like this has the digest of ours, and the plain value.
     replaced: dict[str, tuple[str, str | None]] = msgspec.field(default_factory=dict)
 
 
@@ -322,16 +363,18 @@ class Dependent(Message, frozen=True):
     """A job of the scheduler's that waits for one of ours, which has submitted it."""
 
     job_id: str
-    dependency: str  # as the submitter wrote it
+    dependency: str  # This stands as the submitter wrote it.
 
 
 class Launch(Message, frozen=True):
+    """What the tasks of one `snakemake-gpu launch` are to run, and where they meet."""
+
     name: str
     command: tuple[str, ...]
     port: int
     master: str
     directory: str
-    folders: tuple[str, ...]  # digests of those in the caller's environment
+    folders: tuple[str, ...]  # These are digests of the folders in the caller's environment.
 
 
 class TaskStarted(Message, frozen=True):

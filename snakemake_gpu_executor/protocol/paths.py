@@ -79,10 +79,6 @@ class AllocationFolder:
         return self.path / "manifest.json"
 
     @property
-    def booking(self) -> Path:
-        return self.path / "booking.json"
-
-    @property
     def changes(self) -> Path:
         """How this run's environment differs from that of the run that left the allocation lingering."""
         return self.path / "changes.jsonl"
@@ -130,6 +126,11 @@ class RunFolder:
     def invocation(self) -> Path:
         """How the run's Snakemake was started."""
         return self.path / "invocation.json"
+
+    @property
+    def settled(self) -> Path:
+        """An empty file that marks a run with no allocation left, so that its journal need not be read again."""
+        return self.path / "settled"
 
     @property
     def control(self) -> Path:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
-from snakemake_gpu_executor.model.usage import MARGIN
+from snakemake_gpu_executor.model.usage import USAGE_MARGIN
 from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
 
 # The suggested mem_mb is this many times the peak.
@@ -139,7 +139,7 @@ def _advice_on_gpu(rule: RuleSummary) -> str | None:
 
     # Measurements are in MiB, while the "GB" in `gpus` are powers of 1000. The
     # comparisons below count a GB as 1024 MiB, which errs towards giving no advice.
-    suggested_gb = round_up(MARGIN * peak_mb * 2**20 / 1e9, ROUNDING_STEPS)
+    suggested_gb = round_up(USAGE_MARGIN * peak_mb * 2**20 / 1e9, ROUNDING_STEPS)
     suggested_mb = suggested_gb * 1024
     observed = f"peak GPU memory {format_gpu_memory(peak_mb)}"
 

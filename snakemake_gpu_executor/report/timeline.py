@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from snakemake_gpu_executor.model.job import Device
 from snakemake_gpu_executor.model.layout import describe_devices
+from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
 

@@ -46,8 +46,7 @@ def collect(
     for resource, spelling in spellings.items():
         if resource in dialect.spellings:
             _add_resource(declared, resource, spelling, dialect)
-    for alias in dialect.aliases.keys() & spellings.keys():
-        _add_alias(declared, alias, spellings[alias], dialect)
+    _add_aliases(declared, spellings, dialect)
     if call and call.program == dialect.program:
         _add_submit_call(declared, call, dialect)
 
@@ -92,11 +91,22 @@ def _add_resource(declared: Declared, resource: str, spelling: Spelling, dialect
         dialect.add(declared, name, spelling)
 
 
+def _add_aliases(declared: Declared, spellings: Mapping[str, Spelling], dialect: Dialect) -> None:
+    """Declare the aliases such as `time`, except those for which the rule has the plugin's own resource."""
+    aliases = [
+        alias
+        for alias in sorted(dialect.aliases.keys() & spellings.keys())
+        if not declared.is_set_by_rule(*_alternatives_of(dialect.aliases[alias]))
+    ]
+    for alias in aliases:
+        _add_alias(declared, alias, spellings[alias], dialect)
+
+
 def _add_alias(declared: Declared, alias: str, spelling: Spelling, dialect: Dialect) -> None:
-    """Declare an alias such as `time`, unless the plugin's own resource comes first."""
     name = dialect.aliases[alias]
     alternatives = _alternatives_of(name)
-    if declared.is_set_by_rule(*alternatives):
+    follows_another_alias = declared.is_set_by_rule(*alternatives)
+    if follows_another_alias and spelling.default:
         return
     # Of two defaults, the plugin's own resource wins too. The exception is mem_mb,
     # whose default is mostly Snakemake's guess and not the user's choice.
@@ -108,7 +118,8 @@ def _add_alias(declared: Declared, alias: str, spelling: Spelling, dialect: Dial
     unit = alias.rpartition("_")[2]  # "min" for time_min
     converted = other_names.as_certain(name, spelling, unit)
     if converted:
-        declared.forget(*alternatives)
+        if not follows_another_alias:  # Two of the rule's aliases both stay, and so must agree.
+            declared.forget(*alternatives)
         declared.add(name, converted)
         declared.notices.append(f"Reading the resource {alias} in place of {own_resource}.")
     else:

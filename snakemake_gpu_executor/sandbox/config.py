@@ -1,53 +1,125 @@
-"""The sandbox's shape, and the Slurm configuration for it."""
+"""The description of a sandbox's cluster, and Slurm's configuration files for it."""
 
 import getpass
 import itertools
 import os
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-FIRST_DEVICE = (60, 0)  # a major number reserved for local use
+# The major number of the devices that stand in for GPUs. Linux reserves it for local use.
+DEVICE_MAJOR = 60
 
 
 @dataclass(frozen=True)
 class Node:
+    """What one node claims to have, which may be more than this machine has."""
+
+    # Each model, with the number of its GPUs.
     gpus: Sequence[tuple[str, int]] = (("a100", 4),)
     cpus: int = 16
-    memory: int = 64000
+    memory: int = 64000  # in megabytes
     threads_per_core: int = 1
     features: str = ""
-    gres: str = ""  # other than GPUs, as in slurm.conf
+    # Generic resources other than GPUs, written as in slurm.conf.
+    gres: str = ""
 
 
 @dataclass(frozen=True)
 class Cluster:
-    nodes: Sequence[Node] = (Node(), Node())  # named n1, n2, …
+    """The site that a sandbox imitates."""
+
+    # The nodes are named n1, n2 and so on.
+    nodes: Sequence[Node] = (Node(), Node())
+    # A line of slurm.conf for each partition.
     partitions: Sequence[str] = ("PartitionName=gpu Nodes=ALL Default=YES MaxTime=24:00:00",)
-    conf: Sequence[str] = ()  # further lines of slurm.conf, which replace ours of the same key
+    # Further lines of slurm.conf, which replace ours of the same key.
+    conf: Sequence[str] = ()
+    # The Flags of every GPU in gres.conf.
     gres_flags: str = ""
+    # The seconds by which every job's start is delayed.
     queue_wait: int = 0
-    submit_filter: str = ""  # Lua, run for each `job`
-    accounting: bool = False  # needs slurmdbd and MariaDB
-    # With any, limits are enforced. Each is a name and sacctmgr's settings; the first is the user's default.
+    # Lua statements that are run for each submitted `job`.
+    submit_filter: str = ""
+    # Whether there is an accounting database, which needs slurmdbd and MariaDB.
+    accounting: bool = False
+    # Each QOS as its name and sacctmgr's settings. With any, limits are
+    # enforced, and the first is the user's default.
     qos: Sequence[str] = ()
-    confine: bool = False  # devices and memory; needs root and cgroup v1
+    # Whether jobs are held to their devices and memory, which needs root and cgroup v1.
+    confine: bool = False
 
     @property
     def has_database(self) -> bool:
         return self.accounting or bool(self.qos)
 
 
-def write(cluster: Cluster, folder: Path, host: str, address: str, ports: Sequence[int], release: int) -> None:
-    """`ports` are the controller's, the accounting daemon's, the database's, and then the nodes'."""
-    user, munge = getpass.getuser(), folder / "munge.sock"
-    settings = {
+class Endpoints(NamedTuple):
+    """Where a sandbox's daemons listen."""
+
+    # This machine's name for Slurm, and the loopback address of that name.
+    host: str
+    address: str
+    slurmctld_port: int
+    slurmdbd_port: int
+    database_port: int
+    node_ports: Sequence[int]
+
+
+def node_names(cluster: Cluster) -> list[str]:
+    return [f"n{number}" for number in range(1, len(cluster.nodes) + 1)]
+
+
+def munge_socket(folder: Path) -> Path:
+    return folder / "munge.sock"
+
+
+def write(cluster: Cluster, folder: Path, endpoints: Endpoints, release: int) -> None:
+    """Write Slurm's files into the sandbox's folder. `release` is the year in Slurm's version, as in 23."""
+    settings = _basic_settings(cluster, folder, endpoints)
+    if cluster.queue_wait or cluster.submit_filter:
+        settings["JobSubmitPlugins"] = "lua"
+        _write_submit_filter(cluster, folder)
+    if cluster.qos:
+        settings["AccountingStorageEnforce"] = "associations,limits,qos,safe"
+        settings["PriorityType"] = "priority/multifactor"
+    if cluster.has_database:
+        settings |= {
+            "AccountingStorageType": "accounting_storage/slurmdbd",
+            "AccountingStorageHost": endpoints.address,
+            "AccountingStoragePort": endpoints.slurmdbd_port,
+            "AccountingStoragePass": munge_socket(folder),
+            "AccountingStorageTRES": "gres/gpu",
+        }
+        _write_slurmdbd_conf(folder, endpoints)
+
+    replaced = {line.partition("=")[0].lower() for line in cluster.conf}
+    lines = [f"{key}={value}" for key, value in settings.items() if key.lower() not in replaced]
+    lines += cluster.conf
+    for name, node, port in zip(node_names(cluster), cluster.nodes, endpoints.node_ports, strict=True):
+        lines.append(_node_line(name, node, port, endpoints))
+        (folder / f"spool-{name}").mkdir()
+    lines += cluster.partitions
+    _write_lines(folder / "slurm.conf", lines)
+
+    (folder / "state").mkdir()
+    _write_gres_conf(cluster, folder)
+    _write_cgroup_conf(cluster, folder, release)
+
+
+def _basic_settings(cluster: Cluster, folder: Path, endpoints: Endpoints) -> dict[str, object]:
+    """Return the settings of slurm.conf that every sandbox has."""
+    user = getpass.getuser()
+    return {
         "ClusterName": "sandbox",
-        "SlurmctldHost": f"{host}({address})",
-        "SlurmctldPort": ports[0],
+        "SlurmctldHost": f"{endpoints.host}({endpoints.address})",
+        "SlurmctldPort": endpoints.slurmctld_port,
         "SlurmUser": user,
         "SlurmdUser": user,
-        "AuthInfo": f"socket={munge}",
+        "AuthInfo": f"socket={munge_socket(folder)}",
+        # Without these, the daemons would listen on every address.
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
         "StateSaveLocation": folder / "state",
         "SlurmdSpoolDir": folder / "spool-%n",
@@ -62,68 +134,109 @@ def write(cluster: Cluster, folder: Path, host: str, address: str, ports: Sequen
         "SelectTypeParameters": "CR_Core_Memory",
         "DefMemPerCPU": 1000,
         "GresTypes": "gpu",
-        "SlurmdParameters": "config_overrides",  # nodes may claim more than the machine has
+        # With this, nodes may claim more than the machine has.
+        "SlurmdParameters": "config_overrides",
         "ReturnToService": 2,
         "JobCompType": "jobcomp/filetxt",
         "JobCompLoc": folder / "jobs.log",
         "SchedulerParameters": "sched_interval=1,bf_interval=1,batch_sched_delay=0",
     }
-    if cluster.queue_wait or cluster.submit_filter:
-        settings["JobSubmitPlugins"] = "lua"
-        wait = f"job.begin_time = os.time() + {cluster.queue_wait}" if cluster.queue_wait else ""
-        (folder / "job_submit.lua").write_text(
-            f"function slurm_job_submit(job, partitions, uid)\n{wait}\n{cluster.submit_filter}\n"
-            "return slurm.SUCCESS\nend\nfunction slurm_job_modify() return slurm.SUCCESS end\n"
-        )
-    if cluster.qos:
-        settings |= {"AccountingStorageEnforce": "associations,limits,qos,safe", "PriorityType": "priority/multifactor"}
-    if cluster.has_database:
-        settings |= {
-            "AccountingStorageType": "accounting_storage/slurmdbd",
-            "AccountingStorageHost": address,
-            "AccountingStoragePort": ports[1],
-            "AccountingStoragePass": munge,
-            "AccountingStorageTRES": "gres/gpu",
-        }
-        daemon = folder / "slurmdbd.conf"
-        daemon.touch(mode=0o600)
-        daemon.write_text(
-            f"AuthInfo=socket={munge}\nDbdHost={host}\nDbdAddr={address}\nDbdPort={ports[1]}\nSlurmUser={user}\n"
-            f"CommunicationParameters=NoInAddrAny\nPidFile={folder}/slurmdbd.pid\nStorageUser=root\n"
-            f"StorageType=accounting_storage/mysql\nStorageHost=127.0.0.1\nStoragePort={ports[2]}\n"
-        )
-    replaced = {line.partition("=")[0].lower() for line in cluster.conf}
-    lines = [f"{key}={value}" for key, value in settings.items() if key.lower() not in replaced]
-    lines += [*cluster.conf, *_nodes(cluster, folder, host, address, ports[3:]), *cluster.partitions]
-    (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
-    (folder / "state").mkdir()
-    if cluster.confine:
-        confined = "".join(f"Constrain{what}=yes\n" for what in ("Devices", "RAMSpace", "SwapSpace"))
-        (folder / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={folder}/cgroup\n{confined}")
-    elif release >= 23:
-        (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
 
 
-def _nodes(cluster: Cluster, folder: Path, host: str, address: str, ports: Sequence[int]) -> list[str]:
-    lines, gres, minors = [], [], itertools.count(FIRST_DEVICE[1])
-    for number, (node, port) in enumerate(zip(cluster.nodes, ports, strict=True), start=1):
-        name = f"n{number}"
-        (folder / f"spool-{name}").mkdir()
-        for index, model in enumerate(model for model, count in node.gpus for _ in range(count)):
+def _node_line(name: str, node: Node, port: int, endpoints: Endpoints) -> str:
+    """Return a node's line of slurm.conf."""
+    fields = [
+        f"NodeName={name}",
+        f"NodeHostname={endpoints.host}",
+        f"NodeAddr={endpoints.address}",
+        f"Port={port}",
+        f"CPUs={node.cpus}",
+        "Sockets=1",
+        f"CoresPerSocket={node.cpus // node.threads_per_core}",
+        f"ThreadsPerCore={node.threads_per_core}",
+        f"RealMemory={node.memory}",
+    ]
+    gres = [f"gpu:{model}:{count}" for model, count in node.gpus if count]
+    if node.gres:
+        gres.append(node.gres)
+    if gres:
+        fields.append(f"Gres={','.join(gres)}")
+    if node.features:
+        fields.append(f"Features={node.features}")
+    return " ".join(fields)
+
+
+def _write_submit_filter(cluster: Cluster, folder: Path) -> None:
+    delay = ""
+    if cluster.queue_wait:
+        delay = f"job.begin_time = os.time() + {cluster.queue_wait}"
+    lines = [
+        "function slurm_job_submit(job, partitions, uid)",
+        delay,
+        cluster.submit_filter,
+        "return slurm.SUCCESS",
+        "end",
+        "function slurm_job_modify() return slurm.SUCCESS end",
+    ]
+    _write_lines(folder / "job_submit.lua", lines)
+
+
+def _write_slurmdbd_conf(folder: Path, endpoints: Endpoints) -> None:
+    lines = [
+        f"AuthInfo=socket={munge_socket(folder)}",
+        f"DbdHost={endpoints.host}",
+        f"DbdAddr={endpoints.address}",
+        f"DbdPort={endpoints.slurmdbd_port}",
+        f"SlurmUser={getpass.getuser()}",
+        "CommunicationParameters=NoInAddrAny",
+        f"PidFile={folder}/slurmdbd.pid",
+        "StorageUser=root",
+        "StorageType=accounting_storage/mysql",
+        "StorageHost=127.0.0.1",
+        f"StoragePort={endpoints.database_port}",
+    ]
+    path = folder / "slurmdbd.conf"
+    # slurmdbd refuses a file that everybody can read.
+    path.touch(mode=0o600)
+    _write_lines(path, lines)
+
+
+def _write_gres_conf(cluster: Cluster, folder: Path) -> None:
+    """Make a device file for each GPU, and list them in gres.conf."""
+    lines = []
+    minors = itertools.count()
+    for name, node in zip(node_names(cluster), cluster.nodes, strict=True):
+        model_of_each_gpu = []
+        for model, count in node.gpus:
+            model_of_each_gpu += [model] * count
+        for index, model in enumerate(model_of_each_gpu):
             device = folder / f"{name}-gpu{index}"
             if cluster.confine:
-                os.mknod(device, 0o020666, os.makedev(FIRST_DEVICE[0], next(minors)))
+                # A cgroup tells devices apart by their numbers.
+                os.mknod(device, stat.S_IFCHR | 0o666, os.makedev(DEVICE_MAJOR, next(minors)))
             else:
-                device.symlink_to(os.devnull)  # for a plain file, Slurm would set no CUDA_VISIBLE_DEVICES
-            flags = f" Flags={cluster.gres_flags}" if cluster.gres_flags else ""
-            gres.append(f"NodeName={name} Name=gpu Type={model} File={device}{flags}\n")
-        offered = [f"gpu:{model}:{count}" for model, count in node.gpus if count] + [node.gres] * bool(node.gres)
-        lines.append(
-            f"NodeName={name} NodeHostname={host} NodeAddr={address} Port={port} CPUs={node.cpus} Sockets=1 "
-            f"CoresPerSocket={node.cpus // node.threads_per_core} ThreadsPerCore={node.threads_per_core} "
-            f"RealMemory={node.memory}"
-            + f" Gres={','.join(offered)}" * bool(offered)
-            + f" Features={node.features}" * bool(node.features)
-        )
-    (folder / "gres.conf").write_text("".join(gres))
-    return lines
+                # For a plain file, Slurm would set no CUDA_VISIBLE_DEVICES.
+                device.symlink_to(os.devnull)
+            line = f"NodeName={name} Name=gpu Type={model} File={device}"
+            if cluster.gres_flags:
+                line += f" Flags={cluster.gres_flags}"
+            lines.append(line)
+    _write_lines(folder / "gres.conf", lines)
+
+
+def _write_cgroup_conf(cluster: Cluster, folder: Path, release: int) -> None:
+    if cluster.confine:
+        lines = [
+            "CgroupPlugin=cgroup/v1",
+            f"CgroupMountpoint={folder}/cgroup",
+            "ConstrainDevices=yes",
+            "ConstrainRAMSpace=yes",
+            "ConstrainSwapSpace=yes",
+        ]
+        _write_lines(folder / "cgroup.conf", lines)
+    elif release >= 23:
+        _write_lines(folder / "cgroup.conf", ["CgroupPlugin=disabled"])
+
+
+def _write_lines(path: Path, lines: Sequence[str]) -> None:
+    path.write_text("".join(f"{line}\n" for line in lines))

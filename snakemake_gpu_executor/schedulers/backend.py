@@ -16,31 +16,44 @@ from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.resources.dialect import Dialect
 from snakemake_gpu_executor.schedulers import devices, host_for
-from snakemake_gpu_executor.schedulers.local.embedded import Embedded, as_partition
+from snakemake_gpu_executor.schedulers.embedded import Embedded, as_partition
 from snakemake_gpu_executor.schedulers.scheduler import Scheduler
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 
 
 @dataclass(frozen=True)
 class OfficialPlugin:
-    """Snakemake's own executor for the scheduler, whose keys a profile may still have."""
+    """Snakemake's own executor for a scheduler, whose keys a profile may still have."""
 
+    # What the names of its settings begin with.
     prefix: str
-    equivalents: Mapping[str, str]  # its settings, and ours
+    # For each of its settings that we take over, the name of ours.
+    equivalents: Mapping[str, str]
+    # The settings that are needless, because this plugin always behaves that way.
     always_so: tuple[str, ...]
-    variables: Mapping[str, str] = field(default_factory=dict)  # that name a file for one of its settings
+    # Environment variables that name a file for one of its settings, with that setting.
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 class Backend(abc.ABC):
+    """One scheduler, under the settings of one run."""
+
+    # The value of --gpu-backend.
     name: ClassVar[str]
-    job_variable: ClassVar[str] = ""  # holds the job's id inside one of the scheduler's jobs
-    launchers: ClassVar[tuple[str, ...]] = ()  # its own commands that start tasks
-    # These match a command that cannot run within the step of a job with one task, and one that refuses its own id.
+    # The variable that holds the job's id inside one of the scheduler's jobs.
+    job_variable: ClassVar[str] = ""
+    # The scheduler's own commands that start tasks.
+    launchers: ClassVar[tuple[str, ...]] = ()
+    # Matches a rule's command that cannot run within the step of a job with one task.
     own_step: ClassVar[re.Pattern[str] | None] = None
+    # Matches a rule's command that would refuse the job's own id (see job_ids.py).
     needs_real_id: ClassVar[re.Pattern[str] | None] = None
+    # The resources with which a rule names its partition and its account.
     partition_resource: ClassVar[str] = ""
     account_resource: ClassVar[str] = ""
-    without_gpus: ClassVar[str] = ""  # cause and fix, if it shows no GPU at all
+    # The cause and the fix that the user is given if the scheduler shows no GPU at all.
+    without_gpus: ClassVar[str] = ""
+    # Whether an agent can tell which model of GPU its allocation was granted.
     knows_granted_models: ClassVar[bool] = False
     official_plugin: ClassVar[OfficialPlugin | None] = None
 
@@ -49,57 +62,90 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def detect(self) -> str | None:
-        """What shows that this scheduler is the one to use here."""
+        """Return what shows that this scheduler is the one to use here, or None."""
 
     @abc.abstractmethod
-    def client(self) -> Scheduler: ...
+    def client(self) -> Scheduler:
+        """Return the client that --gpu-client names."""
 
     def dialect(self) -> Dialect:
+        """Return the reader of this scheduler's resources."""
         return Dialect(self.default_options())
 
     def default_options(self) -> SubmitOptions:
-        excluded = frozenset(hostlist.expand(self.settings.exclude or ""))
-        return SubmitOptions(qos=self.settings.qos, reservation=self.settings.reservation, exclude=excluded)
+        """Return the options that the settings give to a rule that leaves them open."""
+        excluded = hostlist.expand(self.settings.exclude or "")
+        return SubmitOptions(
+            qos=self.settings.qos,
+            reservation=self.settings.reservation,
+            exclude=frozenset(excluded),
+        )
 
     def config(self, given: PlannerConfig) -> PlannerConfig:
+        """Adapt the planner's configuration to this back end."""
         if self.settings.current_allocation:
             return given.in_place()
-        return replace(given, partition_resource=self.partition_resource, account_resource=self.account_resource)
+        return replace(
+            given,
+            partition_resource=self.partition_resource,
+            account_resource=self.account_resource,
+        )
 
     def open(self, cores: int) -> Scheduler:
-        """What a run submits to."""
+        """Return what a run submits to. Only the local back end uses Snakemake's `cores`."""
         if self.settings.devices is not None:
             raise GpuError(f"--gpu-devices is for the local backend, and this is {self.name}. Remove one of the two.")
         if self.settings.current_allocation:
-            return Embedded(self.current_allocation(), "the allocation that Snakemake runs in")
+            partition = self.current_allocation()
+            return Embedded(partition, "the allocation that Snakemake runs in")
         return self.client()
 
     def agent_settings(self) -> dict[str, str]:
-        """For its `Host`."""
+        """Return the settings that this back end's `Host` needs."""
         return {}
 
     def current_allocation(self) -> Partition:
-        grant, _ = host_for(AgentConfig(self.name, backend_settings=self.agent_settings())).granted()
+        """Describe the allocation that Snakemake runs in, as a partition of its nodes."""
+        config = AgentConfig(self.name, backend_settings=self.agent_settings())
+        grant, _ = host_for(config).granted()
         return as_partition(grant.nodes)
 
     def current_step(self) -> str | None:
-        """Says so if Snakemake runs in a step that holds its job's GPUs, where no other step would ever start."""
+        """Return a message if Snakemake runs in a step that holds its job's GPUs.
+
+        No other step would ever start there, so the local back end is used.
+        """
         return None
 
     def is_in_job_with_gpus(self) -> bool:
-        return self.job_variable in os.environ and bool(devices.visible(os.environ))
+        """Return whether Snakemake itself runs in one of the scheduler's jobs that has GPUs."""
+        if self.job_variable not in os.environ:
+            return False
+        return bool(devices.visible(os.environ))
 
     def gpus_here(self) -> dict[str, str] | None:
-        """With their models, if jobs run on this machine."""
+        """Return this machine's GPUs with their models, or None if jobs run elsewhere."""
         return None
 
     def profile_lines(self, has_gpus: bool, resources: Mapping[str, str]) -> list[str]:
-        """For the profile that `doctor` suggests, with the resources that the site demands."""
-        lines = ["gpu-gpus-per-node: 1  # raise this to what a node has"] * (not has_gpus)
-        given = {name: json.dumps(repr(value)) for name, value in resources.items()}  # Snakemake evaluates them
-        defaults = [
-            "default-resources:",
-            *(f"  {name}: {value}" for name, value in (given or {self.account_resource: "NAME"}).items()),
-            "  mem_mb: 0  # or Snakemake would now give most jobs 1000 MB",
-        ]
-        return lines + (defaults if resources else ["# If your site needs one:", *(f"# {line}" for line in defaults)])
+        """Return this back end's lines of the profile that `doctor` suggests.
+
+        `resources` are those that the site demands. Without any, the lines
+        show in a comment how an account is given.
+        """
+        lines = []
+        if not has_gpus:
+            lines.append("gpu-gpus-per-node: 1  # raise this to what a node has")
+
+        defaults = ["default-resources:"]
+        for name, value in resources.items():
+            # Snakemake evaluates the value, so it needs Python's quotes inside YAML's.
+            defaults.append(f"  {name}: {json.dumps(repr(value))}")
+        if not resources:
+            defaults.append(f"  {self.account_resource}: NAME")
+        defaults.append("  mem_mb: 0  # or Snakemake would now give most jobs 1000 MB")
+
+        if resources:
+            return lines + defaults
+        lines.append("# If your site needs one:")
+        return lines + [f"# {line}" for line in defaults]

@@ -1,4 +1,9 @@
-"""A back end's half where Snakemake runs."""
+"""The part of a back end that runs where Snakemake does: the scheduler's client.
+
+In this module a job is one of the scheduler's jobs, which is to say an
+allocation. A spelling is one way to write a request, such as --gres or --gpus,
+where sites accept only some of the ways.
+"""
 
 import abc
 import re
@@ -15,6 +20,8 @@ from snakemake_gpu_executor.schedulers.commands import Commands
 
 
 class SubmitError(GpuError):
+    """A submission gave no job id. `refusal` says why, and whether it may have gone through."""
+
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.words)
         self.refusal = refusal
@@ -22,14 +29,21 @@ class SubmitError(GpuError):
 
 @dataclass(frozen=True)
 class Submission:
-    name: str  # unique, so that a submission without an answer can be found
+    """All that a client needs to submit one allocation."""
+
+    # The job's name, which is unique, so that a submission without an answer can be found.
+    name: str
     spec: AllocationSpec
+    # The folder with the script to submit.
     folder: AllocationFolder
     environment: Mapping[str, str] = field(repr=False)
-    spelling: Mapping[str, str] = field(default_factory=dict)  # the back end's own, which its agent gets too
+    # What `Scheduler.spelling` returned, which the agent gets too.
+    spelling: Mapping[str, str] = field(default_factory=dict)
 
 
 class JobRef(NamedTuple):
+    """How to find a submitted job: by its id, or by its name while the id is unknown."""
+
     name: str
     job_id: str | None = None
     cluster: str | None = None
@@ -37,88 +51,117 @@ class JobRef(NamedTuple):
 
 @dataclass(frozen=True)
 class Findings:
-    """What it takes to get a request accepted."""
+    """What it takes to get a request accepted, as `doctor` reports it."""
 
-    spelling: Mapping[str, str] = field(default_factory=dict)  # by setting
-    resources: Mapping[str, str] = field(default_factory=dict)  # that rules must have
+    # The value for each setting that selects a spelling.
+    spelling: Mapping[str, str] = field(default_factory=dict)
+    # The resources that rules must have.
+    resources: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
 
 
 def statuses(
-    jobs: Sequence[JobRef], rows: Sequence[Sequence[str]], interpret: Callable[[str, str, str], Status]
+    jobs: Sequence[JobRef],
+    rows: Sequence[Sequence[str]],
+    interpret: Callable[[str, str, str], Status],
 ) -> dict[str, Status]:
-    """Rows are id, state, reason and name. Sites may rename jobs, so an id counts before a name."""
-    by_id, by_name = {row[0]: row for row in rows}, {row[3]: row for row in rows}
-    matches = {job.name: by_id.get(job.job_id) if job.job_id else by_name.get(job.name) for job in jobs}
-    return {name: interpret(*row[:3]) for name, row in matches.items() if row}
+    """Return the status of each job that has a row, by the job's name.
+
+    A row holds id, state, reason and name, and `interpret` takes the first
+    three. Sites may rename jobs, so a name counts only for a job without an id.
+    """
+    by_id = {row[0]: row for row in rows}
+    by_name = {row[3]: row for row in rows}
+    found = {}
+    for job in jobs:
+        row = by_id.get(job.job_id) if job.job_id else by_name.get(job.name)
+        if row:
+            job_id, state, reason = row[:3]
+            found[job.name] = interpret(job_id, state, reason)
+    return found
 
 
 def failure_in(words: str, patterns: Mapping[SubmitFailure, str]) -> SubmitFailure:
-    """The first that matches. Other words are tried again, so a pattern must mean that doing so is useless."""
-    matches = (failure for failure, pattern in patterns.items() if re.search(pattern, words, re.IGNORECASE))
-    return next(matches, SubmitFailure.UNKNOWN)
+    """Return the first failure whose pattern is found in the scheduler's message, in any case.
+
+    A submission with an unknown message is tried again, so a pattern must mean
+    that doing so is useless.
+    """
+    for failure, pattern in patterns.items():
+        if re.search(pattern, words, re.IGNORECASE):
+            return failure
+    return SubmitFailure.UNKNOWN
 
 
 class Scheduler(abc.ABC):
-    """Every method may raise `Unavailable`."""
+    """A scheduler's client. Every method may raise `Unavailable`."""
 
-    # Without a queue there is one allocation, which is already there, and the agent's process id is its job id.
+    # Without a queue there is one allocation, which is already there, and the
+    # agent's process id is its job id.
     has_queue: ClassVar[bool] = True
 
     def __init__(self) -> None:
         self.commands = Commands()
 
     @abc.abstractmethod
-    def partitions(self, options: SubmitOptions) -> Sequence[Partition]: ...
+    def partitions(self, options: SubmitOptions) -> Sequence[Partition]:
+        """Return the partitions, with their nodes and limits, as a request with these options finds them."""
 
     @abc.abstractmethod
     def command(self, submission: Submission) -> list[str]:
-        """The command line that submits this, for people to read."""
+        """Return the command line that submits this, for people to read."""
 
     @abc.abstractmethod
     def submit(self, submission: Submission) -> str:
-        """The job id. Raises `SubmitError`."""
+        """Submit an allocation and return its job id. Raises `SubmitError`."""
 
     @abc.abstractmethod
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
-        """By name, without the jobs that the scheduler does not know."""
+        """Return each job's status by its name, without the jobs that the scheduler does not know."""
 
     @abc.abstractmethod
-    def cancel(self, jobs: Sequence[JobRef]) -> None: ...
+    def cancel(self, jobs: Sequence[JobRef]) -> None:
+        """Cancel the jobs, without waiting for them to end."""
 
     def spelling(self, spec: AllocationSpec) -> Mapping[str, str]:
-        """How the site wants this written, as far as is known."""
+        """Return how the site wants this request written, as far as is known."""
         return {}
 
     def negotiate(self, submission: Submission, alone: AllocationSpec, refusal: Refusal) -> Refusal:
-        """Looks for another spelling. `alone` is what one of the allocation's jobs would ask for."""
+        """Look for another spelling after a refusal, and return the refusal to act on.
+
+        `alone` is what one of the allocation's jobs would ask for by itself.
+        """
         return refusal
 
     def accepted(self, submission: Submission) -> list[str]:
-        """What the user should know of the spelling that has worked."""
+        """Return what the user should know of the spelling that has worked."""
         return []
 
-    def try_out(self, spec: AllocationSpec) -> "Findings":
-        """Without submitting anything."""
+    def try_out(self, spec: AllocationSpec) -> Findings:
+        """Find out what it takes to get this request accepted, without submitting anything."""
         return Findings()
 
     def free_gpus(self) -> Mapping[str, int]:
-        """By node, for people: it is out of date at once."""
+        """Return each node's idle GPUs. The counts are out of date at once, so they are only for people."""
         return {}
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
-        """The environment without what would mislead the scheduler, such as an outer job's variables."""
+        """Return the environment without what would mislead the scheduler, such as an outer job's variables."""
         return environ
 
     def version(self) -> str:
+        """Return the scheduler's release, in its own words."""
         return ""
 
     def is_outage(self, words: str) -> bool:
-        """Whether they say that the scheduler is down or busy."""
+        """Return whether the message says that the scheduler is down or busy."""
         return False
 
     def in_words(self, spec: AllocationSpec) -> str:
+        """Describe an allocation for the user."""
         return spec.describe()
 
     def size_for_agent(self, spec: AllocationSpec) -> Size | None:
+        """Return the size of each node that the agent is told, or None if its `Host` has to find out."""
         return spec.size

@@ -1,19 +1,27 @@
-"""The flags that name back ends, or that only one has. Every Snakemake start imports this, so it stays light."""
+"""The `--gpu-…` flags that name back ends, or that only one back end has.
 
-from dataclasses import KW_ONLY, dataclass
+Every Snakemake start imports this module, so it stays light and imports no back end.
+"""
+
+from dataclasses import dataclass
 
 from snakemake_gpu_executor.model.settings import Settings, choice, option, switch
 
+# The values of --gpu-backend: `auto`, and the name of each back end in the registry.
 CHOICES = ("auto", "slurm", "lsf", "local")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SchedulerSettings(Settings):
+    """All of the plugin's settings."""
+
+    # Where jobs run
     backend: str = choice("|".join(CHOICES), "Where jobs run. auto says what it chose.", "auto")
     client: str = choice("cli|api", "Submit with sbatch or bsub, or through pyslurm or pythonlsf.", "cli")
     current_allocation: bool = switch("Run all jobs inside the Slurm or LSF job that Snakemake runs in.")
     devices: str | None = option(str, "LIST", "The GPUs of the local backend, such as 0,1,2,3.")
 
+    # LSF
     lsf_syntax: str = choice(
         "gpu|gpu-plain|rusage",
         "Request GPUs as -gpu num=N/host, -gpu num=N or rusage[ngpus_physical=N].",
@@ -28,7 +36,7 @@ class SchedulerSettings(Settings):
     lsf_cpus_per_node: int | None = option(int, "N", "Slots of a host, if LSF does not say.")
     lsf_mem_per_node: int | None = option(int, "MB", "Memory of a host, if LSF does not say.")
 
-    _: KW_ONLY
+    # Slurm. Each of these pins what the plugin otherwise finds out from the site's answers.
     slurm_memory: str | None = choice("mem|mem-per-cpu|none", "The option for memory. Unset: what the site accepts.")
     slurm_gpus: str | None = choice("gres|gpus|none", "The option for GPUs. Unset: what the site accepts.")
     slurm_model: str | None = choice(

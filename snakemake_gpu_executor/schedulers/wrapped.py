@@ -1,7 +1,10 @@
 """One call of a scheduler's command by a job, which a wrapper on the job's PATH has caught.
 
-Each back end has a module `inside` that answers such calls for the job, where the real command would refuse the job's
-own id, or would act on the whole allocation.
+Each back end has a module `inside` that answers such calls for the job, where
+the real command would refuse the job's own id, or would act on the whole
+allocation. This module has what those answers have in common.
+
+A plain job is what the job would be if it had been submitted by itself.
 """
 
 import os
@@ -23,23 +26,31 @@ from snakemake_gpu_executor.schedulers import job_ids
 
 # This program lies beside the wrappers. The scheduler's launcher runs it for each task.
 TASK_STARTER = ".start-task"
-# Slurm passes a variable with its own prefix on to tasks even under --export=NONE.
+# The variable that carries a `TaskOrder`. Slurm passes a variable with its own
+# prefix on to tasks even under --export=NONE.
 TASK_ORDER = "SLURM_SNAKEMAKE_GPU_TASK"
+# The seconds that a job which cancels itself waits for its agent to end it.
 CANCEL_TIMEOUT = 120.0
+# A job that sends itself one of these is cancelled. Any other is passed on to it.
 ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
 class TaskOrder(Message, frozen=True):
-    """For the tasks that the scheduler's own launcher starts."""
+    """What a task that the scheduler's own launcher starts must know of its job."""
 
     share: JobShare
-    folders: tuple[str, ...]  # digests of those that the caller has named
+    # The digests of the variables in which the caller has named a folder.
+    folders: tuple[str, ...]
     users_prolog: str | None = None
 
 
 @dataclass(frozen=True)
 class Call:
-    program: str  # the path of the real one
+    """A job's call of one of the scheduler's commands, with the ways to answer it."""
+
+    # The path of the real command.
+    program: str
+    # The arguments, without the command's name.
     words: list[str]
     share: JobShare
     ids: JobIds
@@ -54,110 +65,156 @@ class Call:
 
     @property
     def names_job(self) -> bool:
-        return any(map(job_ids.pattern(self.ids.own).search, self.words))
+        """Whether an argument holds the job's own id."""
+        own_id = job_ids.pattern(self.ids.own)
+        return any(own_id.search(argument) for argument in self.words)
 
     @property
     def asks_about_allocation(self) -> bool:
-        """Whether the caller has named the real id, and so wants the scheduler's own answer."""
-        return not self.names_job and any(self.ids.allocation in word.split("=")[-1].split(",") for word in self.words)
+        """Whether the caller has named only the real id, and so wants the scheduler's own answer."""
+        if self.names_job:
+            return False
+        for argument in self.words:
+            # The id may be one of a list, as in --jobs=12,13.
+            values = argument.split("=")[-1].split(",")
+            if self.ids.allocation in values:
+                return True
+        return False
 
     def with_real_id(self, words: Iterable[str]) -> list[str]:
-        return [job_ids.pattern(self.ids.own).sub(self.ids.allocation, word) for word in words]
+        """Return the arguments with the allocation's id in place of the job's own."""
+        own_id = job_ids.pattern(self.ids.own)
+        return [own_id.sub(self.ids.allocation, argument) for argument in words]
 
     def real_environment(self) -> dict[str, str]:
+        """Return the caller's environment with the allocation's id in place of the job's own."""
         return job_ids.with_real(os.environ, self.ids)
 
     def plain_environment(self) -> dict[str, str]:
-        """What a plain job would pass on to one that it submits. What the rule has set itself stays."""
+        """Return what a plain job would pass on to a job that it submits.
+
+        This undoes what `note_replaced` has noted. What the rule has set itself stays.
+        """
         environ = {name: value for name, value in os.environ.items() if name != SHARE}
         for name, value in environ.items():
-            if is_own_folder(value, self.share):  # which is removed when this job ends
+            # This job's own folders are removed when it ends.
+            if is_own_folder(value, self.share):
                 environ[name] = os.path.dirname(os.path.realpath(value))
-        for name, (ours, plain) in self.share.replaced.items():
-            if name in environ and variables.digest(name, os.environ[name]) == ours:
+        for name, (our_digest, plain_value) in self.share.replaced.items():
+            is_still_ours = name in environ and variables.digest(name, os.environ[name]) == our_digest
+            if is_still_ours:
                 del environ[name]
-                if plain is not None:
-                    environ[name] = plain
+                if plain_value is not None:
+                    environ[name] = plain_value
         environ["PATH"] = os.pathsep.join(search_path(environ, without=self.folder))
         return environ
 
     def task_environment(self, users_prolog: str | None = None) -> dict[str, str]:
-        """For the scheduler's launcher. A folder that an option such as --export names is the caller's too."""
+        """Return the environment for the scheduler's launcher, with a `TaskOrder` for its tasks."""
+        # A folder that an option such as --export names is the caller's too.
         folders = variables.folder_digests(os.environ) + variables.folder_digests_in(self.words)
         order = TaskOrder(self.share, folders, users_prolog)
         return self.real_environment() | {TASK_ORDER: jsonl.as_variable(order)}
 
     def become(self, words: Iterable[str], environ: Mapping[str, str] | None = None) -> NoReturn:
-        """Replace this process with the real command."""
-        os.execve(self.program, [self.name, *words], self.real_environment() if environ is None else environ)
+        """Replace this process with the real command, by default in the `real_environment`."""
+        if environ is None:
+            environ = self.real_environment()
+        os.execve(self.program, [self.name, *words], environ)
 
     def output(self, words: Iterable[str], environ: Mapping[str, str] | None = None) -> tuple[int, str]:
-        """The real command's exit code and output. Its errors go to the caller."""
-        environ = self.real_environment() if environ is None else environ
-        done = subprocess.run([self.program, *words], stdout=subprocess.PIPE, env=environ, errors="surrogateescape")
+        """Run the real command, and return its exit code and output. Its errors go to the caller."""
+        if environ is None:
+            environ = self.real_environment()
+        done = subprocess.run(
+            [self.program, *words],
+            stdout=subprocess.PIPE,
+            env=environ,
+            errors="surrogateescape",
+        )
         return done.returncode, done.stdout
 
     def rewrite_lines(self, words: Iterable[str], rewrite: Callable[[str], str]) -> NoReturn:
         """Run the real command and print each line as it comes, since it may repeat its answer for ever."""
-        argv = [self.program, *words]
-        with subprocess.Popen(
-            argv, stdout=subprocess.PIPE, env=self.real_environment(), errors="surrogateescape"
-        ) as real:
-            for line in real.stdout or ():
+        process = subprocess.Popen(
+            [self.program, *words],
+            stdout=subprocess.PIPE,
+            env=self.real_environment(),
+            errors="surrogateescape",
+        )
+        with process:
+            assert process.stdout
+            for line in process.stdout:
                 print(rewrite(line.removesuffix("\n")), flush=True)
-        sys.exit(real.returncode)
+        sys.exit(process.returncode)
 
     def refuse(self, why: str) -> NoReturn:
+        """Fail the call with this message."""
         sys.exit(f"snakemake-gpu: {self.name}: {why}")
 
     def cancel_job(self, signal_name: str | None) -> NoReturn:
-        """End this job alone, or send it a signal that does not end it."""
-        chosen = self._signal(signal_name) if signal_name else signal.SIGKILL
+        """Have the agent end this job alone, or send it a signal that does not end it."""
+        chosen = self._parse_signal(signal_name) if signal_name else signal.SIGKILL
         passed_on = None if chosen in ENDING_SIGNALS else chosen.name
-        jsonl.append(self.folder.from_user, SelfCancel(self.share.job, self.share.number, passed_on))
+        order = SelfCancel(self.share.job, self.share.number, passed_on)
+        jsonl.append(self.folder.from_user, order)
         if passed_on:
             sys.exit(0)
-        # The real command ends its caller at once, so the caller must not go on while the order is on its way.
+        # The real command ends its caller at once, so the caller must not go on
+        # while the order is on its way.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(CANCEL_TIMEOUT)
         self.refuse("the job's agent does not answer, so the job was not cancelled. Exit to end it.")
 
-    def _signal(self, name: str) -> signal.Signals:
+    def _parse_signal(self, name: str) -> signal.Signals:
+        """Read a signal as in 10, usr1 or SIGUSR1."""
         try:
-            return (
-                signal.Signals(int(name))
-                if name.isdigit()
-                else signal.Signals["SIG" + name.upper().removeprefix("SIG")]
-            )
+            if name.isdigit():
+                return signal.Signals(int(name))
+            return signal.Signals["SIG" + name.upper().removeprefix("SIG")]
         except (KeyError, ValueError):
             self.refuse(f"{name} is not a signal. Give a name such as USR1, or its number.")
 
 
-# Gives the environment of a task on that node, with the job's own id and folders.
+# Takes a node's name, and returns the environment of a task there, with the job's own id and folders.
 TaskEnvironment = Callable[[str], dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Wrappers:
-    """One back end's."""
+    """One back end's answers to a job's calls of its commands."""
 
+    # The function that answers each command, by the command's name.
     commands: Mapping[str, Callable[[Call], NoReturn]]
+    # What `TASK_STARTER` runs, with its arguments, in each task.
     start_task: Callable[[TaskOrder, Sequence[str], TaskEnvironment], NoReturn]
 
 
 def is_own_folder(value: str, share: JobShare) -> bool:
-    return os.path.basename(value.rstrip("/")) == job_ids.folder_name(share.number)
+    """Return whether a variable's value is one of the folders that were made for this job."""
+    name = os.path.basename(value.rstrip("/"))
+    return name == job_ids.folder_name(share.number)
 
 
 def note_replaced(share: JobShare, plain: Mapping[str, str], environ: MutableMapping[str, str]) -> None:
-    """Put the share into the environment, with a note of how that differs from the `plain` one."""
+    """Put the share into `environ`, with a note of each variable that differs from the `plain` environment."""
     replaced = dict(share.replaced)
     for name, value in environ.items():
-        if name not in (SHARE, "PATH") and value != plain.get(name) and not is_own_folder(value, share):
-            replaced[name] = variables.digest(name, value), replaced[name][1] if name in replaced else plain.get(name)
+        if value == plain.get(name):
+            continue
+        # `Call.plain_environment` puts these right without a note.
+        if name in (SHARE, "PATH") or is_own_folder(value, share):
+            continue
+        if name in replaced:
+            # An earlier note has the plain value, and `plain` only our earlier one.
+            _, plain_value = replaced[name]
+        else:
+            plain_value = plain.get(name)
+        replaced[name] = (variables.digest(name, value), plain_value)
     environ[SHARE] = jsonl.as_variable(structs.replace(share, replaced=replaced))
 
 
 def search_path(environ: Mapping[str, str], without: AllocationFolder) -> list[str]:
-    """The folders of the PATH, less the allocation's wrappers."""
-    return [folder for folder in os.get_exec_path(environ) if folder != str(without.wrappers)]
+    """Return the folders of the PATH, less the allocation's wrappers."""
+    wrappers = str(without.wrappers)
+    return [folder for folder in os.get_exec_path(environ) if folder != wrappers]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from snakemake_gpu_executor.model.job import Device, Outcome, Result
+from snakemake_gpu_executor.model.results import Device, Outcome, Verdict
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.protocol import jsonl
 
@@ -188,6 +188,9 @@ class JobEntry(BaseEntry, frozen=True):
     signature: str = ""  # A digest of the members' code, params and files.
     gpu_mb: int | None = None  # Set if the rule gave `gpus` as a size.
     is_auto: bool = False  # The rule has gpus="auto".
+    # A job that a resume hands over anew brings these from its last `DoneEntry`.
+    reruns: int = 0
+    next_needs: tuple[str, ...] = ()
 
 
 class PlacedEntry(BaseEntry, frozen=True):
@@ -219,7 +222,7 @@ class DoneEntry(BaseEntry, frozen=True):
     seconds: Bounded
     devices: tuple[Device, ...]
     usage: dict[str, int | float]
-    failure: str = ""  # The name of the failure's cause, for programs.
+    failure: str = ""  # A `FailureCause`, kept as text so that a later release can add one.
     reruns: int = 0  # How many free reruns the job has used so far.
     # What the next start must have: any of "own_allocation", "own_gpu", "full_time" and "more_gpu_memory".
     next_needs: tuple[str, ...] = ()
@@ -266,8 +269,24 @@ def granted_entry(allocation: int, grant: Grant) -> GrantedEntry:
     return GrantedEntry(allocation, grant.job_id, gpus_by_node, finite(grant.seconds_left))
 
 
-def done_entry(job: str, state: JobState, result: Result) -> DoneEntry:
-    return DoneEntry(job, state, result.outcome, result.cause, result.seconds, result.devices, result.usage)
+def done_entry(job: str, verdict: Verdict) -> DoneEntry:
+    result = verdict.result
+    return DoneEntry(
+        job=job,
+        state=verdict.state,
+        outcome=verdict.outcome,
+        cause=result.message,
+        seconds=result.seconds,
+        devices=result.devices,
+        usage=result.usage,
+        failure=result.cause or "",
+        reruns=verdict.retries.reruns,
+        next_needs=verdict.retries.needs,
+    )
+
+
+def unstarted_entry(job: str, state: JobState, message: str) -> DoneEntry:
+    return DoneEntry(job, state, Outcome.UNSTARTED, message, seconds=0.0, devices=(), usage={})
 
 
 class JournalWriter:

@@ -18,7 +18,6 @@ from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Beat, CancelJob, Superseded, ToRun
 from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.store import liveness
-from snakemake_gpu_executor.store.liveness import pid_space as pid_space
 from snakemake_gpu_executor.store.records import HEARTBEAT_INTERVAL, Location, RunRecord
 
 # The fewest seconds between two reads of the run's control mailbox. The controller asks on every turn.
@@ -104,7 +103,7 @@ class RunLease:
         if record.is_held():
             raise Taken(f"Run {run.name} is live: process {holder.pid} on {holder.host} holds it.")
         session = holder.session + 1
-        if not liveness.acquire(run, liveness.Claim(session, *this_process(), pid_space=pid_space())):
+        if not liveness.acquire(run, liveness.Claim(session, *this_process(), pid_space=liveness.pid_space())):
             raise Taken(f"Another process has just taken run {run.name} over.")
         for path in (run.journal, run.control):
             if path.exists():

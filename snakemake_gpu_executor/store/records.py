@@ -15,7 +15,8 @@ from typing import Any, assert_never
 
 from msgspec import structs
 
-from snakemake_gpu_executor.model.job import Device, label
+from snakemake_gpu_executor.model.job import label
+from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.protocol import jsonl, versioned
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
@@ -165,8 +166,8 @@ class JobRecord:
         # These four are from the latest `DoneEntry`.
         self.cause = ""
         self.failure = ""
-        self.reruns = 0
-        self.next_needs: tuple[str, ...] = ()
+        self.reruns = event.reruns
+        self.next_needs = event.next_needs
         self.describe(event)
 
     def describe(self, event: journal.JobEntry) -> None:

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from snakemake_gpu_executor.agent.clock import Clock
+from snakemake_gpu_executor.agent.agent import Clock
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.job import Outcome
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.protocol import jsonl, messages
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
@@ -17,9 +16,13 @@ from snakemake_gpu_executor.schedulers.job_ids import NUMBERS
 from tests.harness import wait_for
 
 
-class Agent:
+class AgentUnderTest:
+    """Starts an agent on the local back end, and plays the run for it."""
+
     def __init__(self, project):
-        self.project, self.folder, self.heard = project, AllocationFolder(project.path / "allocation"), []
+        self.project = project
+        self.folder = AllocationFolder(project.path / "allocation")
+        self._unread = []
         self.folder.path.mkdir()
         for path in (self.folder.to_agent, self.folder.to_pool, self.folder.fence):
             path.touch()
@@ -33,6 +36,7 @@ class Agent:
         return self.project.spawn([sys.executable, "-m", "snakemake_gpu_executor.agent", str(self.folder.path)])
 
     def order(self, shell, inputs=()):
+        """Return a job that runs `shell` as its precommand, and exits before Snakemake would start."""
         command = messages.Command((), str(self.project.path), f"{shell}; exit", inputs, (), timeout=200)
         layout = Layout((Part(self.node, 0, 1, 100),))
         return messages.RunJob(
@@ -50,10 +54,13 @@ class Agent:
         jsonl.append(self.folder.to_agent, *orders)
 
     def next(self, kind):
+        """Wait for the agent's next message of that type, and drop those before it."""
+
         def take():
-            self.heard += self._inbox.read()
-            while self.heard:
-                if isinstance(message := self.heard.pop(0), kind):
+            self._unread += self._inbox.read()
+            while self._unread:
+                message = self._unread.pop(0)
+                if isinstance(message, kind):
                     return message
             return None
 
@@ -62,12 +69,13 @@ class Agent:
 
 @pytest.fixture
 def agent(local):
-    return Agent(local)
+    return AgentUnderTest(local)
 
 
 def test_an_order_that_a_retried_write_repeats_is_run_once(agent):
-    agent.send(order := agent.order("probe once"))
-    assert agent.next(messages.Ended).result.outcome is Outcome.SUCCEEDED
+    order = agent.order("probe once")
+    agent.send(order)
+    assert agent.next(messages.Ended).result.succeeded
     agent.send(order, messages.Release())
     agent.run.finish()
     assert agent.folder.to_pool.read_text().count('"ended"') == len(agent.project.seen()) == 1
@@ -86,7 +94,7 @@ def test_a_job_waits_for_inputs_that_become_visible_late(agent):
     agent.next(messages.Started)
     assert agent.next(messages.Beat | messages.Ended) == messages.Beat()
     agent.project.open_gate("late")
-    assert agent.next(messages.Ended).result.outcome is Outcome.SUCCEEDED
+    assert agent.next(messages.Ended).result.succeeded
 
 
 def test_a_message_from_a_newer_release_ends_the_agent_with_that_reason(agent):

@@ -9,7 +9,7 @@ from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, PendingReason, Phase, SubmitFailure
-from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.plugin.executor import ExecutorSettings
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission, SubmitError

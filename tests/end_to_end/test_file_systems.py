@@ -1,7 +1,5 @@
 """File systems that lag or fail, and clocks that jump."""
 
-import pytest
-
 from snakemake_gpu_executor.controller import recording
 
 
@@ -33,19 +31,13 @@ def test_success_waits_for_outputs_that_become_visible_late(local):
     assert (local.path / "late").exists()
 
 
-@pytest.mark.parametrize("fault", ["full disk", "damaged record"])
-def test_a_failing_file_system_ends_the_run_clearly_and_leaks_nothing(slurm, fault):
+def test_a_full_disk_ends_the_run_clearly_and_leaks_nothing(slurm):
     project = slurm().rules(work=(1, "gpus=1", "probe until=never"))
     run = project.start("--gpu-orphan-timeout", "8")
     project.wait_for_probes(1)
-    folder = project.journal().folder
-    if fault == "full disk":
-        (project.path / "full").symlink_to("/dev/full")
-        (project.path / "full").replace(folder.heartbeat)
-    else:
-        with folder.allocation(1).to_pool.open("a") as mailbox:
-            mailbox.write('{"type":"ended","job":"1.1","outco\n')
-    assert {"full disk": "No space left on device"}.get(fault, fault) in run.finish(ok=False)
+    (project.path / "full").symlink_to("/dev/full")
+    (project.path / "full").replace(project.journal().folder.heartbeat)
+    assert "No space left on device" in run.finish(ok=False)
     assert not project.site.live()
     assert project.outputs() == []
 

@@ -1,4 +1,4 @@
-"""A job skips what it does not need of Snakemake's imports and the interpreter's teardown, and loses nothing."""
+"""A job that was forked from a warm worker loses nothing when its interpreter exits."""
 
 import bz2
 import gzip
@@ -66,7 +66,7 @@ HELPER = """
         logger.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler(path)))
         logger.warning("kept")
 """
-# A job each, since one leftover that calls for a teardown would cover for all others.
+# Each case is a job, since one leftover with a destructor changes how all files of its job are treated.
 WRITERS = {
     "text": "global file; file = open(path, 'w'); file.write('kept')",
     "top_level": "top_level.write('kept')",
@@ -101,16 +101,20 @@ REMOVERS = {
 
 
 def read(path):
+    """Return the text in a file, whose name says its format."""
     if path.name == "zipped":
         return zipfile.Path(path, "member").read_text()
     if path.name == "tarred":
         with tarfile.open(path) as archive:
             return archive.extractfile("member").read().decode()
-    with {"gz": gzip.open, "bz": bz2.open, "xz": lzma.open}.get(path.name[:2], open)(path, "rt") as file:
+    openers = {"gz": gzip.open, "bz": bz2.open, "xz": lzma.open}
+    open_file = openers.get(path.name[:2], open)
+    with open_file(path, "rt") as file:
         return file.read().strip()
 
 
 def snakefile(blocks, preamble):
+    """Return a workflow with a rule for each `run:` block."""
     text = f"{preamble}\nrule all:\n    input: {[f'out/{name}' for name in blocks]}\n"
     for name, block in blocks.items():
         text += f"rule {name}:\n    output: touch('out/{name}')\n    resources: gpus=1\n"
@@ -134,27 +138,28 @@ def test_what_a_job_leaves_open_is_written(local):
     assert not list((local.path / "litter").iterdir())
 
 
-def test_a_full_teardown_saves_what_it_saves_without_us(local):
-    """Which is up to the order in which Python destroys things, and differs between releases of Snakemake."""
+def test_a_job_with_a_compiled_module_saves_what_it_would_under_plain_snakemake(local):
+    """What is saved is up to the order in which Python destroys things, and differs between releases of Snakemake."""
     blocks = {name: WRITERS[name] for name in ("bz", "text")}
     local.write(HELPER, "helper.py").write(snakefile(blocks, "from helper import *\nimport _lsprof"))
-    (written := local.path / "written").mkdir()
+    written = local.path / "written"
+    written.mkdir()
     local.snakemake("--cores", "2").finish()
     plain = {name: (written / name).read_bytes() for name in blocks}
     local.run("--forceall")
     assert {name: (written / name).read_bytes() for name in blocks} == plain
 
 
-def test_a_plain_job_needs_no_teardown(local):
+def test_a_job_ends_with_the_interpreters_own_teardown(local):
+    """Only at the very end of that does the interpreter call a function that was given to `Py_AtExit`."""
     blocks = {"plain": "ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).abort)"}
-    local.write(snakefile(blocks, "import ctypes\nwith open('Snakefile') as closed: pass")).run()
-    assert local.outputs() == ["plain"]
+    output = local.write(snakefile(blocks, "import ctypes")).run(ok=False)
+    assert "SIGABRT" in output
 
 
 @pytest.mark.since_snakemake(9, 17)
-def test_a_job_loads_the_database_only_on_demand(local):
+def test_a_job_can_use_snakemakes_database(local):
     blocks = {
-        "plain": "assert 'sqlalchemy' not in sys.modules",
         "record": "assert persistence.MetadataRecord.model_validate({'rule': 'a'})['rule'] == 'a'",
         "database": (
             "db = sys.modules['snakemake.workflow'].DbPersistence(dag=workflow.dag, db_url='sqlite://'); "

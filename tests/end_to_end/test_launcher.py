@@ -1,4 +1,4 @@
-"""Jobs of several tasks."""
+"""Jobs of several tasks, started by `snakemake-gpu launch` or by the scheduler's own launcher."""
 
 import pytest
 
@@ -14,8 +14,9 @@ def test_tasks_learn_their_ranks_and_packed_jobs_get_different_ports(anywhere):
     anywhere.run("--cores", "4")
     for name, count in (("own", 1), ("shared", 2)):
         tasks = anywhere.seen(name)
-        names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-        assert sorted("".join(task.env[name] for name in names) for task in tasks) == ["0022", "1122"]
+        variables = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+        places = ["".join(task.env[variable] for variable in variables) for task in tasks]
+        assert sorted(places) == ["0022", "1122"]
         assert [len(task.gpus) for task in tasks] == [count, count]
         assert len({gpu for task in tasks for gpu in task.gpus}) == 2
         assert len({(task.env["MASTER_ADDR"], task.env["MASTER_PORT"]) for task in tasks}) == 1

@@ -4,22 +4,24 @@ import pytest
 
 from tests.harness import assert_no_gpu_held_twice
 
-WORK = (2, "gpus=1, cpus_per_gpu=2, mem_mb=16000, runtime=2", "probe meet=2")
+RESOURCES = "gpus=1, cpus_per_gpu=2, mem_mb=16000, runtime=2"
+# A rule with two jobs that must run at the same time.
+WORK = (2, RESOURCES, "probe meet=2")
 
 
-def options(project):
+def bsub_options(project):
+    """Return the options of the one job that the stand-in was given."""
     (job,) = project.site.jobs()
     return job["options"]
 
 
 def test_a_submission_has_the_documented_form(lsf):
     extra = "lsf_extra=\"-G team -R 'select[mem>100]' -gpu num=1:mode=shared:aff=no\""
-    resources = (
-        f'{WORK[1]}, lsf_queue="long", lsf_project="p1", gpu_model="NVIDIAA100_SXM4_80GB", gpu_mem_mb=20000, {extra}'
-    )
-    project = lsf().rules(work=(2, resources, WORK[2]))
+    gpu = 'gpu_model="NVIDIAA100_SXM4_80GB", gpu_mem_mb=20000'
+    resources = f'{RESOURCES}, lsf_queue="long", lsf_project="p1", {gpu}, {extra}'
+    project = lsf().rules(work=(2, resources, "probe meet=2"))
     project.run("--gpu-exclude", "n1")
-    submitted = options(project)
+    submitted = bsub_options(project)
     assert submitted.pop("-o").endswith("lsf.log")
     assert submitted.pop("-J").startswith("snakemake-")
     assert submitted == {
@@ -39,15 +41,16 @@ def test_a_submission_has_the_documented_form(lsf):
 def test_the_older_rusage_form(lsf, client):
     project = lsf().rules(work=WORK)
     project.run("--gpu-lsf-syntax", "rusage", "--gpu-client", client)
-    assert "-gpu" not in options(project)
-    assert options(project)["-R"] == ["span[hosts=1] rusage[mem=33168:ngpus_physical=2]"]
+    assert "-gpu" not in bsub_options(project)
+    assert bsub_options(project)["-R"] == ["span[hosts=1] rusage[mem=33168:ngpus_physical=2]"]
 
 
 def test_memory_follows_lsf_conf(lsf):
     conf = 'LSF_UNIT_FOR_LIMITS=GB  # sizes\nRESOURCE_RESERVE_PER_TASK=Y\nLSB_RESOURCE_ENFORCE="cpu memory"'
     project = lsf(conf=conf, unit_mb=1024, per_task=True).rules(work=WORK)
     project.run()
-    assert (options(project)["-R"], options(project)["-M"]) == (["span[hosts=1] rusage[mem=8.1]"], "33")
+    assert bsub_options(project)["-R"] == ["span[hosts=1] rusage[mem=8.1]"]
+    assert bsub_options(project)["-M"] == "33"
     assert project.site.jobs()[0]["gpus"] == 2
     assert {job.env["TEST_MEMORY_LIMIT"] for job in project.seen()} == {str(33 * 1024)}
 
@@ -65,7 +68,7 @@ def test_a_site_that_does_not_describe_itself_needs_one_setting(lsf):
     project = lsf(describes_itself=False).rules(work=(4, "gpus=1", "probe meet=4"))
     assert "--gpu-gpus-per-node" in project.run(ok=False)
     project.run("--gpu-gpus-per-node", "4")
-    assert options(project)["-R"] == ["span[hosts=1]"]
+    assert bsub_options(project)["-R"] == ["span[hosts=1]"]
 
 
 def test_remote_devices_can_come_from_bjobs(lsf):
@@ -88,9 +91,10 @@ def test_a_rejection_is_passed_on_whatever_the_exit_code(lsf, client):
 
 def test_the_api_refuses_what_it_cannot_express(lsf):
     project = lsf().rules(work=(1, "gpus=1, gpu_mem_mb=1000", "probe"))
-    assert "cannot express the GPU option gmem=1000M with certainty. Use --gpu-client cli" in project.run(
-        "--gpu-client", "api", ok=False
-    )
+    output = project.run("--gpu-client", "api", ok=False)
+    assert "cannot express the GPU option gmem=1000M with certainty. Use --gpu-client cli" in output
+
+    # The stand-in's pythonlsf is found through this variable.
     del project.environment["PYTHONPATH"]
     assert "pythonlsf cannot be imported" in project.run("--gpu-client", "api", ok=False)
     assert not project.site.jobs()
@@ -104,11 +108,12 @@ def test_the_api_packs_a_burst(lsf):
 
 
 @pytest.mark.parametrize(
-    ("reason", "words"), [("TERM_MEMLIMIT: job killed", "memory limit"), ("TERM_PREEMPT: job killed", "preempted")]
+    ("reason", "explanation"),
+    [("TERM_MEMLIMIT: job killed", "memory limit"), ("TERM_PREEMPT: job killed", "preempted")],
 )
-def test_limits_and_preemption_are_named_in_the_error(lsf, reason, words):
+def test_limits_and_preemption_are_named_in_the_error(lsf, reason, explanation):
     project = lsf().rules(work=(1, "gpus=1", "probe until=never"))
     run = project.start("--gpu-max-reruns", "0")
     project.site.stand_in.kill(project.wait_for_probes(1)[0].allocation, reason)
     (error,) = (line for line in run.finish(ok=False).splitlines() if "[gpu] Error in job" in line)
-    assert words in error
+    assert explanation in error

@@ -23,7 +23,9 @@ def test_a_quota_is_filled_and_not_waited_behind(lsf, client, site):
     project = lsf(**site).rules(work=(8, SHORT, "probe first=3"))
     project.run("--gpu-client", client)
     assert max_at_once(project.seen()) == 3
-    assert all(job["gpus"] <= 3 for job in project.site.jobs()) == site.get("shows_quotas", True)
+    # A hidden quota shows only once a request has exceeded it.
+    never_exceeded = all(job["gpus"] <= 3 for job in project.site.jobs())
+    assert never_exceeded == site.get("shows_quotas", True)
 
 
 def test_under_a_hidden_quota_on_memory_a_job_that_declares_none_asks_for_none(lsf):
@@ -46,7 +48,11 @@ def test_long_names_groups_slots_and_the_users_default_queue_are_read(lsf):
     project = lsf(hosts=hosts, groups=groups, slots=2, queue_hosts={"long": "all ~old"}, quotas={"JOBS": 5})
     project.environment["LSB_DEFAULTQUEUE"] = "long"
     found = json.loads(project.tool("doctor", "--backend", "lsf", "--json"))
-    assert [(row["nodes"], row["gpus"], row["free_gpus"], row["cpus"]) for row in found["nodes"]] == [(1, "4", 4, 2)]
+    (node_type,) = found["nodes"]
+    assert node_type["nodes"] == 1
+    assert node_type["gpus"] == "4"
+    assert node_type["free_gpus"] == 4
+    assert node_type["cpus"] == 2
     assert found["limits"] == {"": ["5 running jobs"]}
     project.rules(work=(4, SHORT, "probe first=2")).run()
     assert {job.node for job in project.seen()} == {hosts[2]}
@@ -67,7 +73,8 @@ def test_the_memory_limit_is_what_the_jobs_declare_together(lsf, client, site):
     project = lsf(**site).rules(work=(2, f"{SHORT}, cpus_per_gpu=2, mem_mb=8000", "probe meet=2"))
     project.run("--gpu-client", client)
     (job,) = project.site.jobs()
-    assert 16000 <= job["mem"] == int(project.seen()[0].env["TEST_MEMORY_LIMIT"]) < 17000
+    assert 16000 <= job["mem"] < 17000
+    assert int(project.seen()[0].env["TEST_MEMORY_LIMIT"]) == job["mem"]
 
 
 def test_a_release_that_knows_no_scopes_is_found_out_once(lsf):
@@ -101,7 +108,7 @@ def test_a_listing_that_fails_once_is_not_taken_for_a_site_without_gpus(lsf):
     project = lsf().rules(work=(1, SHORT, "probe"))
     for name in ("lshosts", "bhosts"):
         real = project.site.stand_in.folder / "bin" / name
-        project.add_program(
-            name, f'mkdir "$TMPDIR/{name}$*" 2>/dev/null && echo hiccup >&2 && exit 1; exec {real} "$@"'
-        )
+        # mkdir succeeds only the first time for each command line.
+        fail_once = f'mkdir "$TMPDIR/{name}$*" 2>/dev/null && echo hiccup >&2 && exit 1'
+        project.add_program(name, f'{fail_once}; exec {real} "$@"')
     project.run()

@@ -21,6 +21,7 @@ cluster-generic-cancel-cmd: scancel
 default-resources: {where: other, cards: 0, time: 3, qos: "''"}
 set-threads: [train=2]
 """
+
 FOR_LSF = """
 executor: gpu
 jobs: 20
@@ -53,7 +54,8 @@ def test_a_cluster_generic_profile_for_slurm(slurm):
     assert {job.env["TEST_WHERE"] for job in project.seen("train")} == {"cards"}
     assert output.count("sends mail") == 1
     assert not (project.path / "was-run").exists()
-    assert output.count("Leaving out --job-name, --output") == output.count("needs a shell") == 1
+    assert output.count("Leaving out --job-name, --output") == 1
+    assert output.count("needs a shell") == 1
 
 
 def test_a_cluster_generic_profile_for_lsf(lsf):
@@ -107,4 +109,5 @@ def test_threads_that_snakemake_lowers_are_named(lsf):
 def test_a_resource_that_the_submit_command_misses_is_named(local):
     local.rules(work=(1, "gpus=1", "probe"))
     output = local.run("--cluster-generic-submit-cmd", "sbatch -p {resources.where}", ok=False)
-    assert "cannot be filled in" in output and "where" in output.partition("cannot be filled in")[2]
+    assert "cannot be filled in" in output
+    assert "where" in output.partition("cannot be filled in")[2]

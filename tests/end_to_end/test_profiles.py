@@ -4,6 +4,7 @@ from tests.harness import ROOT, assert_no_gpu_held_twice, max_at_once
 
 
 def run_with(project, profile):
+    """Run four one-GPU jobs, and check that they ran at once and that the profile gave them no memory request."""
     project.rules(work=(4, "gpus=1, runtime=2", "probe first=4"))
     project.snakemake("--profile", str(ROOT / "docs/profiles" / profile)).finish()
     seen = project.seen()
@@ -14,7 +15,8 @@ def run_with(project, profile):
 
 
 def test_slurm_with_shared_nodes(slurm):
-    run_with(project := slurm(), "slurm-shared-nodes")
+    project = slurm()
+    run_with(project, "slurm-shared-nodes")
     assert len(project.site.jobs()) == 1
 
 
@@ -25,7 +27,8 @@ def test_slurm_with_whole_nodes(slurm):
 
 
 def test_lsf(lsf):
-    run_with(project := lsf(), "lsf")
+    project = lsf()
+    run_with(project, "lsf")
     assert len(project.site.jobs()) == 1
 
 

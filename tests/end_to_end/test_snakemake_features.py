@@ -3,11 +3,10 @@
 import os
 import stat
 
-import numpy
 import pytest
 from snakemake.common import tests as stock
 
-from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.plugin.executor import ExecutorSettings
 from tests.harness import SNAKEMAKE, max_at_once
 
 ONE_GPU = ("--gpu-devices", "7")
@@ -30,7 +29,7 @@ class TestStockWorkflows(stock.TestWorkflowsLocalStorageBase):
 
     def get_executor_settings(self):
         """As programs give them: nothing has parsed these."""
-        return ExecutorSettings(backend=self.backend, fresh_steps=None, orphan_timeout=numpy.int64(60))
+        return ExecutorSettings(backend=self.backend, orphan_timeout=60)
 
 
 def test_directives(anywhere):

@@ -9,7 +9,7 @@ from snakemake_gpu_executor.model.job import JobSpec, job_class_of
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Phase, Status
 from snakemake_gpu_executor.pool import actions, events
-from snakemake_gpu_executor.pool.pool import Pool
+from snakemake_gpu_executor.pool.pool import Pool, SiteKnowledge
 from snakemake_gpu_executor.protocol import messages
 
 PARTITION = Partition("p", (NodeType(frozenset("ab"), 16, 64000, (("a100", 4),)),), max_time=86400)
@@ -17,14 +17,14 @@ PARTITION = Partition("p", (NodeType(frozenset("ab"), 16, 64000, (("a100", 4),))
 
 def job_spec(key, config, gpus=1, runtime=60, **more):
     request = Request(math.ceil(gpus), gpus if gpus % 1 else None, runtime=runtime, mem_mb=3000, **more)
-    kind = job_class_of(f"rule{gpus}", fit(request, [PARTITION], config)[0], runtime)
+    kind = job_class_of(f"rule{gpus}", fit(request, [PARTITION], config), runtime)
     return JobSpec(key, kind, request, tight_shape=fit(request, [PARTITION], config, exact_memory=True)[0].shape)
 
 
 class Scripted:
     def __init__(self, **config):
         self.config, self.now, self.jobs = PlannerConfig(**config), 0.0, 0
-        self.pool = Pool(self.config, {})
+        self.pool = Pool(self.config, SiteKnowledge())
         self.refusal = lambda spec: None
         self.is_blank = False  # it answers with nothing
         self.is_down = False
@@ -40,8 +40,9 @@ class Scripted:
         return self.wait(0.5)
 
     def tell(self, *news):
-        for action in self.pool.handle(self.now, [events.HeardEvent(tuple(self.speaking)), *news]):
-            self.log.append((self.now, action))
+        decided = self.pool.handle(self.now, [events.HeardEvent(tuple(self.speaking)), *news])
+        self.log += [(self.now, action) for action in decided]
+        for action in decided:
             match action:
                 case actions.SubmitAction(number, spec) if refusal := self.refusal(spec):
                     self.tell(events.RefusedEvent(number, refusal))

@@ -1,10 +1,10 @@
-"""The parts of the fifth promise that need no cluster."""
+"""The parts of the promise that a job gives the result it would give alone, which need no cluster."""
 
 import math
 
 import pytest
 
-from snakemake_gpu_executor.agent.cgroup import MemoryCgroup
+from snakemake_gpu_executor.agent.monitor import MemoryCgroup
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.schedulers.job_ids import private
 from snakemake_gpu_executor.schedulers.slurm.inside.submitting import remaining
@@ -64,8 +64,9 @@ def test_a_folder_named_after_the_id_is_divided_once(folder, own):
     assert private(folder, environ) == own
 
 
-def test_a_cgroup_of_version_2_has_the_least_limit_above_it(tmp_path):
-    (task := tmp_path / "job_7/step_0/task_0").mkdir(parents=True)
+def test_a_cgroup_of_version_2_has_the_lowest_limit_above_it(tmp_path):
+    task = tmp_path / "job_7/step_0/task_0"
+    task.mkdir(parents=True)
     (tmp_path / "membership").write_text("0::/job_7/step_0/task_0\n")
     for folder, limit in zip((task, *task.parents), ("max", 1000, 4000), strict=False):
         (folder / "memory.max").write_text(f"{limit}\n")
@@ -93,7 +94,8 @@ def test_without_cgroups_there_is_no_limit(tmp_path):
     ],
 )
 def test_what_a_submitted_job_still_waits_for_when_its_submitter_ends(dependency, after_success, after_failure):
-    assert [remaining(dependency, "77", outcome) for outcome in (True, False)] == [after_success, after_failure]
+    assert remaining(dependency, "77", True) == after_success
+    assert remaining(dependency, "77", False) == after_failure
 
 
 def test_no_id_repeats_in_a_run_and_runs_begin_far_apart():

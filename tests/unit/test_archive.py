@@ -11,7 +11,7 @@ import pytest
 from snakemake_gpu_executor import cli
 from snakemake_gpu_executor.cli import logs
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import Outcome
+from snakemake_gpu_executor.model.results import Outcome
 from snakemake_gpu_executor.protocol.paths import RUNS, RunFolder
 from snakemake_gpu_executor.store import archive, journal
 from snakemake_gpu_executor.store.journal import JournalWriter

@@ -5,9 +5,9 @@ from dataclasses import fields
 
 import pytest
 
-from snakemake_gpu_executor.compat.needs import NEWEST, OLDEST
+from snakemake_gpu_executor.compat.required_names import NEWEST, OLDEST
 from snakemake_gpu_executor.model.settings import flag
-from snakemake_gpu_executor.plugin.settings import ExecutorSettings
+from snakemake_gpu_executor.plugin.executor import ExecutorSettings
 from snakemake_gpu_executor.schedulers import registry
 from snakemake_gpu_executor.schedulers.slurm import dialect
 from snakemake_gpu_executor.schedulers.slurm.backend import OFFICIAL_PLUGIN
@@ -19,7 +19,8 @@ MANUAL = "\n".join(PAGES.values())
 
 def test_the_settings_page_has_exactly_the_flags_and_their_help():
     def row(setting):
-        usage = f"{flag(setting.name)} {setting.metadata.get('metavar', '')}".strip().replace("|", r"\|")
+        metavar = setting.metadata.get("metavar", "").replace("|", r"\|")
+        usage = f"{flag(setting.name)} {metavar}".strip()
         return f"| `{usage}` | {setting.metadata['help']} |"
 
     rows = [line for line in PAGES["docs/settings.md"].splitlines() if line.startswith("| `--")]
@@ -28,12 +29,16 @@ def test_the_settings_page_has_exactly_the_flags_and_their_help():
 
 def test_every_flag_that_a_page_or_profile_names_exists():
     profiles = "\n".join(path.read_text() for path in ROOT.glob("docs/profiles/*/config.yaml"))
-    named = {*re.findall(r"--gpu-[a-z-]*[a-z]", MANUAL), *(f"--{key}" for key in re.findall(r"gpu-[a-z-]+", profiles))}
+    named = set(re.findall(r"--gpu-[a-z-]*[a-z]", MANUAL))
+    named |= {f"--{key}" for key in re.findall(r"gpu-[a-z-]+", profiles)}
     assert named == {flag(setting.name) for setting in fields(ExecutorSettings)}
 
 
 def test_every_resource_refused_option_and_official_flag_is_documented():
-    names = [name for known in registry.DIALECTS for name in (*known.spellings, *known.aliases)]
+    names = []
+    for known in registry.DIALECTS:
+        names += known.spellings
+        names += known.aliases
     assert [name for name in names if f"`{name}`" not in MANUAL] == []
     assert [name for name in dialect.REFUSED | dialect.REPLACED if f"`--{name}`" not in PAGES["docs/slurm.md"]] == []
     for theirs, ours in OFFICIAL_PLUGIN.equivalents.items():
@@ -47,6 +52,11 @@ def test_the_supported_snakemakes_are_those_installed_tested_and_documented():
     assert f"Snakemake {OLDEST} to {NEWEST}" in PAGES["docs/migrating.md"]
 
 
+def anchor_of(heading):
+    """Return the anchor that GitHub gives a heading."""
+    return re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
@@ -54,4 +64,4 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [anchor_of(heading) for heading in headings]

@@ -1,4 +1,4 @@
-"""What a job that shares a GPU is told, and what its last words mean."""
+"""What a job that shares a GPU is told, and what the end of its log says about a failure."""
 
 import os
 import shlex
@@ -8,15 +8,15 @@ import pytest
 
 from snakemake_gpu_executor.agent import crowding, mps
 from snakemake_gpu_executor.agent.gpu_share import SharedGpu
-from snakemake_gpu_executor.model.job import FailureCause
 from snakemake_gpu_executor.model.layout import Layout, Part
+from snakemake_gpu_executor.model.results import FailureCause
 from snakemake_gpu_executor.protocol.messages import GpuShare, RunJob
 
 LIMIT = "per_process_memory_fraction:0.2250"
 
 
 @pytest.mark.parametrize(
-    ("words", "meaning"),
+    ("log_tail", "cause"),
     [
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 6.00 GiB.", FailureCause.GPU_MEMORY),
         ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", FailureCause.GPU_MEMORY),
@@ -32,18 +32,17 @@ LIMIT = "per_process_memory_fraction:0.2250"
         ("java.lang.OutOfMemoryError: Java heap space", None),
     ],
 )
-def test_last_words(words, meaning):
-    assert crowding.read(["epoch 3 on device cuda:0", words], is_under_mps=False) is meaning
+def test_the_cause_is_read_from_the_log(log_tail, cause):
+    assert crowding.read(["epoch 3 on device cuda:0", log_tail], is_under_mps=False) is cause
 
 
 def test_under_mps_a_fatal_error_may_be_a_neighbours():
-    assert (
-        crowding.read(["CUDA error: an illegal memory access was encountered"], is_under_mps=True) is FailureCause.FAULT
-    )
+    log_tail = "CUDA error: an illegal memory access was encountered"
+    assert crowding.read([log_tail], is_under_mps=True) is FailureCause.FAULT
 
 
 @pytest.mark.parametrize(
-    ("users", "share", "options", "is_told"),
+    ("exported", "share", "options", "is_warned"),
     [
         ({}, GpuShare(), LIMIT, False),
         ({}, GpuShare(limits_torch=False), None, False),
@@ -52,17 +51,21 @@ def test_under_mps_a_fatal_error_may_be_a_neighbours():
         ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}, GpuShare(), f"max_split_size_mb:64,{LIMIT}", True),
     ],
 )
-def test_pytorch_gets_its_limit_where_older_releases_do_not_mind_it(users, share, options, is_told):
+def test_pytorch_gets_its_limit_where_older_releases_ignore_it(exported, share, options, is_warned):
     layout = Layout((Part("a", 1, 4, 4000, 1),), 1, None, False, 0.25)
-    environ, said = dict(users), []
-    SharedGpu(RunJob("1.1", "id", "rule", 1, layout, None, "", gpu=share), ["0"], None, said.append).prepare(environ)
-    assert (environ.get("PYTORCH_ALLOC_CONF"), bool(said)) == (options, is_told)
-    assert environ.get("PYTORCH_CUDA_ALLOC_CONF") == users.get("PYTORCH_CUDA_ALLOC_CONF")
+    job = RunJob("1.1", "id", "rule", share=1, layout=layout, command=None, log="", gpu=share)
+    environ = dict(exported)
+    warnings = []
+    SharedGpu(job, ["0"], daemon=None, warn=warnings.append).prepare(environ)
+    assert environ.get("PYTORCH_ALLOC_CONF") == options
+    assert bool(warnings) == is_warned
+    assert environ.get("PYTORCH_CUDA_ALLOC_CONF") == exported.get("PYTORCH_CUDA_ALLOC_CONF")
 
 
 def test_jobs_take_turns_with_the_control_program_which_serves_one_at_a_time(tmp_path, monkeypatch):
     busy = shlex.quote(str(tmp_path / "busy"))
-    (control := tmp_path / mps.CONTROL).write_text(f"#!/bin/sh\nmkdir {busy} && sleep 0.02 && rmdir {busy} && echo 7")
+    control = tmp_path / mps.CONTROL
+    control.write_text(f"#!/bin/sh\nmkdir {busy} && sleep 0.02 && rmdir {busy} && echo 7")
     control.chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     with ThreadPoolExecutor(8) as jobs:

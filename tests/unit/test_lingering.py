@@ -4,17 +4,17 @@ import pytest
 
 from snakemake_gpu_executor.controller import config
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import Outcome, Result
+from snakemake_gpu_executor.model.results import Result
 from snakemake_gpu_executor.model.settings import Settings
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import messages
-from tests.unit.scripted import Scripted, job_spec
+from tests.unit.scripted import Scripted
 
 
 def after_one_job(**config):
     script = Scripted(linger=600, **config).add_jobs(1)
     script.start(1)
-    script.tell(events.ReportedEvent(1, messages.Ended("0.1", Result(Outcome.SUCCEEDED, 1))))
+    script.tell(events.ReportedEvent(1, messages.Ended("0.1", Result(None, 1))))
     return script
 
 
@@ -42,12 +42,10 @@ def test_a_spare_makes_way_under_a_cap(cap, releases):
 
 def test_an_inherited_request_serves_its_job_and_its_number_is_not_used_again():
     earlier = Scripted().add_jobs(1)
-    job_class, script = job_spec("0.1", earlier.config).job_class, Scripted()
-    booked = events.Booked(
-        job_class.nodeset, earlier.accepted[1], ((job_class.rule, job_class.shape, job_class.runtime),), 1
-    )
+    booked = events.AllocationRequest.of(earlier.pool.allocations.get(1))
+    script = Scripted()
     script.accepted, script.statuses = earlier.accepted, earlier.statuses
-    script.tell(events.TookOverEvent((events.Inherited(1, booked, age=7200),), numbers_used=4))
+    script.tell(events.TookOverEvent((events.AdoptedAllocation(1, booked, age=7200),), numbers_used=4))
     script.wait(1).add_jobs(1).wait(60)
     assert not script.done(actions.SubmitAction | actions.CancelAction)
     script.start(1)

@@ -1,11 +1,12 @@
+"""What is kept from earlier runs: the history of jobs and cards, and the spellings that a site accepts."""
+
 import json
 
 import pytest
 
 from snakemake_gpu_executor.model.job import Fingerprint
 from snakemake_gpu_executor.schedulers.remembered import Remembered
-from snakemake_gpu_executor.store import history as stored
-from snakemake_gpu_executor.store.history import History
+from snakemake_gpu_executor.store.history import MAX_JOBS, History
 from tests.harness import ROOT
 from tests.unit.virtual import DAY, HOUR, Task, plain, run
 
@@ -13,18 +14,22 @@ KEYS = Fingerprint("rule", "job")
 
 
 def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp_path):
-    memory, sample = History(), ROOT / "tests/memories/format-1.json"
-    assert memory.load(sample) is None
-    assert (memory.of_job(KEYS), memory.of_rule(KEYS)) == (812.5, [(812.5, 14400), (60, None)])
-    memory.save(tmp_path / "copy")
+    history = History()
+    sample = ROOT / "tests/memories/format-1.json"
+    assert history.load(sample) is None
+    assert history.of_job(KEYS) == 812.5
+    assert history.of_rule(KEYS) == [(812.5, 14400), (60, None)]
+    history.save(tmp_path / "copy")
     assert json.loads((tmp_path / "copy").read_text()) == json.loads(sample.read_text())
 
 
-def test_cards_and_appetites_of_the_first_format_open_whole(tmp_path):
-    memory, sample = History(), ROOT / "tests/memories/gpus-format-1.json"
-    assert memory.load(sample) is None
-    assert (memory.cards, memory.usage_by_rule["rule"].gpu_mb) == ({"/n1/a100": 81920}, 1152)
-    memory.save(tmp_path / "copy")
+def test_cards_and_observed_usage_of_the_first_format_open_whole(tmp_path):
+    history = History()
+    sample = ROOT / "tests/memories/gpus-format-1.json"
+    assert history.load(sample) is None
+    assert history.cards == {"/n1/a100": 81920}
+    assert history.usage_by_rule["rule"].gpu_mb == 1152
+    history.save(tmp_path / "copy")
     assert json.loads((tmp_path / "copy").read_text()) == json.loads(sample.read_text())
 
 
@@ -42,37 +47,41 @@ def test_cards_and_appetites_of_the_first_format_open_whole(tmp_path):
     ],
 )
 def test_a_damaged_file_is_named_not_used_and_replaced(tmp_path, content):
-    memory, path = History(), tmp_path / "memory.json"
+    history = History()
+    path = tmp_path / "memory.json"
     path.write_bytes(content)
-    assert "cannot be read" in memory.load(path)
-    assert memory.of_job(KEYS) is None
-    memory.save(path)
+    assert "cannot be read" in history.load(path)
+    assert history.of_job(KEYS) is None
+    history.save(path)
     assert History().load(path) is None
 
 
 def test_a_later_releases_file_is_left_alone(tmp_path):
-    memory, path = History(), tmp_path / "memory.json"
+    history = History()
+    path = tmp_path / "memory.json"
     path.write_text('{"format": 2}')
-    assert "later release" in memory.load(path)
-    memory.save(path)
+    assert "later release" in history.load(path)
+    history.save(path)
     assert path.read_text() == '{"format": 2}'
 
 
-def test_it_stays_small_and_keeps_the_latest(tmp_path):
-    memory, path = History(), tmp_path / "memory.json"
-    for number in range(3 * stored.MAX_JOBS):
-        memory.note_run(Fingerprint(f"{number % 1000:016}", f"{number:016}"), 12345.678, DAY)
-    memory.save(path)
-    memory.load(path)
+def test_the_history_stays_small_and_keeps_the_latest(tmp_path):
+    history = History()
+    path = tmp_path / "memory.json"
+    for number in range(3 * MAX_JOBS):
+        history.note_run(Fingerprint(f"{number % 1000:016}", f"{number:016}"), 12345.678, DAY)
+    history.save(path)
+    history.load(path)
     assert path.stat().st_size < 1_000_000
-    assert [memory.of_job(Fingerprint("", f"{n:016}")) for n in (0, 3 * stored.MAX_JOBS - 1)] == [None, 12345.7]
+    assert [history.of_job(Fingerprint("", f"{n:016}")) for n in (0, 3 * MAX_JOBS - 1)] == [None, 12345.7]
 
 
 def test_runtimes_that_are_wrong_for_unseen_reasons_cut_nothing_off():
-    memory, site = History(), {"queue_wait": 30}
-    run([Task("work", 60, 6 * HOUR)] * 24, site, memory=memory)
+    history = History()
+    site = {"queue_wait": 30}
+    run([Task("work", 60, 6 * HOUR)] * 24, site, memory=history)
     tasks = [Task("work", 2 * HOUR + 600 * index, 6 * HOUR) for index in range(24)]
-    trace = run(tasks, site, memory=memory)
+    trace = run(tasks, site, memory=history)
     assert trace.cut_off == 0
     assert trace.wall < 1.1 * plain(tasks, site).wall
     assert trace.billed < 1.1 * trace.used
@@ -80,7 +89,8 @@ def test_runtimes_that_are_wrong_for_unseen_reasons_cut_nothing_off():
 
 def test_spellings_last_a_week_and_a_later_releases_file_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (stored := tmp_path / "snakemake-gpu/spellings.json").parent.mkdir()
+    stored = tmp_path / "snakemake-gpu/spellings.json"
+    stored.parent.mkdir()
     stored.write_bytes((ROOT / "tests/memories/spellings-format-1.json").read_bytes())
     site = "c 6817 2026-01-05T08:00:00 gpu"
     for days, spelling in ((6, {"memory": "mem-per-cpu", "gpus": "gpus"}), (8, {})):

@@ -78,7 +78,7 @@ def test_jobs_known_to_end_together_share_wide_allocations():
     tasks = [Task("work", 1200, DAY)] * 8
     first = Packed(tasks, small_site(), 100)
     assert widths(first.run()) == [1] * 8
-    assert widths(run(tasks, memory=first.memory)) == [4, 4]
+    assert widths(run(tasks, history=first.history)) == [4, 4]
 
 
 def test_whole_nodes_are_asked_for_at_once_and_filled():
@@ -89,7 +89,7 @@ def test_whole_nodes_are_asked_for_at_once_and_filled():
 
 def test_on_whole_nodes_an_earlier_run_puts_like_jobs_together():
     site = ROOMY | {"whole_nodes": True}
-    first, second = run(TRAININGS, site), run(TRAININGS, site, memory=after_one_run(TRAININGS, small_site(**site)))
+    first, second = run(TRAININGS, site), run(TRAININGS, site, history=after_one_run(TRAININGS, small_site(**site)))
     assert second.billed < 1.2 * second.used < first.billed
     assert second.wall < 1.05 * first.wall
 
@@ -108,7 +108,7 @@ def test_time_holds_gpus_across_a_pause_that_balanced_does_not():
     tasks = [Task("first", HOUR, DAY), Task("pause", 900, 1000, 0, (0,), local=True), Task("last", HOUR, DAY, 1, (1,))]
     site, traces = {"queue_wait": 1800}, {}
     for prefer in ("balanced", "time"):
-        traces[prefer] = run(tasks, site, memory=after_one_run(tasks, small_site(**site)), prefer=prefer)
+        traces[prefer] = run(tasks, site, history=after_one_run(tasks, small_site(**site)), prefer=prefer)
     assert [len({run.booking for run in trace.runs}) for trace in traces.values()] == [2, 1]
     assert traces["balanced"].billed < 1.05 * traces["balanced"].used
 
@@ -116,8 +116,8 @@ def test_time_holds_gpus_across_a_pause_that_balanced_does_not():
 def test_in_a_slow_queue_it_asks_ahead_of_need():
     tasks = [Task("prepare", 2 * HOUR, 3 * HOUR, 0), Task("train", HOUR, 2 * HOUR, 1, (0,))]
     site = {"queue_wait": 1800}
-    run(tasks, site, memory=(memory := History()))
-    trace = run(tasks, site, memory=memory)
+    run(tasks, site, history=(memory := History()))
+    trace = run(tasks, site, history=memory)
     assert trace.wall < plain(tasks, site).wall - 900
     assert trace.billed < 1.1 * trace.used
 

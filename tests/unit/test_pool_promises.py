@@ -8,7 +8,7 @@ from random import Random
 
 from snakemake_gpu_executor.controller.recording import RecordedPool
 from snakemake_gpu_executor.model.config import PlannerConfig
-from snakemake_gpu_executor.model.job import Outcome, Result
+from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.scheduling import (
     AllocationSpec,
     Grant,
@@ -20,6 +20,7 @@ from snakemake_gpu_executor.model.scheduling import (
     SubmitFailure,
 )
 from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.pool.pool import SiteKnowledge
 from snakemake_gpu_executor.protocol import messages
 from tests.harness import assert_replays
 from tests.unit.scripted import job_spec
@@ -54,7 +55,7 @@ class World:
     def __init__(self, recording, max_gpus):
         self.reached = Counter()
         self.now, self.config = 0.0, PlannerConfig(max_gpus=max_gpus, max_reruns=2, use_solver=False)
-        self.recorded = RecordedPool(recording, self.config, {})
+        self.recorded = RecordedPool(recording, self.config, SiteKnowledge())
         self.truths, self.submits, self.queries = {}, [], []
         self.open_jobs, self.ever_started, self.really_succeeded, self.arrived = set(), set(), set(), 0
         self.is_stopping, self.early_losses, self.unknown_since = False, 0, None
@@ -84,8 +85,8 @@ class World:
                     assert not any(job in t.copies or job in t.told for t in self.truths.values()), "promise 2"
                     if truth.phase is not Phase.ENDED:
                         truth.told[job] = Fraction(layout.fraction or layout.parts[0].gpus)
-                case actions.FinishAction(job, result):
-                    assert (result.outcome is Outcome.SUCCEEDED) <= (job in self.really_succeeded), "promise 1"
+                case actions.FinishAction(job, verdict):
+                    assert (verdict.state == "succeeded") <= (job in self.really_succeeded), "promise 1"
                     assert job in self.ever_started, "promise 3"
                     self.close(job)
                 case actions.RequeueAction():
@@ -158,11 +159,11 @@ class World:
             self.ever_started |= set(told)
             self.tell(*(events.ReportedEvent(truth.number, messages.Started(job)) for job in told))
 
-    def a_job_ends(self, number, outcome):
+    def a_job_ends(self, number, cause):
         if truth := self.pick(number, lambda truth: truth.has_agent and truth.copies):
             job, _ = truth.copies.popitem()
-            self.really_succeeded |= {job} if outcome is Outcome.SUCCEEDED else set()
-            self.tell(events.ReportedEvent(truth.number, messages.Ended(job, Result(outcome, 100.0))))
+            self.really_succeeded |= {job} if cause is None else set()
+            self.tell(events.ReportedEvent(truth.number, messages.Ended(job, Result(cause, 100.0))))
 
     def a_fault_strikes(self, number, fault):
         if truth := self.pick(number, lambda truth: truth.phase is not Phase.ENDED):
@@ -212,7 +213,7 @@ class World:
             partial(self.the_scheduler_answers, answer): 6 * bool(self.queries),
             partial(self.an_allocation_starts, number): 3,
             partial(self.an_agent_starts_its_jobs, number): 3,
-            partial(self.a_job_ends, number, draw.choice([Outcome.SUCCEEDED, Outcome.FAILED, Outcome.INTERRUPTED])): 2,
+            partial(self.a_job_ends, number, draw.choice([None, FailureCause.ERROR, FailureCause.ALLOCATION_LOST])): 2,
             partial(self.a_fault_strikes, number, fault): 1,
             partial(self.time_passes, draw.choice([0.5, 3, 40, 400])): 4,
             self.snakemake_stops: 0.3 * (self.arrived > 12),
@@ -227,7 +228,7 @@ class World:
         self.an_allocation_starts(0)
         self.an_agent_starts_its_jobs(0)
         for _ in range(4):
-            self.a_job_ends(0, Outcome.SUCCEEDED)
+            self.a_job_ends(0, None)
         self.time_passes(10)
 
 
@@ -243,7 +244,7 @@ def test_the_promises_hold_and_a_replay_gives_the_same_actions(monkeypatch, tmp_
             world.nothing_is_overbooked()
         # Once the faults stop, every job gets its verdict and every allocation ends.
         for _ in range(400):
-            if world.open_jobs or world.recorded.pool.state.allocations:
+            if world.open_jobs or world.recorded.pool.allocations:
                 world.all_goes_well()
         assert not world.open_jobs
         assert all(truth.phase is Phase.ENDED for truth in world.truths.values()), "promise 4"

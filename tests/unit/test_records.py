@@ -18,8 +18,9 @@ import pytest
 
 from snakemake_gpu_executor import cli
 from snakemake_gpu_executor.cli import common, status
+from snakemake_gpu_executor.controller import recovery
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import Outcome
+from snakemake_gpu_executor.model.results import Outcome
 from snakemake_gpu_executor.model.scheduling import Phase, Status
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import jsonl, messages, versioned
@@ -246,7 +247,7 @@ def test_what_a_resume_needs_is_taken_from_the_latest_entries(run):
         journal.LearnedEntry({}, []),
         learned,
         journal.DoneEntry("3.1", "waiting", Outcome.FAILED, "", 1, (), {}, "gpu_memory", 2, ("own_gpu",)),
-        journal.ResumedEntry(2, *lease.this_process(), pid_space=lease.pid_space()),
+        journal.ResumedEntry(2, *lease.this_process(), pid_space=liveness.pid_space()),
     )
     record.refresh()
     assert (job.failure, job.reruns, job.next_needs, record.learned) == ("gpu_memory", 2, ("own_gpu",), learned)
@@ -331,7 +332,7 @@ DAMAGES = {
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("sample", [JOURNAL, RESUMED_JOURNAL], ids=lambda path: path.name)
 def test_any_damaged_line_costs_only_that_line(run, tmp_path, monkeypatch, capsys, no_waiting, sample, damage):
-    monkeypatch.setattr(common, "surviving_allocations", lambda record: [])
+    monkeypatch.setattr(recovery, "find_survivors", lambda record: [])
     draw = random.Random(damage)
     lines = lines_of(sample)
     shutil.copy(sample, run.journal)
@@ -456,15 +457,15 @@ def ended_process():
 
 
 def test_a_process_id_decides_at_once_in_our_own_pid_space(run, no_waiting):
-    assert begin(run, lease.this_process(), lease.pid_space()).is_alive()
+    assert begin(run, lease.this_process(), liveness.pid_space()).is_alive()
     assert begin(run, lease.this_process(), "").is_alive()
-    assert not begin(run, ended_process(), lease.pid_space()).is_alive()
+    assert not begin(run, ended_process(), liveness.pid_space()).is_alive()
 
 
 @pytest.mark.parametrize("doubt", ["other pid space", "unknown pid space", "other user", "stepped clock"])
 def test_the_heartbeat_decides_where_a_process_id_may_mislead(run, monkeypatch, doubt):
     process = ended_process()
-    pid_space = {"other pid space": "other", "unknown pid space": ""}.get(doubt, lease.pid_space())
+    pid_space = {"other pid space": "other", "unknown pid space": ""}.get(doubt, liveness.pid_space())
     if doubt == "other user":
         monkeypatch.setattr(RunFolder, "is_ours", False)
     if doubt == "stepped clock":
@@ -495,10 +496,10 @@ def test_a_process_that_only_looks_like_the_holder_does_not_keep_a_run_alive(run
 HOLDER = """
 import pathlib, sys
 from snakemake_gpu_executor.protocol import jsonl, paths
-from snakemake_gpu_executor.store import journal, lease
+from snakemake_gpu_executor.store import journal, lease, liveness
 run = paths.RunFolder(pathlib.Path(sys.argv[1]))
 lease.RunLease(run).heartbeat()
-jsonl.append(run.journal, journal.RunEntry("local", True, *lease.this_process(), False, pid_space=lease.pid_space()))
+jsonl.append(run.journal, journal.RunEntry("local", True, *lease.this_process(), False, pid_space=liveness.pid_space()))
 print(flush=True)
 sys.stdin.read()
 """

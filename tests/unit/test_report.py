@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from snakemake_gpu_executor.model.job import Outcome
+from snakemake_gpu_executor.model.results import Outcome
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.report import advice, page

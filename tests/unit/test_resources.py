@@ -277,3 +277,9 @@ def test_only_a_rule_that_says_nothing_of_cpus_leaves_them_to_the_site():
     assert parse(gpus=1, cpus_per_task=1).names_cpus
     assert parse(gpus=1, cpus_per_gpu=1).names_cpus
     assert parse(gpus=1, slurm_extra="-c1").names_cpus
+
+
+def test_two_aliases_that_disagree_are_refused_and_two_that_agree_are_read():
+    assert parse(time="2h", walltime="2h").runtime == 7200
+    with pytest.raises(GpuError, match=r"time='1h'.*walltime='2h'"):
+        parse(time="1h", walltime="2h")

@@ -8,17 +8,18 @@ from hypothesis import strategies as st
 
 from snakemake_gpu_executor.controller.config import device_memory
 from snakemake_gpu_executor.controller.site import Site
-from snakemake_gpu_executor.controller.sizer import Sizer
 from snakemake_gpu_executor.fit.candidates import fit
 from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, Cards, by_name
-from snakemake_gpu_executor.model.job import FailureCause, Fingerprint, JobSpec, Outcome, Result, job_class_of
+from snakemake_gpu_executor.model.job import Fingerprint, JobSpec, PartitionList, job_class_of
 from snakemake_gpu_executor.model.ledger import Ledger
+from snakemake_gpu_executor.model.results import FailureCause, Outcome, Result
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Phase, Status
 from snakemake_gpu_executor.model.usage import ObservedUsage
 from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.store.history import History
@@ -36,19 +37,25 @@ SMALL_AND_BIG = [Partition("small", (nodes("a", "v100"),), default=True), Partit
 
 
 class Sized(Scripted):
-    """The real sizer before the pool."""
+    """A pool whose jobs are fitted by a real `Site`, as the controller does it."""
 
     def __init__(self, partitions, earlier=None, **config):
         super().__init__(**config)
-        self.site, self.said, self.specs = Site(SchedulerSettings(backend="local")), [], {}
-        self.site.config, self.site.partitions = self.config, lambda options: partitions
+        listed = PartitionList(tuple(partitions))
+        self.site, self.specs = Site(SchedulerSettings(backend="local")), {}
+        self.site.config, self.site.partitions = self.config, lambda options: listed
+        self.site.scheduler.has_queue = True
         self.earlier = earlier or History()
-        self.sizer = Sizer(self.site, self.earlier, lambda text, _: self.said.append(text))
+        self.pool = Pool(self.config, self.site.recall(self.earlier))
+
+    @property
+    def said(self):
+        return [notice.text for notice in self.done(actions.NoticeAction) if notice.warning]
 
     def spec(self, rule="rule", **resources):
         request, key = parse(**{"runtime": 60, "mem_mb": 2000} | resources), f"{len(self.specs)}.1"
         job_class = job_class_of(rule, self.site.fit(request), request.runtime)
-        self.specs[key] = JobSpec(key, job_class, request, fingerprint=Fingerprint(rule, key))
+        self.specs[key] = JobSpec(key, job_class, request, sharing=self.site.sharing(request, Fingerprint(rule, key)))
         return self.specs[key]
 
     def ask(self, count=1, **resources):
@@ -56,7 +63,9 @@ class Sized(Scripted):
         return self.wait(5)
 
     def tell(self, *news):
-        super().tell(*self.sizer.adapt(list(news), self.pool.state.allocations))
+        super().tell(*news)
+        self.site.cards = self.pool.sizer.cards
+        self.earlier.cards.update(self.pool.knowledge().cards)
 
     def grant(self, node, gpu_mb, **more):
         number = self.pending()[0]
@@ -161,7 +170,7 @@ def test_a_list_of_partitions_loses_those_with_small_cards():
 
 def test_a_free_gpu_in_a_partition_of_small_cards_does_not_get_a_large_job():
     site = Sized(SMALL_AND_BIG).ask(gpus=1).grant("a", 16 * GIB).ask(gpus="60GB")
-    site.finish(site.done(actions.StartAction)[0], Result(Outcome.SUCCEEDED, 9))
+    site.finish(site.done(actions.StartAction)[0], Result(None, 9))
     assert [start.job for start in site.done(actions.StartAction)] == ["0.1"]
     assert [options.partition for options in site.waits_for()] == ["big"]
 
@@ -180,7 +189,7 @@ def test_where_nodes_are_hidden_parts_are_of_the_smallest_card_and_the_largest_b
     site = Sized(hidden, earlier)
     request = replace(parse(gpus="6GB", slurm_partition=named), max_sharers=9)
     assert (
-        site.site.fit(request)[1].seats,
+        site.site.fit(request)[0].shape.seats,
         site.spec(gpus="40GB", slurm_partition=named).job_class.shape.fraction,
     ) == (
         2,
@@ -205,34 +214,34 @@ def test_a_lone_job_books_no_seats_for_the_sharers_that_end_before_it(is_foresee
     site = Sized([Partition("p", (nodes("a", "h100"),))])
     trainings, last = [site.spec(gpus="2GB") for _ in range(8)], site.spec("evaluate", gpus="2GB")
     if is_foreseen:
-        for number, spec in enumerate([*trainings, last]):
-            site.sizer.foresee(number, spec.request, None)
-        dag = [events.DagNodeSpec(number, spec.job_class) for number, spec in enumerate(trainings)]
-        site.tell(events.DagChangedEvent((*dag, events.DagNodeSpec(8, last.job_class, tuple(range(8)))), {}))
+        dag = [events.DagNodeSpec(n, spec.job_class, sharing=spec.sharing) for n, spec in enumerate(trainings)]
+        dag.append(events.DagNodeSpec(8, last.job_class, tuple(range(8)), sharing=last.sharing))
+        site.tell(events.DagChangedEvent(tuple(dag), {}))
     seats = []
     for specs in (trainings, [last]):
-        site.sizer.adapt([events.JobArrivedEvent(spec) for spec in specs], {})
-        seats.append(site.sizer.start(specs[0], True)[0].job_class.shape.seats)
-        for spec in specs:
-            site.sizer.forget(spec.key)
+        site.tell(*map(events.JobArrivedEvent, specs))
+        seats.append(site.pool.jobs.waiting_jobs()[0].shape.seats)
+        site.tell(*(events.JobCancelledEvent(spec.key) for spec in specs))
     assert seats == [8, 1]
 
 
 def test_adopted_sharers_keep_their_cpus_and_memory():
     partition, job = Partition("p", (nodes("a", "h100"),)), {"gpus": "2GB", "mem_mb": 16000, "threads": 4}
     first = Sized([partition], max_gpus=1).ask(7, **job).grant("a", 80 * GIB)
-    starts, (allocation,) = first.done(actions.StartAction), first.pool.state.allocations.values()
-    seat = first.sizer.start(first.specs["0.1"], True)[0].job_class.shape.seat
+    starts, (allocation,) = first.done(actions.StartAction), first.pool.allocations
     assert len(starts) == 4
 
     second = Sized([partition], max_gpus=1)
-    adopted = tuple(events.Adopted(second.spec(**job), s.share, s.layout, 1, 5, True, seat.mem_mb) for s in starts)
+    adopted = tuple(
+        events.AdoptedJob(second.spec(**job), s.share, s.layout, s.retry_policy, 1, 5, True, s.memory.mb)
+        for s in starts
+    )
     grant = Grant("1", (GrantedNode("a", allocation.spec.size, gpu_mb=80 * GIB),))
-    booked = events.Booked(allocation.nodeset, allocation.spec, (), 1)
+    booked = events.AllocationRequest(allocation.nodeset, allocation.spec, (), 1)
     second.speaking.add(1)
-    second.tell(events.TookOverEvent((events.Inherited(1, booked, 5, grant, adopted, 4),), 1))
+    second.tell(events.TookOverEvent((events.AdoptedAllocation(1, booked, 5, grant, adopted, 4),), 1))
     assert second.ask(3, **job).done(actions.StartAction) == []
-    assert len(second.finish(starts[0], Result(Outcome.SUCCEEDED, 9)).done(actions.StartAction)) == 1
+    assert len(second.finish(starts[0], Result(None, 9)).done(actions.StartAction)) == 1
 
 
 @pytest.mark.parametrize(("reruns", "parts"), [(0, [None]), (1, [1 / 8, None]), (2, [1 / 8, 1 / 4, None])])
@@ -245,12 +254,19 @@ def test_auto_leaves_a_job_a_last_try_on_a_whole_gpu(reruns, parts):
     tries, ended = [], 0
     while ended < len(starts := site.done(actions.StartAction)):
         start, ended = starts[ended], ended + 1
-        site.sizer.start(site.specs[start.job], bool(start.layout.fraction))
         tries += [start.layout.fraction] * (start.job == "0.1")
         lacks = start.job == "0.1" and start.layout.fraction
         site.finish(
             start,
-            Result(Outcome.INTERRUPTED, 9, crowding=FailureCause.GPU_MEMORY) if lacks else Result(Outcome.SUCCEEDED, 9),
+            Result(FailureCause.GPU_MEMORY, 9) if lacks else Result(None, 9),
         )
     assert (tries, bool(site.said)) == (parts, not reruns)
-    assert [end.result.outcome for end in site.done(actions.FinishAction)] == [Outcome.SUCCEEDED] * 8
+    assert [end.verdict.outcome for end in site.done(actions.FinishAction)] == [Outcome.SUCCEEDED] * 8
+
+
+def test_a_list_of_partitions_whose_whole_gpus_differ_beside_slices():
+    first = Partition("p", (NodeType(frozenset("a"), 16, 256000, (("a100", 2), ("a100_3g.20gb", 2))),))
+    second = Partition("q", (NodeType(frozenset("b"), 64, 256000, (("h100", 2),)),), default_cpus_per_gpu=32)
+    request = replace(parse(gpus=1, slurm_partition="p,q"), names_cpus=False)
+    ((nodeset, shape),) = fit(request, [first, second], PlannerConfig())
+    assert (nodeset.options.gpu_model, nodeset.node_names, shape.gpus) == ("a100", {"a"}, 1)

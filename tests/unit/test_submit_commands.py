@@ -1,3 +1,5 @@
+"""How a cluster-generic submit command, raw options and other plugins' resource names are read."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -53,7 +55,9 @@ def test_what_needs_a_shell_is_set_aside(option):
 
 
 def read(backend, command, defaults=(), **resources):
-    declared = collect(resources, dialect(backend), defaults, command and find_call(command, PROGRAMS))
+    """Return the request, notices and warnings of a one-thread job. `command` is None for no submit command."""
+    call = find_call(command, PROGRAMS) if command else None
+    declared = collect(resources, dialect(backend), defaults, call)
     request = request_from(declared, 1, dialect(backend))
     return SimpleNamespace(request=request, notices=" ".join(declared.notices), warnings=" ".join(declared.warnings))
 
@@ -120,7 +124,10 @@ def test_options_for_names_logs_and_reruns_are_left_out_with_a_notice(backend, e
 @pytest.mark.parametrize(
     ("backend", "theirs", "ours"),
     [
-        *(("slurm", {"time": text}, {"runtime": 720}) for text in ("12:00:00", "0-12", " '12H'", "720min")),
+        ("slurm", {"time": "12:00:00"}, {"runtime": 720}),
+        ("slurm", {"time": "0-12"}, {"runtime": 720}),
+        ("slurm", {"time": " '12H'"}, {"runtime": 720}),
+        ("slurm", {"time": "720min"}, {"runtime": 720}),
         ("slurm", {"time_min": 5, "mem_gb": 1.5}, {"runtime": 5, "mem_mb": 1536}),
         ("slurm", {"partition": "a", "account": "b"}, {"slurm_partition": "a", "slurm_account": "b"}),
         ("lsf", {"queue": "a", "project": "b"}, {"lsf_queue": "a", "lsf_project": "b"}),
@@ -128,7 +135,8 @@ def test_options_for_names_logs_and_reruns_are_left_out_with_a_notice(backend, e
 )
 def test_other_names_are_read_where_they_are_certain(backend, theirs, ours):
     found = read(backend, None, **theirs)
-    assert (found.request, found.warnings) == (parse(backend, **ours), "")
+    assert found.request == parse(backend, **ours)
+    assert found.warnings == ""
 
 
 @pytest.mark.parametrize("theirs", [{"time": 12}, {"time": "12:00"}, {"partition": 3}, {"mem_gb": "much"}])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from snakemake_gpu_executor.model.job import Outcome, Result
+from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.pool import events
 from snakemake_gpu_executor.pool.actions import (
@@ -71,8 +71,12 @@ def test_a_hung_agent_that_wakes_as_it_is_cancelled_does_not_hide_the_cause(site
     site.speaking.clear()
     while not site.done(FenceAction) and site.now < HOUR:
         site.wait(0.1)
-    site.tell(events.ReportedEvent(1, Ended("0.1", Result(Outcome.INTERRUPTED, cause="its allocation is being ended"))))
-    assert "its agent was silent" in site.done(RequeueAction)[0].result.cause
+    site.tell(
+        events.ReportedEvent(
+            1, Ended("0.1", Result(FailureCause.ALLOCATION_LOST, message="its allocation is being ended"))
+        )
+    )
+    assert "its agent was silent" in site.done(RequeueAction)[0].verdict.result.message
 
 
 @pytest.mark.parametrize(("round_trip", "wait"), [(30, 35), (HOUR, 305)])

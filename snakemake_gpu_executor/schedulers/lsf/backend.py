@@ -1,3 +1,5 @@
+"""The descriptor of the LSF back end."""
+
 import re
 import shutil
 from dataclasses import replace
@@ -5,11 +7,9 @@ from functools import cached_property
 
 from snakemake_gpu_executor.resources.dialect import Dialect
 from snakemake_gpu_executor.schedulers.backend import Backend
-from snakemake_gpu_executor.schedulers.lsf.api import LsfApi
-from snakemake_gpu_executor.schedulers.lsf.cli import LsfCli
-from snakemake_gpu_executor.schedulers.lsf.conventions import Conventions
+from snakemake_gpu_executor.schedulers.lsf.clients import LsfApi, LsfCli
 from snakemake_gpu_executor.schedulers.lsf.dialect import LsfDialect
-from snakemake_gpu_executor.schedulers.lsf.hosts import HostShape
+from snakemake_gpu_executor.schedulers.lsf.site import Conventions, HostSettings
 from snakemake_gpu_executor.schedulers.scheduler import Scheduler
 
 
@@ -17,7 +17,8 @@ class Lsf(Backend):
     name = "lsf"
     job_variable = "LSB_JOBID"
     launchers = ("blaunch",)
-    # MPI libraries start their tasks through LSF's library, which takes the id from the environment.
+    # MPI libraries start their tasks through LSF's library, which takes the id
+    # from the environment. A blaunch with a path goes past our wrapper too.
     needs_real_id = re.compile(r"\b(mpirun|mpiexec|jsrun)\b|(?<!\S)\S{0,200}/blaunch(?!\S)")
     partition_resource = "lsf_queue"
     account_resource = "lsf_project"
@@ -28,22 +29,34 @@ class Lsf(Backend):
 
     @cached_property
     def _conventions(self) -> Conventions:
-        given = self.settings
-        return Conventions.read(given.lsf_syntax, given.lsf_mem_unit, given.lsf_mem_scope, given.lsf_mem_limit)
+        return Conventions.read(
+            syntax=self.settings.lsf_syntax,
+            unit=self.settings.lsf_mem_unit,
+            scope=self.settings.lsf_mem_scope,
+            limit=self.settings.lsf_mem_limit,
+        )
 
     def detect(self) -> str | None:
         return "bsub is on the PATH" if shutil.which("bsub") else None
 
     def client(self) -> Scheduler:
-        given, site = self.settings, self._conventions
-        shape = HostShape(given.gpus_per_node, given.lsf_cpus_per_node, given.lsf_mem_per_node)
-        return LsfApi(site, shape).checked() if given.client == "api" else LsfCli(site, shape)
+        host_settings = HostSettings(
+            gpus=self.settings.gpus_per_node,
+            cpus=self.settings.lsf_cpus_per_node,
+            mem_mb=self.settings.lsf_mem_per_node,
+        )
+        if self.settings.client == "api":
+            return LsfApi(self._conventions, host_settings).checked()
+        return LsfCli(self._conventions, host_settings)
 
     def dialect(self) -> Dialect:
         # LSF itself chooses among a list of queues.
-        defaults = replace(self.default_options(), partition=",".join(self.settings.partition_names) or None)
-        site = self._conventions
-        return LsfDialect(defaults, unit_mb=site.reserve_unit_mb, mem_per_slot=site.mem_scope == "slot")
+        queues = ",".join(self.settings.partition_names)
+        return LsfDialect(
+            defaults=replace(self.default_options(), partition=queues or None),
+            unit_mb=self._conventions.reserve_unit_mb,
+            mem_per_slot=self._conventions.mem_scope == "slot",
+        )
 
     def agent_settings(self) -> dict[str, str]:
         return {"remote_devices": self.settings.lsf_remote_devices}

@@ -13,75 +13,118 @@ from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands
 from snakemake_gpu_executor.schedulers.host import Host
-from snakemake_gpu_executor.schedulers.lsf import cli, states
+from snakemake_gpu_executor.schedulers.lsf import clients, states
+
+# The prefixes of LSF's own variables, which blaunch needs.
+_LSF_PREFIXES = ("LSF_", "LSB_", "LS_", "EGO_")
 
 
 class LsfHost(Host):
     def granted(self) -> tuple[Grant, dict[str, list[str]]]:
-        asked, slots = self.config.size, _slots()
-        tokens = {host: self._devices_on(host) if not asked or asked.gpus else [] for host in slots}
-        if asked:  # some sites show a job more devices than it was granted
-            tokens = {host: found[: asked.gpus] for host, found in tokens.items()}
-        nodes = tuple(
-            GrantedNode(host, Size(len(tokens[host]), cpus, asked.mem_mb if asked else 0), self.config.gpu_model)
-            for host, cpus in slots.items()
-        )
-        return Grant(os.environ["LSB_JOBID"], nodes, self.config.walltime or math.inf), tokens
+        """Return the hosts and slots that LSF names, with the memory and time that were asked for."""
+        # Nothing was asked for under --gpu-current-allocation.
+        requested = self.config.size
+        mem_mb = requested.mem_mb if requested else 0
+        tokens = {}
+        nodes = []
+        for host, slots in _slots_by_host().items():
+            tokens[host] = self._granted_gpus(host)
+            size = Size(len(tokens[host]), slots, mem_mb)
+            nodes.append(GrantedNode(host, size, self.config.gpu_model))
+        seconds = self.config.walltime or math.inf
+        return Grant(os.environ["LSB_JOBID"], tuple(nodes), seconds), tokens
 
-    def _devices_on(self, host: str) -> list[str]:
-        if host == next(iter(_slots())):
+    def _granted_gpus(self, host: str) -> list[str]:
+        requested = self.config.size
+        if requested is None:
+            return self._visible_gpus(host)
+        if not requested.gpus:
+            return []
+        # Some sites show a job more devices than it was granted.
+        return self._visible_gpus(host)[: requested.gpus]
+
+    def _visible_gpus(self, host: str) -> list[str]:
+        if host == _first_host():
             return devices.visible(os.environ) or []
         if self.config.backend_settings["remote_devices"] == "bjobs":
-            records = cli.bjobs(Commands(), "gpu_alloc", [os.environ["LSB_JOBID"]])
-            granted = (entry.partition(":") for record in records for entry in record["GPU_ALLOC"].split(";"))
-            return next((devices.split(ids) for name, _, ids in granted if name == host), [])
-        printed = Commands().run(["blaunch", "-n", "-no-shell", host, "env"]).checked()
-        return devices.visible(dict(re.findall(r"^(\w+_VISIBLE_DEVICES)=(.*)$", printed, re.MULTILINE))) or []
+            return _gpus_from_bjobs(host)
+        return _gpus_from_blaunch(host)
 
     def step_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         # Our tasks always exit 0. Should one be killed, that must not end its neighbours.
         return {"LSB_DJOB_RTASK_GONE_ACTION": "IGNORE_TASKCRASH", **environ}
 
     def submission_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return cli.without_job(super().submission_environment(environ))
+        return clients.without_job(super().submission_environment(environ))
 
     def site_variables(self) -> dict[str, str]:
-        launcher = ["blaunch", "-n", "-no-shell", next(iter(_slots()))]
-        return self._added_by(launcher, lambda name: name.startswith(("LSF_", "LSB_", "LS_", "EGO_")))
+        launcher = ["blaunch", "-n", "-no-shell", _first_host()]
+        return self._added_by(launcher, lambda name: name.startswith(_LSF_PREFIXES))
 
     def owns_cgroup(self, name: str) -> bool:
         return f"/job.{os.environ['LSB_JOBID']}." in name
 
     def job_environment(self, layout: Layout, mem_mb: int, scratch: Path) -> dict[str, str]:
-        """MPI libraries start a process for each slot that these name."""
+        """Name only the job's own slots, since MPI libraries start a process for each slot that is named."""
         slots = {part.node: part.tasks * layout.cpus_per_task for part in layout.parts}
-        hosts = [host for host, count in slots.items() for _ in range(count)]
+        host_of_each_slot = []
+        for host, count in slots.items():
+            host_of_each_slot += [host] * count
         hostfile = scratch / ".hosts"
-        hostfile.write_text("".join(f"{host}\n" for host in hosts))
+        hostfile.write_text("".join(f"{host}\n" for host in host_of_each_slot))
         return {
             **os.environ,
-            **dict.fromkeys(("LSB_DJOB_NUMPROC", "LSB_MAX_NUM_PROCESSORS"), str(len(hosts))),
-            **dict.fromkeys(("LSB_DJOB_HOSTFILE", "LSB_DJOB_RANKFILE"), str(hostfile)),
-            "LSB_HOSTS": " ".join(hosts),
+            "LSB_DJOB_NUMPROC": str(len(host_of_each_slot)),
+            "LSB_MAX_NUM_PROCESSORS": str(len(host_of_each_slot)),
+            "LSB_DJOB_HOSTFILE": str(hostfile),
+            "LSB_DJOB_RANKFILE": str(hostfile),
+            "LSB_HOSTS": " ".join(host_of_each_slot),
             "LSB_MCPU_HOSTS": " ".join(f"{host} {count}" for host, count in slots.items()),
         }
 
     def step_command(self, part: Part, name: str, overlap: bool) -> list[str]:
-        is_here = part.node == os.environ.get("SNAKEMAKE_GPU_NODE", next(iter(_slots())))
-        return [] if is_here else ["blaunch", "-no-shell", part.node]
+        # The variable is set for a job, and the agent runs on the first host.
+        this_host = os.environ.get("SNAKEMAKE_GPU_NODE", _first_host())
+        if part.node == this_host:
+            return []
+        return ["blaunch", "-no-shell", part.node]
 
     def is_passing(self, words: str) -> bool:
         return bool(states.UNREACHABLE.search(words))
 
     def node_wide(self, tokens: Sequence[str]) -> list[str]:
-        seen, real = devices.visible(os.environ) or [], os.environ.get("CUDA_VISIBLE_DEVICES_ORIG", "")
-        return devices.translate(tokens, seen, devices.split(real))
+        # Where LSF confines GPUs it numbers them from 0, and may keep the host's ids here.
+        host_ids = devices.split(os.environ.get("CUDA_VISIBLE_DEVICES_ORIG", ""))
+        visible = devices.visible(os.environ) or []
+        return devices.translate(tokens, visible, host_ids)
 
 
-def _slots() -> Counter[str]:
-    """The job's hosts, the first being the one that runs its script."""
-    words = os.environ["LSB_MCPU_HOSTS"].split()
+def _slots_by_host() -> Counter[str]:
+    """Read LSB_MCPU_HOSTS, as in "hostA 4 hostB 4". LSF drops LSB_HOSTS when it gets long."""
+    fields = os.environ["LSB_MCPU_HOSTS"].split()
     slots: Counter[str] = Counter()
-    for host, count in zip(words[::2], words[1::2], strict=True):
+    for host, count in zip(fields[::2], fields[1::2], strict=True):
         slots[host] += int(count)
     return slots
+
+
+def _first_host() -> str:
+    """Return the host that runs the job's script."""
+    return next(iter(_slots_by_host()))
+
+
+def _gpus_from_bjobs(host: str) -> list[str]:
+    """Read a host's GPUs from the job's gpu_alloc, as in "hostA:0,1;hostB:0,1"."""
+    for record in clients.bjobs(Commands(), "gpu_alloc", [os.environ["LSB_JOBID"]]):
+        for entry in record["GPU_ALLOC"].split(";"):
+            name, _, ids = entry.partition(":")
+            if name == host:
+                return devices.split(ids)
+    return []
+
+
+def _gpus_from_blaunch(host: str) -> list[str]:
+    """Start a task on the host, and read which GPUs LSF shows it."""
+    printed = Commands().run(["blaunch", "-n", "-no-shell", host, "env"]).checked()
+    variables = re.findall(r"^(\w+_VISIBLE_DEVICES)=(.*)$", printed, re.MULTILINE)
+    return devices.visible(dict(variables)) or []

@@ -1,0 +1,332 @@
+"""Watches what a job uses: holds it to its main memory, and samples its memory, CPU time and GPUs."""
+
+import contextlib
+import math
+import os
+import re
+import resource
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from snakemake_gpu_executor.agent import processes
+from snakemake_gpu_executor.protocol.messages import Blame, Memory
+from snakemake_gpu_executor.schedulers.host import Host
+
+KIB = 1 << 10
+MIB = 1 << 20
+# Seconds between checks of a job that shares a memory limit. A program can take about a gigabyte a second.
+MEMORY_POLL_INTERVAL = 0.02
+# The largest oom_score_adj. Each point counts like a thousandth of the memory limit in the kernel's choice.
+MAX_OOM_SCORE = 1000
+# No agent, worker or supervisor takes more memory than this.
+MAX_PLUGIN_PROCESS_BYTES = 200 * MIB
+# The bounds of the seconds between samples of a job's usage. Between them, it is a tenth of the job's age.
+MIN_SAMPLE_INTERVAL = 1
+MAX_SAMPLE_INTERVAL = 30
+
+
+# Main memory
+
+
+class MemoryCgroup:
+    """Reads the kernel's counts for this process's memory cgroup, of version 1 or 2.
+
+    Without a cgroup, every count is 0 and the limit is infinite.
+    """
+
+    def __init__(self, membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> None:
+        # A line is "4:memory:/path" in version 1, and "0::/path" in version 2.
+        paths = dict(re.findall(r"^\d+:([^:]*):/(.*)$", _read_if_possible(membership), re.MULTILINE))
+        self._is_v1 = "memory" in paths
+        if self._is_v1:
+            path = paths["memory"]
+            self._folder = root / "memory" / path
+        else:
+            path = paths.get("", "")
+            self._folder = root / path
+        self.name = f"/{path}"
+
+    def limit(self) -> float:
+        """Return the limit in bytes, which may be that of a cgroup above."""
+        if self._is_v1:
+            return self._sum("memory.stat", "hierarchical_memory_limit") or math.inf
+        limit = math.inf
+        for folder in (self._folder, *self._folder.parents):
+            text = _read_if_possible(folder / "memory.max").strip()
+            if text.isdigit():
+                limit = min(limit, int(text))
+        return limit
+
+    def kills(self) -> int:
+        """Return how many of the cgroup's processes the kernel has killed for memory."""
+        return self._sum("memory.oom_control" if self._is_v1 else "memory.events", "oom_kill")
+
+    def held(self) -> int:
+        """Return the bytes that the kernel cannot take back."""
+        return self._sum("memory.stat", "total_rss|total_shmem" if self._is_v1 else "anon|shmem")
+
+    def shared(self) -> int:
+        """Return the bytes in /dev/shm and its like, which outlive the process that wrote them."""
+        return self._sum("memory.stat", "total_shmem" if self._is_v1 else "shmem")
+
+    def _sum(self, file: str, name_pattern: str) -> int:
+        text = _read_if_possible(self._folder / file)
+        return sum(map(int, re.findall(rf"^(?:{name_pattern}) (\d+)", text, re.MULTILINE)))
+
+
+class MemoryGuard:
+    """Holds a job to its memory where neighbours share its limit, and tells whose fault a kill was.
+
+    The guard acts only where the site limits memory. Elsewhere a plain job may exceed what it declared, too.
+    """
+
+    def __init__(self, host: Host, memory: Memory, *, shares_step: bool) -> None:
+        self._memory = memory
+        self._cgroup = MemoryCgroup()
+        self._limit = self._cgroup.limit()
+        self._kills_at_start = self._cgroup.kills()
+        # A limit as large as the machine's memory is none.
+        self._is_limited = host.owns_cgroup(self._cgroup.name) and self._limit < psutil.virtual_memory().total - MIB
+        self._has_own_limit = self._is_limited and host.limits_steps and not shares_step
+        self.is_watching = self._is_limited and not self._has_own_limit and memory.mb > 0
+        self._is_over = False
+        self._has_killed = False
+        # The job's processes are measured again at that time, or when the cgroup holds more bytes than that.
+        self._measure_at = 0.0
+        self._measure_above = 0
+
+    def raise_oom_score(self, *, kill_first: bool = False) -> None:
+        """Have the kernel kill the job before any process of the plugin's. Call this in the job's process.
+
+        The kernel picks the largest process, which among many small ones would be a worker or supervisor.
+        """
+        if not self._is_limited:
+            return
+        if kill_first:
+            _set_oom_score("self", MAX_OOM_SCORE)
+        else:
+            _set_oom_score("self", math.ceil(MAX_OOM_SCORE * MAX_PLUGIN_PROCESS_BYTES / self._limit))
+
+    def enforce(self) -> bool:
+        """Kill the job if it exceeds the memory that it declared, and return whether that has happened.
+
+        A job that declared none only becomes the kernel's first choice.
+        """
+        if not self.is_watching:
+            return False
+        held = self._cgroup.held()
+        if held > self._measure_above or time.monotonic() > self._measure_at:
+            self._measure(held)
+        return self._has_killed
+
+    def _measure(self, held_by_cgroup: int) -> None:
+        began = time.monotonic()
+        tree = processes.descendants()
+        allowed = self._memory.mb * MIB
+        room = allowed - sum(map(_unreclaimable_bytes, tree))
+        self._is_over = room < 0
+        # Measuring is slow for large processes. So it waits until the cgroup has grown enough to matter, and
+        # otherwise takes at most a hundredth of the time.
+        self._measure_above = held_by_cgroup + (allowed if self._is_over else room)
+        self._measure_at = began + max(1, 100 * (time.monotonic() - began))
+        if not self._is_over:
+            return
+        if self._memory.is_declared:
+            self._has_killed = True
+            processes.send_signal(tree, signal.SIGKILL)
+        for process in tree:
+            _set_oom_score(process.pid, MAX_OOM_SCORE)
+
+    def blame(self, code: int) -> Blame | None:
+        """Return whose lack of memory got the job killed, or None if it was not killed for memory."""
+        if self._has_killed:
+            return Blame.OWN
+        if self._cgroup.kills() == self._kills_at_start:
+            return None
+        # Under a limit of its own, a job that lost any process has failed, as the scheduler would say too.
+        if self._has_own_limit or self._is_over:
+            return Blame.OWN
+        if code not in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            return None
+        return Blame.NEIGHBOUR if self.is_watching else Blame.MACHINE
+
+    def left_mb(self) -> int:
+        """Return the shared memory that is in use after the job, with that of neighbours under the same limit."""
+        return self._cgroup.shared() // MIB if self._is_limited else 0
+
+    def left_in_files_mb(self) -> int:
+        """Return as much of `left_mb` as the user's files in /dev/shm account for.
+
+        This is for a task, whose peers may still use memory that it shared with them. That has no name, and goes
+        when they end.
+        """
+        left_mb = self.left_mb()
+        if not left_mb:
+            return 0
+        size = 0
+        for file in Path("/dev/shm").rglob("*"):
+            with contextlib.suppress(OSError):
+                status = file.lstat()
+                if status.st_uid == os.getuid():
+                    size += status.st_blocks * 512
+        return min(left_mb, size // MIB)
+
+
+def _read_if_possible(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _set_oom_score(pid: int | str, score: int) -> None:
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/oom_score_adj").write_text(str(min(score, MAX_OOM_SCORE)))
+
+
+def _unreclaimable_bytes(process: psutil.Process) -> int:
+    """Return a process's memory without mapped files, which the kernel can drop. Pages that forks share count once."""
+    rollup = _read_if_possible(Path(f"/proc/{process.pid}/smaps_rollup"))
+    kib = {name: int(size) for name, size in re.findall(r"^(\w+): +(\d+) kB", rollup, re.MULTILINE)}
+    if "Pss_Anon" in kib:  # since Linux 5.3
+        return (kib["Pss_Anon"] + kib["Pss_Shmem"]) * KIB
+    return min(kib.get("Pss", 0), kib.get("Anonymous", 0)) * KIB
+
+
+# GPUs
+
+
+class NvmlGpu:
+    """One GPU, as NVIDIA's management library shows it. Nothing here changes a GPU."""
+
+    def __init__(self, nvml: Any, token: str) -> None:
+        self._nvml = nvml
+        if token.isdigit():
+            self._handle = nvml.nvmlDeviceGetHandleByIndex(int(token))
+        else:
+            self._handle = nvml.nvmlDeviceGetHandleByUUID(token)
+        self.total_mb: int = nvml.nvmlDeviceGetMemoryInfo(self._handle).total // MIB
+
+    def uuid(self) -> str:
+        return str(self._nvml.nvmlDeviceGetUUID(self._handle))
+
+    def bytes_by_pid(self) -> dict[int, int | None]:
+        """Return the GPU memory of each process, clients of MPS included. It is None where the driver does not tell."""
+        running = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+        return {process.pid: process.usedGpuMemory for process in running}
+
+    def percent_busy(self) -> int:
+        return int(self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
+
+
+def _open_gpus(tokens: Sequence[str]) -> list[NvmlGpu]:
+    """Return those GPUs, or an empty list where NVML cannot be used. No job may fail for NVML's sake."""
+    if not tokens:
+        return []
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        return [NvmlGpu(pynvml, token) for token in tokens]
+    except Exception:
+        return []
+
+
+@contextlib.contextmanager
+def opened_gpus(tokens: Sequence[str]) -> Iterator[list[NvmlGpu]]:
+    """Open those GPUs for the block only, since NVML does not survive a fork. The list is empty without NVML."""
+    gpus = _open_gpus(tokens)
+    yield gpus
+    if gpus:
+        import pynvml
+
+        pynvml.nvmlShutdown()
+
+
+# Usage
+
+
+class LoadSample(NamedTuple):
+    percent_busy: int
+    seconds: float  # since the sample before
+    job_held_memory: bool
+
+
+class UsageSampler:
+    """Measures what a job really uses, for the report and for gpus="auto"."""
+
+    def __init__(self, tokens: Sequence[str], *, shares_gpu: bool) -> None:
+        self.pids_on_gpu: set[int] = set()  # The job's processes that used a GPU at the latest sample.
+        self._tokens = tokens
+        self._shares_gpu = shares_gpu
+        self._began = time.monotonic()
+        self._sampled_at = self._began
+        self._next_sample_at = self._began + MIN_SAMPLE_INTERVAL
+        self._gpus: list[NvmlGpu] | None = None  # They are opened at the first sample, after the job's fork.
+        self._load: list[LoadSample] = []
+        self._peaks: dict[str, int] = {}
+
+    def sample_if_due(self) -> bool:
+        """Take a sample if it is time, and return whether it was. Samples come often at first, for short jobs' sake."""
+        now = time.monotonic()
+        if now < self._next_sample_at:
+            return False
+        interval = max((now - self._began) / 10, MIN_SAMPLE_INTERVAL)
+        self._next_sample_at = now + min(interval, MAX_SAMPLE_INTERVAL)
+
+        tree = processes.descendants()
+        with contextlib.suppress(psutil.Error):
+            self._raise_peak("mem_mb", sum(process.memory_info().rss for process in tree) // MIB)
+        if self._gpus is None:
+            self._gpus = _open_gpus(self._tokens)
+        pids = {process.pid for process in tree}
+        self.pids_on_gpu = set()
+        for gpu in self._gpus:
+            with contextlib.suppress(Exception):  # No job may fail for NVML's sake.
+                self._sample_gpu(gpu, pids, now - self._sampled_at)
+        self._sampled_at = now
+        return True
+
+    def _sample_gpu(self, gpu: NvmlGpu, pids: set[int], seconds: float) -> None:
+        self._raise_peak("gpu_total_mb", gpu.total_mb)
+        bytes_by_pid = gpu.bytes_by_pid()
+        self.pids_on_gpu |= bytes_by_pid.keys() & pids
+        known_sizes = {pid: size for pid, size in bytes_by_pid.items() if size}
+        own_sizes = [size for pid, size in known_sizes.items() if pid in pids]
+        self._raise_peak("gpu_processes", len(own_sizes))
+
+        counted_sizes = own_sizes
+        if not own_sizes and not self._shares_gpu:
+            # In a container NVML may give the host's process ids, so a job that is alone counts all processes.
+            counted_sizes = list(known_sizes.values())
+        # If the GPU has processes but none can be counted, the job's use is unknown rather than 0.
+        if counted_sizes or not bytes_by_pid:
+            self._raise_peak("gpu_mem_mb", sum(counted_sizes) // MIB)
+        self._load.append(LoadSample(gpu.percent_busy(), seconds, job_held_memory=bool(own_sizes)))
+
+    def _raise_peak(self, name: str, amount: int) -> None:
+        self._peaks[name] = max(self._peaks.get(name, 0), amount)
+
+    def summary(self) -> dict[str, float]:
+        """Return the peaks and means. Call this after the job's processes have been reaped."""
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self._raise_peak("mem_mb", children.ru_maxrss * KIB // MIB)
+        summary: dict[str, float] = dict(self._peaks)
+        summary["cpu_seconds"] = round(children.ru_utime + children.ru_stime, 3)
+        if self._load:
+            summary["gpu_percent"] = _mean_percent(self._load)
+        load_at_work = [sample for sample in self._load if sample.job_held_memory]
+        if load_at_work:
+            summary["gpu_percent_at_work"] = _mean_percent(load_at_work)
+        return summary
+
+
+def _mean_percent(samples: Sequence[LoadSample]) -> float:
+    """Return the mean over time, since later samples stand for longer stretches."""
+    weighted = math.fsum(sample.percent_busy * sample.seconds for sample in samples)
+    return round(weighted / math.fsum(sample.seconds for sample in samples), 1)

@@ -1,0 +1,107 @@
+"""How one start of a job ended, and the terms in which the pool decides what follows.
+
+The agent reports a `Result`: facts and a cause. `pool/retries.py` turns that into a `Verdict`.
+
+A *rerun* is another start of the same attempt, after an end that was not the job's fault.
+Snakemake never hears of it, so it costs none of Snakemake's `retries`.
+"""
+
+import enum
+from typing import Literal
+
+import msgspec
+
+# A device is a node's name, and the id under which that node knows the GPU.
+Device = tuple[str, str]
+
+CANCELLED = "it was cancelled with `snakemake-gpu cancel`"
+
+
+class FailureCause(enum.StrEnum):
+    """Why a start did not succeed. The journal stores these values, so they must not change.
+
+    To add a cause, detect it in `agent/assignment.py`, and say in `pool/retries.py` what follows.
+    """
+
+    ERROR = "error"  # The job failed, and nothing shows a more precise cause.
+    MAIN_MEMORY = "main_memory"  # The job was killed for using more than its own memory.
+    TIME = "time"  # The job overran its runtime.
+
+    # These three are read from the job's log, and only for a job that shares a GPU.
+    GPU_MEMORY = "gpu_memory"
+    REFUSAL = "gpu_refused"  # The GPU or MPS admitted no further process.
+    FAULT = "gpu_fault"  # Under MPS, a fault of one job ends all jobs on the GPU.
+
+    NEIGHBOUR_MEMORY = "neighbour_memory"  # The job was killed for another job's use of memory.
+    ALLOCATION_LOST = "allocation_lost"  # The allocation ended, is ending, or can start no further step.
+    ALLOCATION_CANCELLED = "allocation_cancelled"  # Somebody cancelled it while it ran several jobs.
+    STOPPED = "stopped"  # `snakemake-gpu cancel` or `resume` had the job killed.
+    NOT_STARTED = "not_started"
+
+
+class Result(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a start ended. An agent reports a result only when all the job's processes are gone."""
+
+    cause: FailureCause | None  # None means success.
+    seconds: float = 0.0
+    message: str = ""  # The user reads this, as in "Failed on node1: MESSAGE."
+    devices: tuple[Device, ...] = ()
+    parked: bool = False  # The agent keeps the job's step, so that no other job gets its suspect GPU.
+    usage: dict[str, int | float] = msgspec.field(default_factory=dict)
+    outputs: dict[str, float] = msgspec.field(default_factory=dict)  # Each path has its mtime on the job's node.
+    launched_tasks: int | None = None  # This is None unless the job's command was to start its tasks.
+
+    @property
+    def succeeded(self) -> bool:
+        return self.cause is None
+
+
+class Outcome(enum.StrEnum):
+    """How a start counts. The journal stores these values."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"  # The job ended through no fault of its own.
+    UNSTARTED = "unstarted"
+
+
+class Need(enum.StrEnum):
+    """What a job's later starts must have, so that they do not end the same way. The journal stores these values."""
+
+    OWN_ALLOCATION = "own_allocation"
+    OWN_GPU = "own_gpu"
+    FULL_TIME = "full_time"
+    MORE_GPU_MEMORY = "more_gpu_memory"
+
+
+class Retries(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a job's earlier starts leave for its next one."""
+
+    reruns: int = 0
+    needs: tuple[Need, ...] = ()
+
+
+class RetryPolicy(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that the verdict on one start depends on, besides its result.
+
+    The pool fixes the policy at the start, and it travels in the order to the agent.
+    So recovery finds it in the mailbox, and reaches the verdict that the pool would have.
+    """
+
+    max_reruns: int
+    earlier: Retries = msgspec.field(default_factory=Retries)
+    retry_on: tuple[FailureCause, ...] = ()  # These failures may come from sharing a GPU, and so earn a rerun.
+    can_grow: bool = False  # The job's part of the GPU is our estimate, which a lack of GPU memory doubles.
+
+    @property
+    def is_last_start(self) -> bool:
+        return self.earlier.reruns >= self.max_reruns
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """What follows the end of a start."""
+
+    state: Literal["succeeded", "failed", "waiting"]  # A job that is "waiting" starts again.
+    outcome: Outcome
+    result: Result  # The message now also says what the pool knows.
+    retries: Retries

@@ -1,0 +1,118 @@
+"""Decides what follows the end of a job: success, failure, or another start and what that needs.
+
+The pool calls `next_attempt` during a run, and recovery calls it for jobs that ended while no run listened.
+"""
+
+import enum
+
+from msgspec import structs
+
+from snakemake_gpu_executor.model.results import (
+    CANCELLED,
+    FailureCause,
+    Need,
+    Outcome,
+    Result,
+    Retries,
+    RetryPolicy,
+    Verdict,
+)
+
+
+class Response(enum.Enum):
+    FAIL = enum.auto()  # Snakemake hears of the failure, and applies the rule's own `retries`.
+    RERUN = enum.auto()  # The job starts again, up to --gpu-max-reruns times.
+    REQUEUE = enum.auto()  # The job starts again, and that does not count as a rerun.
+
+
+# Every cause has a row. For a job that shared a GPU, `RetryPolicy.retry_on` turns some failures into reruns.
+RESPONSES = {
+    FailureCause.ERROR: Response.FAIL,
+    FailureCause.MAIN_MEMORY: Response.FAIL,
+    FailureCause.TIME: Response.FAIL,
+    FailureCause.GPU_MEMORY: Response.FAIL,
+    FailureCause.REFUSAL: Response.FAIL,
+    FailureCause.FAULT: Response.FAIL,
+    FailureCause.NEIGHBOUR_MEMORY: Response.RERUN,
+    FailureCause.ALLOCATION_LOST: Response.RERUN,
+    FailureCause.ALLOCATION_CANCELLED: Response.RERUN,
+    FailureCause.STOPPED: Response.REQUEUE,
+    FailureCause.NOT_STARTED: Response.REQUEUE,
+}
+
+# The agent's message advises raising a resource. A failure that we blame on sharing gets one of these instead.
+# Each cause that `Sizer.retry_on` can return has a row.
+SHARING_MESSAGES = {
+    FailureCause.GPU_MEMORY: "it ran out of memory on a shared GPU",
+    FailureCause.MAIN_MEMORY: "it ran out of its part of the main memory that comes with a shared GPU",
+    FailureCause.TIME: "it overran its runtime on a shared GPU",
+    FailureCause.REFUSAL: "its shared GPU admitted no further process",
+    FailureCause.FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
+}
+
+
+def outcome_of(result: Result, policy: RetryPolicy) -> Outcome:
+    """Say how the start counts, before a cancellation or the limit on reruns is considered."""
+    if result.cause is None:
+        return Outcome.SUCCEEDED
+    if result.cause is FailureCause.NOT_STARTED:
+        return Outcome.UNSTARTED
+    if _response(result.cause, policy) is Response.FAIL:
+        return Outcome.FAILED
+    return Outcome.INTERRUPTED
+
+
+def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had_full_time: bool) -> Verdict:
+    """Return the verdict on one start. `had_full_time` says that its allocation had the job's whole runtime left."""
+    earlier = policy.earlier
+    cause = result.cause
+    if cause is None:  # A success stands even if a cancellation was on its way.
+        return Verdict("succeeded", Outcome.SUCCEEDED, result, earlier)
+    if is_cancelled:
+        return failure(result, CANCELLED, earlier)
+
+    response = _response(cause, policy)
+    if response is Response.FAIL:
+        return failure(result, result.message, earlier)
+    if response is Response.REQUEUE:
+        return Verdict("waiting", outcome_of(result, policy), result, earlier)
+
+    if cause in policy.retry_on:
+        result = structs.replace(result, message=SHARING_MESSAGES[cause])
+    if policy.is_last_start:
+        used_up = f"its {policy.max_reruns} reruns are used up (--gpu-max-reruns, gpu_reruns)"
+        return failure(result, f"{result.message}, and {used_up}", earlier)
+    needs = {*earlier.needs, *_needs(cause, policy, had_full_time)}
+    return Verdict("waiting", Outcome.INTERRUPTED, result, Retries(earlier.reruns + 1, tuple(sorted(needs))))
+
+
+def failure(result: Result, message: str, retries: Retries) -> Verdict:
+    return Verdict("failed", Outcome.FAILED, structs.replace(result, message=message), retries)
+
+
+def _response(cause: FailureCause, policy: RetryPolicy) -> Response:
+    if cause in policy.retry_on:
+        return Response.RERUN
+    return RESPONSES[cause]
+
+
+def _needs(cause: FailureCause, policy: RetryPolicy, had_full_time: bool) -> list[Need]:
+    needs = []
+    if not had_full_time:
+        needs.append(Need.FULL_TIME)
+    if cause is FailureCause.ALLOCATION_CANCELLED:
+        # One of the jobs may have cancelled the allocation, and would take its neighbours down again.
+        needs.append(Need.OWN_ALLOCATION)
+    if cause in policy.retry_on:
+        needs.append(Need.MORE_GPU_MEMORY if _may_share_again(cause, policy) else Need.OWN_GPU)
+    return needs
+
+
+def _may_share_again(cause: FailureCause, policy: RetryPolicy) -> bool:
+    """Each start may lose hours, so a job gets a larger part only once, and only if a further rerun is left."""
+    return (
+        cause is FailureCause.GPU_MEMORY
+        and policy.can_grow
+        and policy.max_reruns - policy.earlier.reruns > 1
+        and Need.MORE_GPU_MEMORY not in policy.earlier.needs
+    )

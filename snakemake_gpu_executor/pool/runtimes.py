@@ -1,0 +1,69 @@
+"""What this run and earlier ones have shown of how long jobs take.
+
+A runtime is kept as a multiple of each of its job's scales (`JobClass.scales`). So a job that
+declares twice the time, or took twice as long last time, is expected to take twice as long.
+"""
+
+import math
+import statistics
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
+
+from snakemake_gpu_executor.model.job import Job, JobClass, PastRuntime
+from snakemake_gpu_executor.planner.estimates import Evidence, Runtimes
+
+# A rule's estimate rests on at most so many of its latest jobs.
+MAX_SAMPLES = 512
+
+# A job is expected to repeat its own earlier runtime to within this part of it.
+REPEAT_SPREAD = 0.2
+# That expectation weighs as much as so many finished jobs.
+REPEAT_SAMPLES = 24
+
+# A key is a rule and the name of a scale.
+Key = tuple[str, str]
+
+
+def latest(earlier: Sequence[float], seen: Sequence[float]) -> list[float]:
+    """Join two lists of samples. Each of this run's displaces one of an earlier run's, which may be stale."""
+    return [*earlier[len(seen) :], *seen]
+
+
+class RuntimeStats:
+    def __init__(self) -> None:
+        self.successes = Counter[str]()  # The key is the rule.
+        self._earlier: dict[Key, list[float]] = {}
+        self._seen: defaultdict[Key, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_SAMPLES))
+
+    def recall(self, rule: str, runs: Sequence[PastRuntime]) -> None:
+        """Take in the rule's jobs of earlier runs."""
+        self._earlier[rule, "declared"] = [seconds / declared for seconds, declared in runs if declared]
+        self._earlier[rule, "seconds"] = [seconds for seconds, declared in runs if not declared]
+        spread = REPEAT_SPREAD
+        if len(runs) > 1:  # A job differs from its own earlier run by no more than from its rule's other jobs.
+            spread = min(statistics.pstdev(math.log(seconds + 1) for seconds, _ in runs), spread)
+        self._earlier[rule, "remembered"] = [1 + step * spread for step in _even_steps()]
+
+    def record(self, job_class: JobClass, seconds: float) -> None:
+        """Learn from a job that has succeeded."""
+        for name, scale in job_class.scales:
+            self._seen[job_class.rule, name].append(seconds / scale)
+        self.successes[job_class.rule] += 1
+
+    def estimate(self, running: Iterable[Job], now: float) -> Runtimes:
+        """Running jobs count too, since the first jobs to end are the short ones."""
+        ages = defaultdict(list)
+        for job in running:
+            for name, scale in job.job_class.scales:
+                ages[job.job_class.rule, name].append((now - job.placed_at) / scale)
+        evidence = {}
+        for key in {*self._earlier, *self._seen, *ages}:
+            ended = latest(self._earlier.get(key, ()), self._seen.get(key, ()))
+            evidence[key] = Evidence.of(ended, ages[key])
+        return Runtimes(evidence)
+
+
+def _even_steps() -> list[float]:
+    """Return evenly spaced values from -1 to 1, shuffled so that what `latest` leaves is still spread out."""
+    shuffled = (7 * index % REPEAT_SAMPLES for index in range(REPEAT_SAMPLES))
+    return [2 * position / (REPEAT_SAMPLES - 1) - 1 for position in shuffled]

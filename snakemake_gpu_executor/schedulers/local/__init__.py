@@ -1,1 +1,0 @@
-"""No scheduler: this machine, or an allocation that is already there."""

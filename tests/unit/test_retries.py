@@ -1,0 +1,119 @@
+"""What follows the end of a job, and what a later Snakemake is told of it. All times here are virtual."""
+
+import pytest
+from msgspec import structs
+
+from benchmarks.simulator import Packed
+from snakemake_gpu_executor.model.results import FailureCause, Need, Outcome, Result, Retries, RetryPolicy
+from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, Status, SubmitFailure
+from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.pool.retries import RESPONSES, SHARING_MESSAGES, next_attempt
+from snakemake_gpu_executor.protocol.messages import Ended, Started
+from tests.unit.scripted import Scripted, job_spec
+from tests.unit.virtual import Task, small_site
+
+SHARED = (FailureCause.GPU_MEMORY, FailureCause.TIME)
+
+
+def verdict(cause, max_reruns=3, earlier=None, is_cancelled=False, had_full_time=True, **policy):
+    policy = RetryPolicy(max_reruns, earlier or Retries(), **policy)
+    return next_attempt(Result(cause, message="why"), policy, is_cancelled=is_cancelled, had_full_time=had_full_time)
+
+
+def test_every_cause_has_a_response():
+    assert set(RESPONSES) == set(FailureCause)
+
+
+@pytest.mark.parametrize(
+    ("cause", "state", "outcome", "retries"),
+    [
+        (None, "succeeded", Outcome.SUCCEEDED, Retries()),
+        *((cause, "failed", Outcome.FAILED, Retries()) for cause in (FailureCause.ERROR, *SHARING_MESSAGES)),
+        (FailureCause.NEIGHBOUR_MEMORY, "waiting", Outcome.INTERRUPTED, Retries(1)),
+        (FailureCause.ALLOCATION_LOST, "waiting", Outcome.INTERRUPTED, Retries(1)),
+        (FailureCause.ALLOCATION_CANCELLED, "waiting", Outcome.INTERRUPTED, Retries(1, (Need.OWN_ALLOCATION,))),
+        (FailureCause.STOPPED, "waiting", Outcome.INTERRUPTED, Retries()),
+        (FailureCause.NOT_STARTED, "waiting", Outcome.UNSTARTED, Retries()),
+    ],
+)
+def test_what_follows_each_cause(cause, state, outcome, retries):
+    found = verdict(cause)
+    assert (found.state, found.outcome, found.retries) == (state, outcome, retries)
+
+
+def test_a_cancelled_job_fails_unless_it_has_succeeded():
+    assert {verdict(cause, is_cancelled=True).state for cause in FailureCause} == {"failed"}
+    assert verdict(None, is_cancelled=True).state == "succeeded"
+
+
+def test_reruns_end_and_needs_add_up():
+    first = verdict(FailureCause.ALLOCATION_CANCELLED, 2).retries
+    second = verdict(FailureCause.ALLOCATION_LOST, 2, first, had_full_time=False).retries
+    assert second == Retries(2, (Need.FULL_TIME, Need.OWN_ALLOCATION))
+    last = verdict(FailureCause.ALLOCATION_LOST, 2, second)
+    assert last.state == "failed"
+    assert last.result.message.startswith("why, and its 2 reruns are used up")
+
+
+def test_a_part_of_a_gpu_grows_once_and_only_if_a_rerun_is_left_after_that():
+    growing = {"retry_on": SHARED, "can_grow": True}
+    first = verdict(FailureCause.GPU_MEMORY, **growing).retries
+    assert first.needs == (Need.MORE_GPU_MEMORY,)
+    assert Need.OWN_GPU in verdict(FailureCause.GPU_MEMORY, earlier=first, **growing).retries.needs
+    assert verdict(FailureCause.GPU_MEMORY, earlier=Retries(2), **growing).retries.needs == (Need.OWN_GPU,)
+    assert verdict(FailureCause.TIME, **growing).retries.needs == (Need.OWN_GPU,)
+
+
+def test_the_simulator_sizes_sharers_and_runs_again_the_one_that_lacked_memory():
+    tasks = [Task("fold", 100, 600, auto_gpu_mb=60_000 if index == 20 else 5000) for index in range(24)]
+    trace = Packed(tasks, small_site(), 1000, max_gpus=1).run()
+    assert {run.task for run in trace.runs if run.cut_off} == {20}
+    assert trace.wall < 0.7 * sum(task.seconds for task in tasks)
+
+
+def test_a_job_that_arrives_with_its_reruns_used_up_gets_no_more():
+    site = Scripted(max_reruns=2)
+    spec = structs.replace(job_spec("0.1.2", site.config), retries=Retries(2, (Need.OWN_ALLOCATION,)))
+    site.tell(events.JobArrivedEvent(spec))
+    site.wait(1).start(1)
+    assert site.pool.allocations.get(1).nodeset.solo
+    site.end(1)
+    (finish,) = site.wait(60).done(actions.FinishAction)
+    assert "reruns are used up" in finish.verdict.result.message
+
+
+def successor_of(site):
+    learned = site.done(actions.LearnedAction)[-1]
+    successor = Scripted()
+    successor.tell(events.TookOverEvent((), 100, learned.avoided_nodes, learned.limits))
+    return successor
+
+
+def test_a_later_pool_does_not_ask_again_for_what_was_refused():
+    site = Scripted()
+    site.refusal = lambda spec: Refusal(SubmitFailure.TOO_LARGE, "too wide", Excess.GPUS) if spec.gpus > 1 else None
+    site.add_jobs(4).wait(10)
+    assert max(spec.gpus for spec in Scripted().add_jobs(4).accepted.values()) > 1
+    assert max(spec.gpus for spec in successor_of(site).add_jobs(4).accepted.values()) == 1
+
+
+def test_a_later_pool_knows_the_limit_on_running_jobs():
+    site = Scripted().add_jobs(2, pack=False)
+    site.start(1)
+    site.statuses[2] = Status("2", Phase.PENDING, "a limit", PendingReason.JOB_LIMIT)
+    later = successor_of(site.wait(40)).add_jobs(2, pack=False)
+    assert [limits.max_jobs for limits in later.done(actions.LearnedAction)[-1].limits] == [1]
+
+
+def test_a_later_pool_stays_off_a_broken_node():
+    site = Scripted().add_jobs(1)
+    site.start(1)
+    site.tell(events.ReportedEvent(1, Ended("0.1", Result(FailureCause.ERROR, 1, devices=(("a", "0"),), parked=True))))
+    assert [spec.options.exclude for spec in successor_of(site).add_jobs(1).accepted.values()] == [{"a"}]
+
+
+def test_a_report_that_comes_twice_counts_once():
+    site = Scripted().add_jobs(1)
+    site.start(1)
+    site.tell(events.ReportedEvent(1, Started("0.1")))
+    assert len(site.done(actions.RunningAction)) == 1
