@@ -30,12 +30,12 @@ Modules. Those marked with * also run as programs, so what they import adds to a
 
 - `__main__`*: the agent's start, and its handover to the next run.
 - `agent`: the agent's loop. `connection`: its end of the mailbox.
-- `assignment`: a job inside the agent, and its outcome. `steps`: starting, reusing and retiring steps.
+- `assignment`: a job inside the agent, and the cause of its end. `steps`: starting, reusing and retiring steps.
 - `worker`*, `supervisor`, `interpreter`*: the processes from a step down to the job's Snakemake.
 - `environment`: the variables of a job and its tasks. `scratch`*: their temporary folders.
 - `wrappers`*: the programs on a job's PATH that stand for the scheduler's commands.
 - `launch`*, `task`*: jobs of several tasks. `exec_session`*: a command beside a job.
-- `gpu_share`: a job's part of a GPU. `mps`*: NVIDIA's MPS. `crowding`: failures that sharing causes.
+- `gpu_share`: a job's part of a GPU. `mps`*: NVIDIA's MPS. `gpu_errors`: failures that sharing causes.
 - `monitor`: a job's use of memory and GPUs. `processes`: channels, signals and process trees.
 - `sweeper`*: ends what a dead worker has left.
 """

@@ -324,7 +324,7 @@ class Agent:
         if self._host.is_out_of_steps(error_text):
             self._leave(OUT_OF_STEPS)
         # A batch of steps that fail together is one failure.
-        if not self._host.is_passing(error_text) and now >= self._no_steps_before:
+        if not self._host.is_transient(error_text) and now >= self._no_steps_before:
             self._step_failures += 1
         self._no_steps_before = now + STEP_RETRY_DELAY
         if self._step_failures >= MAX_STEP_FAILURES:

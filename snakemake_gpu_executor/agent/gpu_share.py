@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from snakemake_gpu_executor.agent import crowding, monitor
+from snakemake_gpu_executor.agent import gpu_errors, monitor
 from snakemake_gpu_executor.agent.mps import MpsClient, MpsDaemon, WarnUser
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, RESERVED_MB
 from snakemake_gpu_executor.model.results import FailureCause
@@ -71,10 +71,10 @@ class SharedGpu:
         if self._client:
             self._client.disconnect()
 
-    def crowding(self, log_tails: Iterable[str]) -> FailureCause | None:
+    def logged_cause(self, log_tails: Iterable[str]) -> FailureCause | None:
         """Return how sharing the GPU made the job fail, or None if nothing shows that it did."""
         if not self._job.layout.fraction:
             return None
         if self._client and self._client.saw_fault():
-            return FailureCause.FAULT
-        return crowding.read(log_tails, is_under_mps=bool(self._client))
+            return FailureCause.GPU_FAULT
+        return gpu_errors.cause_in(log_tails, is_under_mps=bool(self._client))

@@ -208,7 +208,7 @@ class MpsClient:
 def _keep_daemon() -> None:
     """Start a daemon, and hold it until the input closes. Print one line: the daemon's folder, or why there is none."""
     processes.adopt_orphans()  # The daemon forks itself away.
-    for number in processes.ENDING_SIGNALS:  # Jobs may need the GPU in their grace time.
+    for number in processes.CANCELLING_SIGNALS:  # Jobs may need the GPU in their grace time.
         signal.signal(number, lambda *_: None)
     scratch = JobScratch(secrets.choice(job_ids.NUMBERS))
     scratch.hold()

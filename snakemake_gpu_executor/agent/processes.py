@@ -19,7 +19,7 @@ from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Fence, Kill, Order, Terminate, Warn
 
 # Slurm ends a job with TERM. LSF begins with INT, or with USR2 at the run limit.
-ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)
+CANCELLING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)
 # Seconds between TERM and KILL, for processes that must go.
 TERM_GRACE = 3.0
 # Seconds for which an order to terminate waits, in case the scheduler's own signal is on its way.
@@ -30,7 +30,7 @@ FENCE_POLL_INTERVAL = 1.0
 CANNOT_RUN = 127
 
 _PR_SET_CHILD_SUBREAPER = 36  # from <linux/prctl.h>
-_WAKEUP_SIGNALS = (*ENDING_SIGNALS, signal.SIGCHLD)
+_WAKEUP_SIGNALS = (*CANCELLING_SIGNALS, signal.SIGCHLD)
 
 Outgoing = TypeVar("Outgoing")
 Incoming = TypeVar("Incoming")

@@ -220,7 +220,7 @@ class Supervisor:
             outputs=visibility.stamps(job.command.outputs),
             launched_tasks=None,
             left_mb=self._memory.left_mb(),
-            crowding=self._gpu.crowding(log_tails) if code else None,
+            logged_cause=self._gpu.logged_cause(log_tails) if code else None,
             logged_id=self._own_id_in(log_tails),
             fixed_paths=scratch.fixed_paths_left(self._share),
         )

@@ -19,7 +19,7 @@ from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import SHARE, JobShare
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import wrappers_for
-from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, Call, TaskOrder
+from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, TaskOrder, WrappedCall
 
 
 def install(folder: AllocationFolder, scheduler: str) -> None:
@@ -59,7 +59,7 @@ def main(scheduler: str, allocation: str, program: str, *arguments: str) -> NoRe
             share = jsonl.decode(os.environ[SHARE], JobShare, SHARE)
         if not share or not share.ids or share.allocation != allocation:  # The caller is no job of this allocation.
             os.execv(program, [name, *arguments])
-        wrappers.commands[name](Call(program, list(arguments), share, share.ids))
+        wrappers.commands[name](WrappedCall(program, list(arguments), share, share.ids))
     except (GpuError, OSError) as error:
         sys.exit(f"snakemake-gpu: {error}")
 

@@ -150,8 +150,8 @@ def _node_row(partition: Partition, node_type: NodeType, free_by_node: Mapping[s
         notes.append("whole nodes")
     if partition.closed:
         notes.append(partition.closed)
-    if partition.shunned:
-        notes.append(partition.shunned)
+    if partition.why_avoided:
+        notes.append(partition.why_avoided)
 
     free_gpus = None
     if free_by_node and node_type.gpus:

@@ -144,7 +144,7 @@ def _settle(record: RunRecord, warn: Callable[[str], None]) -> bool:
             f"Run {name} died here and left allocations whose jobs may still write outputs: {names}. "
             + next_steps(record)
         )
-    for path in (*archive.spare_logs(record), record.folder.packed_logs):
+    for path in (*archive.disposable_logs(record), record.folder.packed_logs):
         path.unlink(missing_ok=True)
     archive.pack(record)
     record.folder.settled.touch()

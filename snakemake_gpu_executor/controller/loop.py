@@ -105,7 +105,7 @@ class Controller:
                 self._take_turn([*self._wait_for_posts(0), takeover])
             while True:
                 posted = self._wait_for_posts(self._pause())
-                run.lease.listen()
+                run.lease.poll_control()
                 if run.is_ending:
                     break
                 self._iterate(posted)
@@ -209,7 +209,7 @@ class Controller:
         run = self._run
         if now >= self._flush_at:
             self._flush_at = now + HEARTBEAT_INTERVAL
-            if run.lease.is_mute:  # Without a heartbeat the run looks dead, so it must not go on acting.
+            if run.lease.heartbeat_failed:  # Without a heartbeat the run looks dead, so it must not go on acting.
                 run.retrying(run.lease.heartbeat)
             run.retrying(self._recorded.flush)
         if now >= self._beat_at:

@@ -324,7 +324,7 @@ def _choose_partitions(request: Request, fits: list[_PartitionFit], config: Plan
 def _preference(fitted: _PartitionFit) -> tuple[int, ...]:
     """Return a key that is highest for the best partition. Earlier entries outweigh later ones."""
     partition = fitted.partition
-    can_run = (_is_within_limits(fitted), not partition.shunned, not _is_on_slices(fitted))
+    can_run = (_is_within_limits(fitted), not partition.why_avoided, not _is_on_slices(fitted))
     is_safe = (not partition.restricted, not partition.preemptible)
     nodes = _count_nodes(fitted.node_types)
     if fitted.request.gpus:

@@ -48,7 +48,7 @@ def _why_left_out(partition: Partition) -> str | None:
     if partition.closed:
         return partition.closed
     # A job submitted by hand would go to the site's default, so that stays the last resort.
-    return None if partition.default else partition.shunned
+    return None if partition.default else partition.why_avoided
 
 
 def describe_left_out(partitions: Sequence[Partition], config: PlannerConfig) -> str:

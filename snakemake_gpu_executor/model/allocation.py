@@ -43,7 +43,7 @@ class Allocation:
     spec: AllocationSpec
     sized_for: tuple[JobClass, ...]  # There is one entry for each job that should start in it first.
     why: str = ""  # `snakemake-gpu plan` shows this reason for its shape.
-    bulk: float = 1.0  # Among other users, it may wait this many times as long as a request for one job.
+    wait_factor: float = 1.0  # Among other users, it may wait this many times as long as a request for one job.
     revision: int = 0  # It was planned under this revision of its queue's inferred limits.
 
     stage: Stage = Stage.PLANNED

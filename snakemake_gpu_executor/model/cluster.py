@@ -110,7 +110,7 @@ class Partition:
     # Why this user cannot use the partition, as far as can be told.
     closed: str | None = None
     # Why the plugin should not pick the partition unasked, though it may take jobs.
-    shunned: str | None = None
+    why_avoided: str | None = None
     default_cpus_per_gpu: int | None = None
     # For more memory than this, the site adds CPUs and bills them.
     max_mem_per_cpu: int | None = None

@@ -29,8 +29,8 @@ class FailureCause(enum.StrEnum):
 
     # These three are read from the job's log, and only for a job that shares a GPU.
     GPU_MEMORY = "gpu_memory"
-    REFUSAL = "gpu_refused"  # The GPU or MPS admitted no further process.
-    FAULT = "gpu_fault"  # Under MPS, a fault of one job ends all jobs on the GPU.
+    GPU_REFUSED = "gpu_refused"  # The GPU or MPS admitted no further process.
+    GPU_FAULT = "gpu_fault"  # Under MPS, a fault of one job ends all jobs on the GPU.
 
     NEIGHBOUR_MEMORY = "neighbour_memory"  # The job was killed for another job's use of memory.
     ALLOCATION_LOST = "allocation_lost"  # The allocation ended, is ending, or can start no further step.

@@ -199,7 +199,7 @@ class Refusal:
     """A scheduler's answer to a submission that failed."""
 
     failure: SubmitFailure
-    words: str  # The scheduler's message, as shown to the user.
+    message: str  # The scheduler's message, as shown to the user.
     excess: Excess = Excess.UNCLEAR
     # Set with MISSPELLED if from now on allocations can have no other memory than this.
     default_memory: DefaultMemory | None = None

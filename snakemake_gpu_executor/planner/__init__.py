@@ -42,7 +42,7 @@ Modules:
 - `snapshot`: the input and the output.
 - `estimates`: runtimes and queue waits, as distributions.
 - `list_scheduler`: which job starts where.
-- `room`: simulated allocations, and which jobs an allocation may serve.
+- `simulated_allocation`: simulated allocations, and which jobs an allocation may serve.
 - `proposals`: proposed allocations and their classes.
 - `caps`: the user's caps on what is held and queued.
 - `cost`: the cost of a plan, and of one start.

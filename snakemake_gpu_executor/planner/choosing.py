@@ -141,7 +141,7 @@ class Choice:
         for stories in trial.due:
             room, draft, used = stories[0].room, stories[0].draft, [story for story in stories if story.worked]
             if draft and used and room.nodeset == nodeset and len(stories) > 1:
-                delay = queue.crowded * queue.wait.mean * (draft.bulk(draft.size, 0, 0) - 1)
+                delay = queue.crowded * queue.wait.mean * (draft.wait_factor(draft.size, 0, 0) - 1)
                 idle = fmean(story.billed - story.worked for story in used)
                 found[Column(draft.job_classes, room.width)].append(idle + prices.haste * room.gpu_equivalents * delay)
         return {column: fmean(idle) + cost.allocation_price(self.plain, prices) for column, idle in found.items()}

@@ -14,7 +14,7 @@ from snakemake_gpu_executor.model.shapes import NodeSet, gpu_equivalents
 from snakemake_gpu_executor.planner.caps import Caps
 from snakemake_gpu_executor.planner.list_scheduler import MAX_LOOKAHEAD, ListScheduler
 from snakemake_gpu_executor.planner.proposals import AllocationClass, ProposedAllocation
-from snakemake_gpu_executor.planner.room import NOTHING, SimulatedAllocation, would_suit
+from snakemake_gpu_executor.planner.simulated_allocation import NOTHING, SimulatedAllocation, would_suit
 from snakemake_gpu_executor.planner.snapshot import Snapshot
 
 PLAIN = AllocationClass()

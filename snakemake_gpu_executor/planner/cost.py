@@ -13,7 +13,7 @@ from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.limits import Amounts
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.model.shapes import gpu_equivalents as worth_of
-from snakemake_gpu_executor.planner.room import EPSILON, NOTHING, SimulatedAllocation
+from snakemake_gpu_executor.planner.simulated_allocation import EPSILON, NOTHING, SimulatedAllocation
 from snakemake_gpu_executor.planner.snapshot import Snapshot
 
 START_UP = 10.0

@@ -12,7 +12,7 @@ from snakemake_gpu_executor.model.job import DagNode, Job, JobClass, Task
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner.cost import has_job_limit
 from snakemake_gpu_executor.planner.estimates import SAMPLES, Duration
-from snakemake_gpu_executor.planner.room import NOTHING, simulated_from
+from snakemake_gpu_executor.planner.simulated_allocation import NOTHING, simulated_from
 from snakemake_gpu_executor.planner.snapshot import Snapshot
 
 FEWEST_TASKS, MAX_TASKS = 64, 1000  # in sight: of those waiting, and again of those coming

@@ -20,7 +20,7 @@ from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner import cost
 from snakemake_gpu_executor.planner.caps import Caps
 from snakemake_gpu_executor.planner.proposals import ProposedAllocation
-from snakemake_gpu_executor.planner.room import (
+from snakemake_gpu_executor.planner.simulated_allocation import (
     EPSILON,
     BackfillReservation,
     SimulatedAllocation,

@@ -144,7 +144,7 @@ def _is_as_good(allocation: Allocation, order: Order) -> bool:
     return (
         allocation.spec == replace(order.spec, walltime=allocation.spec.walltime)
         and Counter(allocation.sized_for) == Counter(order.sized_for)
-        and allocation.bulk < MAX_BULK_RATIO * order.bulk
+        and allocation.wait_factor < MAX_BULK_RATIO * order.wait_factor
     )
 
 

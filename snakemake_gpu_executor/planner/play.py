@@ -15,7 +15,7 @@ from snakemake_gpu_executor.planner.caps import NONE_HELD, held_by
 from snakemake_gpu_executor.planner.claims import PLAIN, Claims, Story
 from snakemake_gpu_executor.planner.future import Future
 from snakemake_gpu_executor.planner.proposals import AllocationClass, ProposedAllocation
-from snakemake_gpu_executor.planner.room import SimulatedAllocation
+from snakemake_gpu_executor.planner.simulated_allocation import SimulatedAllocation
 
 MAX_EVENTS = 1_000_000  # far beyond what any future needs
 
@@ -81,9 +81,9 @@ class Play(Claims):
                 self._run(task, task.rank if isinstance(task, Job) else None, room, self._length(task))
             return
         queue = self.snapshot.queues[room.nodeset]
-        bulk = allocation.bulk if queue.crowded else 1.0
-        age = 0 if allocation.was_held_up else round((self.now - allocation.stage_since) / bulk)
-        wait = bulk * self._future.quantiles(queue.wait, age)[self._sample]
+        wait_factor = allocation.wait_factor if queue.crowded else 1.0
+        age = 0 if allocation.was_held_up else round((self.now - allocation.stage_since) / wait_factor)
+        wait = wait_factor * self._future.quantiles(queue.wait, age)[self._sample]
         self._at(arrival := self.now + wait * (queue.crowded or not allocation.held_up), self._arrive, room)
         if not queue.crowded:
             self._queue_clears_at[room.nodeset] = max(self._queue_clears_at[room.nodeset], arrival)
@@ -224,8 +224,10 @@ class Play(Claims):
                 self.reshape(story, roomy)
                 room.gpu_equivalents = max(billed, nodeset.min_gpu_equivalents)
         story.draft, (least, story.walltime) = draft, draft.walltimes(snapshot, offer.stretch)
-        bulk = draft.bulk(roomy.size if width else draft.size, least, story.walltime) if queue.crowded else 1.0
-        arrival = asked_at + bulk * self._future.quantiles(queue.wait)[self._sample]
+        wait_factor = (
+            draft.wait_factor(roomy.size if width else draft.size, least, story.walltime) if queue.crowded else 1.0
+        )
+        arrival = asked_at + wait_factor * self._future.quantiles(queue.wait)[self._sample]
         self._at(max(arrival, self._queue_clears_at[nodeset], self.now), self._arrive, room)
 
     def _arrive(self, room: SimulatedAllocation) -> None:

@@ -145,7 +145,7 @@ class ProposedAllocation:
             return needed, needed
         return needed, max(needed, min(stretch * needed, max_time, config.max_lifetime))
 
-    def bulk(self, size: Size, needed_time: float, walltime: float) -> float:
+    def wait_factor(self, size: Size, needed_time: float, walltime: float) -> float:
         """Return how many times longer this request waits among other users than that of its widest job alone."""
         nodeset = self.nodeset
         width_alone = max(nodeset.width(ProposedAllocation.for_one(job_class).size) for job_class in self.job_classes)

@@ -59,7 +59,7 @@ class Order:
     spec: AllocationSpec
     sized_for: tuple[JobClass, ...]  # One entry for each job that should start in it first.
     why: str  # The reason for its shape, as shown to the user.
-    bulk: float = 1.0  # How many times longer than a request for one job it may wait among other users.
+    wait_factor: float = 1.0  # How many times longer than a request for one job it may wait among other users.
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Trial:
             spec,
             draft.job_classes,
             why(draft.nodeset, len(draft.job_classes)),
-            draft.bulk(size, least, walltime),
+            draft.wait_factor(size, least, walltime),
         )
 
     def fates(self) -> Iterator[tuple[Allocation, Sequence[Story]]]:

@@ -20,7 +20,12 @@ from snakemake_gpu_executor.plugin.reporter import Reporter
 from snakemake_gpu_executor.resources import other_names
 from snakemake_gpu_executor.resources.declared import TBD
 from snakemake_gpu_executor.resources.dialect import Dialect
-from snakemake_gpu_executor.resources.submit_command import SETTING, Call, find_call, settled
+from snakemake_gpu_executor.resources.submit_command import (
+    SUBMIT_COMMAND_KEY,
+    SubmitCall,
+    find_call,
+    without_unresolved,
+)
 from snakemake_gpu_executor.schedulers.backend import OfficialPlugin
 from snakemake_gpu_executor.schedulers.registry import BACKENDS, choose
 
@@ -57,7 +62,7 @@ def read_old_flags(settings: ExecutorSettings, reporter: Reporter) -> tuple[Exec
 
     needless = []
     for plugin in _OTHER_PLUGINS:
-        needless += [name for name in plugin.always_so if name in flags]
+        needless += [name for name in plugin.needless_settings if name in flags]
     if needless:
         typed = ", ".join(_as_typed(name) for name in needless)
         reporter.say(f"Not needed, as this executor sees to that itself: {typed}.")
@@ -164,19 +169,21 @@ class SubmitTemplate:
         elif template:
             self._warn_that_nothing_is_read()
 
-    def call_for(self, job: Any, group: Any = None) -> Call | None:
+    def call_for(self, job: Any, group: Any = None) -> SubmitCall | None:
         """Return the call as filled in for a single job, or None if the template has none."""
         if not self._unfilled:
             return None
         filled = self._fill_in(job, group)
         call = self._find_call(filled)
         if not call:
-            raise GpuError(f"{SETTING} has no single submit call once it is filled in: `{filled}`. Fix the resource.")
+            raise GpuError(
+                f"{SUBMIT_COMMAND_KEY} has no single submit call once it is filled in: `{filled}`. Fix the resource."
+            )
         # An option with <TBD> in it is unread too, but only because its value is not known.
         needing_shell = [option for option in call.unread if TBD not in option]
         if len(needing_shell) > len(self._unfilled.unread):
             self._reporter.warn_once(
-                f"Rule {job.rule.name}: an option that it adds to {SETTING} needs a shell and is left out."
+                f"Rule {job.rule.name}: an option that it adds to {SUBMIT_COMMAND_KEY} needs a shell and is left out."
             )
         return replace(call, unread=())
 
@@ -204,10 +211,12 @@ class SubmitTemplate:
             filled: str = job.format_wildcards(self._template, dependencies="", resources=resources)
         except Exception as error:
             cause = re.split(r", when formatting|\n", str(error).strip())[0]
-            raise GpuError(f"{SETTING} cannot be filled in ({cause}). Add what it lacks to the rule.") from None
+            raise GpuError(
+                f"{SUBMIT_COMMAND_KEY} cannot be filled in ({cause}). Add what it lacks to the rule."
+            ) from None
         return filled
 
-    def _find_call(self, command: str) -> Call | None:
+    def _find_call(self, command: str) -> SubmitCall | None:
         """Return the command's call without the options for names and logs, in which like jobs differ."""
         call = find_call(command, self._dialect_of_program)
         if not call:
@@ -215,16 +224,20 @@ class SubmitTemplate:
         words, notice = self._dialect_of_program[call.program].without_replaced(call.words)
         if notice and call.program == self._dialect.program:
             self._reporter.say_once(notice)
-        return settled(replace(call, words=tuple(words)))
+        return without_unresolved(replace(call, words=tuple(words)))
 
-    def _say_what_is_read(self, call: Call) -> None:
+    def _say_what_is_read(self, call: SubmitCall) -> None:
         reporter = self._reporter
         if call.program == self._dialect.program:
-            reporter.say_once(f"Reading each job's {call.program} options from {SETTING}, which is not run.")
+            reporter.say_once(f"Reading each job's {call.program} options from {SUBMIT_COMMAND_KEY}, which is not run.")
         else:
-            reporter.warn_once(f"{SETTING} calls {call.program}, which this backend lacks. Only its GPUs are read.")
+            reporter.warn_once(
+                f"{SUBMIT_COMMAND_KEY} calls {call.program}, which this backend lacks. Only its GPUs are read."
+            )
         for option in call.unread:
-            reporter.warn_once(f"`{option}` in {SETTING} needs a shell, so it is left out. Use the resource for it.")
+            reporter.warn_once(
+                f"`{option}` in {SUBMIT_COMMAND_KEY} needs a shell, so it is left out. Use the resource for it."
+            )
 
     def _warn_that_nothing_is_read(self) -> None:
         resources = ["gpus", "gpu_model", "threads", "mem_mb", "runtime"]
@@ -233,6 +246,6 @@ class SubmitTemplate:
                 resources.append(name)
         programs = " or ".join(self._dialect_of_program)
         self._reporter.warn_once(
-            f"{SETTING} is not used: it has no single call of {programs} to read, and is never run. "
+            f"{SUBMIT_COMMAND_KEY} is not used: it has no single call of {programs} to read, and is never run. "
             f"Jobs get what these resources say: {', '.join(resources)} and the others in the manual."
         )

@@ -17,7 +17,7 @@ from snakemake_gpu_executor.resources import other_names
 from snakemake_gpu_executor.resources.collect import collect
 from snakemake_gpu_executor.resources.declared import clean
 from snakemake_gpu_executor.resources.parse import request_from
-from snakemake_gpu_executor.resources.submit_command import Call
+from snakemake_gpu_executor.resources.submit_command import SubmitCall
 
 # How many parsed requests are kept. Where a function gives each job other resources, the cache would grow with the run.
 MAX_CACHED_REQUESTS = 10_000
@@ -81,7 +81,7 @@ class Requests:
             )
         return resources
 
-    def _parse(self, job: Any, resources: dict[str, Any], call: Call | None) -> Request:
+    def _parse(self, job: Any, resources: dict[str, Any], call: SubmitCall | None) -> Request:
         rule = job.rule
         dialect = self._site.dialect
         declared = collect(resources, dialect, declarations.defaults(rule), call)

@@ -15,7 +15,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.resources.declared import Declared, count_or_off
 from snakemake_gpu_executor.resources.parse import request_from
-from snakemake_gpu_executor.resources.submit_command import SETTING
+from snakemake_gpu_executor.resources.submit_command import SUBMIT_COMMAND_KEY
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.schedulers.registry import BACKENDS
 
@@ -43,7 +43,7 @@ class RuleChecks:
         if not self._site.scheduler.has_queue and request.options.exclusive and not request.pack:
             self._warn(f"Rule {rule.name}: {request.unpacked_by} has no effect in an allocation that is already there.")
         self._warn_of_mail(declared)
-        if declared.sources("tasks", "tasks_per_node").startswith(SETTING) and request.tasks > 1:
+        if declared.sources("tasks", "tasks_per_node").startswith(SUBMIT_COMMAND_KEY) and request.tasks > 1:
             request = self._with_tasks_as_submitted(rule, request, declared)
         return self._with_own_step(rule, request)
 
@@ -94,8 +94,8 @@ class RuleChecks:
         if not source:
             return
         # The submit command's options differ from job to job. Quoting them would repeat the warning for each.
-        if source.startswith(SETTING):
-            source = SETTING
+        if source.startswith(SUBMIT_COMMAND_KEY):
+            source = SUBMIT_COMMAND_KEY
         self._warn(
             f"{source} sends mail about allocations, which do not fail when a job in them does. For mail about "
             "jobs, put a mail command under `onerror:` or `onsuccess:` in the Snakefile."

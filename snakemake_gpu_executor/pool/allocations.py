@@ -16,7 +16,7 @@ from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.ledger import Ledger, Share, capped
 from snakemake_gpu_executor.model.scheduling import Grant, Status
 from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.planner.room import serves
+from snakemake_gpu_executor.planner.simulated_allocation import serves
 from snakemake_gpu_executor.planner.snapshot import Order
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.pool.events import AdoptedAllocation
@@ -93,7 +93,7 @@ class Allocations:
             spec=order.spec,
             sized_for=order.sized_for,
             why=order.why,
-            bulk=order.bulk,
+            wait_factor=order.wait_factor,
             revision=self._queues.of(order.nodeset).inferred.revision,
             stage_since=self._turn.now,
         )
@@ -132,7 +132,7 @@ class Allocations:
             nodeset=nodeset,
             spec=adopted.request.spec,
             sized_for=sized_for,
-            bulk=adopted.request.bulk,
+            wait_factor=adopted.request.wait_factor,
             stage=Stage.PENDING,
             stage_since=since,
             submitted_at=since,
@@ -213,7 +213,7 @@ class Allocations:
         if max_jobs < math.inf:  # Under a limit on jobs, even an allocation that has begun may be too narrow.
             self.mark_outdated(self.of(nodeset))
         else:
-            self.mark_outdated(other for other in self.of(nodeset) if other.bulk > 1 and not other.has_begun)
+            self.mark_outdated(other for other in self.of(nodeset) if other.wait_factor > 1 and not other.has_begun)
 
     def mark_outdated(self, allocations: Iterable[Allocation]) -> None:
         for allocation in allocations:

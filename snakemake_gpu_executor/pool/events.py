@@ -71,12 +71,12 @@ class AllocationRequest(msgspec.Struct, frozen=True):
     nodeset: NodeSet
     spec: AllocationSpec
     sized_for: tuple[PlannedJob, ...]
-    bulk: float
+    wait_factor: float
 
     @staticmethod
     def of(allocation: Allocation) -> "AllocationRequest":
         jobs = [PlannedJob(job_class.rule, job_class.shape, job_class.runtime) for job_class in allocation.sized_for]
-        return AllocationRequest(allocation.nodeset, allocation.spec, tuple(jobs), allocation.bulk)
+        return AllocationRequest(allocation.nodeset, allocation.spec, tuple(jobs), allocation.wait_factor)
 
 
 class AdoptedJob(msgspec.Struct, frozen=True):

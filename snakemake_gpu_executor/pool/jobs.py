@@ -377,7 +377,7 @@ class Jobs:
         else:
             self._turn.act(actions.WithdrawAction(job.key))
 
-    def reject_homeless(
+    def reject_unless_hosted(
         self, jobs: Iterable[Job], stages: tuple[Stage, ...], reason: str, allocation: int | None = None
     ) -> None:
         """Reject those of the waiting jobs that no allocation in one of the stages could run."""

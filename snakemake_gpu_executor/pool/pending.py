@@ -48,7 +48,7 @@ class PendingRequests:
                 self._turn.say_once(f"Allocations are pending: {status.reason}. `snakemake-gpu status` lists them.")
             return
         for other in self._allocations.of(allocation.nodeset):
-            is_alike = other.spec == allocation.spec or other.bulk > 1
+            is_alike = other.spec == allocation.spec or other.wait_factor > 1
             if is_alike and other.stage in (Stage.PLANNED, Stage.PENDING) and not other.has_begun:
                 self._allocations.release(other, status.reason)
         self._submitter.reduce_or_reject(allocation, refusal)
@@ -63,7 +63,7 @@ class PendingRequests:
         allowed = self._queues.of(allocation.nodeset).limits.user
         if times_in(allowed, allocation.spec.total) < 1:  # The request alone exceeds what the user may have at once.
             known = ", ".join(Limits(user=allowed).in_words())
-            return replace(refusal, words=f"{status.reason}, since you may have {known}")
+            return replace(refusal, message=f"{status.reason}, since you may have {known}")
         # A request that cannot shrink waits for the budget, as its job would by itself.
         if status.excess is Excess.BUDGET and self._submitter.can_reduce(allocation, refusal):
             return refusal
@@ -145,7 +145,9 @@ class PendingRequests:
         has_waited = self._turn.now - allocation.stage_since > BUSY_AFTER
         if has_waited and not queue.is_crowded and not allocation.was_held_up:
             queue.note_crowded()
-            self._allocations.mark_outdated(other for other in self._allocations.of(queue.nodeset) if other.bulk > 1)
+            self._allocations.mark_outdated(
+                other for other in self._allocations.of(queue.nodeset) if other.wait_factor > 1
+            )
 
 
 def _is_kept_out_by_us(allocation: Allocation, running_width: float, held_by_node: dict[str, Size]) -> bool:

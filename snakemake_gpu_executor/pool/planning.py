@@ -176,7 +176,7 @@ class Replanner:
             if queue.is_broken and last:
                 reason = f"{MAX_FAILED_STARTS} allocations in a row ended before they ran a job."
                 jobs = self._jobs.waiting_jobs(queue.nodeset)
-                self._jobs.reject_homeless(jobs, tuple(Stage), f"{reason} The last: {last.fault}.", last.number)
+                self._jobs.reject_unless_hosted(jobs, tuple(Stage), f"{reason} The last: {last.fault}.", last.number)
 
     def forecast(self) -> planner.Forecast | None:
         """Estimate the run's end. This changes nothing, so a replay need not know when it was called."""

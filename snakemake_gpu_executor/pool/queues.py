@@ -11,7 +11,7 @@ from snakemake_gpu_executor.model.limits import Amounts, Limits, each, times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape
 from snakemake_gpu_executor.planner.estimates import Duration, Evidence
-from snakemake_gpu_executor.planner.room import EPSILON
+from snakemake_gpu_executor.planner.simulated_allocation import EPSILON
 from snakemake_gpu_executor.planner.snapshot import QueueEstimate
 from snakemake_gpu_executor.pool.inferred_limits import INFERENCE_LIFETIME, Dimension, InferredLimits, SavedLimits
 from snakemake_gpu_executor.pool.runtimes import latest
@@ -113,7 +113,7 @@ class QueueState:
     def _wait_of(self, allocation: Allocation, now: float) -> float:
         """Return how long a request for one job would have waited in the allocation's place."""
         waited = now - allocation.stage_since
-        return waited / allocation.bulk if self.is_crowded else waited
+        return waited / allocation.wait_factor if self.is_crowded else waited
 
     # Limits
 

@@ -31,8 +31,8 @@ RESPONSES = {
     FailureCause.MAIN_MEMORY: Response.FAIL,
     FailureCause.TIME: Response.FAIL,
     FailureCause.GPU_MEMORY: Response.FAIL,
-    FailureCause.REFUSAL: Response.FAIL,
-    FailureCause.FAULT: Response.FAIL,
+    FailureCause.GPU_REFUSED: Response.FAIL,
+    FailureCause.GPU_FAULT: Response.FAIL,
     FailureCause.NEIGHBOUR_MEMORY: Response.RERUN,
     FailureCause.ALLOCATION_LOST: Response.RERUN,
     FailureCause.ALLOCATION_CANCELLED: Response.RERUN,
@@ -46,8 +46,8 @@ SHARING_MESSAGES = {
     FailureCause.GPU_MEMORY: "it ran out of memory on a shared GPU",
     FailureCause.MAIN_MEMORY: "it ran out of its part of the main memory that comes with a shared GPU",
     FailureCause.TIME: "it overran its runtime on a shared GPU",
-    FailureCause.REFUSAL: "its shared GPU admitted no further process",
-    FailureCause.FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
+    FailureCause.GPU_REFUSED: "its shared GPU admitted no further process",
+    FailureCause.GPU_FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
 }
 
 

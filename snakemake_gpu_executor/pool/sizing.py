@@ -246,7 +246,7 @@ class Sizer:
         request = job.spec.request
         if not job.shape.fraction:
             return ()
-        causes = [FailureCause.FAULT, FailureCause.REFUSAL]
+        causes = [FailureCause.GPU_FAULT, FailureCause.GPU_REFUSED]
         if request.is_sized and not request.names_memory:  # We divided the GPU's default memory among its sharers.
             causes.append(FailureCause.MAIN_MEMORY)
         if request.is_auto:

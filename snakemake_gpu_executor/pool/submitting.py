@@ -80,32 +80,32 @@ class Submitter:
             return  # Its agent has spoken, so the submission went through despite the error.
         if refusal.failure is SubmitFailure.UNSURE:  # `polling.py` looks for the allocation by its name.
             self._allocations.note_unsure(allocation)
-            text = f"The scheduler does not answer; trying again. It said: {refusal.words}"
+            text = f"The scheduler does not answer; trying again. It said: {refusal.message}"
             self._turn.say_once(text, warning=True, holds_jobs=True)
             return
         queue = self._queues.of(allocation.nodeset)
-        self._allocations.set_fault(allocation, f"refused: {refusal.words}")
+        self._allocations.set_fault(allocation, f"refused: {refusal.message}")
         match refusal.failure:
             case SubmitFailure.QUEUE_FULL:
                 self._wait_for_room(queue, refusal)
             case SubmitFailure.WRONG_OPTIONS:
                 jobs = self._jobs.waiting_jobs(queue.nodeset)
-                self._reject(queue, jobs, f"The scheduler refused its allocation: {refusal.words}")
+                self._reject(queue, jobs, f"The scheduler refused its allocation: {refusal.message}")
             case SubmitFailure.TOO_LARGE:
                 queue.note_refusal(allocation, self._turn.now)
                 self.reduce_or_reject(allocation, refusal)
             case SubmitFailure.MISSPELLED:
-                self._allocations.disown(allocation, refusal.words)
+                self._allocations.disown(allocation, refusal.message)
                 self._plan_for_new_spelling(queue, refusal)
             case SubmitFailure.UNKNOWN:
-                self._allocations.disown(allocation, refusal.words)
+                self._allocations.disown(allocation, refusal.message)
                 self._try_again(queue, allocation, refusal)
             case _:
                 assert_never(refusal.failure)
         self._allocations.forget(allocation)
 
     def _wait_for_room(self, queue: QueueState, refusal: Refusal) -> None:
-        text = f"Your submit limit is reached; holding back until there is room: {refusal.words}"
+        text = f"Your submit limit is reached; holding back until there is room: {refusal.message}"
         self._turn.say_once(text, holds_jobs=True)
         accepted = self._allocations.count_submitted(queue.nodeset) - 1  # The refused one is still among them.
         if accepted:
@@ -127,7 +127,7 @@ class Submitter:
             self.reduce_or_reject(allocation, refusal)
             return
         queue.delay_submission(min(lasted + 1, REFUSAL_TIMEOUT / 2))
-        text = f"A submission failed; trying again for about a minute. It said: {refusal.words}"
+        text = f"A submission failed; trying again for about a minute. It said: {refusal.message}"
         self._turn.say_once(text, warning=True, holds_jobs=True)
 
     def reduce_or_reject(self, allocation: Allocation, refusal: Refusal) -> None:
@@ -141,7 +141,7 @@ class Submitter:
         waiting = self._jobs.waiting_jobs(queue.nodeset)
         alike = [job for job in waiting if job.shape in shapes and job.job_class.limit >= longest]
         queue.inferred.start_expiring(self._turn.now)
-        self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {refusal.words}")
+        self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {refusal.message}")
         self._end_refusals(queue, accepted=None)
 
     def can_reduce(self, allocation: Allocation, refusal: Refusal) -> bool:
@@ -162,16 +162,18 @@ class Submitter:
         queue.note_reduction(reduction.dimension)
         asking_for = ASKING_FOR[reduction.dimension]
         self._turn.say_once(
-            f"The scheduler will not run {allocation.spec.describe()} ({refusal.words}). Asking for {asking_for}.",
+            f"The scheduler will not run {allocation.spec.describe()} ({refusal.message}). Asking for {asking_for}.",
             warning=True,
-            topic=refusal.words + asking_for,
+            topic=refusal.message + asking_for,
         )
         if reduction.dimension is Dimension.PADDING:
             self._jobs.reshape(queue.nodeset)
         elif reduction.dimension is Dimension.TIME and refusal.excess is Excess.UNCLEAR:
             # A new plan might be narrower too, and its success would then not show that time was the cause.
             spec = replace(allocation.spec, walltime=declared_time(allocation) or math.inf)
-            self._allocations.plan(Order(queue.nodeset, spec, allocation.sized_for, allocation.why, allocation.bulk))
+            self._allocations.plan(
+                Order(queue.nodeset, spec, allocation.sized_for, allocation.why, allocation.wait_factor)
+            )
 
     def _end_refusals(self, queue: QueueState, accepted: AllocationSpec | None) -> None:
         if queue.end_refusals(accepted):
@@ -179,7 +181,7 @@ class Submitter:
 
     def _reject(self, queue: QueueState, jobs: list[Job], reason: str) -> None:
         self._plan_anew(queue)
-        self._jobs.reject_homeless(jobs, (Stage.RUNNING,), reason)
+        self._jobs.reject_unless_hosted(jobs, (Stage.RUNNING,), reason)
         # The planner may ask for the same again, and that must not become a tight loop.
         if self._jobs.waiting_jobs(queue.nodeset) or not jobs:
             self.back_off()

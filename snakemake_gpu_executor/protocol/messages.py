@@ -304,7 +304,7 @@ class Exited(Message, frozen=True):
     launched_tasks: int | None
     is_out_of_steps: bool = False  # The allocation may start no further step, so the job's tasks could not start.
     left_mb: int = 0  # The job left so much in shared memory, which still counts against the allocation.
-    crowding: FailureCause | None = None  # The log of a failed job that shared a GPU shows this cause.
+    logged_cause: FailureCause | None = None  # The log of a failed job that shared a GPU shows this cause.
     logged_id: str | None = None  # The job failed, and a log has its own job id.
     fixed_paths: tuple[str, ...] = ()  # The job left these in a /tmp or /dev/shm that only this allocation has.
 

@@ -30,7 +30,7 @@ Take a rule with `resources: gpu_signal="USR1@5"`.
 
 1. `plugin/requests.py` passes the job's resources to `collect.collect`.
 2. `collect` finds "gpu_signal" in the dialect's `spellings`, which include
-   `dialect.COMMON`. Under that canonical name it adds to a `Declared` the
+   `dialect.COMMON_RESOURCES`. Under that canonical name it adds to a `Declared` the
    `Spelling(value="USR1@5", source="gpu_signal='USR1@5'", default=False)`.
 3. `parse.request_from` calls `declared.get("gpu_signal", _read_signal)`. `get` drops
    defaults if the rule has a value, applies the reader to each spelling, and
@@ -54,7 +54,7 @@ Adding a resource
    until the manual has the name between backquotes.
 7. Add a good and a bad value to `tests/unit/test_resources.py`.
 
-A second name for an existing resource needs only an entry in `COMMON`, as "gpu"
+A second name for an existing resource needs only an entry in `COMMON_RESOURCES`, as "gpu"
 has, and a row in `docs/migrating.md`.
 
 Modules

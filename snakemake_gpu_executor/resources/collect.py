@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from snakemake_gpu_executor.resources import other_names, raw_options
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean
 from snakemake_gpu_executor.resources.dialect import EXTRA, GPU_COUNTS, Dialect
-from snakemake_gpu_executor.resources.submit_command import SETTING, Call
+from snakemake_gpu_executor.resources.submit_command import SUBMIT_COMMAND_KEY, SubmitCall
 
 # The canonical names that give memory. A dialect declares "site_mem" for a size
 # whose unit and scope depend on the site's conventions.
@@ -34,7 +34,7 @@ _CUMULATIVE = ("other_gres", "exclude", "per_job", "mail")
 
 
 def collect(
-    resources: Mapping[str, object], dialect: Dialect, defaults: Collection[str], call: Call | None
+    resources: Mapping[str, object], dialect: Dialect, defaults: Collection[str], call: SubmitCall | None
 ) -> Declared:
     """Return all that a job declares, by canonical name.
 
@@ -128,7 +128,7 @@ def _add_alias(declared: Declared, alias: str, spelling: Spelling, dialect: Dial
         )
 
 
-def _add_submit_call(declared: Declared, call: Call, dialect: Dialect) -> None:
+def _add_submit_call(declared: Declared, call: SubmitCall, dialect: Dialect) -> None:
     """Declare the options of the submit command, in place of any resources for the same thing.
 
     The command wins because it says what the job got under cluster-generic.
@@ -159,7 +159,7 @@ def _remove_overridden(declared: Declared, name: str, option: Spelling) -> None:
         for spelling in declared.all(alternative):
             if not spelling.default and spelling.value != option.value:
                 resource = spelling.source.partition("=")[0]
-                declared.warnings.append(f"The resource {resource} gives way to {SETTING}.")
+                declared.warnings.append(f"The resource {resource} gives way to {SUBMIT_COMMAND_KEY}.")
         declared.forget(alternative)
 
 
@@ -175,10 +175,10 @@ def _add_foreign_gpus(declared: Declared, options: Spelling, foreign: Dialect) -
             declared.add(name, spelling)
 
 
-def _spelling_of(call: Call) -> Spelling:
+def _spelling_of(call: SubmitCall) -> Spelling:
     """Return a submit command's options in the form that a dialect's `add_extra` reads."""
     options = shlex.join(call.words)
-    return Spelling(options, source=f"{SETTING} (`{call.program} {options}`)")
+    return Spelling(options, source=f"{SUBMIT_COMMAND_KEY} (`{call.program} {options}`)")
 
 
 def _alternatives_of(name: str) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ _COMMON_NAMES = (
 )
 
 # Maps each resource that every back end knows to its canonical name.
-COMMON = {name: name for name in _COMMON_NAMES} | {
+COMMON_RESOURCES = {name: name for name in _COMMON_NAMES} | {
     "gpu": "gpus",
     "nvidia_gpu": "gpus",
 }
@@ -59,7 +59,7 @@ class Dialect:
     """
 
     # Maps each resource to its canonical name.
-    spellings: ClassVar[Mapping[str, str]] = COMMON
+    spellings: ClassVar[Mapping[str, str]] = COMMON_RESOURCES
     # Likewise for aliases, which are read only if their value has one meaning.
     aliases: ClassVar[Mapping[str, str]] = {}
     # The program that submits to the scheduler, or "" if there is none.

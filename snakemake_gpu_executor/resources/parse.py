@@ -1,6 +1,6 @@
 """Reads what a job declares into its `Request`, and checks that the values agree.
 
-Besides the names in `dialect.COMMON`, a dialect may declare these:
+Besides the names in `dialect.COMMON_RESOURCES`, a dialect may declare these:
 
 partition, account, qos, reservation, constraint, cluster, exclude
             The fields of `SubmitOptions` with those names.

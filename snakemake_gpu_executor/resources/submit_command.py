@@ -13,7 +13,7 @@ from snakemake_gpu_executor.resources.declared import TBD, Spelling
 from snakemake_gpu_executor.resources.raw_options import split_words
 
 # The key of a profile that holds the command.
-SETTING = "cluster-generic-submit-cmd"
+SUBMIT_COMMAND_KEY = "cluster-generic-submit-cmd"
 
 # Parentheses, nested up to three deep.
 _PARENTHESES = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
@@ -43,7 +43,7 @@ _UNRESOLVED = re.compile(rf"\$[({{\w]|`|{TBD}")
 
 
 @dataclass(frozen=True)
-class Call:
+class SubmitCall:
     """A call of a submit program."""
 
     # The program's name, without its directory.
@@ -54,7 +54,7 @@ class Call:
     unread: tuple[str, ...] = ()
 
 
-def find_call(command: str, programs: Collection[str]) -> Call | None:
+def find_call(command: str, programs: Collection[str]) -> SubmitCall | None:
     """Return the command's one call of any of the programs.
 
     Returns None if there is no call, or if there are several, since only running
@@ -67,7 +67,7 @@ def find_call(command: str, programs: Collection[str]) -> Call | None:
     words: list[str] = []
     for argument in arguments:
         words += _unquote(argument)
-    return Call(PurePath(program).name, tuple(words))
+    return SubmitCall(PurePath(program).name, tuple(words))
 
 
 def _find_calls(command: str, programs: Collection[str]) -> list[list[str]]:
@@ -98,12 +98,12 @@ def _find_calls(command: str, programs: Collection[str]) -> list[list[str]]:
 def _unquote(word: str) -> list[str]:
     """Return the words that a shell would make of one: a variable may hold several."""
     if "$(" in word or "`" in word:
-        # A command substitution stays whole, for `settled` to set aside.
+        # A command substitution stays whole, for `without_unresolved` to set aside.
         return [word]
-    return list(split_words(Spelling(word, SETTING)))
+    return list(split_words(Spelling(word, SUBMIT_COMMAND_KEY)))
 
 
-def settled(call: Call) -> Call:
+def without_unresolved(call: SubmitCall) -> SubmitCall:
     """Return the call with the options that only a shell could work out moved to `unread`."""
     words: list[str] = []
     unread = []
@@ -119,4 +119,4 @@ def settled(call: Call) -> Call:
             unread.append(f"{option} {word}")
         else:
             unread.append(word)
-    return Call(call.program, tuple(words), tuple(unread))
+    return SubmitCall(call.program, tuple(words), tuple(unread))

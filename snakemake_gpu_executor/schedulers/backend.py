@@ -30,7 +30,7 @@ class OfficialPlugin:
     # For each of its settings that we take over, the name of ours.
     equivalents: Mapping[str, str]
     # The settings that are needless, because this plugin always behaves that way.
-    always_so: tuple[str, ...]
+    needless_settings: tuple[str, ...]
     # Environment variables that name a file for one of its settings, with that setting.
     variables: Mapping[str, str] = field(default_factory=dict)
 

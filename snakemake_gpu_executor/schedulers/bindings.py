@@ -66,7 +66,7 @@ class ThroughBinding(Scheduler):
             argv = [sys.executable, "-m", self.binding, str(reply_file)]
             output = self.commands.run(argv, self.environment(environ), json.dumps(request))
             if not reply_file.exists():
-                raise Unavailable(output.words)
+                raise Unavailable(output.message)
             reply: dict[str, Any] = json.loads(reply_file.read_text())
         if "unusable" in reply:
             raise GpuError(f"--gpu-client api cannot be used: {reply['unusable']} Or use --gpu-client cli.")

@@ -27,7 +27,7 @@ class Output(NamedTuple):
     err: str
 
     @property
-    def words(self) -> str:
+    def message(self) -> str:
         """The command's message on one line: its errors, else its output, else its exit code."""
         text = self.err.strip() or self.out
         one_line = " ".join(text.split())
@@ -36,7 +36,7 @@ class Output(NamedTuple):
     def checked(self) -> str:
         """Return the standard output, or raise `Unavailable` if the command failed."""
         if self.code:
-            raise Unavailable(self.words)
+            raise Unavailable(self.message)
         return self.out
 
 
@@ -59,7 +59,7 @@ class Commands:
             # with its pipes. So they are only closed, by leaving this block.
             with process:
                 partial = Output(1, _decode(expired.stdout), _decode(expired.stderr))
-            raise Unavailable(f"{argv[0]} gave no answer in {self.timeout:.0f} s ({partial.words})") from None
+            raise Unavailable(f"{argv[0]} gave no answer in {self.timeout:.0f} s ({partial.message})") from None
         except BaseException:
             _kill(process)
             raise

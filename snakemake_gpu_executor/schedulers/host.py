@@ -106,7 +106,7 @@ class Host:
         """Return what to put before the worker of a job that starts its own tasks."""
         return self.step_command(part, name, overlap=True)
 
-    def is_passing(self, words: str) -> bool:
+    def is_transient(self, words: str) -> bool:
         """Return whether a step that failed to start with this message may work later."""
         return False
 

@@ -12,10 +12,10 @@ FORMAT = 1
 
 # How many seconds a spelling is remembered. A site that has become more lenient refuses nothing, so only asking anew
 # finds that out.
-LASTS = 7 * 86400.0
+SPELLING_LIFETIME = 7 * 86400.0
 
 # For how many seconds a search that found no spelling is not repeated, while the refused submission is retried.
-SEARCH_LASTS = 30.0
+SEARCH_INTERVAL = 30.0
 
 
 class SiteSpelling(msgspec.Struct):
@@ -57,4 +57,4 @@ class Remembered:
         except (OSError, versioned.DamagedFile):
             return {}
         now = time.time()
-        return {site: entry for site, entry in stored.sites.items() if now < entry.time + LASTS}
+        return {site: entry for site, entry in stored.sites.items() if now < entry.time + SPELLING_LIFETIME}

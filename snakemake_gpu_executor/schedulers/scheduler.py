@@ -23,7 +23,7 @@ class SubmitError(GpuError):
     """A submission gave no job id. `refusal` says why, and whether it may have gone through."""
 
     def __init__(self, refusal: Refusal) -> None:
-        super().__init__(refusal.words)
+        super().__init__(refusal.message)
         self.refusal = refusal
 
 

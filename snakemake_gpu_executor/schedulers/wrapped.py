@@ -32,7 +32,7 @@ TASK_ORDER = "SLURM_SNAKEMAKE_GPU_TASK"
 # The seconds that a job which cancels itself waits for its agent to end it.
 CANCEL_TIMEOUT = 120.0
 # A job that sends itself one of these is cancelled. Any other is passed on to it.
-ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+CANCELLING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
 class TaskOrder(Message, frozen=True):
@@ -45,7 +45,7 @@ class TaskOrder(Message, frozen=True):
 
 
 @dataclass(frozen=True)
-class Call:
+class WrappedCall:
     """A job's call of one of the scheduler's commands, with the ways to answer it."""
 
     # The path of the real command.
@@ -116,7 +116,7 @@ class Call:
         order = TaskOrder(self.share, folders, users_prolog)
         return self.real_environment() | {TASK_ORDER: jsonl.as_variable(order)}
 
-    def become(self, words: Iterable[str], environ: Mapping[str, str] | None = None) -> NoReturn:
+    def exec_real(self, words: Iterable[str], environ: Mapping[str, str] | None = None) -> NoReturn:
         """Replace this process with the real command, by default in the `real_environment`."""
         if environ is None:
             environ = self.real_environment()
@@ -155,7 +155,7 @@ class Call:
     def cancel_job(self, signal_name: str | None) -> NoReturn:
         """Have the agent end this job alone, or send it a signal that does not end it."""
         chosen = self._parse_signal(signal_name) if signal_name else signal.SIGKILL
-        passed_on = None if chosen in ENDING_SIGNALS else chosen.name
+        passed_on = None if chosen in CANCELLING_SIGNALS else chosen.name
         order = SelfCancel(self.share.job, self.share.number, passed_on)
         jsonl.append(self.folder.from_user, order)
         if passed_on:
@@ -185,7 +185,7 @@ class Wrappers:
     """One back end's answers to a job's calls of its commands."""
 
     # The function that answers each command, by the command's name.
-    commands: Mapping[str, Callable[[Call], NoReturn]]
+    commands: Mapping[str, Callable[[WrappedCall], NoReturn]]
     # What `TASK_STARTER` runs, with its arguments, in each task.
     start_task: Callable[[TaskOrder, Sequence[str], TaskEnvironment], NoReturn]
 
@@ -202,7 +202,7 @@ def note_replaced(share: JobShare, plain: Mapping[str, str], environ: MutableMap
     for name, value in environ.items():
         if value == plain.get(name):
             continue
-        # `Call.plain_environment` puts these right without a note.
+        # `WrappedCall.plain_environment` puts these right without a note.
         if name in (SHARE, "PATH") or is_own_folder(value, share):
             continue
         if name in replaced:

@@ -20,7 +20,7 @@ class OpenLog(NamedTuple):
     size: int  # In bytes, when the log was opened. Seeking to the end of a packed log would decompress all of it.
 
 
-def spare_logs(record: RunRecord) -> list[Path]:
+def disposable_logs(record: RunRecord) -> list[Path]:
     """Return the logs that may be packed and later deleted: those of successful starts, unless the user keeps them."""
     if record.header.keep_logs:
         return []
@@ -43,7 +43,7 @@ def pack(record: RunRecord) -> None:
         if allocation.ended and not allocation.is_faulty:
             folders.append(run.allocation(allocation.number))
     with contextlib.suppress(OSError):  # On a full disk the files simply stay as they are.
-        _move_into(run.packed_logs, spare_logs(record))
+        _move_into(run.packed_logs, disposable_logs(record))
         _move_into(run.packed_allocations, _files_in(folders))
     for folder in folders:
         _remove_if_empty(folder.wrappers)

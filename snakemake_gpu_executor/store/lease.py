@@ -85,13 +85,15 @@ class RunLease:
         self.cancelled: set[tuple[str, ...]] = set()
         # The mailboxes of agents that no controller talks to yet. They get heartbeats too, so that the agents stay.
         self.waiting_agents: Sequence[Path] = ()
-        self.is_mute = False  # The last heartbeat could not be written, so other hosts may take the run for dead.
+        self.heartbeat_failed = (
+            False  # The last heartbeat could not be written, so other hosts may take the run for dead.
+        )
         self._control = jsonl.Reader[ToRun](folder.control, ToRun)
         self._next_poll = 0.0
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._beat_until_closed, name="gpu-pulse", daemon=True)
-        self.listen()
+        self.poll_control()
         self._thread.start()
 
     @staticmethod
@@ -111,7 +113,7 @@ class RunLease:
         jsonl.append(run.control, Superseded(session))  # The last holder may only be stalled.
         return RunLease(run, session)
 
-    def listen(self) -> None:
+    def poll_control(self) -> None:
         """Read the control mailbox, and exit if a later session has begun. Any thread calls this before it acts."""
         with self._lock:
             if time.monotonic() < self._next_poll:
@@ -128,9 +130,9 @@ class RunLease:
         try:
             jsonl.append(self.folder.heartbeat_of(self.session), Beat())
         except OSError:
-            self.is_mute = True
+            self.heartbeat_failed = True
             raise
-        self.is_mute = False
+        self.heartbeat_failed = False
 
     def stop_listening(self) -> None:
         """Ignore later sessions from now on. Call this once the run has nothing left that a successor could take."""
@@ -147,7 +149,7 @@ class RunLease:
 
     def _beat_until_closed(self) -> None:
         while not self._closed.is_set():
-            self.listen()
+            self.poll_control()
             with contextlib.suppress(OSError):
                 self.heartbeat()
             for mailbox in self.waiting_agents:

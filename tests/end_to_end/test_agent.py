@@ -97,11 +97,13 @@ def test_a_job_waits_for_inputs_that_become_visible_late(agent):
     assert agent.next(messages.Ended).result.succeeded
 
 
-def test_a_message_from_a_newer_release_ends_the_agent_with_that_reason(agent):
-    agent.send({"type": "pause"})
-    output = agent.run.finish(ok=False)
-    assert "type 'pause', from a newer release" in output
-    assert "Traceback" not in output
+def test_a_line_that_cannot_be_read_is_reported_and_the_agent_goes_on(agent):
+    agent.send({"type": "pause"}, agent.order("probe once"))
+    agent.next(messages.Garbled)
+    ended = agent.next(messages.Ended)
+    agent.send(messages.Repeat((ended.start, "unknown")))
+    assert agent.next(messages.Hello | messages.Ended).grant
+    assert agent.next(messages.Ended) == ended
 
 
 def test_time_spent_suspended_does_not_count():

@@ -156,9 +156,8 @@ def test_a_resume_stays_off_the_node_that_the_run_had_found_broken(slurm):
 
 
 def test_a_resume_does_not_ask_again_for_what_the_site_has_refused(slurm):
-    project = slurm(qos=["narrow MaxTRESPerJob=gres/gpu=1 Flags=DenyOnLimit"])
+    project = slurm(qos=["tight MaxTRESPerJob=gres/gpu=1 Flags=DenyOnLimit"])
     project.add_program("sacctmgr", "exit 1")
-    project.add_program("scontrol", '[[ "$*" == *assoc* ]] && exit 1; PATH=${PATH#*:} exec scontrol "$@"')
     project.rules(first=(4, "gpus=1, runtime=5", "probe until=go"), then=(4, "gpus=1, runtime=600", "probe", "first"))
     run = project.start()
     project.wait_for_probes(4)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from snakemake_gpu_executor.agent import crowding, mps
+from snakemake_gpu_executor.agent import gpu_errors, mps
 from snakemake_gpu_executor.agent.gpu_share import SharedGpu
 from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.results import FailureCause
@@ -26,19 +26,19 @@ LIMIT = "per_process_memory_fraction:0.2250"
         ),
         ("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,000 bytes", FailureCause.GPU_MEMORY),
         ("HIP out of memory. Tried to allocate 2.00 GiB", FailureCause.GPU_MEMORY),
-        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", FailureCause.REFUSAL),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", FailureCause.GPU_REFUSED),
         ("CUDA error: an illegal memory access was encountered", None),
         ("MemoryError: Unable to allocate 8.00 GiB for an array", None),
         ("java.lang.OutOfMemoryError: Java heap space", None),
     ],
 )
 def test_the_cause_is_read_from_the_log(log_tail, cause):
-    assert crowding.read(["epoch 3 on device cuda:0", log_tail], is_under_mps=False) is cause
+    assert gpu_errors.cause_in(["epoch 3 on device cuda:0", log_tail], is_under_mps=False) is cause
 
 
 def test_under_mps_a_fatal_error_may_be_a_neighbours():
     log_tail = "CUDA error: an illegal memory access was encountered"
-    assert crowding.read([log_tail], is_under_mps=True) is FailureCause.FAULT
+    assert gpu_errors.cause_in([log_tail], is_under_mps=True) is FailureCause.GPU_FAULT
 
 
 @pytest.mark.parametrize(

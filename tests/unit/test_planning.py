@@ -7,7 +7,6 @@ from fractions import Fraction
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from snakemake_gpu_executor.schedulers.local.embedded import as_partition
 
 from snakemake_gpu_executor.fit.candidates import fit
 from snakemake_gpu_executor.fit.shape import WORKER_MB
@@ -19,6 +18,7 @@ from snakemake_gpu_executor.model.limits import Limits, Scope, ScopedLimits
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.scheduling import GrantedNode
 from snakemake_gpu_executor.model.shapes import round_up
+from snakemake_gpu_executor.schedulers.embedded import as_partition
 
 NODE = Size(8, 32, 128000)
 NODE_TYPE = NodeType(frozenset({"a", "b", "c"}), NODE.cpus, NODE.mem_mb, (("a100", NODE.gpus),))

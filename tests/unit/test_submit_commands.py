@@ -7,7 +7,7 @@ import pytest
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.resources.collect import collect
 from snakemake_gpu_executor.resources.parse import request_from
-from snakemake_gpu_executor.resources.submit_command import Call, find_call, settled
+from snakemake_gpu_executor.resources.submit_command import SubmitCall, find_call, without_unresolved
 from tests.unit.test_resources import dialect, parse
 
 PROGRAMS = ("sbatch", "bsub")
@@ -27,7 +27,7 @@ PROGRAMS = ("sbatch", "bsub")
 )
 def test_the_call_is_found(command, monkeypatch):
     monkeypatch.setenv("TEST_OPTIONS", "-p gpu")
-    assert find_call(command, PROGRAMS) == Call("sbatch", ("-p", "gpu", "--comment", "a && b"))
+    assert find_call(command, PROGRAMS) == SubmitCall("sbatch", ("-p", "gpu", "--comment", "a && b"))
 
 
 @pytest.mark.parametrize(
@@ -50,8 +50,8 @@ def test_only_a_single_call_is_read(command):
     ],
 )
 def test_what_needs_a_shell_is_set_aside(option):
-    call = settled(find_call(f"sbatch --exclusive {option} -c 2", PROGRAMS))
-    assert call == Call("sbatch", ("--exclusive", "-c", "2"), (option,))
+    call = without_unresolved(find_call(f"sbatch --exclusive {option} -c 2", PROGRAMS))
+    assert call == SubmitCall("sbatch", ("--exclusive", "-c", "2"), (option,))
 
 
 def read(backend, command, defaults=(), **resources):

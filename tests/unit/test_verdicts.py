@@ -117,7 +117,7 @@ def test_a_refusal_in_unknown_words_is_final_after_a_minute_and_few_tries(site):
     site.refusal = lambda spec: UNKNOWN
     site.add_jobs(8).wait(600)
     assert len(site.done(RejectAction)) == 8
-    assert all(UNKNOWN.words in rejection.reason for rejection in site.done(RejectAction))
+    assert all(UNKNOWN.message in rejection.reason for rejection in site.done(RejectAction))
     assert 60 <= min(site.times(RejectAction)) <= max(site.times(RejectAction)) < 90
     assert len(site.done(SubmitAction)) < 20
     assert sum("trying again" in notice.text for notice in site.done(NoticeAction)) == 1

@@ -26,7 +26,7 @@ from snakemake_gpu_executor.schedulers.commands import Commands, Output, Unavail
 from snakemake_gpu_executor.schedulers.lsf import site, states
 from snakemake_gpu_executor.schedulers.lsf.request import LsfRequest, MemoryForm, build_request, wrong_options
 from snakemake_gpu_executor.schedulers.lsf.site import Conventions, HostSettings, LsfQueue
-from snakemake_gpu_executor.schedulers.remembered import SEARCH_LASTS, Remembered
+from snakemake_gpu_executor.schedulers.remembered import SEARCH_INTERVAL, Remembered
 from snakemake_gpu_executor.schedulers.scheduler import Findings, JobRef, Scheduler, Submission, SubmitError, statuses
 
 # How often a query about the site is tried. Its answer is kept for the run, so
@@ -75,10 +75,10 @@ def bjobs(commands: Commands, columns: str, job_ids: Sequence[str]) -> list[dict
         answer, _ = json.JSONDecoder().raw_decode(output.out, output.out.index("{"))
         return [record for record in answer["RECORDS"] if "ERROR" not in record]
     except (ValueError, KeyError):
-        found_none = re.search(r"is not found|No .*job found", output.words)
-        if found_none and not states.UNREACHABLE.search(output.words):
+        found_none = re.search(r"is not found|No .*job found", output.message)
+        if found_none and not states.UNREACHABLE.search(output.message):
             return []
-        raise Unavailable(output.words) from None
+        raise Unavailable(output.message) from None
 
 
 def _bsub_command(request: LsfRequest) -> list[str]:
@@ -111,12 +111,12 @@ def _job_command(submission: Submission) -> str:
 
 
 def _check_reachable(output: Output) -> None:
-    if output.code and states.UNREACHABLE.search(output.words):
-        raise Unavailable(output.words)
+    if output.code and states.UNREACHABLE.search(output.message):
+        raise Unavailable(output.message)
 
 
 def _is_worth_repeating(output: Output) -> bool:
-    return output.code != 0 and not states.FINAL.search(output.words)
+    return output.code != 0 and not states.FINAL.search(output.message)
 
 
 def _last_output(attempts: tenacity.RetryCallState) -> Output:
@@ -318,13 +318,13 @@ class LsfCli(Scheduler):
         # The first form is tried again, lest a passing fault be taken for a rule.
         forms = [first_form, *other_forms]
         # The pool retries a refused request, and not every retry should try all forms.
-        searched_at = self._searched_at.get(refusal.words, -math.inf)
-        if time.monotonic() > searched_at + SEARCH_LASTS:
+        searched_at = self._searched_at.get(refusal.message, -math.inf)
+        if time.monotonic() > searched_at + SEARCH_INTERVAL:
             job_id = self._search_forms(submission, forms, refusal)
             if job_id is not None:
                 return job_id
         tried = "; ".join(form.describe() for form in forms)
-        raise SubmitError(replace(refusal, words=f"{refusal.words} [Tried: {tried}.]"))
+        raise SubmitError(replace(refusal, message=f"{refusal.message} [Tried: {tried}.]"))
 
     def _search_forms(self, submission: Submission, forms: Sequence[MemoryForm], refusal: Refusal) -> str | None:
         """Submit in each form until one is accepted, and remember that. Returns the job id, or None.
@@ -333,7 +333,7 @@ class LsfCli(Scheduler):
         """
         queue = submission.spec.options.partition
         for form in forms:
-            self._searched_at[refusal.words] = time.monotonic()
+            self._searched_at[refusal.message] = time.monotonic()
             try:
                 job_id = self._send(submission, self._request(submission, form))
             except SubmitError as error:
@@ -356,7 +356,7 @@ class LsfCli(Scheduler):
         printed = f"{output.out}\n{output.err}"
         if match := re.search(r"Job <(\d+)> is submitted", printed):
             return match[1]
-        message = " ".join(printed.split()) or output.words
+        message = " ".join(printed.split()) or output.message
         # At some sites bsub exits with 0 after a refusal.
         if output.code or "not submitted" in message:
             raise SubmitError(states.refusal(message))

@@ -24,7 +24,7 @@ from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean, count_or_off
-from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON, EXTRA, Dialect
+from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON_RESOURCES, EXTRA, Dialect
 from snakemake_gpu_executor.resources.other_names import is_about_gpus
 from snakemake_gpu_executor.resources.raw_options import (
     ONE_JOB,
@@ -106,7 +106,7 @@ LEGACY_MODES = {
 }
 # Each resource that a rule may have, and the name under which it is declared.
 SPELLINGS = {
-    **COMMON,
+    **COMMON_RESOURCES,
     "lsf_queue": "partition",
     "lsf_project": "account",
     "lsf_extra": EXTRA,

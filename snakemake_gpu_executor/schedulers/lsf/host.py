@@ -89,7 +89,7 @@ class LsfHost(Host):
             return []
         return ["blaunch", "-no-shell", part.node]
 
-    def is_passing(self, words: str) -> bool:
+    def is_transient(self, words: str) -> bool:
         return bool(states.UNREACHABLE.search(words))
 
     def node_wide(self, tokens: Sequence[str]) -> list[str]:

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from snakemake_gpu_executor.schedulers import job_ids
-from snakemake_gpu_executor.schedulers.wrapped import TASK_STARTER, Call, TaskEnvironment, TaskOrder, Wrappers
+from snakemake_gpu_executor.schedulers.wrapped import TASK_STARTER, TaskEnvironment, TaskOrder, WrappedCall, Wrappers
 
 # The options of blaunch that have no value.
 _BLAUNCH_SWITCHES = ("-n", "-no-shell", "-use-login-shell")
@@ -23,15 +23,15 @@ _BLAUNCH_SWITCHES = ("-n", "-no-shell", "-use-login-shell")
 _BLAUNCH_HOST_OPTIONS = ("-u", "-z")
 
 
-def bsub(call: Call) -> NoReturn:
+def bsub(call: WrappedCall) -> NoReturn:
     """Submit with the environment that a plain job would pass on."""
-    call.become(call.words, call.plain_environment())
+    call.exec_real(call.words, call.plain_environment())
 
 
-def bkill(call: Call) -> NoReturn:
+def bkill(call: WrappedCall) -> NoReturn:
     """End or signal this job alone, and leave any other ids to the real command."""
     if call.ids.own not in call.words:
-        call.become(call.words)
+        call.exec_real(call.words)
     others = [argument for argument in call.words if argument != call.ids.own]
     # The values of -s (a signal) and -C (a reason) may look like ids.
     values = {option: value for option, value in itertools.pairwise(others) if option in ("-s", "-C")}
@@ -44,7 +44,7 @@ def bkill(call: Call) -> NoReturn:
     call.cancel_job(values.get("-s"))
 
 
-def blaunch(call: Call) -> NoReturn:
+def blaunch(call: WrappedCall) -> NoReturn:
     """Start tasks on the job's slots.
 
     LSF needs the real id, so each task starts in `TASK_STARTER`, which gives it
@@ -63,7 +63,7 @@ def blaunch(call: Call) -> NoReturn:
             break
     if not rest or rest[0].startswith("-"):
         # There is no command, or an option that only the real blaunch can judge.
-        call.become(call.words)
+        call.exec_real(call.words)
 
     if not hosts and _find_node(rest[0], call.share.layout.nodes) is not None:
         hosts = [rest.pop(0)]
@@ -80,7 +80,7 @@ def blaunch(call: Call) -> NoReturn:
         command = ["sh", "-c", " ".join(rest)]
     options = [switch for switch in switches if switch == "-n"]
     starter = str(call.folder.wrappers / TASK_STARTER)
-    call.become([*options, "-no-shell", *hosts, starter, *command], call.task_environment())
+    call.exec_real([*options, "-no-shell", *hosts, starter, *command], call.task_environment())
 
 
 def start_task(order: TaskOrder, command: Sequence[str], environment_on: TaskEnvironment) -> NoReturn:
@@ -103,7 +103,7 @@ def _find_node(host: str, nodes: Sequence[str]) -> str | None:
     return None
 
 
-def _host_of_each_slot(call: Call) -> list[str]:
+def _host_of_each_slot(call: WrappedCall) -> list[str]:
     layout = call.share.layout
     hosts = []
     for part in layout.parts:
@@ -130,16 +130,16 @@ class _BjobsColumn(NamedTuple):
         return cell.ljust(self.width)
 
 
-def bjobs(call: Call) -> NoReturn:
+def bjobs(call: WrappedCall) -> NoReturn:
     """Show the allocation as if it were this job, unless the caller has named the allocation."""
     if call.asks_about_allocation:
-        call.become(call.words)
+        call.exec_real(call.words)
     if "-o" in call.words[:-1]:
         _print_chosen_columns(call)
     _print_listing(call)
 
 
-def _print_chosen_columns(call: Call) -> NoReturn:
+def _print_chosen_columns(call: WrappedCall) -> NoReturn:
     """Answer a call such as `bjobs -o "jobid:8 stat delimiter='^'"`.
 
     The real command is asked for JSON, which says which value is which. The
@@ -174,7 +174,7 @@ def _print_chosen_columns(call: Call) -> NoReturn:
     sys.exit(code)
 
 
-def _own_record(call: Call, record: dict[str, str], column_count: int) -> dict[str, str]:
+def _own_record(call: WrappedCall, record: dict[str, str], column_count: int) -> dict[str, str]:
     """Return the record with the job's values, if it is the allocation's, and without the columns that we added."""
     if "ERROR" in record:
         return record
@@ -192,7 +192,7 @@ def _parse_time_left(text: str) -> float:
     return 3600 * int(match[1]) + 60 * int(match[2])
 
 
-def _own_fields(call: Call, allocation_left: float) -> dict[str, str]:
+def _own_fields(call: WrappedCall, allocation_left: float) -> dict[str, str]:
     """Return the fields of bjobs in which the job differs from its allocation, written as LSF does."""
     share = call.share
     layout = share.layout
@@ -244,7 +244,7 @@ def _print_table(
         print(error, file=sys.stderr)
 
 
-def _print_listing(call: Call) -> NoReturn:
+def _print_listing(call: WrappedCall) -> NoReturn:
     """Answer a call for the default table, or for the text of -l."""
     code, output = call.output(call.with_real_id(call.words))
     real_id = call.ids.allocation
@@ -257,7 +257,7 @@ def _print_listing(call: Call) -> NoReturn:
     sys.exit(code)
 
 
-def _own_entry(call: Call, entry: str) -> str:
+def _own_entry(call: WrappedCall, entry: str) -> str:
     """Return the allocation's entry of a listing with the job's id and times."""
     entry = job_ids.pattern(call.ids.allocation).sub(call.ids.own, entry, count=1)
     own = _own_fields(call, allocation_left=math.inf)

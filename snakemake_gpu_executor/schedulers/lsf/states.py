@@ -159,8 +159,8 @@ def refusal(message: str) -> Refusal:
 
 def may_be_about_form(refused: Refusal) -> bool:
     """Return whether the job was surely refused, for a reason that another memory form might remove."""
-    if "not submitted" not in refused.words:
+    if "not submitted" not in refused.message:
         return False
     if refused.failure is SubmitFailure.UNKNOWN:
         return True
-    return bool(_BAD_SYNTAX.search(refused.words))
+    return bool(_BAD_SYNTAX.search(refused.message))

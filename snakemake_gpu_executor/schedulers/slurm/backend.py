@@ -32,7 +32,7 @@ OFFICIAL_PLUGIN = OfficialPlugin(
         "slurm_delete_logfiles_older_than": "keep_days",
         "slurm_partition_config": "partitions",
     },
-    always_so=("slurm_no_account", "slurm_no_requeue"),
+    needless_settings=("slurm_no_account", "slurm_no_requeue"),
     variables={"SNAKEMAKE_SLURM_PARTITIONS": "slurm_partition_config"},
 )
 

@@ -155,11 +155,11 @@ class SlurmCli(Scheduler):
     def submit(self, submission: Submission) -> str:
         output = self.commands.run(self.command(submission), self.environment(submission.environment))
         if output.code:
-            raise SubmitError(states.refusal(output.words))
+            raise SubmitError(states.refusal(output.message))
         job_ids = _JOB_ID_LINE.findall(output.out)
         if len(job_ids) != 1:
             # A site's banner may hold lines of digits too. The pool then finds the job by its name.
-            raise SubmitError(Refusal(SubmitFailure.UNSURE, f"sbatch printed no single job id: {output.words}"))
+            raise SubmitError(Refusal(SubmitFailure.UNSURE, f"sbatch printed no single job id: {output.message}"))
         return str(job_ids[0])
 
     def accepted(self, submission: Submission) -> list[str]:
@@ -174,10 +174,10 @@ class SlurmCli(Scheduler):
 
     def _handle_refusal(self, spec: AllocationSpec, refusal: Refusal, environ: Mapping[str, str]) -> Refusal:
         """Find out what is behind a refusal, look for another form if that may help, and return the result."""
-        if states.NO_ACCOUNT in refusal.words and self._lacks_account(spec, environ):
+        if states.NO_ACCOUNT in refusal.message and self._lacks_account(spec, environ):
             return self._missing_account_refusal(spec, refusal)
         # A filter's "too many jobs" cannot mean a full queue if the user has none.
-        is_filter_text = refusal.failure is SubmitFailure.QUEUE_FULL and not states.names_submit_limit(refusal.words)
+        is_filter_text = refusal.failure is SubmitFailure.QUEUE_FULL and not states.names_submit_limit(refusal.message)
         if is_filter_text and not self._user_has_jobs(spec):
             refusal = replace(refusal, failure=SubmitFailure.UNKNOWN)
         if not states.may_be_about_form(refusal):
@@ -186,7 +186,7 @@ class SlurmCli(Scheduler):
         def is_accepted(request: AllocationSpec, spelling: SlurmSpelling) -> bool:
             refused = self._dry_run(request, environ, spelling)
             # Slurm counts the user's jobs after the filter has run, so a full queue means that the filter agreed.
-            return not refused or states.names_submit_limit(refused.words)
+            return not refused or states.names_submit_limit(refused.message)
 
         return self._negotiator(spec.options).negotiate(spec, refusal, is_accepted)
 
@@ -200,13 +200,13 @@ class SlurmCli(Scheduler):
             return False
         # The user's last job may have ended just now, so the request is tried once more.
         refused = self._dry_run(spec, environ)
-        return refused is not None and states.NO_ACCOUNT in refused.words
+        return refused is not None and states.NO_ACCOUNT in refused.message
 
     def _missing_account_refusal(self, spec: AllocationSpec, refusal: Refusal) -> Refusal:
         advice = "You have no jobs, so this is how the site asks for an account. Set slurm_account"
         if accounts := self.site(spec.options.cluster).accounting.user_accounts():
             advice += f" to one of {', '.join(sorted(accounts))}"
-        return Refusal(SubmitFailure.WRONG_OPTIONS, f"{refusal.words}. {advice}.")
+        return Refusal(SubmitFailure.WRONG_OPTIONS, f"{refusal.message}. {advice}.")
 
     def _dry_run(
         self,
@@ -223,11 +223,11 @@ class SlurmCli(Scheduler):
         options |= spelling.request_options(spec)
         argv = ["sbatch", "--test-only", *_sbatch_arguments(options, spec, spelling), "--wrap=true"]
         output = self.commands.run(argv, self.environment(environ))
-        if not output.code or states.WOULD_WAIT.search(output.words):
+        if not output.code or states.WOULD_WAIT.search(output.message):
             return None
-        refusal = states.refusal(output.words)
+        refusal = states.refusal(output.message)
         if refusal.failure is SubmitFailure.UNSURE:
-            raise Unavailable(output.words)
+            raise Unavailable(output.message)
         return refusal
 
     # For `doctor`
@@ -242,7 +242,7 @@ class SlurmCli(Scheduler):
             if not refusal or refusal.failure is SubmitFailure.QUEUE_FULL:
                 return self._findings(request)
             refusals.append(refusal)
-        return Findings(notes=[f"PROBLEM: the site refuses a small job. It said: {refusals[0].words}"])
+        return Findings(notes=[f"PROBLEM: the site refuses a small job. It said: {refusals[0].message}"])
 
     def _accounts_and_qos_to_try(self, cluster: str | None) -> list[tuple[str, str]]:
         """Return pairs of account and QOS, in which "" means none is given.
@@ -333,7 +333,7 @@ class SlurmCli(Scheduler):
         """Run scancel. Only an outage is an error, since a job may have ended already."""
         output = self._run(["scancel", *selection], cluster)
         if text.UNREACHABLE.search(output.err):
-            raise Unavailable(output.words)
+            raise Unavailable(output.message)
 
 
 def _by_cluster(jobs: Sequence[JobRef]) -> dict[str | None, list[JobRef]]:

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean
-from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON, EXTRA, Dialect
+from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON_RESOURCES, EXTRA, Dialect
 from snakemake_gpu_executor.resources.raw_options import (
     ONE_JOB,
     OWN_INPUT,
@@ -28,7 +28,7 @@ from snakemake_gpu_executor.resources.raw_options import (
 )
 
 # Each resource that a rule may have, and the name under which it is declared.
-_RESOURCES = COMMON | {
+_RESOURCES = COMMON_RESOURCES | {
     "slurm_partition": "partition",
     "slurm_account": "account",
     "qos": "qos",

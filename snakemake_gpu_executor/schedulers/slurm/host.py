@@ -219,7 +219,7 @@ class SlurmHost(Host):
 
     # Steps that fail to start
 
-    def is_passing(self, words: str) -> bool:
+    def is_transient(self, words: str) -> bool:
         return bool(text.UNREACHABLE.search(words))
 
     def is_out_of_steps(self, words: str | None = None) -> bool:

@@ -16,7 +16,7 @@ from snakemake_gpu_executor.model.cluster import NodeType, Partition, is_slice
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory, Refusal, SubmitFailure
 from snakemake_gpu_executor.model.settings import flag
-from snakemake_gpu_executor.schedulers.remembered import SEARCH_LASTS, Remembered
+from snakemake_gpu_executor.schedulers.remembered import SEARCH_INTERVAL, Remembered
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.schedulers.slurm.site import SlurmSiteInfo, capped
 from snakemake_gpu_executor.schedulers.slurm.spelling import CHOICE_LABELS, CHOICES, SlurmForm, SlurmSpelling
@@ -164,8 +164,8 @@ class SlurmNegotiator:
 
         The refusal is MISSPELLED if another form is now in use. If none is accepted, it says what was tried.
         """
-        earlier = self._fruitless.get((spec, refusal.words))
-        if earlier and time.monotonic() < earlier.ended_at + SEARCH_LASTS:
+        earlier = self._fruitless.get((spec, refusal.message))
+        if earlier and time.monotonic() < earlier.ended_at + SEARCH_INTERVAL:
             return earlier.refusal
 
         def is_form_accepted(request: AllocationSpec, form: SlurmForm) -> bool:
@@ -178,8 +178,8 @@ class SlurmNegotiator:
             return self._adopt(found, spec, refusal)
         outcome = refusal
         if not found:
-            outcome = replace(refusal, words=f"{refusal.words} {self._describe_tries(choices)}")
-        self._fruitless[spec, refusal.words] = _FruitlessSearch(time.monotonic(), outcome)
+            outcome = replace(refusal, message=f"{refusal.message} {self._describe_tries(choices)}")
+        self._fruitless[spec, refusal.message] = _FruitlessSearch(time.monotonic(), outcome)
         return outcome
 
     def _adopt(self, form: SlurmForm, spec: AllocationSpec, refusal: Refusal) -> Refusal:
@@ -191,7 +191,7 @@ class SlurmNegotiator:
         default_memory = None
         if form.memory == "none":
             default_memory = _default_memory(self._site.target_partitions(spec.options))
-        return Refusal(SubmitFailure.MISSPELLED, refusal.words, default_memory=default_memory)
+        return Refusal(SubmitFailure.MISSPELLED, refusal.message, default_memory=default_memory)
 
     def _describe_tries(self, choices: FormChoices) -> str:
         alternatives = []

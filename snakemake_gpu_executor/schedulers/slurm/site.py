@@ -43,7 +43,7 @@ class _SlurmAccess(NamedTuple):
     """Whether the user may use a partition. The fields are those of `Partition`."""
 
     closed: str | None
-    shunned: str | None
+    why_avoided: str | None
     restricted: bool
 
 
@@ -174,7 +174,7 @@ class SlurmSiteInfo:
             default_mem_per_cpu=default_mem_per_cpu,
             default_mem_per_node=default_mem_per_node,
             closed=access.closed,
-            shunned=access.shunned,
+            why_avoided=access.why_avoided,
             default_cpus_per_gpu=text.number(job_defaults.get("DefCpuPerGPU")) if self.counts_gpus else None,
             max_mem_per_cpu=max_mem_per_cpu or None,
             limits=self._limits(fields, charge, node_types, options.gpu_model, max_time),
@@ -285,7 +285,7 @@ class SlurmSiteInfo:
 
     def _access(self, fields: ScontrolFields, options: SubmitOptions, charge: _SlurmCharge) -> _SlurmAccess:
         closed = self._why_closed(fields, options, charge)
-        shunned = self._why_shunned(fields)
+        why_avoided = self._why_shunned(fields)
         allowed_accounts = fields.get("AllowAccounts", "ALL")
         is_for_others = allowed_accounts != "ALL" and not self._lists_account(allowed_accounts, charge.account)
         if is_for_others:
@@ -295,8 +295,8 @@ class SlurmSiteInfo:
             if self.accounting.user_associations or not has_database:
                 closed = closed or reason
             elif _is_default(fields):
-                shunned = shunned or reason
-        return _SlurmAccess(closed, shunned, restricted=is_for_others or not charge.is_qos_allowed)
+                why_avoided = why_avoided or reason
+        return _SlurmAccess(closed, why_avoided, restricted=is_for_others or not charge.is_qos_allowed)
 
     def _why_closed(self, fields: ScontrolFields, options: SubmitOptions, charge: _SlurmCharge) -> str | None:
         """Return why the partition would refuse the job, as the rest of a sentence that begins with its name."""

@@ -173,9 +173,9 @@ def may_be_about_form(refused: Refusal) -> bool:
     """Return whether the same request might be accepted in another form."""
     if refused.failure is SubmitFailure.WRONG_OPTIONS:
         # A filter may return any of Slurm's errors, but then it adds text of its own.
-        return not re.fullmatch(r"sbatch: error: Batch job submission failed: [^:]*", refused.words)
+        return not re.fullmatch(r"sbatch: error: Batch job submission failed: [^:]*", refused.message)
     if refused.failure in (SubmitFailure.UNKNOWN, SubmitFailure.TOO_LARGE):
-        return not _limit_named_in(refused.words)
+        return not _limit_named_in(refused.message)
     return False
 
 

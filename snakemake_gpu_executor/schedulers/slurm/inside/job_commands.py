@@ -17,7 +17,7 @@ from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.schedulers.slurm import text
 from snakemake_gpu_executor.schedulers.slurm.inside.options import with_values, without_switch
-from snakemake_gpu_executor.schedulers.wrapped import Call
+from snakemake_gpu_executor.schedulers.wrapped import WrappedCall
 
 # squeue is made to print this character, ASCII's unit separator, around each cell, so that cells can be replaced.
 _MARK = "\x1f"
@@ -46,7 +46,7 @@ _FIELD_NAMES = {
 _HARMLESS_FIELDS = ("job", "jobid", "comment", "name", "jobname", "mailtype", "mailuser")
 
 
-def _own_values(call: Call, allocation_seconds_left: float, pad_hours: bool) -> dict[str, str]:
+def _own_values(call: WrappedCall, allocation_seconds_left: float, pad_hours: bool) -> dict[str, str]:
     """Return what to show in place of the allocation's values, under each name in `_FIELD_NAMES`."""
     share = call.share
     layout = share.layout
@@ -76,7 +76,7 @@ def _own_values(call: Call, allocation_seconds_left: float, pad_hours: bool) -> 
     return by_field_name
 
 
-def _real_arguments(call: Call) -> list[str]:
+def _real_arguments(call: WrappedCall) -> list[str]:
     """Return the arguments with the real id. Inside an array job, scripts add `_INDEX` to the own id, which goes."""
     return call.with_real_id(re.sub(rf"(?<={call.ids.own})_\d+", "", word) for word in call.words)
 
@@ -95,7 +95,7 @@ class _SqueueField(NamedTuple):
         return value.rjust(self.width) if self.is_right_aligned else value.ljust(self.width)
 
 
-def squeue(call: Call) -> NoReturn:
+def squeue(call: WrappedCall) -> NoReturn:
     """Run squeue with a format that marks each cell, and replace the cells in the allocation's line."""
     options = _parse_squeue_options(call.words)
     lists_steps = options.steps is not False
@@ -189,10 +189,10 @@ def _mark_named_format(given: str) -> tuple[list[_SqueueField], str]:
 # sacct and sstat
 
 
-def sacct(call: Call) -> NoReturn:
+def sacct(call: WrappedCall) -> NoReturn:
     """Show the allocation's row with the job's values. In the rows of steps only the id changes."""
     if not call.names_job:
-        call.become(call.words)
+        call.exec_real(call.words)
     _answer_if_structured(call)
     # The header says which column is which, so it is asked for in any case.
     words = without_switch(call.words, "-n", "--noheader", other_letters="abBcDlLpPTvX")
@@ -210,7 +210,7 @@ def sacct(call: Call) -> NoReturn:
     sys.exit(code)
 
 
-def _rewrite_sacct_row(call: Call, header: list[str], row: str, own: dict[str, str], is_first: bool) -> str:
+def _rewrite_sacct_row(call: WrappedCall, header: list[str], row: str, own: dict[str, str], is_first: bool) -> str:
     has_fixed_widths = len(header) == 2
     if has_fixed_widths:
         # The dashes under the names give each column's place.
@@ -243,7 +243,7 @@ def _rewrite_sacct_row(call: Call, header: list[str], row: str, own: dict[str, s
     return f"{rewritten} " if has_fixed_widths else rewritten
 
 
-def sstat(call: Call) -> NoReturn:
+def sstat(call: WrappedCall) -> NoReturn:
     """Show the job's steps. A job with one task is one step, which stands for its batch script too."""
     words = call.words
     if step := call.ids.step:
@@ -252,10 +252,10 @@ def sstat(call: Call) -> NoReturn:
     _run_with_own_step_ids(call, call.with_real_id(words))
 
 
-def _run_with_own_step_ids(call: Call, words: list[str]) -> NoReturn:
+def _run_with_own_step_ids(call: WrappedCall, words: list[str]) -> NoReturn:
     """Run a command that lists steps. If the caller has named the own id, the steps' ids begin with that."""
     if not call.names_job:
-        call.become(words)
+        call.exec_real(words)
     in_step_id = re.compile(rf"(?<![\w.:-]){call.ids.allocation}(?=\.(\d+|batch|extern|interactive)\b)")
     call.rewrite_lines(words, lambda line: in_step_id.sub(call.ids.own, line, count=1))
 
@@ -263,7 +263,7 @@ def _run_with_own_step_ids(call: Call, words: list[str]) -> NoReturn:
 # scontrol
 
 
-def scontrol(call: Call) -> NoReturn:
+def scontrol(call: WrappedCall) -> NoReturn:
     # The values of options are blanked out, so that the first word that is no option is the verb.
     words = with_values(call.words, ("-M", "--clusters", "--cluster", "-u", "--uid"), lambda _: "-")
     positional = [word.lower() for word in words if not word.startswith("-")]
@@ -277,10 +277,10 @@ def scontrol(call: Call) -> NoReturn:
         _show_job(call)
     if call.names_job and not call.share.is_alone and _affects_neighbours(call, verb, operands):
         call.refuse("that would change an allocation that other jobs share. Give the rule the resource gpu_pack=0.")
-    call.become(call.with_real_id(call.words))
+    call.exec_real(call.with_real_id(call.words))
 
 
-def _affects_neighbours(call: Call, verb: str, operands: list[str]) -> bool:
+def _affects_neighbours(call: WrappedCall, verb: str, operands: list[str]) -> bool:
     if not "update".startswith(verb):
         return verb.startswith(("su", "k"))  # The verbs suspend and kill.
     job_or_step = re.compile(rf"(job(id)?=|step(id)?=)?{call.ids.own}(\.\w+)?")
@@ -290,10 +290,10 @@ def _affects_neighbours(call: Call, verb: str, operands: list[str]) -> bool:
     return any(field not in _HARMLESS_FIELDS for field in named_fields)
 
 
-def _show_job(call: Call) -> NoReturn:
+def _show_job(call: WrappedCall) -> NoReturn:
     """Answer `scontrol show job`, which may list other jobs too."""
     if call.asks_about_allocation:
-        call.become(call.words)
+        call.exec_real(call.words)
     _answer_if_structured(call)
     code, output = call.output(_real_arguments(call))
     for record in re.split(r"(?m)^(?=JobId=)", output):
@@ -302,7 +302,7 @@ def _show_job(call: Call) -> NoReturn:
     sys.exit(code)
 
 
-def _rewrite_job_record(call: Call, record: str) -> str:
+def _rewrite_job_record(call: WrappedCall, record: str) -> str:
     shown = text.fields(record)
     seconds_left = _parse_duration(shown.get("TimeLimit", ""))
     elapsed = _parse_duration(shown.get("RunTime", ""))
@@ -321,7 +321,7 @@ def _rewrite_job_record(call: Call, record: str) -> str:
 # scancel and sbcast
 
 
-def scancel(call: Call) -> NoReturn:
+def scancel(call: WrappedCall) -> NoReturn:
     """Have the agent end or signal this job alone. Any other job that is named goes to the real scancel."""
     options, rest = _parse_scancel_options(call.words)
     # An argument that begins with a digit is an id, or a list of ids.
@@ -334,7 +334,7 @@ def scancel(call: Call) -> NoReturn:
     if any(step != current_step for step in steps) and not call.share.is_alone:
         call.refuse("steps are numbered for the whole allocation. Signal the step's srun, or set gpu_pack=0.")
     if other_targets == targets:
-        call.become(call.with_real_id(call.words))
+        call.exec_real(call.with_real_id(call.words))
 
     code = 0
     if other_targets:
@@ -356,7 +356,7 @@ def _parse_scancel_options(words: list[str]) -> tuple[argparse.Namespace, list[s
     return parser.parse_known_args(words)
 
 
-def _is_whole_job(call: Call, target: str) -> bool:
+def _is_whole_job(call: WrappedCall, target: str) -> bool:
     """Return whether an id such as `ID`, `ID_INDEX` or `ID.STEP` means all of this job."""
     job, _, step = target.partition(".")
     if job.partition("_")[0] != call.ids.own:
@@ -365,15 +365,15 @@ def _is_whole_job(call: Call, target: str) -> bool:
     return not step.isdigit() or bool(call.ids.step)
 
 
-def sbcast(call: Call) -> NoReturn:
+def sbcast(call: WrappedCall) -> NoReturn:
     """Run sbcast with the real id in its option alone, since a path may hold the own id."""
-    call.become(with_values(call.words, ("-j", "--jobid"), lambda job_id: call.with_real_id([job_id])[0]))
+    call.exec_real(with_values(call.words, ("-j", "--jobid"), lambda job_id: call.with_real_id([job_id])[0]))
 
 
 # JSON and YAML
 
 
-def _answer_if_structured(call: Call) -> None:
+def _answer_if_structured(call: WrappedCall) -> None:
     """Answer and exit if the caller asks for JSON or YAML. JSON serves for both, since it is valid YAML."""
     if not any(word.startswith(("--json", "--yaml")) for word in call.words):
         return
@@ -388,7 +388,7 @@ def _answer_if_structured(call: Call) -> None:
     sys.exit(code)
 
 
-def _rewrite_json_job(call: Call, job: dict[str, Any]) -> None:
+def _rewrite_json_job(call: WrappedCall, job: dict[str, Any]) -> None:
     share = call.share
     job["job_id"] = int(call.ids.own)
     job["nodes"] = ",".join(share.layout.nodes)

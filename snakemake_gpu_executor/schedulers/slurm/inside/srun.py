@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from snakemake_gpu_executor.schedulers.slurm.inside.options import split_at_command, with_values, without_option
-from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, Call, TaskEnvironment, TaskOrder
+from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, TaskEnvironment, TaskOrder, WrappedCall
 
 # srun reads this variable as the option --task-prolog.
 _PROLOG_VARIABLE = "SLURM_TASK_PROLOG"
@@ -48,17 +48,17 @@ _COUNT_OPTIONS = ("-n --ntasks", "-N --nodes", "--ntasks-per-node --tasks-per-no
 _EMULATED_OPTIONS = ("-D --chdir", "-i --input", "-o --output", "-e --error", "--export", "--open-mode")
 
 
-def srun(call: Call) -> NoReturn:
+def srun(call: WrappedCall) -> NoReturn:
     ids = call.ids
     options, command = split_at_command(call.words, _SWITCHES)
     options, named_ids = without_option(options, "--jobid")
     job_id = named_ids[-1] if named_ids else os.environ.get("SLURM_JOB_ID")
     if not job_id:
         # The caller wants a new allocation.
-        call.become(call.words, call.plain_environment())
+        call.exec_real(call.words, call.plain_environment())
     is_for_other_job = job_id not in (ids.own, ids.allocation)
     if is_for_other_job or any(word in _INFO_OPTIONS for word in options):
-        call.become(call.words)
+        call.exec_real(call.words)
 
     options = with_values(options, _OUTPUT_OPTIONS, lambda file_name: _with_own_id(file_name, ids.own))
     if ids.step:
@@ -70,7 +70,7 @@ def srun(call: Call) -> NoReturn:
     environ = call.task_environment(users_prolog)
     environ["SLURM_JOB_ID"] = ids.allocation
     environ[_PROLOG_VARIABLE] = str(call.folder.wrappers / TASK_STARTER)
-    call.become([*options, *command], environ)
+    call.exec_real([*options, *command], environ)
 
 
 def print_as_prolog(order: TaskOrder, _: Sequence[str], environment_on: TaskEnvironment) -> NoReturn:

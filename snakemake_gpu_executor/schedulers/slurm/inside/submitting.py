@@ -14,7 +14,7 @@ from typing import NoReturn
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers.slurm.inside.options import split_at_command, with_values
-from snakemake_gpu_executor.schedulers.wrapped import Call
+from snakemake_gpu_executor.schedulers.wrapped import WrappedCall
 
 _DEPENDENCY_OPTIONS = ("-d", "--dependency", "--depend", "--dep")
 # Matches the value of such an option in a script's #SBATCH lines.
@@ -31,11 +31,11 @@ _SWITCHES = re.compile(
 )
 
 
-def salloc(call: Call) -> NoReturn:
-    call.become(call.words, call.plain_environment())
+def salloc(call: WrappedCall) -> NoReturn:
+    call.exec_real(call.words, call.plain_environment())
 
 
-def sbatch(call: Call) -> NoReturn:
+def sbatch(call: WrappedCall) -> NoReturn:
     """Submit the new job. A dependency on the caller's own id becomes one on the allocation, and is recorded."""
     options, script = split_at_command(call.words, _SWITCHES)
     dependencies: list[str] = []  # As the caller wrote them. The last one counts.
@@ -52,10 +52,10 @@ def sbatch(call: Call) -> NoReturn:
             options.append(f"--dependency={note_and_translate(in_header[-1])}")
     if dependencies and call.ids.own in re.findall(r"\d+", dependencies[-1]):
         _submit_dependent(call, options, script, dependencies[-1])
-    call.become([*options, *script], call.plain_environment())
+    call.exec_real([*options, *script], call.plain_environment())
 
 
-def _submit_dependent(call: Call, options: list[str], script: list[str], dependency: str) -> NoReturn:
+def _submit_dependent(call: WrappedCall, options: list[str], script: list[str], dependency: str) -> NoReturn:
     """Run the real sbatch, and record the new job for the supervisor as soon as its id is printed."""
     # The new job's id is needed, so --quiet is carried out here and not by sbatch.
     without_quiet = [word for word in options if word not in ("-Q", "--quiet")]
