@@ -50,6 +50,7 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev .venv-official/.installed slurm
 	python -m benchmarks.compare $(ARGS)
 	python -m benchmarks.overheads
+	python -m benchmarks.polling
 
 simulate: $(VENV)/.dev
 	python -m benchmarks.simulate $(ARGS)

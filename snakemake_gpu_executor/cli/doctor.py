@@ -69,6 +69,7 @@ class _SiteSurvey(NamedTuple):
     local_gpus: dict[str, str] | None  # their models, if jobs run on this machine
     nodes: list[_NodeRow]
     limits: dict[str, list[str]]  # in words, by partition
+    limit_sources: list[str]  # what each QOS, account or partition sets
     findings: Findings
     profile: str
 
@@ -110,12 +111,14 @@ def _survey_site(backend_name: str) -> _SiteSurvey:
     free_gpus = scheduler.free_gpus()
     nodes = []
     limits = {}
+    limit_sources: list[str] = []
     for partition in partitions:
         for node_type in partition.nodes:
             nodes.append(_node_row(partition, node_type, free_gpus))
         partition_limits = list(partition.limits.in_words())
         if partition_limits:
             limits[partition.name or ""] = partition_limits
+            limit_sources += partition.limits.in_words_by_source()
 
     return _SiteSurvey(
         site=site,
@@ -124,6 +127,7 @@ def _survey_site(backend_name: str) -> _SiteSurvey:
         local_gpus=site.backend.gpus_here(),
         nodes=nodes,
         limits=limits,
+        limit_sources=list(dict.fromkeys(limit_sources)),
         findings=findings,
         profile=_suggest_profile(site.backend, partitions, findings),
     )
@@ -202,6 +206,7 @@ def _survey_json(survey: _SiteSurvey) -> dict[str, Any]:
         "nodes": [row._asdict() for row in survey.nodes],
         "profile": survey.profile,
         "limits": survey.limits,
+        "limit_sources": survey.limit_sources,
         "spelling": survey.findings.spelling,
         "notes": survey.findings.notes,
     }
@@ -222,6 +227,7 @@ def _survey_blocks(survey: _SiteSurvey) -> list[Block]:
     for partition, limits in survey.limits.items():
         where = f" in {partition}" if partition else ""
         blocks.append(f"Your limits{where}: {', '.join(limits)}.")
+    blocks += [f"Set by {source}." for source in survey.limit_sources]
     if site.scheduler.has_queue and not survey.limits:
         blocks.append("No limits could be read. Any that there are will be learned during a run.")
 

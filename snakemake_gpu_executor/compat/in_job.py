@@ -1,6 +1,6 @@
 """Patches the Snakemake that runs one job, so that it keeps to the job's share.
 
-`compat/needs.py` checks before a run that Snakemake has each name that is used here.
+`compat/required_names.py` checks before a run that Snakemake has each name that is used here.
 """
 
 import importlib

@@ -20,7 +20,12 @@ CANCELLED = "it was cancelled with `snakemake-gpu cancel`"
 class FailureCause(enum.StrEnum):
     """Why a start did not succeed. The journal stores these values, so they must not change.
 
-    To add a cause, detect it in `agent/assignment.py`, and say in `pool/retries.py` what follows.
+    To add a cause:
+    1. Add it here.
+    2. Return it, with the user's message, from `Assignment._diagnose` in `agent/assignment.py`.
+       If that needs a new fact, have the supervisor put it into `Exited`.
+    3. Give it a row in `RESPONSES` of `pool/retries.py`, and a line in `_needs` if the next start must differ.
+    4. Raise `PROTOCOL`, and add the value to docs/formats.md and a case to tests/unit/test_retries.py.
     """
 
     ERROR = "error"  # The job failed, and nothing shows a more precise cause.

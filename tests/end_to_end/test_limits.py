@@ -122,7 +122,9 @@ def test_limits_of_the_partition_and_the_accounts_count_and_a_job_that_breaks_on
     qos = ["normal", "quick MaxTRESPerUser=gres/gpu=1", "large MinTRESPerJob=gres/gpu=2"]
     project = slurm(qos=qos, partitions=partitions)
     project.site.sandbox.administer("modify", "account", "lab", "set", "GrpTRES=cpu=6", "GrpTRESMins=gres/gpu=900")
-    assert "in quick: 1 GPU at once, 6 CPUs at once, 900 GPU-minutes left." in project.tool("doctor")
+    found = project.tool("doctor")
+    assert "in quick: 1 GPU at once, 6 CPUs at once, 900 GPU-minutes left." in found
+    assert "Set by QOS quick: 1 GPU at once." in found
     project.rules(
         wide=(1, "gpus=2, runtime=1", "probe"),
         over=(1, 'gpus=2, runtime=1, slurm_partition="quick"', "probe"),

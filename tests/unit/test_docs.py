@@ -6,6 +6,7 @@ from dataclasses import fields
 import pytest
 
 from snakemake_gpu_executor.compat.required_names import NEWEST, OLDEST
+from snakemake_gpu_executor.model.results import FailureCause
 from snakemake_gpu_executor.model.settings import flag
 from snakemake_gpu_executor.plugin.executor import ExecutorSettings
 from snakemake_gpu_executor.schedulers import registry
@@ -65,3 +66,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [anchor_of(heading) for heading in headings]
+
+
+def test_every_cause_of_failure_is_documented():
+    assert [cause for cause in FailureCause if f"`{cause}`" not in PAGES["docs/formats.md"]] == []
+
+
+def test_every_source_file_that_the_manual_or_a_comment_names_exists():
+    package = ROOT / "snakemake_gpu_executor"
+    packages = "|".join(path.parent.name for path in package.glob("*/__init__.py"))
+    text = MANUAL + "".join(path.read_text() for path in package.rglob("*.py"))
+    named = set(re.findall(rf"(?<![\w/])(?:{packages})/[\w/]+\.py", text))
+    assert len(named) > 20
+    assert [name for name in named if not (package / name).exists()] == []

@@ -79,9 +79,9 @@ def test_the_history_stays_small_and_keeps_the_latest(tmp_path):
 def test_runtimes_that_are_wrong_for_unseen_reasons_cut_nothing_off():
     history = History()
     site = {"queue_wait": 30}
-    run([Task("work", 60, 6 * HOUR)] * 24, site, memory=history)
+    run([Task("work", 60, 6 * HOUR)] * 24, site, history=history)
     tasks = [Task("work", 2 * HOUR + 600 * index, 6 * HOUR) for index in range(24)]
-    trace = run(tasks, site, memory=history)
+    trace = run(tasks, site, history=history)
     assert trace.cut_off == 0
     assert trace.wall < 1.1 * plain(tasks, site).wall
     assert trace.billed < 1.1 * trace.used

@@ -1,0 +1,37 @@
+"""`PROTOCOL` must change with the types of the private files, or another release would misread them."""
+
+import dataclasses
+import enum
+import typing
+import zlib
+
+import msgspec
+
+from snakemake_gpu_executor.controller.submission import AllocationManifest
+from snakemake_gpu_executor.protocol.messages import Message
+from snakemake_gpu_executor.protocol.versioned import PROTOCOL
+from snakemake_gpu_executor.store import invocation, liveness
+
+# After a change to one of the types, raise PROTOCOL, and put it here with the checksum that the test prints.
+CHECKSUMS = {8: 2305511820}
+
+
+def describe(annotation, found):
+    """Collect the field names and enum values of a type and of all that it contains."""
+    if isinstance(annotation, type) and annotation not in found:
+        if issubclass(annotation, enum.Enum):
+            found[annotation] = sorted(str(member.value) for member in annotation)
+        elif issubclass(annotation, msgspec.Struct | tuple) or dataclasses.is_dataclass(annotation):
+            hints = typing.get_type_hints(annotation)
+            found[annotation] = [annotation.__name__, *sorted(name for name in hints if not name.startswith("_"))]
+            for hint in hints.values():
+                describe(hint, found)
+    for argument in typing.get_args(annotation):
+        describe(argument, found)
+
+
+def test_the_protocol_number_follows_the_private_types():
+    found = {}
+    for record in [AllocationManifest, invocation.Invocation, liveness.Claim, *Message.__subclasses__()]:
+        describe(record, found)
+    assert CHECKSUMS[PROTOCOL] == zlib.crc32(repr(sorted(found.values())).encode())
