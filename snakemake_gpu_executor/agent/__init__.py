@@ -35,7 +35,7 @@ Modules. Those marked with * also run as programs, so what they import adds to a
 - `environment`: the variables of a job and its tasks. `scratch`*: their temporary folders.
 - `wrappers`*: the programs on a job's PATH that stand for the scheduler's commands.
 - `launch`*, `task`*: jobs of several tasks. `exec_session`*: a command beside a job.
-- `gpu_share`: a job's part of a GPU. `mps`*: NVIDIA's MPS. `gpu_errors`: failures that sharing causes.
+- `gpu_share`: a job's part of a GPU, and the failures that sharing causes. `mps`*: NVIDIA's MPS.
 - `monitor`: a job's use of memory and GPUs. `processes`: channels, signals and process trees.
 - `sweeper`*: ends what a dead worker has left.
 """

@@ -24,7 +24,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from snakemake_gpu_executor.compat import in_job, warm_start
+from snakemake_gpu_executor.compat import in_job
 from snakemake_gpu_executor.protocol import visibility
 from snakemake_gpu_executor.protocol.messages import Command
 from snakemake_gpu_executor.schedulers import job_ids
@@ -48,7 +48,7 @@ _modules_before_job: set[str] = set()
 def preload() -> None:
     """Import Snakemake in the worker, for all jobs that it will fork."""
     with _frozen_imports():
-        warm_start.preload()
+        in_job.preload()
 
 
 @contextlib.contextmanager
@@ -128,7 +128,7 @@ def _run_snakemake(arguments: Sequence[str], *, library_threads: int, is_alone: 
             os.mkdir(os.environ["TMPDIR"])
 
     with _frozen_imports():
-        main = warm_start.entry_point()
+        main = in_job.entry_point()
         in_job.disable_retries()
         in_job.move_folders(to_private)
         if library_threads:

@@ -20,8 +20,8 @@ from typing import NoReturn
 
 from snakemake_gpu_executor.agent import LAUNCH
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.results import Device
+from snakemake_gpu_executor.model.shapes import Layout
 from snakemake_gpu_executor.protocol import jsonl, variables
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import (

@@ -13,8 +13,8 @@ from typing import IO
 from snakemake_gpu_executor.agent.processes import Channel
 from snakemake_gpu_executor.agent.sweeper import STEP, SWEPT
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant
+from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.protocol.messages import FromWorker, RunJob, ToWorker
 from snakemake_gpu_executor.protocol.paths import AllocationFolder, safe_name
 from snakemake_gpu_executor.schedulers.host import Host

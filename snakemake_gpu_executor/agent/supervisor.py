@@ -22,8 +22,8 @@ from snakemake_gpu_executor.agent.gpu_share import SharedGpu
 from snakemake_gpu_executor.agent.monitor import MEMORY_POLL_INTERVAL, MemoryGuard, UsageSampler
 from snakemake_gpu_executor.agent.mps import MpsDaemon
 from snakemake_gpu_executor.agent.processes import FENCE_POLL_INTERVAL, Channel, ProcessTree
-from snakemake_gpu_executor.model.layout import Part
 from snakemake_gpu_executor.model.results import Device
+from snakemake_gpu_executor.model.shapes import Part
 from snakemake_gpu_executor.protocol import jsonl, visibility
 from snakemake_gpu_executor.protocol.messages import (
     Cleanup,

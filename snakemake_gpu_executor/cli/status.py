@@ -19,7 +19,7 @@ from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.common import Block, Table
 from snakemake_gpu_executor.controller.cleanup import next_steps
 from snakemake_gpu_executor.controller.recovery import recover
-from snakemake_gpu_executor.model.layout import describe_devices
+from snakemake_gpu_executor.model.shapes import describe_devices
 from snakemake_gpu_executor.model.units import format_duration, format_moment, plural
 from snakemake_gpu_executor.protocol import visibility
 from snakemake_gpu_executor.store import invocation

@@ -27,6 +27,5 @@ Modules for the Snakemake that runs the workflow:
 
 Modules for the Snakemake that runs one job:
 
-- `warm_start`: imports Snakemake once in a worker, for all its jobs.
-- `in_job`: makes that Snakemake keep to the job's share.
+- `in_job`: imports it once in a worker, and makes each job's copy keep to the job's share.
 """

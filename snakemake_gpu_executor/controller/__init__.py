@@ -18,12 +18,12 @@ A live run
     submission.py   An allocation's name, folder, script and manifest.
     recording.py    Writes down the pool's turns, and replays them.
     run.py          What those share: the folder, the journal and the way to the owner.
-    site.py         The back end, and where each request fits. config.py reads the settings for it.
+    site.py         The back end, the settings for it, and where each request fits.
     threads.py      Keeps slow calls off the loop's thread.
 
 A run whose Snakemake is gone
     recovery.py     Finds out what has happened since. `status`, `cancel`, `resume` and linger all begin here.
-    takeover.py     Becomes the run's next session, for `resume`. local_jobs.py ends its local jobs.
+    takeover.py     Becomes the run's next session, for `resume`.
     adoption.py     Hands allocations to a new pool, after a takeover or from a run that lingers.
     cleanup.py      Ends allocations and waits for that, and tidies up after earlier runs.
 

@@ -10,8 +10,8 @@ from typing import assert_never
 from snakemake_gpu_executor.controller.connection import AgentConnection
 from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob
 from snakemake_gpu_executor.controller.threads import CallQueue, OutputWatch
-from snakemake_gpu_executor.model.layout import describe_devices
 from snakemake_gpu_executor.model.results import CANCELLED, Outcome, Result
+from snakemake_gpu_executor.model.shapes import describe_devices
 from snakemake_gpu_executor.model.units import plural, printable
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.protocol import jsonl, visibility

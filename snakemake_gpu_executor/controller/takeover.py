@@ -4,11 +4,14 @@ The plugin calls these in order: `Takeover(record)` before Snakemake builds its 
 `catch_up`, `stop_all_but` and `begin`. After that, adoption.py hands the allocations to a new pool.
 """
 
+import contextlib
+import os
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
-from snakemake_gpu_executor.controller import cleanup, local_jobs
+from snakemake_gpu_executor.agent import sweeper
+from snakemake_gpu_executor.controller import cleanup
 from snakemake_gpu_executor.controller.recovery import Recovery, find_survivors, sees_processes_of
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import PastRuntime
@@ -16,6 +19,7 @@ from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.pool.jobs import FENCE_WAIT
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Kill, Repeat, Superseded
+from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.store import journal
 from snakemake_gpu_executor.store.lease import RunLease, this_process
 from snakemake_gpu_executor.store.liveness import pid_space
@@ -40,7 +44,7 @@ class Takeover:
         self.lease.waiting_agents = mailboxes  # A DAG can take longer to build than an idle agent waits.
         self.recovery = Recovery(record)
         record.folder.settled.unlink(missing_ok=True)
-        local_jobs.end(record.folder)
+        _end_local_jobs(record.folder)
 
     def catch_up(self) -> None:
         """Bring the journal up to date. When this returns, the jobs of allocations that are gone are surely dead."""
@@ -147,3 +151,28 @@ class Takeover:
             if job.state == "succeeded" and len(job.starts) == 1:
                 runtimes[job.rule].append((max(self.result_of(job).seconds, 0.1), job.runtime))
         return runtimes
+
+
+# Snakemake's local jobs survive its `kill -9`. They carry a mark, so that a takeover can end them first.
+
+
+def mark_local_jobs(run: RunFolder) -> None:
+    """Every process that Snakemake starts from now on inherits the mark."""
+    os.environ[sweeper.STEP] = run.name
+
+
+def unmark_local_jobs() -> None:
+    os.environ.pop(sweeper.STEP, None)
+
+
+@contextlib.contextmanager
+def without_local_job_mark() -> Iterator[None]:
+    """Spare what is meant to last as long as the run, such as a monitor that `onstart:` starts."""
+    name = os.environ.pop(sweeper.STEP)
+    yield
+    os.environ[sweeper.STEP] = name
+
+
+def _end_local_jobs(run: RunFolder) -> None:
+    """Kill the run's marked processes on this host."""
+    sweeper.end(run.name)

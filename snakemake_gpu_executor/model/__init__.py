@@ -20,10 +20,11 @@ Modules:
 
 - `request`: what one job needs.
 - `cluster`, `limits`, `gpu_memory`: what a site has, and what it allows.
-- `shapes`: shapes, node sets and candidates.
+- `shapes`: shapes, node sets, candidates, and the layout of a placed job.
 - `scheduling`: what is asked of a scheduler, and what it answers.
-- `job`, `allocation`, `usage`: the state of jobs and allocations, and what jobs were seen to use.
-- `ledger`, `layout`: what is free in an allocation, and where a placed job runs.
+- `job`, `allocation`: the state of jobs and allocations.
+- `results`: how a start ended, and the terms for what follows.
+- `ledger`: what is free in an allocation.
 - `settings`, `config`: the flags as typed, and as the planner reads them.
-- `units`, `hostlist`, `errors`: notations, and the error that users see.
+- `units`, `errors`: notations, and the error that users see.
 """

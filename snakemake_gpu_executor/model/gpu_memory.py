@@ -1,4 +1,4 @@
-"""How much memory a site's GPUs have. Amounts are in MiB, as NVML counts.
+"""How much memory a site's GPUs have, and what jobs were seen to use. Amounts are in MiB, as NVML counts.
 
 The figure comes from the first of these that knows it: --gpu-device-memory, what an
 agent has measured in this run or an earlier one, and the model's name.
@@ -10,7 +10,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import structs
 
 from snakemake_gpu_executor.model.cluster import NodeType, is_slice
 from snakemake_gpu_executor.model.request import SubmitOptions
@@ -146,3 +149,21 @@ def _assumed_card(model: str, reported: list[int]) -> Card:
 
 
 NO_CARDS = Cards()
+
+
+# Observed memory is multiplied by this, since samples miss peaks and the next job may be larger.
+USAGE_MARGIN = 1.25
+
+Amount = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
+
+
+class ObservedUsage(msgspec.Struct, frozen=True):
+    """The most that one job needed, with a margin. The history stores these fields, and `pool/sizing.py` fills them."""
+
+    gpu_mb: Amount
+    gpu_percent: Amount  # This is the GPU's utilisation while a job that had it alone was at work.
+    mem_mb: Amount
+    cpus: Amount
+
+    def at_least(self, other: "ObservedUsage") -> "ObservedUsage":
+        return ObservedUsage(*map(max, structs.astuple(self), structs.astuple(other)))

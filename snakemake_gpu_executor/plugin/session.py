@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from snakemake_gpu_executor.compat import declarations, hooks, internals, locks, required_names
-from snakemake_gpu_executor.controller import cleanup, local_jobs
+from snakemake_gpu_executor.controller import cleanup, takeover
 from snakemake_gpu_executor.controller.loop import Controller
 from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob, new_run_folder
 from snakemake_gpu_executor.controller.site import Site, Unreadable
@@ -168,7 +168,7 @@ class Session:
         """End the run. `hurry` is for Ctrl-C, which cancels the jobs."""
         if self._controller:
             self._controller.close(hurry)
-            local_jobs.unmark()
+            takeover.unmark_local_jobs()
 
     def _begin_run(self) -> LiveRun:
         """Create the run's folder, with what `snakemake-gpu resume` needs to start Snakemake in the same way."""
@@ -183,8 +183,8 @@ class Session:
         self._controller = controller
         self.reporter.lease = run.lease
 
-        local_jobs.mark(run.folder)
-        hooks.around_onstart(workflow, local_jobs.unmarked)
+        takeover.mark_local_jobs(run.folder)
+        hooks.around_onstart(workflow, takeover.without_local_job_mark)
         hooks.ignore_broken_log_pipe()
         hooks.on_conclusion(workflow, lambda job: controller.note_concluded(identities(job)))
         hooks.before_recording(workflow, run.heartbeat)

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.results import Device, RetryPolicy, Verdict
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant
+from snakemake_gpu_executor.model.shapes import Layout
 from snakemake_gpu_executor.pool.inferred_limits import SavedLimits
 from snakemake_gpu_executor.protocol.messages import GpuShare, Memory
 

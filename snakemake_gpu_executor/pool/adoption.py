@@ -12,9 +12,8 @@ from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.job import JobClass, job_class_of
-from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.ledger import Share
-from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape, seats_in
+from snakemake_gpu_executor.model.shapes import Candidate, Layout, NodeSet, Shape, seats_in
 from snakemake_gpu_executor.pool.allocations import Allocations
 from snakemake_gpu_executor.pool.events import AdoptedAllocation, AdoptedJob, PlannedJob
 from snakemake_gpu_executor.pool.jobs import Jobs

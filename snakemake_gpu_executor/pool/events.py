@@ -4,10 +4,9 @@ import msgspec
 
 from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.job import JobClass, JobSpec, PastRuntime, SharingRequest
-from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.results import RetryPolicy
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Grant, Refusal, Status
-from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.model.shapes import Layout, NodeSet, Shape
 from snakemake_gpu_executor.pool.inferred_limits import SavedLimits
 from snakemake_gpu_executor.protocol.messages import News
 

@@ -17,10 +17,9 @@ from msgspec import structs
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job, JobClass, JobSpec, JobStage
-from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.results import CANCELLED, FailureCause, Need, Outcome, Result, RetryPolicy, Verdict
-from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.model.shapes import Layout, NodeSet, Part, Shape
 from snakemake_gpu_executor.pool import actions, retries
 from snakemake_gpu_executor.pool.allocations import Allocations
 from snakemake_gpu_executor.pool.dag import Dag

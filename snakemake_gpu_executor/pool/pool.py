@@ -8,9 +8,9 @@ import msgspec
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.config import PlannerConfig
+from snakemake_gpu_executor.model.gpu_memory import ObservedUsage
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.units import format_duration
-from snakemake_gpu_executor.model.usage import ObservedUsage
 from snakemake_gpu_executor.planner.plan import Forecast
 from snakemake_gpu_executor.pool import adoption, events
 from snakemake_gpu_executor.pool.actions import Action, GrantedAction, LearnedAction

@@ -20,13 +20,20 @@ from snakemake_gpu_executor.fit.candidates import fit
 from snakemake_gpu_executor.fit.gpu_memory import cards_of
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, NO_CARDS, Cards, hidden_places, place
+from snakemake_gpu_executor.model.gpu_memory import (
+    CONTEXT_MB,
+    NO_CARDS,
+    USAGE_MARGIN,
+    Cards,
+    ObservedUsage,
+    hidden_places,
+    place,
+)
 from snakemake_gpu_executor.model.job import Job, JobClass, PartitionList, SharingRequest
 from snakemake_gpu_executor.model.request import MAX_SHARERS, Request
 from snakemake_gpu_executor.model.results import FailureCause, Need, Result, RetryPolicy
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape, round_up
-from snakemake_gpu_executor.model.usage import USAGE_MARGIN, ObservedUsage
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.events import DagNodeSpec
 from snakemake_gpu_executor.pool.turn import Turn

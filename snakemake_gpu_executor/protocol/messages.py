@@ -10,9 +10,9 @@ import math
 
 import msgspec
 
-from snakemake_gpu_executor.model.layout import Layout
 from snakemake_gpu_executor.model.results import Device, FailureCause, Result, RetryPolicy
 from snakemake_gpu_executor.model.scheduling import Grant
+from snakemake_gpu_executor.model.shapes import Layout
 
 # The controller and each agent send each other a sign of life at this interval.
 BEAT_INTERVAL = 5.0

@@ -18,6 +18,5 @@ Invariants
 Modules
 -------
 advice    What each rule declared and used, why GPUs were idle, and the advice.
-timeline  The lanes and bars, which report.js draws.
-page      Fills in report.html, which includes report.css and report.js.
+page      Fills in report.html, with the lanes and bars that report.js draws.
 """

@@ -5,10 +5,9 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
-from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB
+from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, USAGE_MARGIN
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
-from snakemake_gpu_executor.model.usage import USAGE_MARGIN
 from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
 
 # The suggested mem_mb is this many times the peak.

@@ -19,7 +19,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources import raw_options
@@ -295,7 +295,7 @@ def _read_excluded_nodes(declared: Declared) -> set[str]:
     """Return the nodes in all of the job's host lists, such as `n[1-2]`."""
     nodes: set[str] = set()
     for spelling in declared.all("exclude"):
-        nodes.update(hostlist.expand(text(spelling)))
+        nodes.update(units.expand_hostlist(text(spelling)))
     return nodes
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from snakemake_gpu_executor.model import hostlist
+from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
@@ -74,7 +74,7 @@ class Backend(abc.ABC):
 
     def default_options(self) -> SubmitOptions:
         """Return the options that the settings give to a rule that leaves them open."""
-        excluded = hostlist.expand(self.settings.exclude or "")
+        excluded = units.expand_hostlist(self.settings.exclude or "")
         return SubmitOptions(
             qos=self.settings.qos,
             reservation=self.settings.reservation,

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
+from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers import devices

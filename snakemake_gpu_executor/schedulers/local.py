@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import psutil
 
-from snakemake_gpu_executor.model import hostlist
+from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.scheduling import GrantedNode
@@ -89,5 +89,5 @@ def _parse_devices(text: str) -> list[str]:
     for token in devices.split(with_commas):
         is_range = re.fullmatch(r"\d+-\d+", token)
         entries.append(f"[{token}]" if is_range else token)
-    tokens = hostlist.expand(",".join(entries))
+    tokens = units.expand_hostlist(",".join(entries))
     return list(dict.fromkeys(tokens))

@@ -9,8 +9,8 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from snakemake_gpu_executor.model.gpu_memory import ObservedUsage
 from snakemake_gpu_executor.model.job import Fingerprint, PastRuntime
-from snakemake_gpu_executor.model.usage import ObservedUsage
 from snakemake_gpu_executor.protocol import versioned
 
 FORMAT = 1

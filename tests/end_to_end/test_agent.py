@@ -7,7 +7,7 @@ import pytest
 
 from snakemake_gpu_executor.agent.agent import Clock
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.layout import Layout, Part
+from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.protocol import jsonl, messages
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.paths import AllocationFolder

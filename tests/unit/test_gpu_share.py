@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from snakemake_gpu_executor.agent import gpu_errors, mps
+from snakemake_gpu_executor.agent import gpu_share, mps
 from snakemake_gpu_executor.agent.gpu_share import SharedGpu
-from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.results import FailureCause
+from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.protocol.messages import GpuShare, RunJob
 
 LIMIT = "per_process_memory_fraction:0.2250"
@@ -33,12 +33,12 @@ LIMIT = "per_process_memory_fraction:0.2250"
     ],
 )
 def test_the_cause_is_read_from_the_log(log_tail, cause):
-    assert gpu_errors.cause_in(["epoch 3 on device cuda:0", log_tail], is_under_mps=False) is cause
+    assert gpu_share.cause_in_log(["epoch 3 on device cuda:0", log_tail], is_under_mps=False) is cause
 
 
 def test_under_mps_a_fatal_error_may_be_a_neighbours():
     log_tail = "CUDA error: an illegal memory access was encountered"
-    assert gpu_errors.cause_in([log_tail], is_under_mps=True) is FailureCause.GPU_FAULT
+    assert gpu_share.cause_in_log([log_tail], is_under_mps=True) is FailureCause.GPU_FAULT
 
 
 @pytest.mark.parametrize(

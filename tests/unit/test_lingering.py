@@ -2,7 +2,7 @@
 
 import pytest
 
-from snakemake_gpu_executor.controller import config
+from snakemake_gpu_executor.controller import site
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.results import Result
 from snakemake_gpu_executor.model.settings import Settings
@@ -56,10 +56,10 @@ def test_an_inherited_request_serves_its_job_and_its_number_is_not_used_again():
     ("typed", "seconds"), [(None, 0), ("None", 0), ("0", 0), ("30", 1800), (" 30M ", 1800), ("1 h", 3600), ("90s", 90)]
 )
 def test_the_time_as_people_type_it(typed, seconds):
-    assert config.from_settings(Settings(linger=typed), 1).linger == seconds
+    assert site.config_from(Settings(linger=typed), 1).linger == seconds
 
 
 @pytest.mark.parametrize("typed", ["-5m", "soon", "unlimited", "5400"])
 def test_a_time_that_is_none_or_has_no_end_is_refused(typed):
     with pytest.raises(GpuError, match="--gpu-linger is"):
-        config.from_settings(Settings(linger=typed), 1)
+        site.config_from(Settings(linger=typed), 1)

@@ -7,7 +7,7 @@ import pytest
 from snakemake_interface_executor_plugins.utils import format_cli_arg
 
 from snakemake_gpu_executor.agent.monitor import MemoryCgroup
-from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.scheduling import GrantedNode, PendingReason, Phase
@@ -51,7 +51,7 @@ def test_durations(text, seconds):
 
 
 def test_host_lists():
-    assert hostlist.expand("gpu[08-10,3],login,r[1-2]n[1]") == [
+    assert units.expand_hostlist("gpu[08-10,3],login,r[1-2]n[1]") == [
         "gpu08",
         "gpu09",
         "gpu10",
@@ -61,7 +61,7 @@ def test_host_lists():
         "r2n1",
     ]
     with pytest.raises(GpuError):
-        hostlist.expand("n[1-999999999]")
+        units.expand_hostlist("n[1-999999999]")
 
 
 def test_what_slurm_granted():

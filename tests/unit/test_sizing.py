@@ -6,18 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snakemake_gpu_executor.controller.config import device_memory
-from snakemake_gpu_executor.controller.site import Site
+from snakemake_gpu_executor.controller.site import Site, device_memory
 from snakemake_gpu_executor.fit.candidates import fit
 from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, Cards, by_name
+from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, Cards, ObservedUsage, by_name
 from snakemake_gpu_executor.model.job import Fingerprint, JobSpec, PartitionList, job_class_of
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.results import FailureCause, Outcome, Result
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Phase, Status
-from snakemake_gpu_executor.model.usage import ObservedUsage
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.protocol import messages

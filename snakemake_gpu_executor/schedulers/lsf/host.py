@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
+from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands
 from snakemake_gpu_executor.schedulers.host import Host

@@ -13,11 +13,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.layout import Layout, Part
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
+from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers import devices
@@ -333,7 +333,7 @@ def parse_grant(job_id: str, shown: str) -> Grant:
         )
         models = [model for model, _ in gpus]
         model = models[0] if len(models) == 1 else None
-        nodes += [GrantedNode(name, size, model or None) for name in hostlist.expand(group["Nodes"])]
+        nodes += [GrantedNode(name, size, model or None) for name in units.expand_hostlist(group["Nodes"])]
     return Grant(job_id, tuple(nodes), _seconds_left(shown))
 
 
@@ -347,7 +347,7 @@ def _grant_from_variables(environ: Mapping[str, str], shown: str, requested: Siz
         gpus = int(environ.get("SLURM_GPUS_ON_NODE", 0))
     mb_per_node = int(environ.get("SLURM_MEM_PER_NODE", 0))
     mb_per_cpu = int(environ.get("SLURM_MEM_PER_CPU", 0))
-    names = hostlist.expand(environ["SLURM_JOB_NODELIST"])
+    names = units.expand_hostlist(environ["SLURM_JOB_NODELIST"])
     cpu_counts = _expand_counts(environ["SLURM_JOB_CPUS_PER_NODE"])
     nodes = []
     for name, cpus in zip(names, cpu_counts, strict=True):

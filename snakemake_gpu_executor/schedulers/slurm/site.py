@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from snakemake_gpu_executor.model import hostlist, units
+from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.cluster import ASSUMED_NODES, UNLIMITED, NodeType, Partition
 from snakemake_gpu_executor.model.limits import Limits, Scope, ScopedLimits
 from snakemake_gpu_executor.model.request import SubmitOptions
@@ -453,7 +453,7 @@ def _group_nodes(nodes: Iterable[ScontrolFields], selecting_gres: Collection[str
 
 def _hidden_node_type(partition: ScontrolFields, threads_per_core: int, is_exclusive: bool) -> NodeType:
     """Return a stand-in for the nodes of a partition, where the site hides them."""
-    names = hostlist.expand(partition.get("Nodes", "")) or ASSUMED_NODES
+    names = units.expand_hostlist(partition.get("Nodes", "")) or ASSUMED_NODES
     totals = text.tres(partition.get("TRES", ""))
     cpus = UNLIMITED
     mem_mb = UNLIMITED
