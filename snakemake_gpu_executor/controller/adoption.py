@@ -108,7 +108,7 @@ class Adoption:
                     share=order.share,
                     layout=order.layout,
                     retry_policy=order.retry_policy,
-                    starts=len(job.starts),
+                    starts=job.start_count,
                     age=_age(start.began or start.placed),
                     has_started=start.began is not None,
                     mem_mb=order.memory.mb,

@@ -199,7 +199,7 @@ class AllocationRunner:
                     has_ended = status.phase is Phase.ENDED
                 else:
                     # An answer may leave out what is still there, and an unanswered submission may yet arrive.
-                    is_last_answer = time.monotonic() > give_up_at - 2.5
+                    is_last_answer = time.monotonic() > give_up_at - 0.5
                     has_ended = departure.is_cancelled or (not departure.ref.job_id and is_last_answer)
                 if has_ended:
                     ended.append(departure)

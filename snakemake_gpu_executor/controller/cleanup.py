@@ -19,6 +19,8 @@ from snakemake_gpu_executor.store.records import AllocationRecord, Location, Run
 
 # A command waits these seconds for the jobs or allocations that it has told to end.
 CANCEL_TIMEOUT = 90.0
+# An allocation that is still there after these seconds is cancelled once more.
+CANCEL_AGAIN_AFTER = 30.0
 
 # The pause between two questions to the scheduler grows from the first of these to the second.
 FIRST_PAUSE = 0.15
@@ -70,13 +72,14 @@ def fence(folder: AllocationFolder) -> None:
 
 def cancel_run(record: RunRecord) -> list[AllocationRecord]:
     """End the allocations that a run has left, as the holder of its lease. Return them once they are gone."""
+    recovery = Recovery(record)
+    _note_lost_handovers(recovery)
     survivors = find_survivors(record)
     for allocation in record.unended():
         with contextlib.suppress(OSError):
             fence(record.folder.allocation(allocation.number))
     if survivors:
         _wait_until_gone(record, survivors)
-    recovery = Recovery(record)
     recovery.read_mailboxes()
     reason = "it was given back" if record.finished else "its run died"
     for allocation in record.unended():
@@ -85,17 +88,33 @@ def cancel_run(record: RunRecord) -> list[AllocationRecord]:
     return survivors
 
 
+def _note_lost_handovers(recovery: Recovery) -> None:
+    """An allocation that a later run's journal names is that run's, even if this journal has lost the handover."""
+    for allocation in recovery.record.unended():
+        mailbox = recovery.mailboxes.get(allocation.number)
+        if not mailbox:
+            continue
+        mailbox.read()
+        if mailbox.handed_to and mailbox.handed_to.journal.exists():
+            later = RunRecord(mailbox.handed_to)
+            if any(other.name == allocation.name for other in later.allocations.values()):
+                recovery.add(journal.HandedOverEntry(allocation.number, later.folder.name))
+
+
 def _wait_until_gone(record: RunRecord, allocations: list[AllocationRecord]) -> None:
     # An agent without a queue would be killed before it has cleaned up, so it is left to obey the fence.
     exits_by_itself = record.header.embedded and record.location is Location.ORIGINAL
-    cancel_after = math.inf if exits_by_itself else 0
-    departures = [Departure(job_ref(allocation, record), cancel_after) for allocation in allocations]
+    scheduler = scheduler_of(record)
+    refs = [job_ref(allocation, record) for allocation in allocations]
+    if not exits_by_itself:
+        scheduler.cancel(refs)  # The user is waiting, and hears of a refusal at once.
+    departures = [Departure(ref, math.inf if exits_by_itself else CANCEL_AGAIN_AFTER) for ref in refs]
 
     def find_ended(left: list[Departure]) -> list[Departure]:
         alive = {allocation.name for allocation in find_survivors(record)}
         return [departure for departure in left if departure.ref.name not in alive]
 
-    left = cancel_and_wait(scheduler_of(record), departures, find_ended, CANCEL_TIMEOUT)
+    left = cancel_and_wait(scheduler, departures, find_ended, CANCEL_TIMEOUT)
     if left:
         names = ", ".join(departure.ref.job_id or departure.ref.name for departure in left)
         raise GpuError(f"{names} did not end yet. Run this again.")
@@ -138,6 +157,8 @@ def _settle(record: RunRecord, warn: Callable[[str], None]) -> bool:
     survivors = find_survivors(record)
     if record.finished and any(allocation.lingers_until for allocation in survivors):
         return False  # Its time to linger is just over, and its agents are about to exit.
+    if survivors and _only_linger(record, survivors):
+        return False
     if survivors:
         names = ", ".join(f"{allocation.job_id or 'unconfirmed'} ({allocation.name})" for allocation in survivors)
         raise GpuError(
@@ -148,6 +169,19 @@ def _settle(record: RunRecord, warn: Callable[[str], None]) -> bool:
         path.unlink(missing_ok=True)
     archive.pack(record)
     record.folder.settled.touch()
+    return True
+
+
+def _only_linger(record: RunRecord, allocations: list[AllocationRecord]) -> bool:
+    """Whether the mailboxes show these allocations to be lingering, although the journal has lost that."""
+    mailboxes = Recovery(record).mailboxes
+    for allocation in allocations:
+        mailbox = mailboxes.get(allocation.number)
+        if not mailbox:
+            return False
+        mailbox.read()
+        if not mailbox.is_lingering:
+            return False
     return True
 
 

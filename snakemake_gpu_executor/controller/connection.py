@@ -6,6 +6,7 @@ belong to, which makes a repetition harmless.
 """
 
 import time
+from collections import deque
 from collections.abc import Iterator
 
 import tenacity
@@ -18,6 +19,10 @@ from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission
 MAX_IDLE_POLL_INTERVAL = 0.25
 # All quiet mailboxes together are read at most so often in a second.
 MAX_POLLS_PER_SECOND = 50
+
+# An allocation is given up if its mailbox needs so many repetitions within so many seconds.
+MAX_REPETITIONS = 10
+REPETITION_WINDOW = 120.0
 
 
 class AgentConnection:
@@ -37,6 +42,9 @@ class AgentConnection:
         self.is_faulty = False
         self.has_spoken = False  # The loop clears this when it tells the pool.
         self.open_orders: dict[str, messages.RunJob] = {}  # These jobs have not been reported as ended.
+        self._ended: set[str] = set()  # Further reports of these starts are repetitions.
+        self._repeated_at: deque[float] = deque(maxlen=MAX_REPETITIONS)
+        self._has_given_up = False
         self._stopped: set[str] = set()  # These starts have been told to stop.
         self._retrying = retrying
         self._inbox = inbox or jsonl.Reader[messages.FromAgent](submission.folder.to_pool, messages.FromAgent)
@@ -67,6 +75,20 @@ class AgentConnection:
 
     def fence(self) -> None:
         self._retrying(jsonl.append, self.submission.folder.fence, messages.Fence())
+
+    def _repair(self, now: float) -> Iterator[events.Event]:
+        """Make up for a damaged line. If that keeps failing, have the agent exit, so that its jobs run elsewhere."""
+        if self._has_given_up:
+            return
+        self._repeated_at.append(now)
+        if len(self._repeated_at) < MAX_REPETITIONS or now > self._repeated_at[0] + REPETITION_WINDOW:
+            self._repeat()
+            return
+        self._has_given_up = True
+        self.is_faulty = True
+        self.send(messages.Release())
+        why = f"the lines in {self.submission.folder.path} keep arriving damaged; check the file system"
+        yield events.ReportedEvent(self.number, messages.Leaving(why))
 
     def _repeat(self) -> None:
         for order in self.open_orders.values():
@@ -101,14 +123,14 @@ class AgentConnection:
                 case messages.Pong():
                     yield events.RoundTripEvent(self.number, round(now - self._pinged_at, 3))
                 case messages.Started() | messages.Ended() if not self._is_open(message):
-                    pass
+                    must_repeat |= message.start not in self._ended  # Damage can also leave a valid line.
                 case _:
                     self._active_at = now
                     self._note(message)
                     yield events.ReportedEvent(self.number, message)
         if must_repeat or self._inbox.damaged > self._damage_handled:
             self._damage_handled = self._inbox.damaged
-            self._repeat()
+            yield from self._repair(now)
 
     def _is_open(self, report: messages.Started | messages.Ended) -> bool:
         order = self.open_orders.get(report.job)
@@ -122,6 +144,6 @@ class AgentConnection:
                 self._pinged_at = time.monotonic()
                 self.send(messages.Ping())
             case messages.Ended(job):
-                del self.open_orders[job]
+                self._ended.add(self.open_orders.pop(job).id)
             case messages.Leaving() if not self.is_released:
                 self.is_faulty = True

@@ -113,7 +113,9 @@ class JobRunner:
 
         part = (start.layout.fraction or 1) if spec.sharing else None
         relative_log = os.path.relpath(log, run.folder.path)
-        run.journal.add(journal.PlacedEntry(spec.key, start.allocation, start.layout.nodes, relative_log, part))
+        run.journal.add(
+            journal.PlacedEntry(spec.key, start.allocation, start.layout.nodes, relative_log, part, start.count)
+        )
         run.flush_journal()  # A crash must not leave a job that the journal does not know.
         self._reports.add(partial(self._owner.placed, job, job.allocation_id))
         connection.start_job(

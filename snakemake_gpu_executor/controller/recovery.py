@@ -28,6 +28,7 @@ from snakemake_gpu_executor.schedulers.embedded import Embedded
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Scheduler
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.store import invocation, journal, lease
+from snakemake_gpu_executor.store.liveness import UNKNOWN_HOST
 from snakemake_gpu_executor.store.records import PLACED, AllocationRecord, JobRecord, Location, RunRecord
 
 
@@ -42,23 +43,31 @@ class MailboxLog:
         self.orders: dict[str, messages.RunJob] = {}
         self.started: dict[str, messages.Started] = {}
         self.results: dict[str, Result] = {}
-        self.latest_starts: dict[str, str] = {}  # Each job has the id of its latest start here.
+        self._latest_starts: dict[str, str] = {}  # Each job has the id of its latest start here.
         self.grant: Grant | None = None
         self.beats = 0
         self.is_released = False
+        self.is_lingering = False
+        self.handed_to: RunFolder | None = None  # That run has asked for the allocation, but may not have got it.
         self.is_draining = False
         self.leaves_because: str | None = None
 
     def read(self) -> None:
         for sent in self._outbox.read():
             match sent:
-                case messages.Release() | messages.HandOver():
+                case messages.Release():
                     self.is_released = True
+                case messages.HandOver(folder):
+                    self.is_released = True
+                    self.handed_to = RunFolder(Path(folder).parent)
+                case messages.Linger():
+                    self.is_lingering = True
                 case messages.Superseded(session):
                     self._session = session
-                case messages.RunJob() if sent.session >= self._session and sent.id not in self.orders:
+                case messages.RunJob() if sent.session >= self._session:
+                    self.is_lingering = False
                     self.orders[sent.id] = sent
-                    self.latest_starts[sent.job] = sent.id
+                    self.note_start(sent.job, sent.id)
         for message in self.inbox.read():
             self._note_report(message)
 
@@ -73,15 +82,18 @@ class MailboxLog:
                 self.leaves_because = why
             case messages.Started():
                 self.started[message.start] = message
-                if message.start not in self.orders:  # The order's line has been damaged since.
-                    self.latest_starts[message.job] = message.start
+                self.note_start(message.job, message.start)
             case messages.Ended():
                 self.results[message.start] = message.result
                 self.is_draining |= message.result.parked
 
+    def note_start(self, job: str, start: str) -> None:
+        """Count any trace of a start, since the others may be damaged. A later start ends the job's earlier ones."""
+        self._latest_starts[job] = max(self._latest_starts.get(job, start), start, key=messages.start_count)
+
     def open_starts(self) -> dict[str, str]:
         """Return the jobs that may still run here, each with the id of its start."""
-        return {job: start for job, start in self.latest_starts.items() if start not in self.results}
+        return {job: start for job, start in self._latest_starts.items() if start not in self.results}
 
     def last_report_at(self) -> float:
         return min(self.folder.to_pool.stat().st_mtime, time.time())
@@ -97,8 +109,11 @@ class Recovery:
         self._unwritten: list[journal.Entry] = []
         self.mailboxes: dict[int, MailboxLog] = {}
         if invocation.read(record.folder):  # Another release's messages cannot be read.
-            for allocation in record.unended():
-                self.mailboxes[allocation.number] = MailboxLog(record.folder.allocation(allocation.number))
+            # A job is still placed in an allocation that has ended only if the journal has lost the job's end.
+            numbers = {job.starts[-1].allocation for job in record.jobs.values() if job.state in PLACED}
+            numbers = {number for number in numbers if record.folder.allocation(number).to_pool.exists()}
+            numbers.update(allocation.number for allocation in record.unended())
+            self.mailboxes = {number: MailboxLog(record.folder.allocation(number)) for number in sorted(numbers)}
 
     def update(self) -> None:
         """Ask the scheduler first, since an agent's last reports come before its end."""
@@ -128,13 +143,15 @@ class Recovery:
             self._unwritten.clear()
 
     def start_id(self, job: JobRecord) -> str:
-        return messages.start_id(self.record.folder.name, job.key, len(job.starts))
+        return messages.start_id(self.record.folder.name, job.key, job.start_count)
 
     def order_of(self, job: JobRecord) -> messages.RunJob | None:
         mailbox = self.mailboxes.get(job.starts[-1].allocation)
         return mailbox.orders.get(self.start_id(job)) if mailbox else None
 
     def _allocation_entries(self, allocation: AllocationRecord, mailbox: MailboxLog) -> Iterator[journal.Entry]:
+        if allocation.ended is not None:
+            return
         if mailbox.grant and allocation.started is None:
             # The agent started after the run died, and has only sent beats since.
             began = mailbox.last_report_at() - messages.BEAT_INTERVAL * max(mailbox.beats - 1, 0)
@@ -168,11 +185,13 @@ class Recovery:
         start_id = self.start_id(job)
         if start_id in mailbox.results:
             return mailbox.results[start_id]
-        if start_id not in mailbox.orders and start_id not in mailbox.started:
+        has_started = job.starts[-1].began is not None
+        if has_started:
+            mailbox.note_start(job.key, start_id)
+        elif start_id not in mailbox.orders:
             return Result(FailureCause.NOT_STARTED, message="its run died first")
         if job.starts[-1].allocation in self.alive:
             return None
-        has_started = job.starts[-1].began is not None
         cause = FailureCause.ALLOCATION_LOST if has_started else FailureCause.NOT_STARTED
         return Result(cause, message="its allocation ended")
 
@@ -222,9 +241,19 @@ def job_ref(allocation: AllocationRecord, record: RunRecord) -> JobRef:
     return JobRef(allocation.name, job_id, allocation.cluster)
 
 
-def sees_processes_of(record: RunRecord) -> bool:
+def _sees_processes_of(record: RunRecord) -> bool:
     """Whether the process ids in the run's journal mean the same here."""
     return record.header.host == socket.gethostname() and record.pids_are_ours
+
+
+def can_reach(record: RunRecord, allocations: list[AllocationRecord]) -> bool:
+    """Whether this process could watch and end these allocations. Without a queue, it must see their agents."""
+    if not record.header.embedded or not allocations:
+        return True
+    if record.header.host not in (socket.gethostname(), UNKNOWN_HOST):
+        return False
+    statuses = scheduler_of(record).status([job_ref(allocation, record) for allocation in allocations])
+    return _sees_processes_of(record) or all(status.phase is not Phase.ENDED for status in statuses.values())
 
 
 def find_survivors(record: RunRecord) -> list[AllocationRecord]:
@@ -256,7 +285,7 @@ def _ask_scheduler(record: RunRecord, allocations: list[AllocationRecord]) -> di
             f"Run {record.folder.name} may have left allocations, and the scheduler does not say: {error} "
             f"Try again later or, if you know that they are gone, delete {record.folder.path}."
         ) from None
-    if is_by_process_id and not sees_processes_of(record):  # A process that is not found here may live all the same.
+    if is_by_process_id and not _sees_processes_of(record):  # A process that is not found here may live all the same.
         return {name: status for name, status in statuses.items() if status.phase is not Phase.ENDED}
     return statuses
 

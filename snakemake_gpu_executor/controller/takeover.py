@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 
 from snakemake_gpu_executor.agent import sweeper
 from snakemake_gpu_executor.controller import cleanup
-from snakemake_gpu_executor.controller.recovery import Recovery, find_survivors, sees_processes_of
+from snakemake_gpu_executor.controller.recovery import Recovery, can_reach, find_survivors
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import PastRuntime
 from snakemake_gpu_executor.model.results import FailureCause, Result
@@ -51,7 +51,7 @@ class Takeover:
         record = self.record
         recovery = self.recovery
         survivors = find_survivors(record)
-        if survivors and record.header.embedded and not sees_processes_of(record):
+        if not can_reach(record, survivors):
             raise GpuError(f"The jobs of run {record.folder.name} run on {record.header.host} itself. Resume it there.")
         unended = record.unended()
         gone = [allocation for allocation in unended if allocation not in survivors and not self._may_come(allocation)]

@@ -134,7 +134,7 @@ class Session:
             old: structs.replace(self.describe(job), key=old.key, new_jobid=_short_jobid(job))
             for old, job in adopted.items()
         }
-        starts = sum(len(job.starts) for job in record.jobs.values())
+        starts = sum(job.start_count for job in record.jobs.values())
         controller = self._open_controller(LiveRun(self.site, self.reporter, takeover.lease, starts))
 
         self.dag.add_past_runtimes(takeover.runtimes())

@@ -42,6 +42,12 @@ def start_id(run: str, job: str, count: int) -> str:
     return f"{run}-{job}-{count}"
 
 
+def start_count(start: str) -> int:
+    """Return the count in a `start_id`, or 0 if the id is damaged."""
+    count = start.rpartition("-")[2]
+    return int(count) if count.isdecimal() else 0
+
+
 # From the controller to an agent
 
 

@@ -201,6 +201,7 @@ class PlacedEntry(BaseEntry, frozen=True):
     nodes: list[str]
     log: str  # Relative to the run's folder.
     gpus: Bounded | None = None  # Set where the job's GPUs may differ from start to start.
+    count: int = 0  # The number of the job's starts with this one, or 0 if it is not given.
 
 
 class RunningEntry(BaseEntry, frozen=True):

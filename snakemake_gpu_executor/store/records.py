@@ -127,6 +127,7 @@ class StartRecord:
     log: str  # Relative to the run's folder.
     placed: float
     gpus: float
+    count: int  # The number of the job's starts with this one, including any whose entry was lost.
     began: float | None = None  # When the agent reported that the job runs.
     ended: float | None = None
     step: str = ""
@@ -188,6 +189,10 @@ class JobRecord:
         self.signature = event.signature
 
     @property
+    def start_count(self) -> int:
+        return self.starts[-1].count if self.starts else 0
+
+    @property
     def open_start(self) -> StartRecord | None:
         """The latest start, unless that has ended."""
         if self.starts and self.starts[-1].ended is None:
@@ -203,7 +208,8 @@ class JobRecord:
                     start.ended = event.time
                 self.state = "starting"
                 gpus = event.gpus or self.gpus
-                self.starts.append(StartRecord(event.allocation, event.nodes, event.log, event.time, gpus))
+                count = event.count or self.start_count + 1
+                self.starts.append(StartRecord(event.allocation, event.nodes, event.log, event.time, gpus, count))
             case journal.RunningEntry():
                 if start:
                     self.state = "running"
@@ -342,6 +348,7 @@ class RunRecord:
                 self.finished = event.time
                 self.holds_lock = event.holds_lock
             case journal.UnlockedEntry():
+                self.finished = self.finished or event.time  # The `FinishedEntry` before it may be lost.
                 self.holds_lock = False
             case journal.RequestedEntry(number, name, description, gpus, cluster):
                 self.allocations[number] = AllocationRecord(number, name, description, gpus, cluster, event.time)
@@ -477,7 +484,7 @@ class RunRecord:
         if len(candidates) != 1:
             return
         (allocation,) = candidates
-        log = self.folder.job_log(job.key, job.rule, len(job.starts) + 1).relative_to(self.folder.path)
+        log = self.folder.job_log(job.key, job.rule, job.start_count + 1).relative_to(self.folder.path)
         nodes = nodes or list(allocation.nodes)
         self._apply_to_job(journal.PlacedEntry(job.key, allocation.number, nodes, str(log), time=event.time))
 

@@ -8,12 +8,13 @@ import zlib
 import msgspec
 
 from snakemake_gpu_executor.controller.submission import AllocationManifest
-from snakemake_gpu_executor.protocol.messages import Message
+from snakemake_gpu_executor.protocol import messages
+from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.versioned import PROTOCOL
 from snakemake_gpu_executor.store import invocation, liveness
 
 # After a change to one of the types, raise PROTOCOL, and put it here with the checksum that the test prints.
-CHECKSUMS = {8: 2305511820}
+CHECKSUMS = {8: 248985570}
 
 
 def describe(annotation, found):
@@ -32,6 +33,6 @@ def describe(annotation, found):
 
 def test_the_protocol_number_follows_the_private_types():
     found = {}
-    for record in [AllocationManifest, invocation.Invocation, liveness.Claim, *Message.__subclasses__()]:
+    for record in [AgentConfig, AllocationManifest, invocation.Invocation, liveness.Claim, *vars(messages).values()]:
         describe(record, found)
     assert CHECKSUMS[PROTOCOL] == zlib.crc32(repr(sorted(found.values())).encode())
