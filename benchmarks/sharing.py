@@ -59,7 +59,7 @@ class Bench:
 
     def starts(self):
         for job in self.jobs:
-            print("  ", job.label, [(round(start.gpus, 3), start.outcome, start.cause) for start in job.starts])
+            print("  ", job.label, [(round(start.gpus, 3), start.outcome, start.message) for start in job.starts])
         return {(job.rule, *(start.outcome for start in job.starts)) for job in self.jobs}
 
 

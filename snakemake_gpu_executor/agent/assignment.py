@@ -98,8 +98,8 @@ def _diagnose_exit_code(end: Exited) -> Diagnosis:
     message = describe_exit(end.code)
     if end.out_of_memory is Blame.MACHINE:
         message += ", killed when its machine ran out of memory"
-    if end.logged_cause is FailureCause.GPU_MEMORY:
+    if end.gpu_cause is FailureCause.GPU_MEMORY:
         message += ", out of its part of the GPU's memory (raise gpus)"
     elif end.logged_id:
         message += _ABOUT_OWN_ID.format(end.logged_id)
-    return end.logged_cause or FailureCause.ERROR, message
+    return end.gpu_cause or FailureCause.ERROR, message

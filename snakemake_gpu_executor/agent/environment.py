@@ -110,7 +110,7 @@ def adapt_for_task(environ: dict[str, str], share: JobShare, callers_folders: Se
             with contextlib.suppress(OSError):  # The site has made no such folder on this node.
                 job_scratch.folder_in(parent, share.scratch[name], staged_before)
 
-    if not share.is_alone:
+    if not share.is_solo:
         others = {name: value for name, value in environ.items() if name not in inherited}
         cleanups = scratch.find_scratch_variables(others, origins, share.ids)
         environ |= _make_own_folders(environ, cleanups, job_scratch, staged_before)

@@ -83,7 +83,7 @@ def run(command: Command, log: str, environ: dict[str, str]) -> NoReturn:
     if _package_folder_times() != _PACKAGE_FOLDER_TIMES_AT_START:
         os.execv(sys.executable, _new_interpreter_argv(command))
     importlib.invalidate_caches()  # The worker may have listed a folder before a rule built modules there.
-    _run_snakemake(command.arguments, library_threads=command.library_threads, is_alone=command.is_alone)
+    _run_snakemake(command.arguments, library_threads=command.library_threads, is_solo=command.is_solo)
 
 
 def _redirect(descriptor: int, path: str, flags: int) -> None:
@@ -112,16 +112,16 @@ def _wait_for_inputs(paths: Sequence[str], timeout: float) -> None:
 
 def _new_interpreter_argv(command: Command) -> list[str]:
     """Return the command line that the end of this module reads."""
-    is_alone = "1" if command.is_alone else "0"
-    return [sys.executable, "-m", __name__, str(command.library_threads), is_alone, *command.arguments]
+    is_solo = "1" if command.is_solo else "0"
+    return [sys.executable, "-m", __name__, str(command.library_threads), is_solo, *command.arguments]
 
 
-def _run_snakemake(arguments: Sequence[str], *, library_threads: int, is_alone: bool) -> NoReturn:
+def _run_snakemake(arguments: Sequence[str], *, library_threads: int, is_solo: bool) -> NoReturn:
     def to_private(folder: str) -> str:
-        return folder if is_alone else job_ids.private(folder, os.environ)
+        return folder if is_solo else job_ids.private(folder, os.environ)
 
     tmpdir = os.environ.get("TMPDIR")
-    if tmpdir and not is_alone and not os.path.isdir(tmpdir):
+    if tmpdir and not is_solo and not os.path.isdir(tmpdir):
         # A precommand has named the site's folder for the allocation by the job's own id.
         os.environ["TMPDIR"] = to_private(tmpdir)
         with contextlib.suppress(OSError):
@@ -188,4 +188,4 @@ def _may_still_write(leftovers: list[Any]) -> bool:
 
 
 if __name__ == "__main__":
-    _run_snakemake(sys.argv[3:], library_threads=int(sys.argv[1]), is_alone=sys.argv[2] == "1")
+    _run_snakemake(sys.argv[3:], library_threads=int(sys.argv[1]), is_solo=sys.argv[2] == "1")

@@ -367,7 +367,7 @@ def _make_folders_writable(top: str) -> None:
 
 def fixed_paths_left(share: JobShare) -> tuple[str, ...]:
     """Return a few of the files that jobs have left in such a mount. Call this once the job is over."""
-    if share.is_alone or not share.ids:
+    if share.is_solo or not share.ids:
         return ()
     since = share.origins.agent_started_at
     left = []

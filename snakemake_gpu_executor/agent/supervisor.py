@@ -92,7 +92,7 @@ class Supervisor:
         now = time.time()
         ids = self._job_ids()
         scratch_variables = {}
-        if not command.is_alone:  # A job that is alone has the site's folders whole.
+        if not command.is_solo:  # A job that is alone has the site's folders whole.
             job_files = command.inputs + command.outputs + command.logs
             scratch_variables = scratch.find_scratch_variables(os.environ, job.origins, ids, job_files)
         has_gpus = bool(self._tokens or job.layout.parts[0].gpus)
@@ -104,7 +104,7 @@ class Supervisor:
             tasks=str(self._tasks.path) if self._tasks else None,
             memory=job.memory,
             ids=ids,
-            is_alone=command.is_alone,
+            is_solo=command.is_solo,
             has_container_gpus=has_gpus and not command.chooses_container_gpus,
             started_at=now,
             ends_at=now + min(job.runtime or math.inf, job.allocation_seconds_left),
@@ -119,7 +119,7 @@ class Supervisor:
         ids = job_ids.allocation_of(self._host.config.backend, os.environ)
         if not ids:
             return None
-        keeps_real_id = job.command.is_alone or job.command.needs_real_id
+        keeps_real_id = job.command.is_solo or job.command.needs_real_id
         return structs.replace(
             ids,
             own=ids.allocation if keeps_real_id else str(job.number),
@@ -220,7 +220,7 @@ class Supervisor:
             outputs=visibility.stamps(job.command.outputs),
             launched_tasks=None,
             left_mb=self._memory.left_mb(),
-            logged_cause=self._gpu.logged_cause(log_tails) if code else None,
+            gpu_cause=self._gpu.logged_cause(log_tails) if code else None,
             logged_id=self._own_id_in(log_tails),
             fixed_paths=scratch.fixed_paths_left(self._share),
         )

@@ -32,7 +32,7 @@ def main(arguments: Namespace) -> int:
     record, job = common.find_job(arguments)
     will_start = arguments.follow and job.state == "waiting"
     if not job.starts and not will_start:
-        raise GpuError(f"Job {job.jobid}, {job.label}, has no log: it is {job.state}. {job.cause}".strip())
+        raise GpuError(f"Job {job.jobid}, {job.label}, has no log: it is {job.state}. {job.message}".strip())
     printer = _LogPrinter(as_json=arguments.json)
     while True:
         # This is decided before the logs are read, so that the last pass gets all that an ended job wrote.

@@ -222,7 +222,7 @@ class StatusView:
             return self._why_jobs_wait
         if shown_state in ("unknown", "not started"):
             return "the run ended first"
-        return job.cause
+        return job.message
 
     # As text
 
@@ -315,16 +315,16 @@ class StatusView:
 
 
 def _why_jobs_wait(record: RunRecord) -> str:
-    """Return one reason for all waiting jobs: a pending allocation, or else the holdup that the run has recorded."""
+    """Return one reason for all waiting jobs: a pending allocation, or else the one that the run has recorded."""
     for allocation in record.allocations.values():
         if allocation.state == "pending":
             name = record.shown_id(allocation.number) or allocation.name
             reason = f" ({allocation.reason})" if allocation.reason else ""
             return f"allocation {name} is pending{reason}"
-    # A holdup is over once a later request has been accepted.
+    # A recorded reason is over once a later request has been accepted.
     accepted = [allocation.requested for allocation in record.allocations.values() if allocation.job_id]
-    if record.holdups and record.holdups[-1].time > max(accepted, default=0.0) - 1:
-        return record.holdups[-1].text
+    if record.wait_reasons and record.wait_reasons[-1].time > max(accepted, default=0.0) - 1:
+        return record.wait_reasons[-1].text
     return "no share is free"
 
 

@@ -130,7 +130,7 @@ class AllocationRunner:
         run.journal.add(
             journal.QueueEntry(
                 for_gpus=for_gpus,
-                wait=None if action.was_held_up else round(action.waited, 3),
+                wait=None if action.has_skewed_wait else round(action.waited, 3),
                 max_gpus=action.max_gpus if for_gpus else None,
                 max_jobs=journal.finite(action.max_jobs),
             )

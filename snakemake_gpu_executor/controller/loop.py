@@ -195,8 +195,8 @@ class Controller:
         run = self._run
         if isinstance(action, actions.NoticeAction):
             run.say(action.text, action.warning)
-            if action.holds_jobs:
-                run.journal.add(journal.HoldupEntry(action.text))
+            if action.explains_wait:
+                run.journal.add(journal.WaitReasonEntry(action.text))
         elif isinstance(action, actions.LearnedAction):
             avoided_until = {node: time.time() + seconds for node, seconds in action.avoided_nodes.items()}
             run.journal.add(journal.LearnedEntry(avoided_until, msgspec.to_builtins(list(action.limits))))

@@ -19,7 +19,7 @@ from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.results import FailureCause, Need, Result, Retries, RetryPolicy
 from snakemake_gpu_executor.model.scheduling import Grant, Phase, Status
-from snakemake_gpu_executor.pool.inferred_limits import INFERENCE_LIFETIME, SavedLimits
+from snakemake_gpu_executor.pool.inferred_limits import SavedLimits
 from snakemake_gpu_executor.pool.retries import next_attempt
 from snakemake_gpu_executor.protocol import jsonl, messages, visibility
 from snakemake_gpu_executor.protocol.paths import AllocationFolder, RunFolder
@@ -207,12 +207,15 @@ class Recovery:
 
     def inferred_limits(self) -> tuple[SavedLimits, ...]:
         learned = self.record.learned
-        if not learned or time.time() > self.record.died_at() + INFERENCE_LIFETIME:
+        if not learned:
             return ()
         try:
-            return msgspec.convert(learned.limits, tuple[SavedLimits, ...])
+            saved = msgspec.convert(learned.limits, tuple[SavedLimits, ...])
         except msgspec.ValidationError:  # They are only a help, and the pool will infer them again.
             return ()
+        dated = (msgspec.structs.replace(limits, as_of=limits.as_of or self.record.died_at()) for limits in saved)
+        trusted = (limits.trusted_at(time.time()) for limits in dated)
+        return tuple(limits for limits in trusted if limits)
 
 
 def recover(record: RunRecord) -> Recovery:

@@ -142,7 +142,7 @@ class Takeover:
             return self.recovery.results[job.key]
         start = job.starts[-1]
         cause = None if job.state == "succeeded" else FailureCause.ERROR
-        return Result(cause, start.seconds(time.time()), job.cause, start.devices)
+        return Result(cause, start.seconds(time.time()), job.message, start.devices)
 
     def runtimes(self) -> dict[str, list[PastRuntime]]:
         """Return what each rule's jobs took. A job that started twice may have gone on from a checkpoint."""

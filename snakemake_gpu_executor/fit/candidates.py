@@ -430,8 +430,8 @@ def _user_sets_width(fits: list[_PartitionFit], config: PlannerConfig) -> bool:
 
 
 def _why_solo(request: Request) -> str:
-    if request.unpacked_by:
-        return request.unpacked_by
+    if request.why_solo:
+        return request.why_solo
     if request.options.gres:
         return f"the gres {request.options.gres[0]}, which each job uses up"
     return ""

@@ -54,8 +54,8 @@ class Allocation:
     queued_at: float = 0.0  # This is the latest time at which it was known not to have started.
     status: Status | None = None
     missing_since: float = math.inf  # The scheduler's answers have left it out since then.
-    held_up: bool = False  # Our own allocations, or a limit on them, keep it pending.
-    was_held_up: bool = False  # Its wait then says nothing about the queue.
+    waits_for_us: bool = False  # Our own allocations, or a limit on them, keep it pending.
+    has_skewed_wait: bool = False  # It has waited for us or been on hold, which says nothing about the queue.
     outdated: bool = False  # We have since learned of a limit, so it takes no job until the planner has looked.
     was_cancelled: bool = False  # Somebody else cancelled it, perhaps one of its own jobs.
 

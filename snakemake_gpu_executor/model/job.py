@@ -71,7 +71,7 @@ class JobClass:
     def with_shape(self, shape: Shape, needs_full_time: bool) -> "JobClass":
         return self.placed((Candidate(self.nodeset, shape), *self.candidates[1:]), needs_full_time)
 
-    def unpacked(self, why: str) -> "JobClass":
+    def as_solo(self, why: str) -> "JobClass":
         """Return the class of the same job in an allocation of its own."""
         candidates = tuple(Candidate(_solo(nodeset, why), shape) for nodeset, shape in self.candidates)
         return self.placed(candidates, self.needs_full_time)

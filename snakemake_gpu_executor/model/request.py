@@ -59,7 +59,7 @@ class Request:
     # If the rule names no CPUs, the site's default for each GPU holds.
     names_cpus: bool = True
     # The resource or setting that turns `pack` off, for messages.
-    unpacked_by: str = ""
+    why_solo: str = ""
     # The job's launcher would refuse an id of the job's own, and needs the scheduler's.
     needs_real_id: bool = False
     # The MiB that the job needs of one GPU. Fitting works out `fraction` from this.

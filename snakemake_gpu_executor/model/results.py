@@ -23,9 +23,10 @@ class FailureCause(enum.StrEnum):
     To add a cause:
     1. Add it here.
     2. Return it, with the user's message, from `Assignment._diagnose` in `agent/assignment.py`.
-       If that needs a new fact, have the supervisor put it into `Exited`.
+       If that needs a new fact, have the supervisor put it into a new field of `Exited`.
     3. Give it a row in `RESPONSES` of `pool/retries.py`, and a line in `_needs` if the next start must differ.
-    4. Raise `PROTOCOL`, and add the value to docs/formats.md and a case to tests/unit/test_retries.py.
+    4. Add the value to docs/formats.md, and a case to tests/unit/test_retries.py.
+    5. Raise `PROTOCOL`, as tests/unit/test_protocol.py will ask.
     """
 
     ERROR = "error"  # The job failed, and nothing shows a more precise cause.
@@ -73,6 +74,7 @@ class Outcome(enum.StrEnum):
 class Need(enum.StrEnum):
     """What a job's later starts must have, so that they do not end the same way. The journal stores these values."""
 
+    # The job keeps its own id and scratch folders, so it sees the same as in its earlier starts.
     OWN_ALLOCATION = "own_allocation"
     OWN_GPU = "own_gpu"
     FULL_TIME = "full_time"

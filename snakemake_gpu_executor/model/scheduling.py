@@ -79,12 +79,16 @@ class Phase(enum.StrEnum):
 
 
 class PendingReason(enum.StrEnum):
-    """Why an allocation is pending, and what the pool makes of that."""
+    """Why an allocation is pending, and what the pool makes of that. `pool/pending.py` says how to add one."""
 
     # No reason is given, or none that is known. The pool waits.
     OTHER = enum.auto()
 
-    # Other jobs hold the nodes, or come first. If this lasts and our own allocations do
+    # An administrator, the user or the scheduler has put the allocation on hold. The
+    # pool waits, and does not take that time for a wait in the queue.
+    ON_HOLD = enum.auto()
+
+    # Other jobs have the nodes, or come first. If this lasts and our own allocations do
     # not explain it, the queue counts as crowded. The planner then expects wide and
     # long requests to wait longer, and may replace those that are pending.
     BUSY = enum.auto()

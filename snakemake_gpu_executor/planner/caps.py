@@ -11,20 +11,20 @@ from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
 
 
-class Held(NamedTuple):
+class Holdings(NamedTuple):
     """What one allocation takes of the caps, over all its nodes."""
 
     gpus: int
     cpus: int
 
 
-NONE_HELD = Held(0, 0)
+NONE_HELD = Holdings(0, 0)
 
 
-def held_by(allocation: Allocation) -> Held:
+def held_by(allocation: Allocation) -> Holdings:
     # An allocation for CPU jobs takes nothing of the cap on GPUs, even if its whole nodes have some.
     gpus = allocation.held_gpus if allocation.for_gpus else 0
-    return Held(gpus, allocation.held_cpus)
+    return Holdings(gpus, allocation.held_cpus)
 
 
 class Caps:
@@ -32,14 +32,14 @@ class Caps:
 
     def __init__(self, config: PlannerConfig, allocations: Iterable[Allocation] = ()) -> None:
         self._config = config
-        self._held: dict[object, Held] = {}
+        self._held: dict[object, Holdings] = {}
         self._gpus = 0
         self._cpus = 0
         self._gpu_allocations = 0
         for allocation in allocations:
             self.set_held(allocation, held_by(allocation))
 
-    def set_held(self, holder: object, held: Held) -> None:
+    def set_held(self, holder: object, held: Holdings) -> None:
         """Count `held` for the holder, in place of what it held before."""
         before = self._held.get(holder, NONE_HELD)
         self._held[holder] = held
@@ -50,7 +50,7 @@ class Caps:
         elif before.gpus and not held.gpus:
             self._gpu_allocations -= 1
 
-    def exceeded_by(self, held: Held, holder: object = None) -> str | None:
+    def exceeded_by(self, held: Holdings, holder: object = None) -> str | None:
         """Return the setting that forbids the holder to have so much, or None.
 
         Without a holder, the question is about a new allocation.
@@ -92,7 +92,7 @@ def within_caps(snapshot: Snapshot, orders: Iterable[Order]) -> Iterator[Order]:
     for order in orders:
         spec = order.spec
         gpus = order.nodeset.max_gpus(spec) if spec.gpus else 0
-        held = Held(gpus, spec.nodes * spec.size.cpus)
+        held = Holdings(gpus, spec.nodes * spec.size.cpus)
         if caps.exceeded_by(held) or caps.full_queue(order.nodeset, pending):
             continue
         caps.set_held(object(), held)

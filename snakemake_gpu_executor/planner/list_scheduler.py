@@ -429,7 +429,7 @@ class _RealStarts(ListScheduler):
             and serves(real.nodeset, job_class, nodes_are_known=True)
         ]
         if suited:
-            return all(real.held_up for real in suited)
+            return all(real.waits_for_us for real in suited)
         if self.loads[nodeset].width + job_class.shape.gpus > snapshot.queues[nodeset].max_width:
             return True
         caps = Caps(snapshot.config, gpu_allocations)

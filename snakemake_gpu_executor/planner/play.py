@@ -82,9 +82,9 @@ class Play(Claims):
             return
         queue = self.snapshot.queues[room.nodeset]
         wait_factor = allocation.wait_factor if queue.crowded else 1.0
-        age = 0 if allocation.was_held_up else round((self.now - allocation.stage_since) / wait_factor)
+        age = 0 if allocation.has_skewed_wait else round((self.now - allocation.stage_since) / wait_factor)
         wait = wait_factor * self._future.quantiles(queue.wait, age)[self._sample]
-        self._at(arrival := self.now + wait * (queue.crowded or not allocation.held_up), self._arrive, room)
+        self._at(arrival := self.now + wait * (queue.crowded or not allocation.waits_for_us), self._arrive, room)
         if not queue.crowded:
             self._queue_clears_at[room.nodeset] = max(self._queue_clears_at[room.nodeset], arrival)
         self.join_queue(room)

@@ -10,7 +10,7 @@ from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.planner.caps import Held
+from snakemake_gpu_executor.planner.caps import Holdings
 from snakemake_gpu_executor.planner.snapshot import Snapshot
 
 # The seconds added to a job's runtime, for start-up and for the grace that an overrunning job gets.
@@ -79,11 +79,11 @@ class ProposedAllocation:
         return self.asked
 
     @property
-    def held(self) -> Held:
+    def held(self) -> Holdings:
         """What the allocation would take of the user's caps, at most."""
         size = self.size
         gpus = max(size.gpus, self.nodeset.whole_node_gpus) if size.gpus else 0
-        return Held(self.nodes * gpus, self.nodes * size.cpus)
+        return Holdings(self.nodes * gpus, self.nodes * size.cpus)
 
     def is_within_limits(self, snapshot: Snapshot, newest: JobClass) -> bool:
         """Return whether the site's limits allow this size, now that the job `newest` has joined.

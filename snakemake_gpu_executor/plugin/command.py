@@ -55,8 +55,8 @@ class JobCommands:
         self._shares_files = SharedFSUsage.INPUT_OUTPUT in workflow.storage_settings.shared_fs_usage
         self._chooses_container_gpus = functools.cache(self._has_container_gpu_option)
 
-    def of(self, job: Any, request: Request, is_alone: bool) -> Command:
-        """Return the command of a job or group. `is_alone` says that no other job uses its allocation."""
+    def of(self, job: Any, request: Request, is_solo: bool) -> Command:
+        """Return the command of a job or group. `is_solo` says that no other job uses its allocation."""
         members = internals.members(job)
         outputs = [path for member in members for path in member.output]
         logs = [path for member in members for path in member.log]
@@ -71,7 +71,7 @@ class JobCommands:
             outputs=self._shared_files(outputs),
             timeout=max(self._workflow.execution_settings.latency_wait, MIN_FILE_TIMEOUT),
             library_threads=0 if keeps_thread_counts else request.task_cpus,
-            is_alone=is_alone,
+            is_solo=is_solo,
             needs_real_id=request.needs_real_id,
             logs=tuple(os.path.abspath(path) for path in logs),
             chooses_container_gpus=any(self._chooses_container_gpus(member.rule) for member in members),

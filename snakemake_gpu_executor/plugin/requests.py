@@ -152,7 +152,7 @@ class Requests:
             leader,
             runtime=_group_runtime(group, levels),
             pack=all(request.pack for request in requests),
-            unpacked_by=max(request.unpacked_by for request in requests),
+            why_solo=next((request.why_solo for request in requests if request.why_solo), ""),
             needs_real_id=any(request.needs_real_id for request in requests),
             names_cpus=group.threads > 1 or any(request.names_cpus for request in requests),
         )

@@ -41,7 +41,7 @@ class RuleChecks:
         """Return the request. Raises `GpuError` if the rule cannot work as it is written."""
         request = self._request_with_job_id_needs(rule, declared, threads)
         if not self._site.scheduler.has_queue and request.options.exclusive and not request.pack:
-            self._warn(f"Rule {rule.name}: {request.unpacked_by} has no effect in an allocation that is already there.")
+            self._warn(f"Rule {rule.name}: {request.why_solo} has no effect in an allocation that is already there.")
         self._warn_of_mail(declared)
         if declared.sources("tasks", "tasks_per_node").startswith(SUBMIT_COMMAND_KEY) and request.tasks > 1:
             request = self._with_tasks_as_submitted(rule, request, declared)
@@ -67,7 +67,7 @@ class RuleChecks:
                 f"Rule {rule.name}: `{launcher}` needs the allocation's real job id, so its jobs all have the same. "
                 f"Name files after ${job_ids.START_ID}, which is unique to each job."
             )
-        elif reason and request.unpacked_by == reason:
+        elif reason and request.why_solo == reason:
             fix = "" if launcher else " With gpu_pack=1 they are packed, each with an id of its own."
             self._warn(f"Rule {rule.name} has {reason}, so each of its jobs gets an allocation with the real id.{fix}")
         return request

@@ -260,7 +260,7 @@ class Session:
         """Return what the controller needs to start and journal a job."""
         if not self._commands:
             self._commands = JobCommands(self._workflow, self._executor.common_settings)
-        command = self._commands.of(job, spec.request, is_alone=spec.job_class.nodeset.solo)
+        command = self._commands.of(job, spec.request, is_solo=spec.job_class.nodeset.solo)
         logs = tuple(str(path) for member in internals.members(job) for path in member.log)
         return TrackedJob(job, spec, command, logs, identities(job), signatures.of(job))
 

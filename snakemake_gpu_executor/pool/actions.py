@@ -41,7 +41,7 @@ class GrantedAction(BaseAction, frozen=True):
     allocation: int
     grant: Grant
     waited: float
-    was_held_up: bool  # Our own allocations caused the wait.
+    has_skewed_wait: bool  # Our own allocations or a hold caused the wait.
     max_gpus: float  # The site lets us hold so many at once, as far as is known.
     max_jobs: float
 
@@ -139,7 +139,7 @@ class WithdrawAction(BaseAction, frozen=True):
 class NoticeAction(BaseAction, frozen=True):
     text: str
     warning: bool = False
-    holds_jobs: bool = False  # The text explains why jobs wait, so `status` shows it too.
+    explains_wait: bool = False  # The text explains why jobs wait, so `status` shows it too.
 
 
 class LearnedAction(BaseAction, frozen=True):

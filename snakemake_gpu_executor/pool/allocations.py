@@ -99,7 +99,7 @@ class Allocations:
         )
         self._by_number[allocation.number] = allocation
         total_width = sum(other.width for other in self.of(order.nodeset))
-        allocation.was_held_up = total_width > order.nodeset.capacity
+        allocation.has_skewed_wait = total_width > order.nodeset.capacity
 
     def submit(self, allocation: Allocation) -> None:
         self._move(allocation, Stage.SUBMITTING)
@@ -118,8 +118,10 @@ class Allocations:
         now = self._turn.now
         self._move(allocation, Stage.RUNNING)
         self._set_grant(allocation, grant, started_at=now)
-        allocation.held_up = False
+        allocation.waits_for_us = False
         allocation.ends_at = now + min(grant.seconds_left, allocation.spec.walltime)
+        if math.isinf(allocation.spec.walltime):
+            allocation.default_time = grant.seconds_left
         if self._turn.config.is_single_allocation:
             allocation.spec = replace(allocation.spec, size=allocation.ledger.nodes[0].size)
 
@@ -168,8 +170,6 @@ class Allocations:
         allocation.ledger = Ledger(nodes)
         allocation.started_at = started_at
         allocation.empty_since = self._turn.now
-        if math.isinf(allocation.spec.walltime):
-            allocation.default_time = grant.seconds_left + (self._turn.now - started_at)
 
     # What the scheduler and the agent report
 
@@ -186,10 +186,13 @@ class Allocations:
     def clear_missing(self, allocation: Allocation) -> None:
         allocation.missing_since = math.inf
 
-    def set_held_up(self, allocation: Allocation, held_up: bool) -> None:
-        allocation.held_up = held_up
-        if held_up:
-            allocation.was_held_up = True
+    def set_waits_for_us(self, allocation: Allocation, waits_for_us: bool) -> None:
+        allocation.waits_for_us = waits_for_us
+        if waits_for_us:
+            self.disregard_wait(allocation)
+
+    def disregard_wait(self, allocation: Allocation) -> None:
+        allocation.has_skewed_wait = True
 
     def note_heard(self, allocation: Allocation) -> None:
         allocation.heard_at = self._turn.now

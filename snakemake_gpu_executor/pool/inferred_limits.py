@@ -17,8 +17,11 @@ import msgspec
 from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.scheduling import Excess
 
-# An inferred limit is trusted for at most these seconds, since sites change and refusals pass.
+# A run trusts an inferred limit for at most these seconds, since sites change and refusals pass.
 INFERENCE_LIFETIME = 3600.0
+
+# An inferred limit on what runs at once is trusted for at least these seconds after it last kept a request pending.
+MIN_LIMIT_LIFETIME = 300.0
 
 # Sites choose round time limits, so the search is among these.
 ROUND_TIMES = (
@@ -69,6 +72,19 @@ class SavedLimits(msgspec.Struct, frozen=True):
     is_guessing: bool
     max_jobs: float | None
     max_width: float | None
+    # The Unix time at which the run that inferred them ended, or None while it lasts. Recovery sets it and the pool
+    # passes it on, so that a chain of short runs does not keep a limit for ever.
+    as_of: float | None = None
+
+    def trusted_at(self, unix_time: float) -> "SavedLimits | None":
+        """Return the limits that have not expired by then."""
+        assert self.as_of is not None
+        age = unix_time - self.as_of
+        if age > INFERENCE_LIFETIME:
+            return None
+        if age > MIN_LIMIT_LIFETIME:
+            return msgspec.structs.replace(self, max_jobs=None, max_width=None)
+        return self
 
 
 class InferredLimits:

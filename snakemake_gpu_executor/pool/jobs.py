@@ -136,7 +136,7 @@ class Jobs:
         needs_full_time = is_last_start or Need.FULL_TIME in needs
         job_class = job.spec.job_class.with_shape(self._shape_for_site(job.spec), needs_full_time)
         if Need.OWN_ALLOCATION in needs:
-            return job_class.unpacked("an allocation that was cancelled while it ran beside other jobs")
+            return job_class.as_solo(retries.WHY_OWN_ALLOCATION)
         return job_class
 
     def _shape_for_site(self, spec: JobSpec) -> Shape:
@@ -246,17 +246,18 @@ class Jobs:
     # Ending
 
     def note_ended(self, allocation: Allocation, job: Job, result: Result) -> None:
-        """Take in an agent's report. The verdict on an interruption may have to wait for the scheduler's reason."""
+        """Take in an agent's report. If the allocation is lost, the verdict may wait for the scheduler's reason."""
         assert job.retry_policy
-        if retries.outcome_of(result, job.retry_policy) is Outcome.INTERRUPTED:
+        if result.cause is FailureCause.ALLOCATION_LOST:
             is_final = job.retry_policy.is_last_start and allocation.fault and allocation.stage is not Stage.ENDED
             if is_final or self._awaits_reason(allocation):
-                self._hold(job, result)
+                self._defer_verdict(job, result)
                 return
+        if retries.outcome_of(result, job.retry_policy) is Outcome.INTERRUPTED:
             result = _with_fault(result, allocation)
         self._end_start(allocation, job, result)
 
-    def _hold(self, job: Job, result: Result) -> None:
+    def _defer_verdict(self, job: Job, result: Result) -> None:
         if job.stage is not JobStage.INTERRUPTED:
             self._move(job, JobStage.INTERRUPTED)
         job.interruption = result

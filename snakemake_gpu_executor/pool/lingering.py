@@ -53,9 +53,9 @@ class Lingering:
         takes_gpu_cap = lingering.for_gpus and (config.max_gpus or config.max_allocations)
         for job_class in self._jobs.waiting:
             queue = self._queues.of(job_class.nodeset)
-            if queue.is_full or queue.is_held_up or (takes_gpu_cap and queue.nodeset.node.gpus):
+            if queue.is_full or queue.pends_at_limit or (takes_gpu_cap and queue.nodeset.node.gpus):
                 return True
-        return any(other.held_up or self._is_over_submit_limit(other) for other in self._allocations)
+        return any(other.waits_for_us or self._is_over_submit_limit(other) for other in self._allocations)
 
     def _is_over_submit_limit(self, allocation: Allocation) -> bool:
         if allocation.stage is not Stage.PLANNED:

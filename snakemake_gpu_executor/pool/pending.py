@@ -1,12 +1,20 @@
 """Decides what follows each `PendingReason`: wait, infer a limit, or ask for less.
 
-A back end's `states.py` translates the scheduler's own reasons into these five.
+A back end's `states.py` translates the scheduler's own reasons into these.
 
     OTHER      Wait.
+    ON_HOLD    Wait, but do not learn the queue's wait from it.
     BUSY       Wait. If other users are in the way, larger requests wait longer, so plan them anew.
     JOB_LIMIT  No more allocations may run than have run at once. So make them wider.
     LIMIT      No more width may run than runs now, plus a little less than this request asks for.
     NEVER      Ask for less, or reject the jobs if they need it all.
+
+To add a `PendingReason`, give it patterns in each back end's `states.py`, raise `PROTOCOL`, and answer three questions
+here. Each is a `match`, so mypy names those that lack the new case.
+
+    Is the request given up?                 `_as_refusal`. Its caller, `check`, also tells the user of long waits.
+    Do our own allocations cause the wait?   `_waits_for_us`.
+    What else does the pool learn?           `_learn_from`.
 """
 
 from collections import defaultdict
@@ -29,11 +37,8 @@ BUSY_AFTER = 10.0
 # The user is told why requests are pending once one has waited these seconds.
 NOTICE_AFTER = 60.0
 
-# Under these reasons a request waits for our own allocations, so its wait says nothing about the queue.
-_OWN_LIMITS = (PendingReason.LIMIT, PendingReason.JOB_LIMIT)
 
-
-class PendingRequests:
+class PendingAllocations:
     def __init__(self, turn: Turn, allocations: Allocations, queues: Queues, submitter: Submitter) -> None:
         self._turn = turn
         self._allocations = allocations
@@ -56,10 +61,17 @@ class PendingRequests:
     def _as_refusal(self, allocation: Allocation, status: Status) -> Refusal | None:
         """Return the refusal that the pending reason amounts to, or None if the request should wait."""
         refusal = Refusal(SubmitFailure.TOO_LARGE, status.reason, status.excess)
-        if status.pending_reason is PendingReason.NEVER:
-            return refusal
-        if status.pending_reason is not PendingReason.LIMIT:
-            return None
+        match status.pending_reason:
+            case PendingReason.NEVER:
+                return refusal
+            case PendingReason.LIMIT:
+                return self._refusal_under_limit(allocation, status, refusal)
+            case PendingReason.OTHER | PendingReason.ON_HOLD | PendingReason.BUSY | PendingReason.JOB_LIMIT:
+                return None
+            case _:
+                assert_never(status.pending_reason)
+
+    def _refusal_under_limit(self, allocation: Allocation, status: Status, refusal: Refusal) -> Refusal | None:
         allowed = self._queues.of(allocation.nodeset).limits.user
         if times_in(allowed, allocation.spec.total) < 1:  # The request alone exceeds what the user may have at once.
             known = ", ".join(Limits(user=allowed).in_words())
@@ -88,29 +100,17 @@ class PendingRequests:
             concurrency = Concurrency(len(ours), sum(allocation.width for allocation in ours))
             if queue.note_running(concurrency):
                 self._turn.review_within(0)
-            is_held_up = any(status.pending_reason in _OWN_LIMITS for _, status in pending[queue.nodeset])
-            if is_held_up and not queue.is_held_up and len(self._queues) > 1:
+            reasons = {status.pending_reason for _, status in pending[queue.nodeset]}
+            pends_at_limit = PendingReason.LIMIT in reasons or PendingReason.JOB_LIMIT in reasons
+            if pends_at_limit and not queue.pends_at_limit and len(self._queues) > 1:
                 self._turn.review_within(0)  # An idle allocation of another queue may be what fills the limit.
-            queue.set_held_up(is_held_up)
+            queue.set_pends_at_limit(pends_at_limit)
             for allocation, status in pending[queue.nodeset]:
-                self._note_whether_held_up(queue, allocation, status, concurrency, held_by_node)
+                waits_for_us = _waits_for_us(allocation, status, concurrency, held_by_node)
+                self._allocations.set_waits_for_us(allocation, waits_for_us)
+                if waits_for_us:
+                    queue.confirm_limit(self._turn.now)
                 self._learn_from(queue, allocation, status, concurrency)
-
-    def _note_whether_held_up(
-        self,
-        queue: QueueState,
-        allocation: Allocation,
-        status: Status,
-        running: Concurrency,
-        held_by_node: dict[str, Size],
-    ) -> None:
-        if status.pending_reason is PendingReason.BUSY:
-            held_up = _is_kept_out_by_us(allocation, running.width, held_by_node)
-        else:
-            held_up = status.pending_reason in _OWN_LIMITS
-        self._allocations.set_held_up(allocation, held_up)
-        if held_up:
-            queue.confirm_limit(self._turn.now)
 
     def _learn_from(self, queue: QueueState, allocation: Allocation, status: Status, running: Concurrency) -> None:
         match status.pending_reason:
@@ -121,6 +121,8 @@ class PendingRequests:
                 self._learn_from_limit(queue, allocation, status, running)
             case PendingReason.BUSY:
                 self._learn_from_busy(queue, allocation)
+            case PendingReason.ON_HOLD:
+                self._allocations.disregard_wait(allocation)
             case PendingReason.OTHER | PendingReason.NEVER:
                 pass  # `check` has dealt with NEVER.
             case _:
@@ -143,11 +145,24 @@ class PendingRequests:
 
     def _learn_from_busy(self, queue: QueueState, allocation: Allocation) -> None:
         has_waited = self._turn.now - allocation.stage_since > BUSY_AFTER
-        if has_waited and not queue.is_crowded and not allocation.was_held_up:
+        if has_waited and not queue.is_crowded and not allocation.has_skewed_wait:
             queue.note_crowded()
             self._allocations.mark_outdated(
                 other for other in self._allocations.of(queue.nodeset) if other.wait_factor > 1
             )
+
+
+def _waits_for_us(allocation: Allocation, status: Status, running: Concurrency, held_by_node: dict[str, Size]) -> bool:
+    """Whether our own allocations, or a limit on them, keep the request pending."""
+    match status.pending_reason:
+        case PendingReason.LIMIT | PendingReason.JOB_LIMIT:
+            return True
+        case PendingReason.BUSY:
+            return _is_kept_out_by_us(allocation, running.width, held_by_node)
+        case PendingReason.OTHER | PendingReason.ON_HOLD | PendingReason.NEVER:
+            return False
+        case _:
+            assert_never(status.pending_reason)
 
 
 def _is_kept_out_by_us(allocation: Allocation, running_width: float, held_by_node: dict[str, Size]) -> bool:

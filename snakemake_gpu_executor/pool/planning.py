@@ -164,7 +164,7 @@ class Replanner:
             self._queues.of(nodeset).set_planned_width(width)
         for setting in sorted(plan.binding):
             cap = f"{flag(setting)} {getattr(turn.config, setting)}"
-            turn.say_once(f"{cap} is reached; further jobs wait for room.", holds_jobs=True)
+            turn.say_once(f"{cap} is reached; further jobs wait for room.", explains_wait=True)
         self.is_capped = bool(plan.binding)
         self._reviewed_demand = self._demand()
         self._rest_until = turn.now + plan.rest

@@ -13,7 +13,7 @@ from snakemake_gpu_executor.model.scheduling import Phase, Status
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.pool.actions import CancelAction, PendingAction, QueryAction
 from snakemake_gpu_executor.pool.allocations import Allocations
-from snakemake_gpu_executor.pool.pending import PendingRequests
+from snakemake_gpu_executor.pool.pending import PendingAllocations
 from snakemake_gpu_executor.pool.queues import Queues
 from snakemake_gpu_executor.pool.submitting import Submitter
 from snakemake_gpu_executor.pool.turn import Turn
@@ -42,7 +42,7 @@ class Poller:
         self._allocations = allocations
         self._queues = queues
         self._submitter = submitter
-        self._pending = PendingRequests(turn, allocations, queues, submitter)
+        self._pending = PendingAllocations(turn, allocations, queues, submitter)
         self._asked_at = -math.inf
         self._asked_about: list[Allocation] = []  # This is empty unless a query is open.
         self._failures = 0

@@ -210,7 +210,7 @@ class Pool:
                 allocation=allocation.number,
                 grant=grant,
                 waited=turn.now - allocation.submitted_at,
-                was_held_up=allocation.was_held_up,
+                has_skewed_wait=allocation.has_skewed_wait,
                 max_gpus=max(min(allowed.width, turn.config.max_gpus or math.inf), queue.peak.width),
                 max_jobs=allowed.allocations,
             )

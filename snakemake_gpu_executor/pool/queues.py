@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.limits import Amounts, Limits, each, times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory
@@ -13,7 +15,13 @@ from snakemake_gpu_executor.model.shapes import NodeSet, Shape
 from snakemake_gpu_executor.planner.estimates import Duration, Evidence
 from snakemake_gpu_executor.planner.simulated_allocation import EPSILON
 from snakemake_gpu_executor.planner.snapshot import QueueEstimate
-from snakemake_gpu_executor.pool.inferred_limits import INFERENCE_LIFETIME, Dimension, InferredLimits, SavedLimits
+from snakemake_gpu_executor.pool.inferred_limits import (
+    INFERENCE_LIFETIME,
+    MIN_LIMIT_LIFETIME,
+    Dimension,
+    InferredLimits,
+    SavedLimits,
+)
 from snakemake_gpu_executor.pool.runtimes import latest
 from snakemake_gpu_executor.pool.turn import Turn
 
@@ -25,9 +33,6 @@ FIRST_WAIT = 10.0
 FIRST_WAIT_AMONG_OTHER_USERS = 7200.0
 # Once some have started, no wait is taken to exceed this.
 MAX_WAIT = 7 * 86400.0
-
-# An inferred limit on what runs at once is trusted for at least these seconds after it last held a request up.
-MIN_LIMIT_LIFETIME = 300.0
 
 # A queue is broken once so many allocations in a row have ended before they ran a job.
 MAX_FAILED_STARTS = 3
@@ -75,7 +80,7 @@ class QueueState:
         self.peak = Concurrency(0, 0)  # So much has run at once, and so is allowed whatever we have read.
         self._first_limited_at = math.inf
         self._last_limited_at = -math.inf
-        self.is_held_up = False  # A limit keeps a request pending.
+        self.pends_at_limit = False  # A limit keeps a request pending.
         self.is_full = False  # A limit keeps a request from being submitted.
 
         self._streak: RefusalStreak | None = None
@@ -101,7 +106,7 @@ class QueueState:
 
     def note_start(self, allocation: Allocation, granted_seconds: float, now: float) -> None:
         """Learn from an allocation that is about to run."""
-        if not allocation.was_held_up:
+        if not allocation.has_skewed_wait:
             self.waits.append(self._wait_of(allocation, now))
         self.inferred.start_expiring(now)
         # The agent has taken some seconds to start, so its time left is rounded up to the minute.
@@ -145,8 +150,8 @@ class QueueState:
     def confirm_limit(self, now: float) -> None:
         self._last_limited_at = now
 
-    def set_held_up(self, is_held_up: bool) -> None:
-        self.is_held_up = is_held_up
+    def set_pends_at_limit(self, pends_at_limit: bool) -> None:
+        self.pends_at_limit = pends_at_limit
 
     def set_full(self, is_full: bool) -> None:
         self.is_full = is_full
@@ -236,12 +241,12 @@ class QueueState:
             is_tight=self.inferred.is_tight,
             broken=self.is_broken,
             width=self.planned_width,
-            is_at_limit=self.is_held_up or self.is_full,
+            is_at_limit=self.pends_at_limit or self.is_full,
             is_inferred=self.max_width < math.inf and not self.is_broken,
         )
 
     def _wait(self, pending: Sequence[Allocation], now: float) -> Duration:
-        ages = [self._wait_of(allocation, now) for allocation in pending if not allocation.was_held_up]
+        ages = [self._wait_of(allocation, now) for allocation in pending if not allocation.has_skewed_wait]
         evidence = Evidence.of(latest(self._earlier_waits, self.waits), ages)
         if evidence.ends:
             longest = MAX_WAIT
@@ -254,8 +259,15 @@ class QueueState:
     @property
     def saved_name(self) -> str:
         """The name by which another process finds this queue's limits."""
-        unit = "gpus" if self.nodeset.node.gpus else "cpus"
-        return f"{self.nodeset.queue_name}/{self.nodeset.options.account or ''}/{unit}"
+        nodeset = self.nodeset
+        parts = [
+            nodeset.queue_name,
+            nodeset.options.account or "",
+            nodeset.options.constraint or "",
+            "gpus" if nodeset.node.gpus else "cpus",
+            "solo" if nodeset.solo else "packed",
+        ]
+        return "/".join(parts)
 
     def saved_limits(self) -> SavedLimits | None:
         if not self.inferred.refused and math.isinf(self.max_jobs) and math.isinf(self.max_width):
@@ -271,7 +283,8 @@ class QueueState:
 
     def restore(self, saved: SavedLimits, now: float) -> None:
         self.inferred.restore(saved, now)
-        self.infer_limit(now, saved.max_jobs or math.inf, saved.max_width or math.inf)
+        if saved.max_jobs or saved.max_width:
+            self.infer_limit(now, saved.max_jobs or math.inf, saved.max_width or math.inf)
 
 
 def _finite(number: float) -> float | None:
@@ -295,6 +308,7 @@ class Queues:
         self._earlier_waits = earlier_waits
         self._queues: dict[NodeSet, QueueState] = {}
         self._restored: dict[str, SavedLimits] = {}
+        self._restored_at = -math.inf
         # These partitions have turned out to refuse any request for memory. The key is a node set's `place`.
         self._default_memory: dict[object, DefaultMemory] = {}
 
@@ -308,8 +322,7 @@ class Queues:
         if nodeset not in self._queues:
             queue = QueueState(nodeset, self._earlier_waits.get(nodeset.queue_name, ()))
             queue.set_published_limits(self.default_memory(nodeset).bounding(queue.limits))
-            if queue.saved_name in self._restored:
-                queue.restore(self._restored[queue.saved_name], self._turn.now)
+            self._restore(queue)
             self._queues[nodeset] = queue
         return self._queues[nodeset]
 
@@ -328,12 +341,24 @@ class Queues:
                 queue.set_published_limits(memory.bounding(queue.limits))
 
     def saved_limits(self) -> tuple[SavedLimits, ...]:
-        saved = (queue.saved_limits() for queue in self)
-        return tuple(limits for limits in saved if limits)
+        saved = []
+        for queue in self:
+            limits = queue.saved_limits()
+            restored = self._restored.get(queue.saved_name)
+            if restored and limits == structs.replace(restored, as_of=None):
+                saved.append(restored)  # This run has added nothing, so the limits keep their age.
+            elif limits:
+                saved.append(limits)
+        return tuple(saved)
 
     def restore(self, limits: Iterable[SavedLimits]) -> None:
         """Start from what an earlier Snakemake inferred, also in queues that are made later."""
         self._restored = {saved.queue: saved for saved in limits}
+        self._restored_at = self._turn.now
         for queue in self:
-            if queue.saved_name in self._restored:
-                queue.restore(self._restored[queue.saved_name], self._turn.now)
+            self._restore(queue)
+
+    def _restore(self, queue: QueueState) -> None:
+        if queue.saved_name in self._restored:
+            queue.restore(self._restored[queue.saved_name], self._restored_at)
+            queue.expire(self._turn.now)

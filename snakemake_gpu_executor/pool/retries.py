@@ -22,7 +22,7 @@ from snakemake_gpu_executor.model.results import (
 class Response(enum.Enum):
     FAIL = enum.auto()  # Snakemake hears of the failure, and applies the rule's own `retries`.
     RERUN = enum.auto()  # The job starts again, up to --gpu-max-reruns times.
-    REQUEUE = enum.auto()  # The job starts again, and that does not count as a rerun.
+    RERUN_UNCOUNTED = enum.auto()  # The job starts again, and that does not count toward the limit.
 
 
 # Every cause has a row. For a job that shared a GPU, `RetryPolicy.retry_on` turns some failures into reruns.
@@ -36,8 +36,8 @@ RESPONSES = {
     FailureCause.NEIGHBOUR_MEMORY: Response.RERUN,
     FailureCause.ALLOCATION_LOST: Response.RERUN,
     FailureCause.ALLOCATION_CANCELLED: Response.RERUN,
-    FailureCause.STOPPED: Response.REQUEUE,
-    FailureCause.NOT_STARTED: Response.REQUEUE,
+    FailureCause.STOPPED: Response.RERUN_UNCOUNTED,
+    FailureCause.NOT_STARTED: Response.RERUN_UNCOUNTED,
 }
 
 # The agent's message advises raising a resource. A failure that we blame on sharing gets one of these instead.
@@ -49,6 +49,9 @@ SHARING_MESSAGES = {
     FailureCause.GPU_REFUSED: "its shared GPU admitted no further process",
     FailureCause.GPU_FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
 }
+
+# The user is shown this as what gave a job `Need.OWN_ALLOCATION`. It must hold for every cause that `_needs` names.
+WHY_OWN_ALLOCATION = "an earlier start that was cut off beside other jobs"
 
 
 def outcome_of(result: Result, policy: RetryPolicy) -> Outcome:
@@ -63,7 +66,10 @@ def outcome_of(result: Result, policy: RetryPolicy) -> Outcome:
 
 
 def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had_full_time: bool) -> Verdict:
-    """Return the verdict on one start. `had_full_time` says that its allocation had the job's whole runtime left."""
+    """Return the verdict on one start: the job starts again, or Snakemake hears that this attempt is over.
+
+    `had_full_time` says that the start's allocation had the job's whole runtime left.
+    """
     earlier = policy.earlier
     cause = result.cause
     if cause is None:  # A success stands even if a cancellation was on its way.
@@ -74,7 +80,7 @@ def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had
     response = _response(cause, policy)
     if response is Response.FAIL:
         return failure(result, result.message, earlier)
-    if response is Response.REQUEUE:
+    if response is Response.RERUN_UNCOUNTED:
         return Verdict("waiting", outcome_of(result, policy), result, earlier)
 
     if cause in policy.retry_on:

@@ -304,7 +304,7 @@ def _has_place_in_queue(allocation: Allocation) -> bool:
     """Whether the allocation is submitted and unused, and waits for other users rather than for our own jobs."""
     if not allocation.takes_work or allocation.stage is Stage.PLANNED or allocation.placements:
         return False
-    return allocation.has_begun or not (allocation.held_up or allocation.was_held_up)
+    return allocation.has_begun or not (allocation.waits_for_us or allocation.has_skewed_wait)
 
 
 def _is_enough(old: Shape, new: Shape) -> bool:

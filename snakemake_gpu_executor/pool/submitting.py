@@ -81,7 +81,7 @@ class Submitter:
         if refusal.failure is SubmitFailure.UNSURE:  # `polling.py` looks for the allocation by its name.
             self._allocations.note_unsure(allocation)
             text = f"The scheduler does not answer; trying again. It said: {refusal.message}"
-            self._turn.say_once(text, warning=True, holds_jobs=True)
+            self._turn.say_once(text, warning=True, explains_wait=True)
             return
         queue = self._queues.of(allocation.nodeset)
         self._allocations.set_fault(allocation, f"refused: {refusal.message}")
@@ -106,7 +106,7 @@ class Submitter:
 
     def _wait_for_room(self, queue: QueueState, refusal: Refusal) -> None:
         text = f"Your submit limit is reached; holding back until there is room: {refusal.message}"
-        self._turn.say_once(text, holds_jobs=True)
+        self._turn.say_once(text, explains_wait=True)
         accepted = self._allocations.count_submitted(queue.nodeset) - 1  # The refused one is still among them.
         if accepted:
             self._allocations.note_limit(queue.nodeset, max_jobs=accepted)
@@ -128,7 +128,7 @@ class Submitter:
             return
         queue.delay_submission(min(lasted + 1, REFUSAL_TIMEOUT / 2))
         text = f"A submission failed; trying again for about a minute. It said: {refusal.message}"
-        self._turn.say_once(text, warning=True, holds_jobs=True)
+        self._turn.say_once(text, warning=True, explains_wait=True)
 
     def reduce_or_reject(self, allocation: Allocation, refusal: Refusal) -> None:
         """Ask for less next time. If there is no less, reject the jobs that need at least as much."""

@@ -30,12 +30,12 @@ class Turn:
         self._actions = []
         return actions
 
-    def say_once(self, text: str, *, warning: bool = False, holds_jobs: bool = False, topic: str = "") -> None:
+    def say_once(self, text: str, *, warning: bool = False, explains_wait: bool = False, topic: str = "") -> None:
         """Tell the user. With a `topic`, texts that differ only in their figures count as one."""
         topic = topic or text
         if topic not in self._topics:
             self._topics.add(topic)
-            self.act(NoticeAction(text, warning, holds_jobs))
+            self.act(NoticeAction(text, warning, explains_wait))
 
     def halt(self) -> None:
         self.is_halted = True

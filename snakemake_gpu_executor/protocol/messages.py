@@ -1,4 +1,6 @@
-"""Every message between the controller, its agents, their workers, the jobs' supervisors and their tasks.
+"""The messages between the controller, its agents, their workers, the jobs' supervisors and their tasks.
+
+The records of private files, such as `AgentConfig`, also derive from `Message`, beside the code that reads them.
 
 Messages are private to a release, so raise `PROTOCOL` with any change here. The exceptions are
 `Release`, `Fence` and `Superseded`. `snakemake-gpu cancel` sends those to the runs of every
@@ -61,7 +63,7 @@ class Command(msgspec.Struct, frozen=True):
     outputs: tuple[str, ...]
     timeout: float  # Files written on another host get these seconds to become visible.
     library_threads: int = 0  # OpenMP and its like get these, where the rule gives CPUs but no `threads`.
-    is_alone: bool = False  # The allocation has no other job, so what is named after it is the job's own.
+    is_solo: bool = False  # The allocation has no other job, so what is named after it is the job's own.
     needs_real_id: bool = False  # The job's launcher does not go through our wrappers.
     logs: tuple[str, ...] = ()  # These are the rule's own, and may say why it failed.
     chooses_container_gpus: bool = False  # An option of the user's gives the container its GPUs.
@@ -310,7 +312,7 @@ class Exited(Message, frozen=True):
     launched_tasks: int | None
     is_out_of_steps: bool = False  # The allocation may start no further step, so the job's tasks could not start.
     left_mb: int = 0  # The job left so much in shared memory, which still counts against the allocation.
-    logged_cause: FailureCause | None = None  # The log of a failed job that shared a GPU shows this cause.
+    gpu_cause: FailureCause | None = None  # The job shared a GPU, and its log shows this cause of its failure.
     logged_id: str | None = None  # The job failed, and a log has its own job id.
     fixed_paths: tuple[str, ...] = ()  # The job left these in a /tmp or /dev/shm that only this allocation has.
 
@@ -354,7 +356,7 @@ class JobShare(Message, frozen=True):
     tasks: str | None  # This is the tasks' folder, or None if the job is its own one task.
     memory: Memory
     ids: JobIds | None  # This is None outside of any scheduler.
-    is_alone: bool
+    is_solo: bool
     has_container_gpus: bool  # Containers get the job's GPUs with no option from the user.
     started_at: float  # This is Unix time.
     ends_at: float  # The job's runtime or its allocation ends then.

@@ -239,8 +239,8 @@ def _details(job: JobRecord, start: StartRecord, now: float) -> str:
         f"{outcome} on {describe_devices(start.devices, start.nodes)}",
         f"waited {format_duration(waited)}, ran {format_duration(start.seconds(now))}",
     ]
-    if start.cause:
-        lines.append(start.cause)
+    if start.message:
+        lines.append(start.message)
     measurements = []
     for name, template in _USAGE_FORMATS.items():
         if name in start.usage:

@@ -47,9 +47,13 @@ Adding a resource
 3. Fill the field with `declared.get(name, reader)`, in `request_from` or
    `_read_submit_options` of `parse.py`. `declared.py` has the usual readers.
 4. Use the field. If the node needs it, add it to `RunJob` too, fill it in
-   `controller/jobs.py`, and raise `PROTOCOL`.
+   `controller/jobs.py`, and raise `PROTOCOL`. `agent/supervisor.py` applies it to the
+   job's process. The scheduler starts a job's tasks, so they inherit nothing: for
+   them, pass it on in `JobShare` and apply it in `agent/task.py`.
 5. A group job takes the value of one of its members. If that is wrong, combine the
-   members' values in `plugin/requests.py`.
+   members' values in `_of_group` of `plugin/requests.py`. Members with several tasks
+   must agree on every field that `_check_same_tasks` there does not leave out.
+   `tests/end_to_end/test_snakemake_features.py` has a test of a group to copy.
 6. Add a row to the table in `docs/resources.md`. `tests/unit/test_docs.py` fails
    until the manual has the name between backquotes.
 7. Add a good and a bad value to `tests/unit/test_resources.py`.

@@ -73,10 +73,10 @@ def parse_request(
     return request_from(declared, threads, dialect)
 
 
-def request_from(declared: Declared, threads: int, dialect: Dialect, loner: str = "") -> Request:
+def request_from(declared: Declared, threads: int, dialect: Dialect, why_solo: str = "") -> Request:
     """Return the request for what a job declares, or raise `GpuError`.
 
-    `loner` is a reason outside its resources for which the job needs an allocation
+    `why_solo` is a reason outside its resources for which the job needs an allocation
     of its own, such as a job id in the rule's text.
     """
     declared.drop_defaults("cpus_per_task", "cpus_per_gpu")
@@ -101,7 +101,7 @@ def request_from(declared: Declared, threads: int, dialect: Dialect, loner: str 
 
     minutes = declared.get("runtime", _read_minutes)
     options = _read_submit_options(declared, dialect, has_gpus=has_gpus)
-    unpacked_by = _reason_not_to_pack(declared, loner)
+    why_solo = _reason_not_to_pack(declared, why_solo)
 
     # A memory of 0 counts as not declared, so that it can turn off a default.
     mem_mb = declared.get("mem_mb", amount) or None
@@ -119,8 +119,8 @@ def request_from(declared: Declared, threads: int, dialect: Dialect, loner: str 
         mem_mb_per_cpu=mem_mb_per_cpu,
         mem_mb_per_gpu=mem_mb_per_gpu,
         runtime=minutes * 60.0 if minutes else None,
-        pack=not unpacked_by,
-        unpacked_by=unpacked_by,
+        pack=not why_solo,
+        why_solo=why_solo,
         reruns=declared.get("gpu_reruns", count),
         warning=declared.get("gpu_signal", _read_signal),
         options=options,

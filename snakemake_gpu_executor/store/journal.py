@@ -65,7 +65,7 @@ class QueueEntry(BaseEntry, frozen=True):
     """How long an allocation waited in its queue, and the user's limits there. A limit of None means no limit."""
 
     for_gpus: bool
-    wait: Bounded | None  # None if the run's own allocations caused the wait.
+    wait: Bounded | None  # None if the run's own allocations or a hold caused the wait.
     max_gpus: float | None = msgspec.field(name="most_gpus")
     max_jobs: float | None = msgspec.field(name="most_jobs")
 
@@ -78,7 +78,7 @@ class ForecastEntry(BaseEntry, frozen=True):
     is_partial: bool  # Further jobs are not known yet, or are too far ahead.
 
 
-class HoldupEntry(BaseEntry, frozen=True):
+class WaitReasonEntry(BaseEntry, frozen=True, tag="holdup"):
     text: str  # Why jobs wait.
 
 
@@ -219,7 +219,7 @@ class DoneEntry(BaseEntry, frozen=True):
     job: str
     state: JobState
     outcome: Outcome
-    cause: str  # In words, for the user.
+    message: str = msgspec.field(name="cause")  # The user reads this.
     seconds: Bounded
     devices: tuple[Device, ...]
     usage: dict[str, int | float]
@@ -251,7 +251,7 @@ RunProgressEntry = (
     | ResumedEntry
     | QueueEntry
     | ForecastEntry
-    | HoldupEntry
+    | WaitReasonEntry
     | RoundTripEntry
     | LearnedEntry
     | FinishedEntry
@@ -276,7 +276,7 @@ def done_entry(job: str, verdict: Verdict) -> DoneEntry:
         job=job,
         state=verdict.state,
         outcome=verdict.outcome,
-        cause=result.message,
+        message=result.message,
         seconds=result.seconds,
         devices=result.devices,
         usage=result.usage,

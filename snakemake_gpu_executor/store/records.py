@@ -133,7 +133,7 @@ class StartRecord:
     step: str = ""
     devices: tuple[Device, ...] = ()
     outcome: str | None = None
-    cause: str = ""
+    message: str = ""
     usage: dict[str, float] = field(default_factory=dict)
 
     def seconds(self, now: float) -> float:
@@ -144,7 +144,7 @@ class StartRecord:
 
     def end(self, event: journal.DoneEntry) -> None:
         self.outcome = event.outcome
-        self.cause = event.cause
+        self.message = event.message
         self.usage = event.usage
         self.devices = event.devices or self.devices
         if self.began and event.seconds:
@@ -165,7 +165,7 @@ class JobRecord:
         self.is_placeholder = False  # The job's own entry was lost.
         self.revision = 0  # Rises with each later entry about the job, so that a reader can cache what it derives.
         # These four are from the latest `DoneEntry`.
-        self.cause = ""
+        self.message = ""
         self.failure = ""
         self.reruns = event.reruns
         self.next_needs = event.next_needs
@@ -218,7 +218,7 @@ class JobRecord:
                     start.devices = event.devices
             case journal.DoneEntry():
                 self.state = event.state
-                self.cause = event.cause
+                self.message = event.message
                 self.failure = event.failure
                 self.reruns = event.reruns
                 self.next_needs = event.next_needs
@@ -258,7 +258,7 @@ class RunRecord:
         self.concluded: set[str] = set()
         self.forecast: journal.ForecastEntry | None = None
         self.learned: journal.LearnedEntry | None = None
-        self.holdups: list[journal.HoldupEntry] = []
+        self.wait_reasons: list[journal.WaitReasonEntry] = []
         self.round_trips: list[float] = []
         self.queues: list[journal.QueueEntry] = []
         self.finished: float | None = None
@@ -340,8 +340,8 @@ class RunRecord:
                 self.learned = event
             case journal.QueueEntry():
                 self.queues.append(event)
-            case journal.HoldupEntry():
-                self.holdups.append(event)
+            case journal.WaitReasonEntry():
+                self.wait_reasons.append(event)
             case journal.RoundTripEntry(seconds):
                 self.round_trips.append(seconds)
             case journal.FinishedEntry():

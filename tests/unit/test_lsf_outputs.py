@@ -143,6 +143,7 @@ def test_limits_say_whose_jobs_they_count():
         ("JOBS limit defined for the queue has been reached", PendingReason.JOB_LIMIT),
         ("Job slot limit reached: 12 hosts", PendingReason.BUSY),
         ("Job's requirements for reserving resource (mem) not satisfied", PendingReason.BUSY),
+        ("Job was suspended by the user while pending;", PendingReason.ON_HOLD),
         ("New job is waiting for scheduling;", PendingReason.OTHER),
     ],
 )

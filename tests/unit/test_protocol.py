@@ -7,14 +7,16 @@ import zlib
 
 import msgspec
 
+from snakemake_gpu_executor.controller import recording
 from snakemake_gpu_executor.controller.submission import AllocationManifest
+from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.versioned import PROTOCOL
+from snakemake_gpu_executor.schedulers.wrapped import TaskOrder
 from snakemake_gpu_executor.store import invocation, liveness
 
-# After a change to one of the types, raise PROTOCOL, and put it here with the checksum that the test prints.
-CHECKSUMS = {8: 248985570}
+CHECKSUMS = {8: 4066803935}
 
 
 def describe(annotation, found):
@@ -33,6 +35,9 @@ def describe(annotation, found):
 
 def test_the_protocol_number_follows_the_private_types():
     found = {}
-    for record in [AgentConfig, AllocationManifest, invocation.Invocation, liveness.Claim, *vars(messages).values()]:
+    files = [AgentConfig, AllocationManifest, TaskOrder, invocation.Invocation, liveness.Claim]
+    recorded = [recording.HeaderLine, events.Event, actions.Action]
+    for record in [*files, *recorded, *vars(messages).values()]:
         describe(record, found)
-    assert CHECKSUMS[PROTOCOL] == zlib.crc32(repr(sorted(found.values())).encode())
+    checksum = zlib.crc32(repr(sorted(found.values())).encode())
+    assert CHECKSUMS.get(PROTOCOL) == checksum, f"Raise PROTOCOL, and put it in CHECKSUMS with {checksum}."

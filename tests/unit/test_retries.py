@@ -4,11 +4,24 @@ import pytest
 from msgspec import structs
 
 from benchmarks.simulator import Packed
+from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.results import FailureCause, Need, Outcome, Result, Retries, RetryPolicy
-from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, Status, SubmitFailure
+from snakemake_gpu_executor.model.scheduling import (
+    Excess,
+    Grant,
+    GrantedNode,
+    PendingReason,
+    Phase,
+    Refusal,
+    Status,
+    SubmitFailure,
+)
 from snakemake_gpu_executor.pool import actions, events
+from snakemake_gpu_executor.pool.inferred_limits import Dimension, SavedLimits
 from snakemake_gpu_executor.pool.retries import RESPONSES, SHARING_MESSAGES, next_attempt
-from snakemake_gpu_executor.protocol.messages import Ended, Started
+from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Ended, Leaving, Started
+from snakemake_gpu_executor.schedulers.slurm import states
+from tests.unit import scripted
 from tests.unit.scripted import Scripted, job_spec
 from tests.unit.virtual import Task, small_site
 
@@ -117,3 +130,70 @@ def test_a_report_that_comes_twice_counts_once():
     site.start(1)
     site.tell(events.ReportedEvent(1, Started("0.1")))
     assert len(site.done(actions.RunningAction)) == 1
+
+
+def test_a_limit_that_was_only_taken_over_keeps_its_age():
+    site = Scripted()
+    site.refusal = lambda spec: Refusal(SubmitFailure.TOO_LARGE, "too wide", Excess.GPUS) if spec.gpus > 1 else None
+    (limits,) = site.add_jobs(4).wait(10).done(actions.LearnedAction)[-1].limits
+    dated = structs.replace(limits, as_of=1234.0)
+    later = Scripted()
+    later.tell(events.TookOverEvent((), 100, {}, (dated,)))
+    assert later.add_jobs(4).done(actions.LearnedAction)[-1].limits == (dated,)
+
+
+def test_saved_limits_expire_by_their_kind():
+    saved = SavedLimits("q", {Dimension.WIDTH: 2}, None, False, max_jobs=1, max_width=1, as_of=1000.0)
+    assert saved.trusted_at(1100) == saved
+    assert saved.trusted_at(2000) == structs.replace(saved, max_jobs=None, max_width=None)
+    assert saved.trusted_at(5000) is None
+
+
+def test_a_queue_that_is_first_used_long_after_a_takeover_starts_without_limits():
+    site = Scripted()
+    site.refusal = lambda spec: Refusal(SubmitFailure.TOO_LARGE, "too wide", Excess.GPUS) if spec.gpus > 1 else None
+    later = successor_of(site.add_jobs(4).wait(10)).wait(86400)
+    assert max(spec.gpus for spec in later.add_jobs(4).accepted.values()) > 1
+
+
+def test_a_limit_of_solo_jobs_is_not_restored_for_packed_ones():
+    site = Scripted().add_jobs(2, pack=False)
+    site.start(1)
+    site.statuses[2] = Status("2", Phase.PENDING, "a limit", PendingReason.JOB_LIMIT)
+    assert not successor_of(site.wait(40)).add_jobs(2).done(actions.LearnedAction)
+
+
+def test_an_ending_allocation_does_not_hide_a_cause_that_the_agent_has_named():
+    site = Scripted(max_reruns=1).add_jobs(1)
+    site.start(1)
+    site.tell(events.ReportedEvent(1, Ended("0.1", Result(FailureCause.NEIGHBOUR_MEMORY))))
+    site.wait(1).tell(events.ReportedEvent(1, Started("0.1")), events.ReportedEvent(1, Leaving(SCHEDULER_ENDS_IT)))
+    site.tell(events.ReportedEvent(1, Ended("0.1", Result(FailureCause.STOPPED))))
+    site.end(1)
+    causes = [requeue.verdict.result.cause for requeue in site.wait(60).done(actions.RequeueAction)]
+    assert causes == [FailureCause.NEIGHBOUR_MEMORY, FailureCause.STOPPED]
+
+
+def test_a_job_without_runtime_stays_out_of_a_lingering_allocation_that_is_about_to_end(monkeypatch):
+    monkeypatch.setattr(scripted, "PARTITION", Partition("p", scripted.PARTITION.nodes))  # It has no time limit.
+    asked = Scripted().add_jobs(1, runtime=None).accepted[1]
+    site = Scripted(linger=600)
+    job = job_spec("1.1", site.config, runtime=None)
+    request = events.AllocationRequest(job.job_class.nodeset, asked, (), 1.0)
+    grant = Grant("9", (GrantedNode("a", asked.size),), seconds_left=120)
+    site.statuses[1] = Status("9", Phase.RUNNING)
+    site.speaking.add(1)
+    site.tell(events.DagChangedEvent((), {job.job_class.rule: ((30.0, None),) * 20}))
+    site.tell(events.TookOverEvent((events.AdoptedAllocation(1, request, 0, grant),), 1))
+    site.tell(events.JobArrivedEvent(job))
+    assert site.wait(5).done(actions.SubmitAction)
+    assert not site.done(actions.StartAction)
+
+
+@pytest.mark.parametrize(("reason", "is_sample"), [("Priority", True), ("JobHeldAdmin", False)])
+def test_the_time_on_hold_is_not_taken_for_a_queue_wait(reason, is_sample):
+    site = Scripted().add_jobs(1)
+    site.statuses[1] = states.status("1", "PENDING", reason)
+    site.wait(7200).start(1)
+    (granted,) = site.done(actions.GrantedAction)
+    assert granted.has_skewed_wait != is_sample

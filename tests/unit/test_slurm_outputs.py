@@ -233,7 +233,8 @@ def test_sleeping_nodes_are_not_down_and_a_partition_that_is_must_be_named():
         ("MaxMemPerLimit QOSMaxMemoryPerNode QOSMaxBillingPerJob", PendingReason.NEVER, Excess.MEMORY),
         ("QOSMinGRES QOSMinCpuNotSatisfied InvalidAccount QOSNotAllowed", PendingReason.NEVER, Excess.NOTHING),
         ("Resources Priority MaxPoweredUpNodes", PendingReason.BUSY, Excess.UNCLEAR),
-        ("None BeginTime JobHoldMaxRequeue Licenses", PendingReason.OTHER, Excess.UNCLEAR),
+        ("JobHeldAdmin JobHeldUser JobHoldMaxRequeue", PendingReason.ON_HOLD, Excess.UNCLEAR),
+        ("None BeginTime Licenses", PendingReason.OTHER, Excess.UNCLEAR),
     ],
 )
 def test_pending_reasons(reasons, pending_reason, excess):

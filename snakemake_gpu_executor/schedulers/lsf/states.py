@@ -35,7 +35,9 @@ PENDING_REASONS = {
         r"per-(user|CPU|host) job slot",
         r"has not enough job slots",
     ),
-    # Other jobs hold what this one needs.
+    # The job was stopped with bstop before it started.
+    PendingReason.ON_HOLD: (r"suspended .*while pending",),
+    # Other jobs have what this one needs.
     PendingReason.BUSY: (
         r"not satisfied",
         r"Not enough",

@@ -5,9 +5,10 @@ tables below. In each table the first match counts, and a comment says what the 
 
 To add a pending reason:
 
-1. Add its pattern to `_PENDING_REASONS`, under the `PendingReason` whose effect you want.
-2. For NEVER and LIMIT, see that `_EXCESS_BY_LIMIT` says what the request has too much of.
-3. Add the reason to `test_pending_reasons` in tests/unit/test_slurm_outputs.py.
+1. Add the reason to `test_pending_reasons` in tests/unit/test_slurm_outputs.py. A pattern may match it already.
+2. If none does, add one to `_PENDING_REASONS`, under the `PendingReason` whose effect you want. For an effect that none
+   of them has, see `pool/pending.py`.
+3. For NEVER and LIMIT, see that `_EXCESS_BY_LIMIT` says what the request has too much of.
 
 To add a refusal:
 
@@ -72,6 +73,8 @@ _PENDING_REASONS = {
     PendingReason.JOB_LIMIT: r"(Grp|Max)(SubmitJob|Jobs)|(QOS|Association)JobLimit",
     # The pool infers how much may run at once, and asks for less. MaxPoweredUpNodes only looks like such a limit.
     PendingReason.LIMIT: rf"^(?!MaxPoweredUpNodes\Z){_LIMIT_NAME}",
+    # The allocation waits, and the pool learns nothing from how long.
+    PendingReason.ON_HOLD: r"JobHeld|JobHold|requeued.(in.)?held",
     # The allocation waits. If it is wide and other users keep it pending, narrow ones replace it.
     PendingReason.BUSY: r"^(Resources|Priority|Nodes required|ReqNodeNotAvail|MaxPoweredUpNodes)",
 }

@@ -275,7 +275,7 @@ def scontrol(call: WrappedCall) -> NoReturn:
         call.refuse("the allocation is shared, so it is not requeued. Exit, and the job is run again.")
     if "show".startswith(verb) and operands and operands[0].startswith("j"):
         _show_job(call)
-    if call.names_job and not call.share.is_alone and _affects_neighbours(call, verb, operands):
+    if call.names_job and not call.share.is_solo and _affects_neighbours(call, verb, operands):
         call.refuse("that would change an allocation that other jobs share. Give the rule the resource gpu_pack=0.")
     call.exec_real(call.with_real_id(call.words))
 
@@ -331,7 +331,7 @@ def scancel(call: WrappedCall) -> NoReturn:
 
     current_step = f"{call.ids.own}.{os.environ.get('SLURM_STEP_ID')}"
     steps = [target for target in other_targets if target.startswith(f"{call.ids.own}.")]
-    if any(step != current_step for step in steps) and not call.share.is_alone:
+    if any(step != current_step for step in steps) and not call.share.is_solo:
         call.refuse("steps are numbered for the whole allocation. Signal the step's srun, or set gpu_pack=0.")
     if other_targets == targets:
         call.exec_real(call.with_real_id(call.words))
