@@ -52,7 +52,7 @@ def test_memory_asked_for_is_close_to_what_the_jobs_declare(slurm):
 def test_resource_functions_are_worked_out_for_the_jobs_to_come(local):
     local.rules(first=(1, "gpus=1", "probe"), second=(1, "gpus=lambda wildcards: 2", "probe", "first")).run()
     lines = map(json.loads, local.journal().folder.recording.read_text().splitlines())
-    assert {line["shape"]["parts"][0][0] for line in lines if line.get("rule") == "second"} == {2}
+    assert {line["candidates"][0][1]["parts"][0][0] for line in lines if line.get("rule") == "second"} == {2}
 
 
 def test_a_request_for_two_nodes_keeps_its_place(slurm):

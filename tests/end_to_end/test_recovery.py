@@ -156,17 +156,20 @@ def test_a_resume_stays_off_the_node_that_the_run_had_found_broken(slurm):
 
 
 def test_a_resume_does_not_ask_again_for_what_the_site_has_refused(slurm):
-    project = slurm(qos=["tight MaxTRESPerJob=gres/gpu=1 Flags=DenyOnLimit"])
+    project = slurm(qos=["tight MaxWall=90 Flags=DenyOnLimit"])
     project.add_program("sacctmgr", "exit 1")
-    project.rules(first=(4, "gpus=1, runtime=5", "probe until=go"), then=(4, "gpus=1, runtime=600", "probe", "first"))
+    project.rules(first=(1, "gpus=1", "probe until=go"), then=(1, "gpus=2", "probe", "first"))
     run = project.start()
-    project.wait_for_probes(4)
-    assert "Asking for room for fewer jobs" in run.output
+    project.wait_for_probes(1)
+    assert "Asking for less time" in run.output
+    run.wait_until(lambda: project.journal().learned)
     run.kill()
     resumed = project.resume()
-    resumed.wait_for_text("4 jobs adopted")
+    resumed.wait_for_text("1 job adopted")
     project.open_gate()
-    assert "Asking for" not in resumed.finish()
+    output = resumed.finish()
+    assert "requested: 1 node with 2 GPUs" in output
+    assert "Asking for" not in output
 
 
 def test_from_another_pid_namespace_a_live_run_and_its_agent_are_not_taken_for_dead(local):
