@@ -264,7 +264,7 @@ class Agent:
             if is_running and has_same_limit:
                 return  # The figure includes what that job holds.
         self._leftovers_mb = left_mb
-        if not self._host.config.is_only_one:
+        if not self._host.config.is_single_allocation:
             self._leave(f"a job of rule {ended.order.rule} left {left_mb} MB in /dev/shm", is_at_fault=False)
 
     def _check_fixed_paths(self, ended: Assignment, paths: tuple[str, ...]) -> None:

@@ -51,7 +51,7 @@ def find_origins(host: Host, folder: AllocationFolder, first_environment: dict[s
     `first_environment` is the one before any --gpu-setup. The submission's time is added to it, for a handover.
     """
     present = set(variables.folder_digests(os.environ))
-    if host.config.is_only_one:  # There was no submission to compare with.
+    if host.config.is_single_allocation:  # There was no submission to compare with.
         unclear = present - set(variables.folder_digests(host.site_variables()))
         return Origins(unclear=tuple(unclear), agent_started_at=time.time())
     submitted_at = first_environment.setdefault(_SUBMITTED_AT, str(folder.config.stat().st_mtime))

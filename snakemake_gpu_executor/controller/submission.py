@@ -107,7 +107,7 @@ def _agent_config(submission: Submission, run: RunFolder, site: Site, environ: M
         gpu_model=spec.options.gpu_model,
         other_gres=spec.options.gres,
         walltime=None if math.isinf(spec.walltime) else spec.walltime,
-        is_only_one=not site.scheduler.has_queue,
+        is_single_allocation=not site.scheduler.has_queue,
         fresh_steps=settings.fresh_steps,
         mps=settings.mps,
         orphan_timeout=settings.orphan_timeout,

@@ -23,7 +23,7 @@ class AgentConfig(Message, frozen=True, omit_defaults=False):
     gpu_model: str | None = None
     other_gres: tuple[str, ...] = ()
     walltime: float | None = None  # In seconds. None means no limit.
-    is_only_one: bool = False  # The run can get no other allocation.
+    is_single_allocation: bool = False  # The run can get no other allocation.
     fresh_steps: bool = False
     mps: bool = False
     orphan_timeout: float = 60

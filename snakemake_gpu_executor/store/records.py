@@ -420,7 +420,7 @@ class RunRecord:
         for path in self.folder.path.glob("allocation-*"):
             if config := versioned.read_private(AllocationFolder(path).config, AgentConfig):
                 backend = config.backend
-                embedded = config.is_only_one
+                embedded = config.is_single_allocation
                 break
         return journal.RunEntry(
             backend, embedded, liveness.UNKNOWN_HOST, pid=0, process_started=0, keep_logs=True, time=began
