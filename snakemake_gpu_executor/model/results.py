@@ -2,7 +2,7 @@
 
 The agent reports a `Result`: facts and a cause. `pool/retries.py` turns that into a `Verdict`.
 
-A *rerun* is another start of the same attempt, after an end that was not the job's fault.
+A *rerun* is another start of the same attempt, after an end that need not happen again.
 Snakemake never hears of it, so it costs none of Snakemake's `retries`.
 """
 
@@ -23,9 +23,9 @@ class FailureCause(enum.StrEnum):
     To add a cause:
     1. Add it here.
     2. Return it, with the user's message, from `Assignment._diagnose` in `agent/assignment.py`.
-       If that needs a new fact, have the supervisor put it into a new field of `Exited`.
+       The facts are in `Exited` of `protocol/messages.py`. For a new one, have the supervisor fill a new field.
     3. Give it a row in `RESPONSES` of `pool/retries.py`, and a line in `_needs` if the next start must differ.
-    4. Add the value to docs/formats.md, and a case to tests/unit/test_retries.py.
+    4. Add the value to docs/formats.md, its effect to docs/reliability.md, and a case to tests/unit/test_retries.py.
     5. Raise `PROTOCOL`, as tests/unit/test_protocol.py will ask.
     """
 

@@ -189,9 +189,9 @@ class Allocations:
     def set_waits_for_us(self, allocation: Allocation, waits_for_us: bool) -> None:
         allocation.waits_for_us = waits_for_us
         if waits_for_us:
-            self.disregard_wait(allocation)
+            self.note_skewed_wait(allocation)
 
-    def disregard_wait(self, allocation: Allocation) -> None:
+    def note_skewed_wait(self, allocation: Allocation) -> None:
         allocation.has_skewed_wait = True
 
     def note_heard(self, allocation: Allocation) -> None:

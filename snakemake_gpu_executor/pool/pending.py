@@ -12,9 +12,12 @@ A back end's `states.py` translates the scheduler's own reasons into these.
 To add a `PendingReason`, give it patterns in each back end's `states.py`, raise `PROTOCOL`, and answer three questions
 here. Each is a `match`, so mypy names those that lack the new case.
 
-    Is the request given up?                 `_as_refusal`. Its caller, `check`, also tells the user of long waits.
+    Is the request given up?                 `_as_refusal`.
     Do our own allocations cause the wait?   `_waits_for_us`.
-    What else does the pool learn?           `_learn_from`.
+    What else follows?                       `_learn_from`, which may also tell the user with `Turn.say_once`, or keep
+                                             the wait out of the estimates with `Allocations.note_skewed_wait`.
+
+Its tests belong in tests/unit/test_pending.py.
 """
 
 from collections import defaultdict
@@ -122,7 +125,7 @@ class PendingAllocations:
             case PendingReason.BUSY:
                 self._learn_from_busy(queue, allocation)
             case PendingReason.ON_HOLD:
-                self._allocations.disregard_wait(allocation)
+                self._allocations.note_skewed_wait(allocation)
             case PendingReason.OTHER | PendingReason.NEVER:
                 pass  # `check` has dealt with NEVER.
             case _:

@@ -50,8 +50,8 @@ SHARING_MESSAGES = {
     FailureCause.GPU_FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
 }
 
-# The user is shown this as what gave a job `Need.OWN_ALLOCATION`. It must hold for every cause that `_needs` names.
-WHY_OWN_ALLOCATION = "an earlier start that was cut off beside other jobs"
+# The user is shown this as what gave a job `Need.OWN_ALLOCATION`. The message of the rerun has told the cause.
+WHY_OWN_ALLOCATION = "the way in which its earlier start ended"
 
 
 def outcome_of(result: Result, policy: RetryPolicy) -> Outcome:
@@ -86,8 +86,8 @@ def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had
     if cause in policy.retry_on:
         result = structs.replace(result, message=SHARING_MESSAGES[cause])
     if policy.is_last_start:
-        used_up = f"its {policy.max_reruns} reruns are used up (--gpu-max-reruns, gpu_reruns)"
-        return failure(result, f"{result.message}, and {used_up}", earlier)
+        used_up = "its 1 rerun is" if policy.max_reruns == 1 else f"its {policy.max_reruns} reruns are"
+        return failure(result, f"{result.message}, and {used_up} used up (--gpu-max-reruns, gpu_reruns)", earlier)
     needs = {*earlier.needs, *_needs(cause, policy, had_full_time)}
     return Verdict("waiting", Outcome.INTERRUPTED, result, Retries(earlier.reruns + 1, tuple(sorted(needs))))
 

@@ -301,6 +301,8 @@ class Exited(Message, frozen=True):
     """The facts of a job's end, from which the agent works out the cause."""
 
     job: str
+    # This is the exit code of the rule's command, or minus its signal. The job's Snakemake exits with 1 after any
+    # failure, so the supervisor reads the code from the log. A `run:` block that raises has only that 1.
     code: int
     seconds: float
     devices: tuple[Device, ...]

@@ -52,7 +52,8 @@ Adding a resource
    them, pass it on in `JobShare` and apply it in `agent/task.py`.
 5. A group job takes the value of one of its members. If that is wrong, combine the
    members' values in `_of_group` of `plugin/requests.py`. Members with several tasks
-   must agree on every field that `_check_same_tasks` there does not leave out.
+   must agree on every field that `_check_same_tasks` there does not leave out, and
+   Snakemake itself refuses a group whose members differ in a value that is a string.
    `tests/end_to_end/test_snakemake_features.py` has a test of a group to copy.
 6. Add a row to the table in `docs/resources.md`. `tests/unit/test_docs.py` fails
    until the manual has the name between backquotes.

@@ -224,7 +224,7 @@ class DoneEntry(BaseEntry, frozen=True):
     devices: tuple[Device, ...]
     usage: dict[str, int | float]
     failure: str = ""  # A `FailureCause`, kept as text so that a later release can add one.
-    reruns: int = 0  # How many free reruns the job has used so far.
+    reruns: int = 0  # So many reruns have counted toward --gpu-max-reruns.
     # What the next start must have: any of "own_allocation", "own_gpu", "full_time" and "more_gpu_memory".
     next_needs: tuple[str, ...] = ()
 

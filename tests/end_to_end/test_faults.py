@@ -46,7 +46,7 @@ def test_reruns_are_bounded_and_a_rule_can_lower_the_bound(slurm):
     run = project.start()
     for count in (1, 2):
         project.site.cancel(project.wait_for_probes(count)[-1].allocation)
-    assert "its 1 reruns are used up" in run.finish(ok=False)
+    assert "its 1 rerun is used up" in run.finish(ok=False)
     assert project.outputs() == []
     assert {job["Requeue"] for job in project.site.jobs()} == {"0"}
 

@@ -20,7 +20,6 @@ from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.inferred_limits import Dimension, SavedLimits
 from snakemake_gpu_executor.pool.retries import RESPONSES, SHARING_MESSAGES, next_attempt
 from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Ended, Leaving, Started
-from snakemake_gpu_executor.schedulers.slurm import states
 from tests.unit import scripted
 from tests.unit.scripted import Scripted, job_spec
 from tests.unit.virtual import Task, small_site
@@ -188,12 +187,3 @@ def test_a_job_without_runtime_stays_out_of_a_lingering_allocation_that_is_about
     site.tell(events.JobArrivedEvent(job))
     assert site.wait(5).done(actions.SubmitAction)
     assert not site.done(actions.StartAction)
-
-
-@pytest.mark.parametrize(("reason", "is_sample"), [("Priority", True), ("JobHeldAdmin", False)])
-def test_the_time_on_hold_is_not_taken_for_a_queue_wait(reason, is_sample):
-    site = Scripted().add_jobs(1)
-    site.statuses[1] = states.status("1", "PENDING", reason)
-    site.wait(7200).start(1)
-    (granted,) = site.done(actions.GrantedAction)
-    assert granted.has_skewed_wait != is_sample
