@@ -1,8 +1,10 @@
 """Workflows and sites for the simulator. As in real Snakefiles, all jobs of a rule declare one generous runtime."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from random import Random
+from typing import Any
 
 from benchmarks import philly
 from benchmarks.site import DAY, HOUR, MINUTE
@@ -62,6 +64,44 @@ def mixed(draw: Random, count: int = 120) -> list[Task]:
     return [Task(f"width{gpus}", philly.seconds(draw, 5 * MINUTE, 4 * HOUR), 8 * HOUR, gpus) for gpus in widths]
 
 
+def early_stop(draw: Random) -> list[Task]:
+    """Trials of which four in five are stopped after some minutes."""
+    lengths = (draw.uniform(5, 20) * MINUTE if draw.random() < 0.8 else draw.uniform(8, 20) * HOUR for _ in range(40))
+    return [Task("trial", seconds, DAY) for seconds in lengths]
+
+
+def hungry(draw: Random) -> list[Task]:
+    """Short jobs with half a node's memory, each followed by a long one with little."""
+    first = [Task("embed", draw.uniform(10, 30) * MINUTE, 12 * HOUR, mem_mb=250_000) for _ in range(16)]
+    return first + [Task("train", draw.uniform(4, 10) * HOUR, 12 * HOUR, 1, (index,), 16_000) for index in range(16)]
+
+
+def sized(draw: Random) -> list[Task]:
+    """Heavy-tailed jobs whose length follows their input's size, give or take a third."""
+    lengths = [philly.seconds(draw, 5 * MINUTE, 6 * HOUR) for _ in range(100)]
+    return [Task("fold", seconds, DAY, input_bytes=int(1000 * seconds * draw.uniform(0.7, 1.3))) for seconds in lengths]
+
+
+def steps(draw: Random) -> list[Task]:
+    """Twelve chains of four GPU jobs, with a local step of some seconds after each."""
+    tasks: list[Task] = []
+    for step in range(12 * 4):
+        needs = (len(tasks) - 1,) if step % 4 else ()
+        tasks.append(Task("refine", draw.uniform(10 * MINUTE, 30 * MINUTE), 2 * HOUR, 1, needs))
+        tasks.append(Task("check", draw.uniform(5, 30), None, 0, (len(tasks) - 1,), local=True))
+    return tasks
+
+
+def brief(draw: Random) -> list[Task]:
+    """One round of uneven jobs that declare two minutes."""
+    return [Task("infer", philly.seconds(draw, 5, 110), 2 * MINUTE) for _ in range(24)]
+
+
+def varied_memory(draw: Random) -> list[Task]:
+    """Short jobs whose memory is derived from their inputs."""
+    return [replace(task, mem_mb=draw.randint(4000, 100_000)) for task in short(draw)]
+
+
 def distinct_memory(draw: Random, count: int) -> list[Task]:
     """Every job with a memory size of its own, as when that is derived from its input."""
     return [Task("work", draw.uniform(60, 600), 1200, mem_mb=draw.randint(1000, 60_000)) for _ in range(count)]
@@ -79,9 +119,16 @@ WORKFLOWS: dict[str, Callable[[Random], list[Task]]] = {
     "short": short,
     "short-tight": partial(short, runtime=12 * MINUTE),
     "mixed": mixed,
+    "few30": partial(few, count=30),
+    "earlystop": early_stop,
+    "hungry": hungry,
+    "sized": sized,
+    "steps": steps,
+    "brief": brief,
+    "varied-memory": varied_memory,
 }
 
-SITES: dict[str, dict[str, float]] = {
+SITES: dict[str, dict[str, Any]] = {
     "idle": {},
     "slow": {"queue_wait": 30 * MINUTE},
     "lab": {"nodes": 2},
@@ -94,19 +141,46 @@ SITES: dict[str, dict[str, float]] = {
     "busy16": {"other_users": 150, "max_gpus": 16},
     "whole": {"whole_nodes": True},
     "wholebusy": {"whole_nodes": True, "other_users": 60},
+    "cap4": {"max_jobs": 4, "published": {"running_jobs": 4}},
+    "cap8": {"max_jobs": 8, "published": {"running_jobs": 8}},
+    "cap20": {"max_jobs": 20, "published": {"running_jobs": 20}},
+    "20jobs": {"max_jobs": 20},
+    "cap10-gpus16": {"gpus": 8, "max_jobs": 10, "max_gpus": 16, "published": {"running_jobs": 10, "user": 16}},
+    "gpus16": {"max_gpus": 16, "published": {"user": 16}},
+    "busy-memory": {"other_users": 150, "billed_mem_mb": 128_000},
 }
+
+
+def _trial_run(draw: Random, tasks: list[Task]) -> list[float]:
+    return [draw.uniform(100, 140) for _ in tasks]
+
+
+def _shuffled(draw: Random, tasks: list[Task]) -> list[float]:
+    return draw.sample([task.seconds for task in tasks], len(tasks))
+
+
+# Earlier runs that mislead, by the seconds that each job took in them. In "othersamples" the jobs had other wildcards.
+EARLIER_RUNS = {"smoke": _trial_run, "othersamples": _trial_run, "shuffled": _shuffled}
 
 _SITES_OF = {
     "fold": "idle busy jam 16gpus 4jobs whole",
-    "train": "idle busy jam lab 4jobs 6gpus 16gpus whole",
+    "train": "idle busy jam lab 4jobs 6gpus 16gpus whole cap20 idle/smoke gpus16/smoke idle/othersamples",
     "train-undeclared": "idle lab",
-    "sweep": "idle lab 16gpus jam",
+    "sweep": "idle lab 16gpus jam cap4",
     "chains": "idle slow busy jam whole wholebusy",
     "barriers": "idle busy jam 6gpus whole",
     "few3": "idle busy",
-    "few10": "idle busy 2gpus whole",
+    "few10": "idle busy 2gpus whole cap4 cap8 idle/smoke idle/othersamples",
+    "few30": "cap20",
+    "earlystop": "cap20 20jobs cap10-gpus16 idle/smoke idle/shuffled",
+    "hungry": "busy-memory",
+    "sized": "busy 16gpus",
+    "steps": "busy",
+    "brief": "idle",
+    "varied-memory": "busy",
     "short": "idle busy jam",
     "short-tight": "idle busy",
     "mixed": "idle lab busy busy16 whole",
 }
+# A scene is WORKFLOW/SITE, or WORKFLOW/SITE/EARLIER_RUN.
 SCENES = [f"{workflow}/{site}" for workflow, sites in _SITES_OF.items() for site in sites.split()]

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
-from benchmarks import scenes
+from benchmarks import planners, scenes
 from benchmarks.simulator import Packed
 from benchmarks.site import Site
 from benchmarks.workflow import Groups, OnePerJob, Task, Trace
@@ -24,32 +24,58 @@ FORECASTS_AT = (0.1, 0.5, 0.9)
 
 
 def trace_of(scene: dict, prefer: str) -> Trace:
-    site = Site(scene["seed"], **scene["site"])
-    tasks = [Task(t["rule"], t["seconds"], t["runtime"], t["gpus"], tuple(t["needs"])) for t in scene["tasks"]]
-    return Packed(tasks, site, scene["jobs"], prefer=prefer).run()
+    """Run a scene in the format of docs/performance.md."""
+    site = partial(Site, scene["seed"], published=scene.get("published"), **scene["site"])
+    tasks = []
+    for task in scene["tasks"]:
+        optional = {key: task[key] for key in ("mem_mb", "input_bytes") if key in task}
+        tasks.append(
+            Task(task["rule"], task["seconds"], task["runtime"], task["gpus"], tuple(task["needs"]), **optional)
+        )
+    history = None
+    if scene.get("earlier"):
+        sizes = scene.get("earlier_input_bytes") or [task.input_bytes for task in tasks]
+        earlier = [replace(task, input_bytes=size) for task, size in zip(tasks, sizes, strict=True)]
+        history = history_of(earlier, scene["earlier"], site(), bool(scene.get("other_samples")))
+    return Packed(tasks, site(), scene["jobs"], history, prefer).run()
+
+
+def history_of(tasks: list[Task], seconds: list[float], site: Site, other_samples: bool = False) -> History:
+    """What a real run leaves behind, in which the jobs took these seconds."""
+    earlier = [replace(task, seconds=took) for task, took in zip(tasks, seconds, strict=True)]
+    executor = Packed(earlier, site, scenes.JOBS, samples="other" if other_samples else "")
+    executor.run()
+    return executor.history
 
 
 def after_one_run(tasks: list[Task], site: Site) -> History:
-    """What a real run leaves behind, of the same jobs with somewhat different runtimes."""
-    draw, memory = random.Random(0), History()
-    factors = (1 + draw.uniform(-1, 1) * EARLIER_RUN_DIFFERS_BY for _ in tasks)
-    earlier = [
-        replace(task, seconds=min(task.seconds * factor, 0.99 * (task.runtime or site.partitions[0].max_time)))
-        for task, factor in zip(tasks, factors, strict=True)
-    ]
-    Packed(earlier, site, scenes.JOBS, memory).run()
-    return memory
+    """The history of the same jobs with somewhat different runtimes."""
+    draw = random.Random(0)
+    seconds = []
+    for task in tasks:
+        factor = 1 + draw.uniform(-1, 1) * EARLIER_RUN_DIFFERS_BY
+        seconds.append(min(task.seconds * factor, 0.99 * (task.runtime or site.partitions[0].max_time)))
+    return history_of(tasks, seconds, site)
 
 
 def measure(options: argparse.Namespace, scene: str, seed: int) -> list[float]:
-    workflow, where = scene.split("/")
-    tasks, site = scenes.WORKFLOWS[workflow](random.Random(seed)), partial(Site, **scenes.SITES[where])
-    memory = after_one_run(tasks, site(seed + 1000)) if options.second_run else None
-    executor = Packed(tasks, site(seed), scenes.JOBS, memory, options.prefer, use_solver=not options.greedy)
-    ours, plain = executor.run(), OnePerJob(tasks, site(seed), scenes.JOBS).run()
+    workflow, where, *earlier = scene.split("/")
+    draw = random.Random(seed)
+    tasks = scenes.WORKFLOWS[workflow](draw)
+    site = partial(Site, **scenes.SITES[where])
+    with planners.in_place(options.planner):
+        history = None
+        if earlier:
+            seconds = scenes.EARLIER_RUNS[earlier[0]](draw, tasks)
+            history = history_of(tasks, seconds, site(seed), other_samples=earlier == ["othersamples"])
+        elif options.second_run:
+            history = after_one_run(tasks, site(seed + 1000))
+        executor = Packed(tasks, site(seed), scenes.JOBS, history, options.prefer, use_solver=not options.greedy)
+        ours = executor.run()
+    plain = OnePerJob(tasks, site(seed), scenes.JOBS).run()
     assert not any("planner failed" in notice for notice in executor.notices), executor.notices
     figures = [ours.wall / plain.wall, ours.billed / ours.used, ours.cut_off / ours.used, len(ours.with_gpus)]
-    figures += [plain.billed / plain.used, len(plain.with_gpus)]
+    figures += [plain.billed / plain.used, len(plain.with_gpus), ours.bill(executor.site) / plain.bill(executor.site)]
     if executor.site.whole_nodes:
         groups = Groups(tasks, site(seed), scenes.JOBS).run()
         figures += [groups.wall / plain.wall, groups.billed / groups.used]
@@ -57,17 +83,21 @@ def measure(options: argparse.Namespace, scene: str, seed: int) -> list[float]:
 
 
 def compare(options: argparse.Namespace) -> Iterator[str]:
-    yield f"{'':23}wall/plain (worst)  billed/used (worst)  cut off  allocations  plain: billed, allocations  groups"
+    yield (
+        f"{'':23}wall/plain (worst)  billed/used (worst)  cut off  allocations  plain: billed, allocations  groups"
+        "      bill/plain"
+    )
     chosen = [scene for scene in scenes.SCENES if re.search(options.only, scene)]
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     with ProcessPoolExecutor() as workers:
         runs = {scene: [workers.submit(measure, options, scene, seed) for seed in seeds] for scene in chosen}
         for scene, futures in runs.items():
             columns = list(zip(*(future.result() for future in futures), strict=True))
-            wall, billed, cut_off, count, plain_billed, plain_count, *groups = map(fmean, columns)
+            wall, billed, cut_off, count, plain_billed, plain_count, bill, *groups = map(fmean, columns)
             yield (
-                f"{scene:23}{wall:10.3f} ({max(columns[0]):.2f}){billed:14.3f} ({max(columns[1]):.2f}){cut_off:10.2%}"
-                f"{count:13.0f}{plain_billed:15.3f}{plain_count:13.0f}  {', '.join(f'{x:.2f}' for x in groups)}"
+                f"{scene:27}{wall:6.3f} ({max(columns[0]):.2f}){billed:14.3f} ({max(columns[1]):.2f}){cut_off:10.2%}"
+                f"{count:13.0f}{plain_billed:15.3f}{plain_count:13.0f}  {', '.join(f'{x:.2f}' for x in groups):12}"
+                f"{bill:10.3f}"
             )
 
 
@@ -90,7 +120,8 @@ def forecast_errors(scene: str, seed: int) -> list[tuple[bool, float, float]]:
 def forecasts(options: argparse.Namespace) -> Iterator[str]:
     yield "part of the run  end in range  within 1.25 times of it  median of latest/earliest"
     seeds = range(options.first_seed, options.first_seed + options.seeds)
-    cases = [(scene, seed) for scene in scenes.SCENES if re.search(options.only, scene) for seed in seeds]
+    first_runs = [scene for scene in scenes.SCENES if scene.count("/") == 1 and re.search(options.only, scene)]
+    cases = [(scene, seed) for scene in first_runs for seed in seeds]
     with ProcessPoolExecutor() as workers:
         runs = list(workers.map(forecast_errors, *zip(*cases, strict=True)))
     for part, errors in zip(FORECASTS_AT, zip(*runs, strict=True), strict=True):
@@ -120,6 +151,7 @@ def main() -> None:
     parser.add_argument("--prefer", choices=PRICES, default="balanced")
     parser.add_argument("--second-run", action="store_true", help="after one earlier run of the same jobs")
     parser.add_argument("--greedy", action="store_true", help="without PuLP")
+    parser.add_argument("--planner", choices=planners.NAMES, default="ours", help="the simplest, or ours less one part")
     parser.add_argument("--scale", action="store_true", help="the plugin's own time and memory, up to 100,000 jobs")
     parser.add_argument("--forecasts", action="store_true", help="how well `status` foretells the run's end")
     parser.add_argument("--scene", type=Path, metavar="FILE", help="run this one scene")

@@ -16,7 +16,7 @@ from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Status
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.polling import MAX_POLL_INTERVAL
-from snakemake_gpu_executor.pool.pool import Pool, SiteKnowledge
+from snakemake_gpu_executor.pool.pool import MAX_EVENTS_PER_TURN, Pool, SiteKnowledge
 from snakemake_gpu_executor.protocol.messages import Ended, GpuShare, Hello, Started
 from snakemake_gpu_executor.schedulers.slurm.states import refusal, status
 from snakemake_gpu_executor.store.history import History
@@ -37,11 +37,13 @@ class Packed(Snakemake):
         jobs: int,
         history: History | None = None,
         prefer: str = "balanced",
+        samples: str = "",  # Jobs of other samples have other wildcards, so the history knows only their rule.
         **settings: Any,
     ) -> None:
         super().__init__(tasks, site, jobs)
         config = PlannerConfig(PRICES[prefer], max_jobs=jobs, **settings)
         self.history = history or History()
+        self._samples = samples
         self.pool = Pool(config, SiteKnowledge(self.history.waits, usage_by_rule=self.history.usage_by_rule))
         self._partitions = PartitionList(tuple(site.partitions))
         self.bookkeeping = self.longest_step = 0.0  # real seconds in the plugin
@@ -68,10 +70,12 @@ class Packed(Snakemake):
         return trace
 
     def _keys(self, index: int) -> Fingerprint:
-        return Fingerprint(self.tasks[index].rule, str(index))
+        return Fingerprint(self.tasks[index].rule, f"{self._samples}{index}")
 
-    def _job(self, index: int) -> JobSpec:
-        task, remembered = self.tasks[index], self.history.of_job(self._keys(index))
+    def _job(self, index: int, is_ready: bool = True) -> JobSpec:
+        task = self.tasks[index]
+        input_bytes = task.input_bytes if is_ready else None
+        remembered = self.history.of_job(self._keys(index), input_bytes)
         request = Request(
             gpus=task.gpus,
             cpus_per_task=task.cpus,
@@ -79,15 +83,17 @@ class Packed(Snakemake):
             runtime=task.runtime,
             is_auto=bool(task.auto_gpu_mb),
         )
-        job_class = job_class_of(task.rule, self._fit(request), task.runtime, remembered, task.priority)
+        job_class = job_class_of(
+            task.rule, self._fit(request), task.runtime, remembered, task.priority, input_bytes=input_bytes
+        )
         sharing = SharingRequest(request, self._partitions, task.rule) if request.is_auto else None
-        return JobSpec(str(index), job_class, request, (index,), sharing=sharing)
+        return JobSpec(str(index), job_class, request, (index,), sharing=sharing, input_bytes=input_bytes)
 
     def _dag_node(self, index: int) -> events.DagNodeSpec:
         task = self.tasks[index]
         if task.local:
             return events.DagNodeSpec(index, job_class_of(task.rule, runtime=task.runtime), task.needs)
-        spec = self._job(index)
+        spec = self._job(index, is_ready=False)
         return events.DagNodeSpec(index, spec.job_class, task.needs, sharing=spec.sharing)
 
     def execute(self, index: int) -> None:
@@ -112,14 +118,15 @@ class Packed(Snakemake):
         if at != self._step_at:
             return
         self._step_at, began = math.inf, time.perf_counter()
-        news, self._news = self._news, []
+        news = self._news[:MAX_EVENTS_PER_TURN]
+        del self._news[:MAX_EVENTS_PER_TURN]
         decided = self._timed(self.pool.handle, self.clock.now, news)
         self.longest_step = max(self.longest_step, time.perf_counter() - began)
         if self.pool.poller.awaits_answer_until > self.clock.now:
             self._answer(self._unanswered)
         for action in decided:
             self._perform(action)
-        self._step_in(max(self.pool.wake_at - self.clock.now, 0.01))
+        self._step_in(0 if self._news else max(self.pool.wake_at - self.clock.now, 0.01))
 
     def _perform(self, action: actions.Action) -> None:
         match action:
@@ -149,7 +156,8 @@ class Packed(Snakemake):
                 )
             case actions.FinishAction(job, verdict):
                 assert verdict.state == "succeeded", verdict
-                self.history.note_run(self._keys(int(job)), verdict.result.seconds, self.tasks[int(job)].runtime)
+                task = self.tasks[int(job)]
+                self.history.note_run(self._keys(int(job)), verdict.result.seconds, task.runtime, task.input_bytes)
                 self.finished(self._runs.pop(job).task)
             case actions.RequeueAction(job):
                 run = self._runs.pop(job)

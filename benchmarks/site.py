@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks import philly
+from snakemake_gpu_executor.model.billing import Billing, Combination
 from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
+from snakemake_gpu_executor.model.limits import Limits
 
 MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
 CYCLE = 10.0
@@ -52,7 +54,11 @@ class Booking:
 
 
 class Site:
-    """GPU nodes without fair share, and a CPU partition that always has room. Every request waits `queue_wait`."""
+    """GPU nodes without fair share, and a CPU partition that always has room. Every request waits `queue_wait`.
+
+    `published` has the limits that the site lets users read: `running_jobs`, `submitted_jobs` and `user`, in GPUs.
+    With `billed_mem_mb`, so much memory is billed like a GPU, and the larger of the two charges counts.
+    """
 
     def __init__(
         self,
@@ -65,6 +71,8 @@ class Site:
         max_jobs: int | None = None,
         max_gpus: int | None = None,
         max_time: float = DAY,
+        published: dict[str, float] | None = None,
+        billed_mem_mb: int | None = None,
     ) -> None:
         self.clock, self.queue_wait, self.whole_nodes = Clock(), queue_wait, whole_nodes
         self.node = Size(gpus, CPUS_PER_GPU * gpus, MB_PER_GPU * gpus)
@@ -77,8 +85,22 @@ class Site:
         self._cycle_is_due = False
         with_gpus = NodeType(frozenset(self._free), self.node.cpus, self.node.mem_mb, (("a100", gpus),))
         without = NodeType(frozenset(f"c{number}" for number in range(100)), 64, 256_000)
+        limits = dict(published or {})
+        max_user_gpus = limits.pop("user", math.inf)
+        self.billing = (
+            Billing(gpu=1, mem_mb=1 / billed_mem_mb, combination=Combination.LARGEST) if billed_mem_mb else None
+        )
         self.partitions = [
-            Partition("gpu", (with_gpus,), False, max_time, whole_nodes=whole_nodes, default_mem_per_cpu=2000),
+            Partition(
+                "gpu",
+                (with_gpus,),
+                False,
+                max_time,
+                whole_nodes=whole_nodes,
+                default_mem_per_cpu=2000,
+                limits=Limits(user=(max_user_gpus, math.inf, math.inf), **limits),
+                billing=self.billing,
+            ),
             Partition("cpu", (without,), True, max_time, default_mem_per_cpu=2000),
         ]
         for user in range(other_users):
@@ -86,6 +108,10 @@ class Site:
         if other_users:
             self.clock.after(WARM_UP, lambda: None)
             self.clock.run_until(lambda: self.clock.now >= WARM_UP)
+
+    def rate(self, size: Size) -> float:
+        """How many GPUs a booking is billed for."""
+        return max(size.gpus, size.mem_mb * self.billing.mem_mb) if self.billing else size.gpus
 
     def submit(self, booking: Booking) -> Booking:
         booking.submitted = self.clock.now

@@ -23,6 +23,7 @@ class Task:
     cpus: int = 8
     local: bool = False
     priority: int = 0
+    input_bytes: int | None = None
     auto_gpu_mb: int = 0  # With this, the rule says gpus="auto", and the job turns out to need so much GPU memory.
 
 
@@ -56,6 +57,10 @@ class Trace:
     @property
     def billed(self) -> float:
         return sum(booking.size.gpus * (booking.ended - booking.started) for booking in self.started)
+
+    def bill(self, site: Site) -> float:
+        """GPU-seconds, or where the site bills memory too, what is charged like so many."""
+        return sum(site.rate(booking.size) * (booking.ended - booking.started) for booking in self.with_gpus)
 
     @property
     def used(self) -> float:

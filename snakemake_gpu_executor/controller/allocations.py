@@ -124,7 +124,7 @@ class AllocationRunner:
 
     def _note_granted(self, action: actions.GrantedAction) -> None:
         run = self._run
-        granted = journal.granted_entry(action.allocation, action.grant)
+        granted = journal.granted_entry(action.allocation, action.grant, action.billing_rate)
         for_gpus = self.connections[action.allocation].submission.spec.gpus > 0
         run.journal.add(granted)
         run.journal.add(

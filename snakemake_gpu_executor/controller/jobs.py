@@ -10,6 +10,7 @@ from typing import assert_never
 from snakemake_gpu_executor.controller.connection import AgentConnection
 from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob
 from snakemake_gpu_executor.controller.threads import CallQueue, OutputWatch
+from snakemake_gpu_executor.model.job import JobSpec
 from snakemake_gpu_executor.model.results import CANCELLED, Outcome, Result
 from snakemake_gpu_executor.model.shapes import describe_devices
 from snakemake_gpu_executor.model.units import plural, printable
@@ -150,7 +151,7 @@ class JobRunner:
         report = partial(self._owner.succeeded, job, result)
         self._outputs.add(result.outputs, job.command.timeout, then=lambda: self._reports.add(report))
         if job.spec.fingerprint and not job.may_have_resumed:
-            self._history.note_run(job.spec.fingerprint, result.seconds, job.spec.request.runtime)
+            self._history.note_run(job.spec.fingerprint, result.seconds, job.spec.request.runtime, job.spec.input_bytes)
 
     def _report_failure(self, job: TrackedJob, result: Result) -> None:
         where = describe_devices(result.devices, job.nodes)
@@ -189,6 +190,7 @@ def _job_entry(job: TrackedJob) -> journal.JobEntry:
         mem_mb=request.mem_mb,
         runtime=request.runtime,
         gpus_alone=max(shape.gpus, spec.job_class.nodeset.whole_node_gpus * len(shape.parts)),
+        billing_alone=_billing_alone(spec),
         rule_logs=job.rule_logs,
         members=job.members,
         signature=job.signature,
@@ -197,6 +199,19 @@ def _job_entry(job: TrackedJob) -> journal.JobEntry:
         reruns=spec.retries.reruns,
         next_needs=spec.retries.needs,
     )
+
+
+def _billing_alone(spec: JobSpec) -> float | None:
+    """Return the site's charge for an allocation with just what the job asks for, if the site publishes weights."""
+    nodeset = spec.job_class.nodeset
+    if nodeset.billing is None:
+        return None
+    shape = spec.tight_shape or spec.job_class.shape
+    nodes = len(shape.parts)
+    if nodeset.whole_nodes:
+        return nodeset.billing.rate(nodeset.node._replace(gpus=nodeset.whole_node_gpus).times(nodes), nodes)
+    _, cpus, mem_mb = shape.need
+    return nodeset.billing.rate((shape.gpus, cpus, mem_mb), nodes)
 
 
 def _describe_log(path: Path, whose: str = "Its log") -> str:

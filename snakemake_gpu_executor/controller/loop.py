@@ -1,6 +1,7 @@
 """The loop that feeds the pool with events and hands out its actions. It runs on a thread of its own."""
 
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -14,7 +15,7 @@ from snakemake_gpu_executor.controller.jobs import JobRunner
 from snakemake_gpu_executor.controller.recording import RecordedPool
 from snakemake_gpu_executor.controller.run import EXIT_TIMEOUT, HURRIED_EXIT_TIMEOUT, LiveRun, TrackedJob
 from snakemake_gpu_executor.pool import actions, events
-from snakemake_gpu_executor.pool.pool import SiteKnowledge
+from snakemake_gpu_executor.pool.pool import MAX_EVENTS_PER_TURN, SiteKnowledge
 from snakemake_gpu_executor.protocol.messages import BEAT_INTERVAL, Beat
 from snakemake_gpu_executor.protocol.paths import HISTORY_FILE
 from snakemake_gpu_executor.store import archive, journal
@@ -74,7 +75,8 @@ class Controller:
     def add(self, jobs: list[TrackedJob]) -> None:
         for job in jobs:
             self.jobs.track(job)
-        self.post(*(events.JobArrivedEvent(job.spec) for job in jobs))
+        for first in range(0, len(jobs) or 1, MAX_EVENTS_PER_TURN):
+            self.post(*(events.JobArrivedEvent(job.spec) for job in jobs[first : first + MAX_EVENTS_PER_TURN]))
 
     def note_concluded(self, members: tuple[str, ...]) -> None:
         self._run.journal.add(journal.ConcludedEntry(members))
@@ -104,7 +106,7 @@ class Controller:
             if takeover and not run.is_ending:
                 self._take_turn([*self._wait_for_posts(0), takeover])
             while True:
-                posted = self._wait_for_posts(self._pause())
+                posted = self._wait_for_posts(self._pause(), enough=MAX_EVENTS_PER_TURN)
                 run.lease.poll_control()
                 if run.is_ending:
                     break
@@ -118,11 +120,11 @@ class Controller:
         due = min([self._pool.wake_at, *polls])
         return min(max(due - time.monotonic(), MIN_PAUSE), MAX_PAUSE)
 
-    def _wait_for_posts(self, timeout: float) -> list[events.Event]:
+    def _wait_for_posts(self, timeout: float, enough: float = math.inf) -> list[events.Event]:
         posted: list[events.Event] = []
         with contextlib.suppress(queue.Empty):
             posted += self._posted.get(timeout=timeout)
-            while True:
+            while len(posted) < enough:
                 posted += self._posted.get_nowait()
         return posted
 

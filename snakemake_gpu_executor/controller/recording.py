@@ -46,6 +46,7 @@ class JobClassLine(BaseLine, frozen=True):
     runtime: float | None
     remembered: float | None
     priority: float
+    input_bytes: int | None
 
 
 class PartitionsLine(BaseLine, frozen=True):
@@ -103,9 +104,15 @@ class RecordedPool:
         if job_class not in self._job_classes:
             self._job_classes[job_class] = len(self._job_classes)
             candidates = tuple((self._position_of_nodeset(nodeset), shape) for nodeset, shape in job_class.candidates)
-            self._add(
-                JobClassLine(job_class.rule, candidates, job_class.runtime, job_class.remembered, job_class.priority)
+            line = JobClassLine(
+                rule=job_class.rule,
+                candidates=candidates,
+                runtime=job_class.runtime,
+                remembered=job_class.remembered,
+                priority=job_class.priority,
+                input_bytes=job_class.input_bytes,
             )
+            self._add(line)
         return self._job_classes[job_class]
 
     def _position_of_nodeset(self, nodeset: NodeSet) -> int:
@@ -139,7 +146,10 @@ def read(path: Path) -> tuple[HeaderLine, list[TurnLine]]:
                 nodesets.append(shared_nodeset(line.nodeset))
             case JobClassLine():
                 candidates = tuple(Candidate(nodesets[position], shape) for position, shape in line.candidates)
-                job_classes.append(job_class_of(line.rule, candidates, line.runtime, line.remembered, line.priority))
+                job_class = job_class_of(
+                    line.rule, candidates, line.runtime, line.remembered, line.priority, input_bytes=line.input_bytes
+                )
+                job_classes.append(job_class)
             case PartitionsLine():
                 partition_lists.append(PartitionList(line.partitions))
             case TurnLine():

@@ -420,6 +420,7 @@ def _nodeset(fits: list[_PartitionFit], shape: Shape, config: PlannerConfig) -> 
         models=frozenset(models),
         limits=limits,
         why_solo=_why_solo(request),
+        billing=partitions[0].billing,
     )
     return shared_nodeset(nodeset)
 

@@ -14,6 +14,9 @@ WORKER_MB = 200
 # Memory is rounded up to this many values for each doubling, so that similar jobs can reuse a step.
 MEMORY_STEPS = 8
 
+# Sites such as LUMI charge for each such amount of memory that a job has begun, by a formula outside the scheduler.
+BILLED_STEP_MB = 64 * 1024
+
 # The least main memory for a sized job that declares none. A process with PyTorch
 # and cuDNN loaded takes 2 to 3 GB.
 MIN_FOR_CUDA_MB = 4000
@@ -169,7 +172,16 @@ class ShapeBuilder:
         if self.exact_memory or wanted >= max_mb:
             return wanted
         padded = round_up(wanted, MEMORY_STEPS) + WORKER_MB
+        max_mb = min(max_mb, self._memory_at_same_charge(wanted, gpus, cpus))
         return min(padded, self._max_padded_memory(wanted, gpus, fair, max_mb))
+
+    def _memory_at_same_charge(self, wanted: int, gpus: float, cpus: int) -> int:
+        """Return how far memory can be padded before the site charges more for the job."""
+        max_mb: float = math.ceil(wanted / BILLED_STEP_MB) * BILLED_STEP_MB
+        billing = self.partition.billing
+        if billing and not self.partition.whole_nodes:
+            max_mb = min(max_mb, billing.memory_included(gpus, cpus))
+        return max(wanted, int(max_mb))
 
     def _default_memory(self, gpus: float, cpus: int) -> float:
         """Return what the site gives a job that asks for no memory, or 0 if it has no default."""

@@ -11,7 +11,7 @@ Terms:
 - A **step** runs one job, or the jobs that share one GPU. Its **share** is the part of the allocation that it holds.
 - A **seat** is the place of one job in a step whose GPU is shared.
 - **Width** counts GPUs, or CPUs where there are no GPUs.
-- **GPU equivalents** put GPUs, CPUs and memory on one scale, by what they cost.
+- A **price** says how many GPUs would be billed as much as some GPUs, CPUs and memory together.
 - A **limit** is set by the site, and a **cap** by the user, as with --gpu-max-gpus.
 
 Invariants: nothing here does I/O, reads a clock or imports another package of ours. Times are in seconds.
@@ -19,7 +19,7 @@ Invariants: nothing here does I/O, reads a clock or imports another package of o
 Modules:
 
 - `request`: what one job needs.
-- `cluster`, `limits`, `gpu_memory`: what a site has, and what it allows.
+- `cluster`, `limits`, `billing`, `gpu_memory`: what a site has, what it allows, and what it charges.
 - `shapes`: shapes, node sets, candidates, and the layout of a placed job.
 - `scheduling`: what is asked of a scheduler, and what it answers.
 - `job`, `allocation`: the state of jobs and allocations.

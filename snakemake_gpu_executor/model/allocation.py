@@ -2,15 +2,15 @@
 
 import enum
 import math
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from snakemake_gpu_executor.model.job import Job, JobClass
+from snakemake_gpu_executor.model.job import TIME_FLOOR, Footprint, Job, JobClass
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode, Phase, Status
 from snakemake_gpu_executor.model.shapes import NodeSet
-
-# A job that no allocation could have time to spare for may start with this part of its time.
-TIME_FLOOR = 0.9
 
 # An allocation counts as new for a tenth of its time, but within these seconds.
 MIN_FRESH_FOR = 5.0
@@ -31,6 +31,16 @@ class Stage(enum.Enum):
 
 
 BEFORE_START = (Stage.PLANNED, Stage.SUBMITTING, Stage.UNSURE, Stage.PENDING)
+
+
+class Balance(NamedTuple):
+    """What width has brought, in GPU-seconds."""
+
+    gained: float = 0.0  # So much more work was done than allocations for one job each would have done meanwhile.
+    idle: float = 0.0  # So much was billed and not used.
+
+    def plus(self, other: "Balance") -> "Balance":
+        return Balance(self.gained + other.gained, self.idle + other.idle)
 
 
 @dataclass(eq=False)
@@ -70,6 +80,7 @@ class Allocation:
     empty_since: float = 0.0
     gpu_idle_since: float | None = None
     placements: int = 0  # So many jobs have been placed in it.
+    worked: float = 0.0  # Its jobs that have ended come to so many GPU-seconds, by their prices.
     has_run_a_job: bool = False
     draining: bool = False  # It takes no further job, and is released once it is empty.
     is_lingering: bool = False  # Only --gpu-linger keeps it.
@@ -110,17 +121,43 @@ class Allocation:
     def takes_work(self) -> bool:
         return not self.draining and (self.stage is Stage.RUNNING or self.stage in BEFORE_START)
 
+    @property
+    def can_start_a_job(self) -> bool:
+        """Whether it runs, is open to jobs, and has a GPU, a seat or a CPU free."""
+        ledger = self.ledger
+        has_space = ledger.free_gpus or ledger.free_cpus or ledger.shared
+        return bool(has_space) and self.stage is Stage.RUNNING and not (self.draining or self.outdated)
+
+    @property
+    def price(self) -> float:
+        return self.nodeset.price(self.ledger.total, len(self.ledger.nodes))
+
+    def balance(self, now: float) -> Balance:
+        """Return what it has gained and lost so far, beside an allocation for its first job alone."""
+        if self.started_at is None or not self.sized_for:
+            return Balance()
+        seconds = now - self.started_at
+        worked = self.worked + sum(job.job_class.price * (now - job.placed_at) for job in self.jobs.values())
+        return Balance(gained=max(worked - self.sized_for[0].price * seconds, 0), idle=self.price * seconds - worked)
+
     def for_one_job(self) -> AllocationSpec:
         """Return what the smallest of its jobs would ask for by itself."""
         if not self.sized_for:
             return self.spec
-        smallest = min(self.sized_for, key=lambda job_class: job_class.shape.gpu_equivalents)
+        smallest = min(self.sized_for, key=lambda job_class: job_class.shape.need)
         size = smallest.shape.largest
         if self.nodeset.whole_nodes:
             size = self.spec.size
         elif self.nodeset.fixed_gpus:
             size = size._replace(gpus=self.spec.size.gpus)
         return replace(self.spec, size=size, walltime=min(self.spec.walltime, smallest.limit))
+
+    def intended_jobs(self, now: float) -> Collection[Footprint]:
+        """Return the footprints of the jobs that it was sized for and has not started, while it is as good as new."""
+        if not self.is_fresh(now):
+            return ()
+        sized_for = Counter(job_class.footprint for job_class in self.sized_for)
+        return sized_for - Counter(job.job_class.footprint for job in self.jobs.values())
 
     def is_fresh(self, now: float) -> bool:
         """Whether it is as good as new, so that the jobs it was requested for may start with the time that it has."""

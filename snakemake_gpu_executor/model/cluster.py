@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snakemake_gpu_executor.model.billing import Billing
 from snakemake_gpu_executor.model.limits import NO_LIMITS, Limits
 
 # Stands for the CPUs or megabytes of a node where the site does not say.
@@ -120,6 +121,7 @@ class Partition:
     hides_gpus: bool = False
     # The default memory is our own guess. A job submitted by hand would ask for none.
     guesses_memory: bool = False
+    billing: Billing | None = None  # None if the site publishes no weights.
 
     @property
     def gpus(self) -> int:

@@ -11,23 +11,20 @@ class Prices:
     """What the user would pay, in idle GPU time, for things that are not billed."""
 
     # The GPU-seconds that it is worth to submit one allocation less.
-    allocation: float
-    # A run that ends 1 % sooner is worth this many per cent of its GPU time.
+    fee: float
+    # The seconds of a job's price that it is worth to start the job one second sooner.
     haste: float
-    # The fraction by which the bill may exceed that of the baseline.
-    excess: float
+    # Under a limit on allocations, a run that ends 1 % sooner may be billed this many per cent more.
+    haste_under_limit: float
     # The most seconds that an empty allocation waits for a job, unless --gpu-idle-timeout says.
     longest_hold: float
-    # Replaces `haste`, if higher, where the number of allocations is limited.
-    # There only wide allocations use all the GPUs that the user may have.
-    counted_haste: float = 0
 
 
 # The prices for each value of --gpu-prefer.
 PRICES = {
-    "balanced": Prices(allocation=75, haste=0.8, excess=0.02, longest_hold=300, counted_haste=5),
-    "time": Prices(allocation=75, haste=5, excess=0.2, longest_hold=3600),
-    "cost": Prices(allocation=2, haste=0.02, excess=0.01, longest_hold=2),
+    "balanced": Prices(fee=75, haste=0.3, haste_under_limit=1, longest_hold=300),
+    "time": Prices(fee=75, haste=5, haste_under_limit=5, longest_hold=3600),
+    "cost": Prices(fee=2, haste=0.02, haste_under_limit=0.02, longest_hold=2),
 }
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Final, NamedTuple
@@ -15,8 +16,15 @@ from snakemake_gpu_executor.model.results import Result, Retries, RetryPolicy
 from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape, round_up
 from snakemake_gpu_executor.model.units import printable
 
-# The job with the lowest rank starts first. `JobClass.rank` explains the four parts.
-Rank = tuple[float, bool, float, int]
+# The job with the lowest rank starts first. `JobClass.rank` explains the parts.
+Rank = tuple[float, bool, float, int, int, int, int]
+
+# A job's node set, the identity of its shape, and its time limit. Jobs with the same footprint
+# would ask for the same allocation, so each can use the other's.
+Footprint = tuple[NodeSet, int, float]
+
+# A job that no allocation could have time to spare for may start with this part of its time.
+TIME_FLOOR = 0.9
 
 # The seconds that a job took, and the runtime that it declared.
 PastRuntime = tuple[float, float | None]
@@ -40,6 +48,7 @@ class JobClass:
         remembered: float | None,
         priority: float,
         needs_full_time: bool,
+        input_bytes: int | None,
     ) -> None:
         self.rule: Final = rule
         # The candidates are the places where the job can run. The planner uses the first.
@@ -48,25 +57,79 @@ class JobClass:
         self.shape: Final = _shared_shape(candidates[0].shape)
         self.is_local: Final = not self.nodeset.node_names
         self.priority: Final = priority
+        self.price: Final = self.nodeset.price(
+            self.shape.need, len(self.shape.parts)
+        )  # This is for what it uses itself.
 
         self.runtime: Final = runtime  # The rule declares these seconds.
         self.remembered: Final = remembered  # This very job took these seconds in an earlier run.
         self.limit: Final = runtime or self.nodeset.default_time  # A plain submission would get these seconds.
         self.needs_full_time: Final = needs_full_time  # The job must not start with less than `limit`.
 
-        # A job's length is estimated as a multiple of one of these scales, the best first.
-        # The rule's finished jobs show which multiple.
-        self.scales: Final[list[tuple[str, float]]] = []
+        self.input_bytes: Final = input_bytes  # This is rounded, and None until the job is ready.
+
+        self.footprint: Final[Footprint] = (self.nodeset, id(self.shape), self.limit)
+
+        # A job's length is estimated as a multiple of one of these scales.
+        # The rule's finished jobs show which scale fits best, and which multiple.
+        self.scales: Final = [("declared", runtime) if runtime else ("seconds", 1.0)]
         if remembered:
             self.scales.append(("remembered", remembered))
-        if runtime:
-            self.scales.append(("declared", runtime))
-        else:
-            self.scales.append(("seconds", 1.0))
+        if input_bytes:
+            self.scales.append(("input", input_bytes))
+
+    def min_time(self, default_time: float = math.inf) -> float:
+        """Return the time that an allocation must have left for the job to start in it.
+
+        That is the job's declared runtime. If it declares none, or over nine tenths of the longest that the site
+        grants, no allocation could serve a second such job, so nine tenths of the longest will do.
+        `default_time` is what the site granted to an allocation that asked for no time.
+        """
+        if self.needs_full_time:
+            return self.limit
+        if not self.runtime:
+            return TIME_FLOOR * min(self.limit, default_time)
+        nodeset = self.nodeset
+        longest = max(min(nodeset.max_time, nodeset.limits.seconds or math.inf), self.runtime)
+        return min(self.runtime, TIME_FLOOR * longest)
+
+    def may_run_in(self, held: NodeSet, nodes_are_known: bool) -> bool:
+        """Return whether an allocation in the node set `held` may run the job, as far as options go.
+
+        The caller's ledger checks the job's size, GPU model and excluded nodes, node by node.
+        """
+        wanted = self.nodeset
+        if held == wanted:
+            return True
+        if held.solo or wanted.solo:
+            return False
+        if wanted.node.gpus and not held.node.gpus:
+            return False
+
+        # A job is not bound to a partition that fitting chose for it, unless it was
+        # placed by GPU memory: another partition may have other cards.
+        may_move = wanted.options.partition == held.options.partition and self.shape.card_mb is None
+        if wanted.partition != held.partition and not may_move:
+            return False
+        # Until there are nodes to check, the request must exclude all that the job does.
+        if not nodes_are_known and not wanted.options.exclude <= held.options.exclude:
+            return False
+
+        # All other options must be equal. Those for GPUs do not matter to a job without any.
+        remaining = replace(
+            wanted.options,
+            partition=held.options.partition,
+            gpu_model=held.options.gpu_model,
+            exclude=held.options.exclude,
+            gpu_options=wanted.options.gpu_options if wanted.node.gpus else held.options.gpu_options,
+        )
+        return remaining == held.options
 
     def placed(self, candidates: tuple[Candidate, ...], needs_full_time: bool = False) -> "JobClass":
         """Return the class of the same job in other places or shapes."""
-        return job_class_of(self.rule, candidates, self.runtime, self.remembered, self.priority, needs_full_time)
+        return job_class_of(
+            self.rule, candidates, self.runtime, self.remembered, self.priority, needs_full_time, self.input_bytes
+        )
 
     def with_shape(self, shape: Shape, needs_full_time: bool) -> "JobClass":
         return self.placed((Candidate(self.nodeset, shape), *self.candidates[1:]), needs_full_time)
@@ -76,13 +139,15 @@ class JobClass:
         candidates = tuple(Candidate(_solo(nodeset, why), shape) for nodeset, shape in self.candidates)
         return self.placed(candidates, self.needs_full_time)
 
-    def rank(self, ready_at: float, path: float, arrival: int) -> Rank:
+    def rank(self, ready_at: float, path: float, input_bytes: int, arrival: int) -> Rank:
         """Order jobs by priority, then GPU jobs before others, then by when each should have started.
 
         `path` is the seconds of work from the job's start to the end of the DAG. So a later job
         overtakes only if its path is longer by more than the other job has waited.
+        Of equals, the widest job goes first, since narrow ones fill the gaps, and then the one with the largest input.
         """
-        return -self.priority, not self.shape.gpus, ready_at - path, arrival
+        shape = self.shape
+        return -self.priority, not shape.gpus, ready_at - path, -len(shape.parts), -shape.gpus, -input_bytes, arrival
 
 
 # These caches never evict. Decisions depend on which objects are identical, and a replay must repeat them.
@@ -108,10 +173,14 @@ def job_class_of(
     remembered: float | None = None,
     priority: float = 0,
     needs_full_time: bool = False,
+    input_bytes: int | None = None,
 ) -> JobClass:
-    if remembered:  # Without rounding, every job of a second run would be a class of its own.
+    # Without rounding, every job would be a class of its own.
+    if remembered:
         remembered = round_up(remembered, steps_per_doubling=16)
-    return _shared_job_class(rule, candidates, runtime, remembered, priority, needs_full_time)
+    if input_bytes:
+        input_bytes = round_up(input_bytes, steps_per_doubling=4)
+    return _shared_job_class(rule, candidates, runtime, remembered, priority, needs_full_time, input_bytes)
 
 
 class Fingerprint(NamedTuple):
@@ -154,6 +223,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     attempt: int = 1
     wildcards: dict[str, str] = msgspec.field(default_factory=dict)
     fingerprint: Fingerprint | None = None
+    input_bytes: int | None = None  # The size of its input files together, if that is known.
     new_jobid: str = ""  # An adopted job keeps its key, although the new Snakemake numbers jobs anew.
 
     @property
@@ -187,7 +257,6 @@ class Job:
     ready_at: float
     stage: JobStage = JobStage.NEW
     rank: Rank = field(init=False)
-    chain: float = 0.0  # See `DagNode.chain`.
     starts: int = 0
     is_cancelled: bool = False
     was_interrupted: bool = False  # An earlier start may have left partial outputs.
@@ -227,7 +296,6 @@ class DagNode:
     ready_at: float = 0.0
     handed_over: bool = False
     tail: float = 0.0  # The longest path of work after this job takes so many seconds.
-    chain: float = 0.0  # So many seconds of later work could follow in the same share without a pause.
 
 
 # The planner schedules both the jobs that the pool has and those that are still to come.

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import reduce
 
 from snakemake_gpu_executor.model.cluster import UNLIMITED, Size
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import GrantedNode
-from snakemake_gpu_executor.model.shapes import Shape, gpu_equivalents
+from snakemake_gpu_executor.model.shapes import Shape
 
 
 @dataclass(eq=False)
@@ -55,14 +56,24 @@ class Ledger:
 
     def __init__(self, nodes: Iterable[GrantedNode]) -> None:
         self.nodes = [HeldNode(node.name, node.size, node.size, node.gpu_model) for node in nodes]
-        # These three totals are as granted. They do not shrink when a share is lost.
-        self.gpus = sum(node.size.gpus for node in self.nodes)
-        self.cpus = sum(node.size.cpus for node in self.nodes)
-        self.gpu_equivalents = sum(gpu_equivalents(*node.size) for node in self.nodes)
+        # These totals are as granted. They do not shrink when a share is lost.
+        self.total = reduce(Size.plus, (node.size for node in self.nodes), Size())
+        self.gpus = self.total.gpus
+        self.cpus = self.total.cpus
         self.free_gpus = self.gpus
         self.free_cpus = self.cpus
         self.shared: list[Share] = []  # The shares that further jobs may join.
         self._last_number = 0
+
+    @property
+    def free(self) -> Size:
+        """What no share holds, over all nodes."""
+        return reduce(Size.plus, (node.free for node in self.nodes))
+
+    @property
+    def has_space(self) -> bool:
+        """Whether a GPU or a seat may be free, or in a ledger without GPUs a CPU."""
+        return bool(self.free_gpus or self.shared or (self.free_cpus and not self.gpus))
 
     def copy(self) -> "Ledger":
         """Return a ledger on which placements can be tried without changing this one."""
@@ -111,6 +122,13 @@ class Ledger:
             if shape.fraction:
                 self.shared.append(share)
         share.occupants.append(shape)
+
+    def place(self, shape: Shape, options: SubmitOptions) -> bool:
+        """Put a job into the tightest free place, and return whether there was one."""
+        share = self.find(shape, options)
+        if share:
+            self.take(share, shape)
+        return share is not None
 
     def give_back(self, share: Share, shape: Shape, for_good: bool = False) -> None:
         """Take a job out of its share. The last job frees the share.

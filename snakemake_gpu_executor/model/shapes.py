@@ -7,22 +7,18 @@ from fractions import Fraction
 from functools import cached_property, reduce
 from typing import NamedTuple
 
-from snakemake_gpu_executor.model.cluster import Size
+from snakemake_gpu_executor.model.billing import Billing
+from snakemake_gpu_executor.model.cluster import UNLIMITED, Size
 from snakemake_gpu_executor.model.limits import NO_LIMITS, Amounts, Limits
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 
-# What a CPU counts for beside a GPU, roughly as sites and clouds bill them.
+# The price of a CPU on a node without GPUs, roughly as sites and clouds bill it.
 GPUS_PER_CPU = 1 / 50
 
-# Likewise for a megabyte of main memory.
-GPUS_PER_MB = 1e-6
-
-
-def gpu_equivalents(gpus: float, cpus: float, mem_mb: float) -> float:
-    """Return the number of GPUs that would cost as much as these resources."""
-    return gpus + cpus * GPUS_PER_CPU + mem_mb * GPUS_PER_MB
+# The tolerance for comparing amounts, since parts of a GPU do not add up exactly.
+EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
@@ -64,10 +60,6 @@ class Shape:
         """The job's own GPUs, CPUs and memory, over all its nodes."""
         gpus, cpus, mem_mb = reduce(Size.plus, self.parts)
         return gpus / self.seats, cpus / self.seats, mem_mb / self.seats
-
-    @cached_property
-    def gpu_equivalents(self) -> float:
-        return gpu_equivalents(*self.need)
 
     @cached_property
     def seat(self) -> Size:
@@ -116,17 +108,41 @@ class NodeSet:
     models: frozenset[str] = frozenset()  # The GPU models that a job may get.
     limits: Limits = NO_LIMITS  # As far as the site publishes them.
     why_solo: str = ""
+    billing: Billing | None = None  # None if the site publishes no weights.
+
+    @property
+    def has_min_size(self) -> bool:
+        """Whether an allocation may have to be larger than its only job."""
+        return self.whole_nodes or self.fixed_gpus or (self.min_nodes > 1 and self.node.gpus > 0)
+
+    def price(self, amounts: Amounts, nodes: int = 1) -> float:
+        """Return how many GPUs would be billed as much as these amounts. A whole node has the price of its GPUs.
+
+        Where the site publishes no weights, the amounts count as the largest part of a node that they keep from others.
+        """
+        if self._rate_of_one_gpu:
+            assert self.billing
+            return self.billing.rate(amounts, nodes) / self._rate_of_one_gpu
+        gpus, cpus, mem_mb = amounts
+        _, node_cpus, node_mem_mb = self._known_node
+        part_of_node = max(cpus / (node_cpus or math.inf), mem_mb / (node_mem_mb or math.inf))
+        return max(gpus or cpus * GPUS_PER_CPU, part_of_node * self._node_price)
 
     @cached_property
-    def min_gpu_equivalents(self) -> float:
-        """What even the smallest allocation is billed for, or 0 if an allocation can be as small as its job."""
-        if self.whole_nodes:
-            return self.min_nodes * gpu_equivalents(self.whole_node_gpus, self.node.cpus, self.node.mem_mb)
-        if self.fixed_gpus:
-            return self.min_nodes * self.node.gpus
-        if self.min_nodes > 1 and self.node.gpus > 0:
-            return self.min_nodes  # Each node comes with at least one GPU.
-        return 0
+    def _known_node(self) -> Size:
+        """The node, with 0 for what the site does not say."""
+        return Size(*(amount if amount < UNLIMITED else 0 for amount in self.node))
+
+    @cached_property
+    def _node_price(self) -> float:
+        return self.node.gpus or self.whole_node_gpus or self._known_node.cpus * GPUS_PER_CPU
+
+    @cached_property
+    def _rate_of_one_gpu(self) -> float:
+        """The site's charge for one GPU's part of a node, or 0 if that is not known."""
+        if not self.billing or not self._node_price:
+            return 0.0
+        return self.billing.rate(self._known_node) / self._node_price
 
     @cached_property
     def queue_name(self) -> str:

@@ -29,6 +29,9 @@ UNLIMITED_RUN = 86400.0
 # The upper end for Snakemake's local jobs. They end unseen, so the guess is never improved.
 LOCAL_RUN = 60.0
 
+# A scale other than the declared runtime is used only once so many jobs have shown that it fits better.
+MIN_ENDS_TO_COMPARE = 3
+
 # No estimate is shorter than this many seconds, so that it can be divided by.
 MIN_SECONDS = 0.01
 
@@ -65,6 +68,14 @@ class Evidence:
         longest = statistics.median(beyond_last_end) if beyond_last_end else last_end
         return Evidence(tuple(ends), tuple(outlasting), longest)
 
+    @cached_property
+    def scatter(self) -> float:
+        """The standard deviation of the logarithms of the ends, or infinity if there are too few to tell."""
+        if len(self.ends) < MIN_ENDS_TO_COMPARE:
+            return math.inf
+        logarithms = [math.log(end or MIN_SECONDS) for end in self.ends]
+        return math.dist(logarithms, [statistics.fmean(logarithms)] * len(logarithms)) / math.sqrt(len(logarithms))
+
 
 class Duration:
     """A distribution of seconds: the evidence times `scale`, and from where that ends a Pareto tail up to `limit`.
@@ -79,6 +90,8 @@ class Duration:
         self.is_guess = not evidence.ends
         min_seconds = least if self.is_guess else MIN_SECONDS
         self._tail_from = min(max(evidence.longest * scale, min_seconds), 0.999 * limit)
+        # Up to this quantile the distribution rests on what was seen.
+        self.known_part = 1.0 if self.is_guess else 1 - evidence.outlasting[-1]
         # An exponent of almost 0 makes the guess uniform in the logarithm.
         self._exponent = 0.001 if self.is_guess else 1.0
         # The part of the tail that lies beyond the limit, and is cut off.
@@ -92,29 +105,27 @@ class Duration:
         beyond = math.pow(self._tail_from / seconds, self._exponent)
         return evidence.outlasting[-1] * max(beyond - self._cut, 0) / (1 - self._cut)
 
-    def samples(self, count: int = SAMPLES, elapsed: float = 0.0) -> list[float]:
+    def samples(self, elapsed: float = 0.0) -> list[float]:
         """Return equally likely values of the time that is left after `elapsed`, shortest first."""
-        still_running = self.exceeds(elapsed)
-        lengths = (self._exceeded_with(still_running * (count - index - 0.5) / count) for index in range(count))
-        return [max(length - elapsed, elapsed / 100) for length in lengths]
+        return [self.quantile((index + 0.5) / SAMPLES, elapsed) for index in range(SAMPLES)]
 
-    def left(self, elapsed: float) -> float:
-        """Return the mean time that is left after `elapsed`."""
-        return sum(self.samples(SAMPLES, elapsed)) / SAMPLES
+    def quantile(self, probability: float, elapsed: float = 0.0) -> float:
+        """Return the time that is left after `elapsed`, such that less is left with this probability."""
+        length = self._exceeded_with(self.exceeds(elapsed) * (1 - probability))
+        return max(length - elapsed, elapsed / 100)
 
     @cached_property
     def mean(self) -> float:
-        return self.left(0.0)
+        return statistics.fmean(self.samples())
 
     @cached_property
     def median(self) -> float:
-        return self._exceeded_with(0.5)
+        return self.quantile(0.5)
 
     @cached_property
-    def spread(self) -> float:
-        """The standard deviation over the mean, up to 1."""
-        deviation = math.dist(self.samples(), [self.mean] * SAMPLES) / math.sqrt(SAMPLES)
-        return min(deviation / max(self.mean, MIN_SECONDS), 1)
+    def high(self) -> float:
+        """A length that few cases exceed."""
+        return self.samples()[-1]
 
     def _exceeded_with(self, probability: float) -> float:
         """Return the time that is exceeded with this probability. This is the inverse of `exceeds`."""
@@ -130,8 +141,8 @@ class Duration:
 class Runtimes(dict[JobClass, Duration]):
     """Each job class's runtime, worked out when it is first looked up.
 
-    The evidence is keyed by rule and basis. A basis is one of `JobClass.scales`, such as
-    the declared runtime, and its evidence is in multiples of that.
+    The evidence is keyed by a rule and the name of one of `JobClass.scales`, such as the
+    declared runtime, and is in multiples of that. The scale with the least scatter is used.
     """
 
     def __init__(self, evidence: Mapping[tuple[str, str], Evidence]) -> None:
@@ -146,8 +157,8 @@ class Runtimes(dict[JobClass, Duration]):
             limit = LOCAL_RUN
         else:
             min_guess = MIN_UNDECLARED
-        basis, scale = job_class.scales[0]
-        evidence = self._evidence.get((job_class.rule, basis), Evidence())
+        choices = [(self._evidence.get((job_class.rule, name), Evidence()), scale) for name, scale in job_class.scales]
+        evidence, scale = min(choices, key=lambda choice: choice[0].scatter)
         duration = Duration(evidence, scale, min_guess, limit)
         self[job_class] = duration
         return duration

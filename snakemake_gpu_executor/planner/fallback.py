@@ -5,10 +5,10 @@ from collections import Counter
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.job import Job, JobClass
+from snakemake_gpu_executor.model.job import Job
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.planner.caps import within_caps
-from snakemake_gpu_executor.planner.proposals import ProposedAllocation
+from snakemake_gpu_executor.planner.proposals import Proposal
 from snakemake_gpu_executor.planner.snapshot import Order, Plan, Snapshot
 
 
@@ -33,7 +33,7 @@ def in_place(snapshot: Snapshot) -> Plan:
 def one_for_each_job(snapshot: Snapshot) -> Plan:
     """Plan as the baseline does. The pool calls this once `plan.decide` has raised an exception."""
     if start := _next_start(snapshot):
-        return Plan(starts=[start])
+        return Plan(start=start)
     if not snapshot.review:
         return Plan()
     if snapshot.config.is_single_allocation:
@@ -51,11 +51,12 @@ def one_for_each_job(snapshot: Snapshot) -> Plan:
         else:
             releases.append((allocation, "no job needs it"))
     orders = (
-        order_for(snapshot, job_class, "The planner failed, so each job gets an allocation.")
+        Proposal.for_one(job_class).order(snapshot, "The planner failed, so each job gets an allocation.")
         for job_class in unmatched.elements()
         if not snapshot.queues[job_class.nodeset].broken
     )
-    return Plan(orders=list(within_caps(snapshot, orders)), releases=releases)
+    allowed, _ = within_caps(snapshot, orders)
+    return Plan(orders=allowed, releases=releases)
 
 
 def _next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
@@ -71,11 +72,3 @@ def _next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
             if is_wanted and allocation.ledger.find(job_class.shape, job_class.nodeset.options):
                 return jobs[0], allocation
     return None
-
-
-def order_for(snapshot: Snapshot, job_class: JobClass, why: str) -> Order:
-    """Return an order with the size and the time of one job."""
-    proposal = ProposedAllocation.for_one(job_class)
-    walltime, _ = proposal.walltimes(snapshot, stretch=1)
-    spec = proposal.spec(snapshot, proposal.size, walltime)
-    return Order(job_class.nodeset, spec, (job_class,), why)

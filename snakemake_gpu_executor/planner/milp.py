@@ -1,17 +1,16 @@
-"""Mixes allocation classes with an integer program, solved through PuLP.
+"""Chooses the mix of allocations with an integer program, solved through PuLP.
 
 A column is one way to fill an allocation. With n[c] allocations of column c:
 
     minimise    the sum of cost[c] * n[c]
-    so that     each job class has at least as many places as it has jobs,
-    and         the sum of n[c] is at most the number of allocations allowed.
+    so that     each job class has at least as many places as it has jobs.
 """
 
 import logging
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from snakemake_gpu_executor.model.job import JobClass
 
@@ -28,34 +27,25 @@ RELATIVE_GAP = 0.002
 # A program with more columns than this is not solved.
 MAX_COLUMNS = 400
 
-
-class Column(NamedTuple):
-    """One way to fill an allocation."""
-
-    job_classes: tuple[JobClass, ...]  # One entry for each job.
-    width: int
+# A column has one entry for each of its jobs.
+Column = tuple[JobClass, ...]
 
 
-def mix(
-    costs: Mapping[Column, float], jobs: Counter[JobClass], max_allocations: float
-) -> tuple[tuple[JobClass, ...], ...]:
-    """Return the jobs in groups, one for each allocation, in the order of `jobs`.
-
-    Without an answer the result is empty, and the search keeps the best single class.
-    """
+def mix(costs: Mapping[Column, float], jobs: Counter[JobClass]) -> tuple[Column, ...]:
+    """Return the jobs in groups, one for each allocation, in the order of `jobs`. Without an answer there is none."""
     if len(costs) > MAX_COLUMNS:
         return ()
     try:
-        counts = _solve(costs, jobs, max_allocations)
+        counts = _solve(costs, jobs)
     except Exception:  # A missing or crashing solver must not stop a workflow.
         logging.getLogger(__name__).debug("The solver failed; using the greedy plan.", exc_info=True)
         return ()
 
-    # The answer may have more places than there are jobs. The widest allocations are filled first.
+    # The answer may have more places than there are jobs. The fullest allocations are filled first.
     unplaced = jobs.copy()
     groups = []
-    for column in sorted(Counter(counts).elements(), key=lambda column: -column.width):
-        group = Counter(column.job_classes) & unplaced
+    for column in sorted(Counter(counts).elements(), key=len, reverse=True):
+        group = Counter(column) & unplaced
         unplaced -= group
         if group:
             groups.append(tuple(group.elements()))
@@ -63,7 +53,7 @@ def mix(
     return tuple(sorted(groups, key=lambda job_classes: position[job_classes[0]]))
 
 
-def _solve(costs: Mapping[Column, float], jobs: Counter[JobClass], max_allocations: float) -> dict[Column, int]:
+def _solve(costs: Mapping[Column, float], jobs: Counter[JobClass]) -> dict[Column, int]:
     """Return how many allocations of each column to take, or nothing if the program was not solved."""
     import pulp
 
@@ -72,13 +62,8 @@ def _solve(costs: Mapping[Column, float], jobs: Counter[JobClass], max_allocatio
         counts = {column: pulp.LpVariable(f"n{index}", 0, cat=pulp.LpInteger) for index, column in enumerate(costs)}
         program += pulp.lpSum(costs[column] * count for column, count in counts.items())
         for job_class, wanted in jobs.items():
-            places = [
-                (count, column.job_classes.count(job_class))
-                for column, count in counts.items()
-                if job_class in column.job_classes
-            ]
+            places = [(count, column.count(job_class)) for column, count in counts.items() if job_class in column]
             program += pulp.LpAffineExpression(places) >= wanted
-        program += pulp.lpSum(counts.values()) <= min(max_allocations, jobs.total())
         status = program.solve(_solver(pulp))
     if status != pulp.LpStatusOptimal:
         return {}

@@ -1,10 +1,13 @@
 """What the planner is given, and what it answers."""
 
+import heapq
+import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.allocation import Allocation, Balance
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.job import DagNode, Job, JobClass
 from snakemake_gpu_executor.model.limits import Limits
@@ -27,8 +30,9 @@ class QueueEstimate:
     is_tight: bool  # Requests ask only for the CPUs and memory that their jobs declare.
     broken: bool  # Allocations here keep failing, so none is requested.
     width: int  # The width that the latest plan chose for new allocations.
+    balance: Balance  # What this run's allocations here have gained and lost by their width.
     is_at_limit: bool  # A limit keeps a request out right now.
-    # `max_width` is an inferred limit, which may owe more to the user's other jobs than to the site.
+    # `max_width` or `max_jobs` is an inferred limit, which may owe more to the user's other jobs than to the site.
     is_inferred: bool
 
 
@@ -38,17 +42,35 @@ class Snapshot:
 
     now: float
     config: PlannerConfig
-    runtimes: Runtimes
+    # These runtimes rest on earlier runs too. They decide only what costs little if they are wrong, such as order.
+    expected: Runtimes
+    # These runtimes rest on this run's jobs alone. They decide whether jobs share an allocation.
+    observed: Runtimes
     queues: Mapping[NodeSet, QueueEstimate]
     allocations: Collection[Allocation]
     waiting: Mapping[JobClass, Sequence[Job]]  # Each class's jobs are sorted by rank.
     dag_nodes: Mapping[int, DagNode]  # The unfinished part of the DAG.
     # The jobs that are ready but not handed over: local, on their way, or kept back by --jobs.
     withheld: Mapping[JobClass, Collection[DagNode]]
-    coming: Collection[JobClass]  # The classes of all jobs that have not been handed over.
+    coming: Mapping[JobClass, int]  # This counts all jobs that have not been handed over.
+    is_capped: bool  # A cap of the user's kept jobs waiting in the latest plan.
     dag_is_changing: bool  # A checkpoint has ended, and nobody knows yet what follows.
     avoided_nodes: frozenset[str]  # New requests exclude these, if enough other nodes are left.
     review: bool  # Also decide what to request and give back, which takes far longer than what to start.
+
+    def first_waiting(self, count: int) -> list[Job]:
+        """Return up to so many waiting jobs, in order of rank."""
+        return list(itertools.islice(heapq.merge(*self.waiting.values(), key=lambda job: job.rank), count))
+
+    def ready_width(self, nodeset: NodeSet) -> float:
+        """Return the width of the node set's waiting and withheld jobs together."""
+        ready = itertools.chain(self.waiting.items(), self.withheld.items())
+        return sum(len(jobs) * job_class.shape.weight for job_class, jobs in ready if job_class.nodeset is nodeset)
+
+    def unstarted(self, nodeset: NodeSet) -> Counter[JobClass]:
+        """Count the node set's waiting and coming jobs."""
+        counts = Counter({job_class: len(jobs) for job_class, jobs in self.waiting.items()}) + Counter(self.coming)
+        return Counter({job_class: count for job_class, count in counts.items() if job_class.nodeset is nodeset})
 
 
 @dataclass(frozen=True)
@@ -61,15 +83,19 @@ class Order:
     why: str  # The reason for its shape, as shown to the user.
     wait_factor: float = 1.0  # How many times longer than a request for one job it may wait among other users.
 
+    def as_request(self) -> Allocation:
+        """Return the allocation as it would be once the pool has taken the order."""
+        return Allocation(0, self.nodeset, self.spec, self.sized_for)
+
 
 @dataclass(frozen=True)
 class Plan:
     """What the pool should do now.
 
-    A plan with starts has nothing else. What to request is decided once those are made.
+    A plan with a start has nothing else. What to request is decided once no further job can start.
     """
 
-    starts: Sequence[tuple[Job, Allocation]] = ()  # The pool must make them in this order.
+    start: tuple[Job, Allocation] | None = None
     orders: Sequence[Order] = ()
     releases: Sequence[tuple[Allocation, str]] = ()  # Each with its reason.
     binding: Collection[str] = ()  # The settings whose caps keep jobs waiting.

@@ -52,12 +52,21 @@ class DagReader:
                 return True
         return any(self._dag.finished(job) for job in self._open_checkpoints)
 
-    def classify(self, job: Any, request: Request) -> tuple[JobClass, Fingerprint | None]:
+    def classify(
+        self, job: Any, request: Request, input_bytes: int | None = None
+    ) -> tuple[JobClass, Fingerprint | None]:
         """Fit a request to the site, and return the job's class and the fingerprint under which its history is kept."""
         candidates = self._site.fit(request)
         fingerprint = self._fingerprints.of(job, candidates[0].nodeset)
-        remembered = self._history.of_job(fingerprint) if fingerprint else None
-        job_class = job_class_of(internals.name_of(job), candidates, request.runtime, remembered, float(job.priority))
+        remembered = self._history.of_job(fingerprint, input_bytes) if fingerprint else None
+        job_class = job_class_of(
+            internals.name_of(job),
+            candidates,
+            request.runtime,
+            remembered,
+            float(job.priority),
+            input_bytes=input_bytes,
+        )
         return job_class, fingerprint
 
     def add_past_runtimes(self, runtimes: Mapping[str, Sequence[PastRuntime]]) -> None:

@@ -108,6 +108,20 @@ def _file_stamp(path: str | None) -> tuple[int, int] | None:
     return int(status.st_mtime), status.st_size
 
 
+def size_of_inputs(job: Any) -> int | None:
+    """Return the bytes of a ready job's input files together, or None if it has none that can be seen from here.
+
+    Folders are left out, since adding up their files could take minutes.
+    """
+    sizes = []
+    for path in set(filter(internals.is_plain_file, job.input)):
+        with contextlib.suppress(OSError):  # A group makes some of its inputs itself.
+            status = os.stat(path)
+            if stat.S_ISREG(status.st_mode):
+                sizes.append(status.st_size)
+    return sum(sizes) if sizes else None
+
+
 class Fingerprints:
     """Computes fingerprints. With a change to anything that goes into one, earlier runs are no longer found."""
 

@@ -24,7 +24,7 @@ from snakemake_gpu_executor.plugin import migration
 from snakemake_gpu_executor.plugin.command import JobCommands
 from snakemake_gpu_executor.plugin.dag import DagReader
 from snakemake_gpu_executor.plugin.executor import ExecutorSettings
-from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures, identities
+from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures, identities, size_of_inputs
 from snakemake_gpu_executor.plugin.reporter import Reporter
 from snakemake_gpu_executor.plugin.requests import Requests
 from snakemake_gpu_executor.pool.events import JobUnfitEvent
@@ -223,7 +223,8 @@ class Session:
     def describe(self, job: Any) -> JobSpec:
         """Return what the pool needs to know of a ready job. Raises `GpuError` if the job cannot run on this site."""
         request = self._requests.of(job)
-        job_class, fingerprint = self.dag.classify(job, request)
+        input_bytes = size_of_inputs(job)
+        job_class, fingerprint = self.dag.classify(job, request, input_bytes)
         if job_class.nodeset.partition and not request.options.partition:
             self.reporter.say_once(
                 f"Using {job_class.nodeset.partition} for rules with no {self.site.config.partition_resource}."
@@ -242,6 +243,7 @@ class Session:
             attempt=job.attempt,
             wildcards=internals.wildcards_of(job),
             fingerprint=fingerprint,
+            input_bytes=input_bytes,
         )
 
     def _key_of(self, job: Any) -> str:

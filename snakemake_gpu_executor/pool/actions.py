@@ -44,6 +44,7 @@ class GrantedAction(BaseAction, frozen=True):
     has_skewed_wait: bool  # Our own allocations or a hold caused the wait.
     max_gpus: float  # The site lets us hold so many at once, as far as is known.
     max_jobs: float
+    billing_rate: float | None  # The site charges so much for each unit of time, if it publishes weights.
 
 
 class QueryAction(BaseAction, frozen=True):

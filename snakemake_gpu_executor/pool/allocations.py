@@ -7,7 +7,7 @@ An allocation passes through ENDED only if it still holds jobs when the schedule
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
@@ -16,7 +16,6 @@ from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.ledger import Ledger, Share, capped
 from snakemake_gpu_executor.model.scheduling import Grant, Status
 from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.planner.simulated_allocation import serves
 from snakemake_gpu_executor.planner.snapshot import Order
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.pool.events import AdoptedAllocation
@@ -47,6 +46,8 @@ class Allocations:
         self._turn = turn
         self._queues = queues
         self._by_number: dict[int, Allocation] = {}
+        # Most turns ask only for the few allocations in one stage. The inner dicts are ordered sets.
+        self._by_stage: dict[Stage, dict[Allocation, None]] = {stage: {} for stage in Stage}
         self._numbers_used = 0
 
     # Reading
@@ -66,6 +67,10 @@ class Allocations:
     def of(self, nodeset: NodeSet) -> list[Allocation]:
         return [allocation for allocation in self if allocation.nodeset is nodeset]
 
+    def in_stage(self, stage: Stage) -> Collection[Allocation]:
+        """Return the allocations in a stage, in the order in which they reached it."""
+        return self._by_stage[stage].keys()
+
     def count_submitted(self, nodeset: NodeSet) -> int:
         return sum(allocation.stage is not Stage.PLANNED for allocation in self.of(nodeset))
 
@@ -78,7 +83,7 @@ class Allocations:
         return any(
             allocation.stage in stages
             and allocation.takes_work
-            and serves(allocation.nodeset, job.job_class, allocation.stage is Stage.RUNNING)
+            and job.job_class.may_run_in(allocation.nodeset, allocation.stage is Stage.RUNNING)
             and allocation.ledger.could_hold(job.shape, job.nodeset.options)
             for allocation in self
         )
@@ -98,6 +103,7 @@ class Allocations:
             stage_since=self._turn.now,
         )
         self._by_number[allocation.number] = allocation
+        self._by_stage[allocation.stage][allocation] = None
         total_width = sum(other.width for other in self.of(order.nodeset))
         allocation.has_skewed_wait = total_width > order.nodeset.capacity
 
@@ -153,6 +159,7 @@ class Allocations:
         elif not adopted.is_confirmed and not adopted.is_released:
             allocation.stage = Stage.UNSURE
             allocation.stage_since = now
+        self._by_stage[allocation.stage][allocation] = None
         if adopted.is_released:
             allocation.draining = True
             self._move(allocation, Stage.RELEASED)
@@ -259,6 +266,7 @@ class Allocations:
         """Take a job out. A parked share stays with the agent, so the allocation shrinks by it."""
         assert job.share
         del allocation.jobs[job.key]
+        allocation.worked += job.job_class.price * (self._turn.now - job.placed_at)
         allocation.ledger.give_back(job.share, job.shape, for_good=is_parked)
         allocation.empty_since = self._turn.now
         if allocation.ledger.free_gpus:
@@ -333,7 +341,9 @@ class Allocations:
         self._remove(allocation)
         turn.act(actions.GoneAction(allocation.number, allocation.fault))
         if allocation.started_at is not None:
-            self._queues.of(allocation.nodeset).spend(allocation.spec.total, turn.now - allocation.started_at)
+            queue = self._queues.of(allocation.nodeset)
+            queue.spend(allocation.spec.total, turn.now - allocation.started_at)
+            queue.add_balance(allocation.balance(turn.now))
         config = turn.config
         has_cap = config.max_gpus or config.max_cpus or config.max_allocations or config.max_pending
         # The allocation may need replacing, or may have kept another from being requested.
@@ -343,16 +353,21 @@ class Allocations:
     def _remove(self, allocation: Allocation) -> None:
         self._move(allocation, Stage.GONE)
         del self._by_number[allocation.number]
+        del self._by_stage[Stage.GONE][allocation]
 
     def _move(self, allocation: Allocation, stage: Stage) -> None:
         assert stage in TRANSITIONS[allocation.stage], f"allocation {allocation.number}: {allocation.stage} to {stage}"
+        del self._by_stage[allocation.stage][allocation]
+        self._by_stage[stage][allocation] = None
         allocation.stage = stage
         allocation.stage_since = self._turn.now
 
     def validate(self) -> None:
         assert sum(allocation.stage is Stage.SUBMITTING for allocation in self) <= 1
+        assert sum(map(len, self._by_stage.values())) == len(self)
         for allocation in self:
             assert allocation.stage is not Stage.GONE
+            assert allocation in self.in_stage(allocation.stage)
             if allocation.stage in BEFORE_START:
                 assert allocation.started_at is None
             if allocation.stage is Stage.RUNNING:

@@ -40,6 +40,14 @@ class Dag:
     def of(self, job: Job) -> list[DagNode]:
         return self._existing(job.spec.members)
 
+    def tail_of(self, job: Job) -> float:
+        """Return the seconds of the longest path of work after a job."""
+        tail = 0.0
+        for number in job.spec.members:
+            if number in self.dag_nodes:
+                tail = max(tail, self.dag_nodes[number].tail)
+        return tail
+
     def set_class(self, dag_node: DagNode, job_class: JobClass) -> None:
         is_coming = not dag_node.handed_over
         self._remove_from_coming(dag_node)
@@ -48,14 +56,10 @@ class Dag:
             self._add_to_coming(dag_node, dag_node.ready_at)
 
     def measure_paths(self, runtimes: Runtimes) -> None:
-        """Work out each DAG node's `tail` and `chain`."""
+        """Work out each DAG node's `tail`."""
         for dag_node in reversed(self.dag_nodes.values()):
-            dag_node.tail = dag_node.chain = 0.0
-            for later in dag_node.feeds:
-                seconds = runtimes[later.job_class].mean
-                dag_node.tail = max(dag_node.tail, later.tail + seconds)
-                if later.unmet == 1 and later.job_class.nodeset == dag_node.job_class.nodeset:
-                    dag_node.chain = max(dag_node.chain, later.chain + seconds)
+            if dag_node.feeds:
+                dag_node.tail = max(runtimes[later.job_class].mean + later.tail for later in dag_node.feeds)
 
     def hand_over(self, job: Job, now: float) -> None:
         """Note that the pool has the job. All that it needs is then done, even local jobs, which end unseen."""

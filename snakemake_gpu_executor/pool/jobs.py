@@ -46,6 +46,10 @@ FENCE_WAIT = 5.0
 # An interrupted job waits at most these seconds for the scheduler to say why it ended the allocation.
 REASON_TIMEOUT = 60.0
 
+# A job with a larger input than its rule's first ranks as if it took up to this part longer, and one with a smaller
+# input shorter. So the largest goes first even if Snakemake hands it over a little later.
+INPUT_WEIGHT = 0.1
+
 _BY_RANK = attrgetter("rank")
 
 
@@ -70,6 +74,7 @@ class Jobs:
         self.waiting: dict[JobClass, list[Job]] = {}  # Each line is sorted by rank.
         self._arrivals = itertools.count()
         self._expected_seconds: Callable[[JobClass], float] = lambda job_class: 0.0
+        self._first_input_bytes: dict[str, int] = {}  # The key is the rule.
         self._to_resize: list[Job] = []  # These sharers have arrived or been requeued in this turn.
 
     def waiting_jobs(self, nodeset: NodeSet | None = None) -> list[Job]:
@@ -201,10 +206,12 @@ class Jobs:
             line.sort(key=_BY_RANK)
 
     def _rank(self, job: Job) -> None:
-        dag_nodes = self._dag.of(job)
-        tail = max((dag_node.tail for dag_node in dag_nodes), default=0.0)
-        job.chain = max((dag_node.chain for dag_node in dag_nodes), default=0.0)
-        job.rank = job.job_class.rank(job.ready_at, self._expected_seconds(job.job_class) + tail, job.arrival)
+        seconds = self._expected_seconds(job.job_class)
+        input_bytes = job.spec.input_bytes or 0
+        if input_bytes:
+            first = self._first_input_bytes.setdefault(job.job_class.rule, input_bytes)
+            seconds *= 1 + INPUT_WEIGHT * (input_bytes - first) / (input_bytes + first)
+        job.rank = job.job_class.rank(job.ready_at, seconds + self._dag.tail_of(job), input_bytes, job.arrival)
 
     # Starting
 
@@ -275,7 +282,9 @@ class Jobs:
     def settle_lost(self) -> float:
         """Give their verdicts to the jobs of allocations that are ending or over. Return when to call again."""
         due = math.inf
-        faulty = [allocation for allocation in self._allocations if allocation.fault or allocation.stage is Stage.ENDED]
+        ended = self._allocations.in_stage(Stage.ENDED)
+        faulty = [allocation for allocation in self._allocations if allocation.fault]
+        faulty += [allocation for allocation in ended if not allocation.fault]
         for allocation in faulty:
             if self._awaits_reason(allocation):
                 due = min(due, allocation.stage_since + REASON_TIMEOUT)

@@ -4,6 +4,7 @@ If the planner ever raises an error, the run goes on with one allocation for eac
 """
 
 import contextlib
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.limits import NO_LIMITS
 from snakemake_gpu_executor.model.settings import flag
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
-from snakemake_gpu_executor.planner import fallback
+from snakemake_gpu_executor.planner import fallback, simulation
 from snakemake_gpu_executor.planner import plan as planner
 from snakemake_gpu_executor.planner.estimates import Runtimes
 from snakemake_gpu_executor.planner.snapshot import Plan, QueueEstimate, Snapshot
@@ -24,7 +25,7 @@ from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.lingering import Lingering
 from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS, Queues
-from snakemake_gpu_executor.pool.runtimes import RuntimeStats
+from snakemake_gpu_executor.pool.runtimes import Estimates, RuntimeStats
 from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
 
 # Once the planner leaves more than so many like jobs waiting, one more changes nothing.
@@ -60,7 +61,7 @@ class Replanner:
         self.is_capped = False  # A cap of the user's kept jobs waiting in the latest plan.
 
         # The estimates are costly, so turns between two reviews reuse them.
-        self._runtimes: Runtimes | None = None
+        self._runtimes: Estimates | None = None
         self._queue_estimates: dict[NodeSet, QueueEstimate] = {}
         self._finished_since_ranking = 0
 
@@ -87,11 +88,12 @@ class Replanner:
     def rank_anew(self) -> None:
         self._finished_since_ranking = 0
         self._runtimes = None
-        runtimes = self._runtime_estimates()
+        runtimes = self._runtime_estimates().expected
         self._guarded(lambda: self._dag.measure_paths(runtimes))
         self._rank_by(runtimes)
 
     def _rank_by(self, runtimes: Runtimes) -> None:
+        @functools.cache
         def expected_seconds(job_class: JobClass) -> float:
             return self._guarded(lambda: runtimes[job_class].mean) or 0.0
 
@@ -105,12 +107,11 @@ class Replanner:
         review = self._is_review_due()
         if review:
             self._reject_jobs_of_broken_queues()
-        # A plan that starts jobs holds nothing else, since the starts change what is worth requesting.
+        # A plan that starts a job holds nothing else, since the start changes what is worth requesting.
         while review or turn.should_place:
             plan = self._ask(review)
-            for job, allocation in plan.starts:
-                self._jobs.start(job, allocation)
-            if plan.starts:
+            if plan.start:
+                self._jobs.start(*plan.start)
                 turn.try_placing()
                 continue
             turn.stop_placing()
@@ -135,14 +136,14 @@ class Replanner:
         While this stays the same, as when each job that ends is followed by a like one, no review is needed.
         """
         lacking = Counter[tuple[int, int]]()  # The key is a node set and a shape, by identity, which is fastest.
-        empty = []
         for job_class, line in self._jobs.waiting.items():
             lacking[id(job_class.nodeset), id(job_class.shape)] += len(line)
-        for allocation in self._allocations:
-            if allocation.stage is Stage.RUNNING and not allocation.jobs:
-                empty.append((allocation.number, allocation.placements))
-            elif allocation.stage in BEFORE_START and not allocation.draining:
-                lacking.subtract((id(job_class.nodeset), id(job_class.shape)) for job_class in allocation.sized_for)
+        for stage in BEFORE_START:
+            for request in self._allocations.in_stage(stage):
+                if not request.draining:
+                    lacking.subtract((id(job_class.nodeset), id(job_class.shape)) for job_class in request.sized_for)
+        running = self._allocations.in_stage(Stage.RUNNING)
+        empty = [(allocation.number, allocation.placements) for allocation in running if not allocation.jobs]
         counts = {key: min(count, MAX_COUNTED_JOBS) for key, count in lacking.items() if count}
         return empty, round_up(lacking.total(), steps_per_doubling=2), counts
 
@@ -178,11 +179,11 @@ class Replanner:
                 jobs = self._jobs.waiting_jobs(queue.nodeset)
                 self._jobs.reject_unless_hosted(jobs, tuple(Stage), f"{reason} The last: {last.fault}.", last.number)
 
-    def forecast(self) -> planner.Forecast | None:
+    def forecast(self) -> simulation.Forecast | None:
         """Estimate the run's end. This changes nothing, so a replay need not know when it was called."""
         with contextlib.suppress(Exception):  # No run may fail for the sake of an estimate.
             runtimes = self._stats.estimate(self._allocations.placed_jobs(), self._turn.now)
-            return planner.forecast(self._snapshot(runtimes, self._estimate_queues(), review=True))
+            return simulation.forecast(self._snapshot(runtimes, self._estimate_queues(), review=True))
         return None
 
     def _guarded(self, call: Callable[[], Value]) -> Value | None:
@@ -203,36 +204,37 @@ class Replanner:
 
     # What the planner is given
 
-    def _snapshot(self, runtimes: Runtimes, queues: dict[NodeSet, QueueEstimate], review: bool) -> Snapshot:
+    def _snapshot(self, runtimes: Estimates, queues: dict[NodeSet, QueueEstimate], review: bool) -> Snapshot:
         return Snapshot(
             now=self._turn.now,
             config=self._turn.config,
-            runtimes=runtimes,
+            expected=runtimes.expected,
+            observed=runtimes.observed,
             queues=queues,
             allocations=self._allocations,
             waiting=self._jobs.waiting,
             dag_nodes=self._dag.dag_nodes,
             withheld=self._dag.withheld,
             coming=self._dag.coming,
+            is_capped=self.is_capped,
             dag_is_changing=self._dag.is_changing,
             avoided_nodes=frozenset(self._health.avoided_nodes()),
             review=review,
         )
 
-    def _runtime_estimates(self) -> Runtimes:
+    def _runtime_estimates(self) -> Estimates:
         if self._runtimes is None:
             found = self._guarded(lambda: self._stats.estimate(self._allocations.placed_jobs(), self._turn.now))
-            self._runtimes = Runtimes({}) if found is None else found
+            self._runtimes = found or Estimates(Runtimes({}), Runtimes({}))
         return self._runtimes
 
     def _estimate_queues(self) -> dict[NodeSet, QueueEstimate]:
-        pending = defaultdict[NodeSet, list[Allocation]](list)
+        allocations = defaultdict[NodeSet, list[Allocation]](list)
         for allocation in self._allocations:
-            if allocation.stage is Stage.PENDING:
-                pending[allocation.nodeset].append(allocation)
+            allocations[allocation.nodeset].append(allocation)
         unfinished = self._unfinished_shapes()
         return {
-            queue.nodeset: queue.estimate(pending[queue.nodeset], unfinished[queue.nodeset], self._turn.now)
+            queue.nodeset: queue.estimate(allocations[queue.nodeset], unfinished[queue.nodeset], self._turn.now)
             for queue in self._queues
         }
 

@@ -9,9 +9,10 @@ import msgspec
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.gpu_memory import ObservedUsage
+from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.units import format_duration
-from snakemake_gpu_executor.planner.plan import Forecast
+from snakemake_gpu_executor.planner.simulation import Forecast
 from snakemake_gpu_executor.pool import adoption, events
 from snakemake_gpu_executor.pool.actions import Action, GrantedAction, LearnedAction
 from snakemake_gpu_executor.pool.allocations import Allocations
@@ -32,6 +33,9 @@ from snakemake_gpu_executor.protocol import messages
 # After adopting a pending request, the planner waits these seconds for Snakemake to hand over the
 # jobs that it was made for. Otherwise the request would look unneeded, and lose its place in the queue.
 HANDOVER_DELAY = 3.0
+
+# Callers pass a flood of new jobs in parts of about this size, so that no turn keeps them from their other work.
+MAX_EVENTS_PER_TURN = 5000
 
 
 class SiteKnowledge(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -213,6 +217,7 @@ class Pool:
                 has_skewed_wait=allocation.has_skewed_wait,
                 max_gpus=max(min(allowed.width, turn.config.max_gpus or math.inf), queue.peak.width),
                 max_jobs=allowed.allocations,
+                billing_rate=_billing_rate(allocation, grant),
             )
         )
         queue.note_start(allocation, grant.seconds_left, turn.now)
@@ -280,3 +285,10 @@ class Pool:
 def _holds_any_of_its_jobs(allocation: Allocation) -> bool:
     ledger = allocation.ledger
     return any(ledger.could_hold(job_class.shape, job_class.nodeset.options) for job_class in allocation.sized_for)
+
+
+def _billing_rate(allocation: Allocation, grant: Grant) -> float | None:
+    billing = allocation.nodeset.billing
+    if billing is None:
+        return None
+    return billing.rate(Ledger(grant.nodes).total, len(grant.nodes))

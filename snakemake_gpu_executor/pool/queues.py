@@ -4,16 +4,16 @@ import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple
 
 from msgspec import structs
 
-from snakemake_gpu_executor.model.allocation import Allocation
+from snakemake_gpu_executor.model.allocation import Allocation, Balance, Stage
 from snakemake_gpu_executor.model.limits import Amounts, Limits, each, times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory
-from snakemake_gpu_executor.model.shapes import NodeSet, Shape
+from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet, Shape
 from snakemake_gpu_executor.planner.estimates import Duration, Evidence
-from snakemake_gpu_executor.planner.simulated_allocation import EPSILON
 from snakemake_gpu_executor.planner.snapshot import QueueEstimate
 from snakemake_gpu_executor.pool.inferred_limits import (
     INFERENCE_LIFETIME,
@@ -69,6 +69,8 @@ class QueueState:
         self.nodeset = nodeset
         self.planned_width = 1  # The latest plan chose this width for the queue's allocations.
 
+        self._balance = Balance()  # This is the sum over the allocations that have gone.
+
         self._earlier_waits = earlier_waits
         self.waits: deque[float] = deque(maxlen=MAX_WAITS)
         self.is_crowded = False  # Other users are in the way, so a larger request waits longer.
@@ -94,13 +96,17 @@ class QueueState:
         self.inferred.expire(now)
         # The user's other jobs may have filled the limit, so it is trusted for as long again as it has been seen.
         seen_for = self._last_limited_at - self._first_limited_at
-        if now > self._last_limited_at + min(max(seen_for, MIN_LIMIT_LIFETIME), INFERENCE_LIFETIME):
+        trusted_for = min(max(seen_for, MIN_LIMIT_LIFETIME), INFERENCE_LIFETIME)
+        if now > self._last_limited_at + trusted_for and not self.pends_at_limit:
             self.max_jobs = self.max_width = math.inf
         if self.is_broken and now > self._next_try_from + INFERENCE_LIFETIME:
             self._failed_starts = MAX_FAILED_STARTS - 1  # The queue gets one more try.
 
     def set_planned_width(self, width: int) -> None:
         self.planned_width = width
+
+    def add_balance(self, balance: Balance) -> None:
+        self._balance = self._balance.plus(balance)
 
     # Waits
 
@@ -225,11 +231,12 @@ class QueueState:
 
     # For the planner, and for a later Snakemake
 
-    def estimate(self, pending: Sequence[Allocation], unfinished: Mapping[Shape, int], now: float) -> QueueEstimate:
+    def estimate(self, allocations: Sequence[Allocation], unfinished: Mapping[Shape, int], now: float) -> QueueEstimate:
         """Sum the queue up for the planner. `unfinished` counts the jobs of each shape that are yet to end."""
         limits = replace(self.limits, seconds=min(self.limits.seconds, self.inferred.max_time))
         concurrency = self.max_concurrency(unfinished)
         demand = _demand(unfinished, concurrency.width)
+        pending = [allocation for allocation in allocations if allocation.stage is Stage.PENDING]
         return QueueEstimate(
             wait=self._wait(pending, now),
             crowded=self.is_crowded,
@@ -241,8 +248,9 @@ class QueueState:
             is_tight=self.inferred.is_tight,
             broken=self.is_broken,
             width=self.planned_width,
+            balance=reduce(Balance.plus, (allocation.balance(now) for allocation in allocations), self._balance),
             is_at_limit=self.pends_at_limit or self.is_full,
-            is_inferred=self.max_width < math.inf and not self.is_broken,
+            is_inferred=min(self.max_width, self.max_jobs) < math.inf,
         )
 
     def _wait(self, pending: Sequence[Allocation], now: float) -> Duration:

@@ -1,13 +1,15 @@
 """What this run and earlier ones have shown of how long jobs take.
 
 A runtime is kept as a multiple of each of its job's scales (`JobClass.scales`). So a job that
-declares twice the time, or took twice as long last time, is expected to take twice as long.
+declares twice the time, took twice as long last time or has twice the input is expected
+to take twice as long, by whichever of these fits its rule best.
 """
 
 import math
 import statistics
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from snakemake_gpu_executor.model.job import Job, JobClass, PastRuntime
 from snakemake_gpu_executor.planner.estimates import Evidence, Runtimes
@@ -27,6 +29,13 @@ Key = tuple[str, str]
 def latest(earlier: Sequence[float], seen: Sequence[float]) -> list[float]:
     """Join two lists of samples. Each of this run's displaces one of an earlier run's, which may be stale."""
     return [*earlier[len(seen) :], *seen]
+
+
+class Estimates(NamedTuple):
+    """The runtimes by all that is known, and by this run's jobs alone. See `Snapshot`."""
+
+    expected: Runtimes
+    observed: Runtimes
 
 
 class RuntimeStats:
@@ -50,17 +59,17 @@ class RuntimeStats:
             self._seen[job_class.rule, name].append(seconds / scale)
         self.successes[job_class.rule] += 1
 
-    def estimate(self, running: Iterable[Job], now: float) -> Runtimes:
+    def estimate(self, running: Iterable[Job], now: float) -> Estimates:
         """Running jobs count too, since the first jobs to end are the short ones."""
         ages = defaultdict(list)
         for job in running:
             for name, scale in job.job_class.scales:
                 ages[job.job_class.rule, name].append((now - job.placed_at) / scale)
-        evidence = {}
-        for key in {*self._earlier, *self._seen, *ages}:
-            ended = latest(self._earlier.get(key, ()), self._seen.get(key, ()))
-            evidence[key] = Evidence.of(ended, ages[key])
-        return Runtimes(evidence)
+        observed = {key: Evidence.of(self._seen.get(key, ()), ages[key]) for key in {*self._seen, *ages}}
+        expected = dict(observed)
+        for key, earlier in self._earlier.items():
+            expected[key] = Evidence.of(latest(earlier, self._seen.get(key, ())), ages[key])
+        return Estimates(expected=Runtimes(expected), observed=Runtimes(observed))
 
 
 def _even_steps() -> list[float]:

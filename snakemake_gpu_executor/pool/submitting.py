@@ -1,14 +1,13 @@
 """Submits planned allocations one at a time, and decides what follows each `SubmitFailure`."""
 
+import functools
 import math
-from collections import Counter
 from dataclasses import replace
 from typing import assert_never
 
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Excess, Refusal, SubmitFailure
-from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner.snapshot import Order
 from snakemake_gpu_executor.pool.actions import AcceptedAction
 from snakemake_gpu_executor.pool.allocations import UNCONFIRMED, Allocations
@@ -39,19 +38,16 @@ class Submitter:
 
         Only one submission is open at a time, so that each profits from the refusal of the one before.
         """
-        planned = []
-        submitted = Counter[NodeSet]()
-        for allocation in self._allocations:
-            if allocation.stage in UNCONFIRMED:
-                return math.inf
-            if allocation.stage is Stage.PLANNED:
-                planned.append(allocation)
-            else:
-                submitted[allocation.nodeset] += 1
+        if any(self._allocations.in_stage(stage) for stage in UNCONFIRMED):
+            return math.inf
+        planned = list(self._allocations.in_stage(Stage.PLANNED))
+        if not planned:
+            return math.inf
+        submitted = functools.cache(self._allocations.count_submitted)
         due = math.inf
         for allocation in planned:
             queue = self._queues.of(allocation.nodeset)
-            if submitted[queue.nodeset] >= max(queue.limits.submitted_jobs, 1):
+            if submitted(queue.nodeset) >= max(queue.limits.submitted_jobs, 1):
                 continue
             allowed_at = max(self._paused_until, queue.next_submission_at)
             if allowed_at <= self._turn.now:

@@ -19,6 +19,7 @@ MIN_NOTABLE_CHANGE = 0.02
 class Estimate(NamedTuple):
     seconds: float
     gpu_hours: float
+    billing_hours: float | None  # This is by the site's weights, and None if it publishes none.
 
 
 class _RunningJob(NamedTuple):
@@ -72,6 +73,7 @@ def estimate(record: RunRecord, now: float) -> Estimate | None:
 
     ends: dict[str, float] = {}  # When each job ends in the baseline.
     gpu_seconds = 0.0
+    billing_seconds = 0.0
     for job in jobs:
         ready = job.queued
         ended_before = bisect.bisect(real_ends, job.queued)
@@ -84,10 +86,11 @@ def estimate(record: RunRecord, now: float) -> Estimate | None:
         start = gpu_queue.start(ready + gpu_wait, seconds, job.gpus_alone) if job.gpus else ready + cpu_wait
         ends[job.key] = start + seconds
         gpu_seconds += job.gpus_alone * seconds
+        billing_seconds += (job.billing_alone or 0) * seconds
 
     after_last_job = now - real_ends[-1]
     run_end = max(ends.values()) + after_last_job
-    return Estimate(run_end - record.header.time, gpu_seconds / 3600)
+    return Estimate(run_end - record.header.time, gpu_seconds / 3600, billing_seconds / 3600 or None)
 
 
 def in_words(record: RunRecord, now: float) -> list[str]:
@@ -97,10 +100,15 @@ def in_words(record: RunRecord, now: float) -> list[str]:
         return []
     totals = record.totals(now)
     time_taken = _compare(totals["seconds"], baseline.seconds)
-    hours_held = _compare(totals["gpu_hours_held"], baseline.gpu_hours)
+    if baseline.billing_hours and "billing_hours" in totals:
+        bill = f"{baseline.billing_hours:.3f} billing-hours"
+        our_bill = f"was billed {_compare(totals['billing_hours'], baseline.billing_hours)}"
+    else:
+        bill = f"{baseline.gpu_hours:.3f} GPU-hours"
+        our_bill = f"held {_compare(totals['gpu_hours_held'], baseline.gpu_hours)} GPU-hours"
     return [
-        f"One allocation for each job, an estimate: {format_duration(baseline.seconds)} and {baseline.gpu_hours:.3f} "
-        f"GPU-hours. This run took {time_taken} time and held {hours_held} GPU-hours."
+        f"One allocation for each job, an estimate: {format_duration(baseline.seconds)} and {bill}. "
+        f"This run took {time_taken} time and {our_bill}."
     ]
 
 

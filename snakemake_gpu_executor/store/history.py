@@ -15,7 +15,7 @@ from snakemake_gpu_executor.protocol import versioned
 
 FORMAT = 1
 
-# How many of the latest jobs, rules, queues and nodes the file keeps, so that it stays under 1 MB.
+# How many of the latest jobs, rules, queues and nodes the file keeps, so that it stays under 2 MB.
 MAX_JOBS = 20_000
 MAX_RULES = 500
 MAX_QUEUES = 50
@@ -25,9 +25,13 @@ MAX_NODES = 5000
 MAX_RUNTIMES_PER_RULE = 48
 MAX_WAITS_PER_QUEUE = 8
 
+# Inputs count as the same if their sizes differ by at most this part, as files with a date or a path in them do.
+SIZE_TOLERANCE = 0.01
+
 # A file with a value outside these bounds is damaged.
 Seconds = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 DeclaredSeconds = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
+Bytes = Annotated[int, msgspec.Meta(ge=0)]
 CardMegabytes = Annotated[int, msgspec.Meta(gt=0)]
 
 Value = TypeVar("Value")
@@ -39,6 +43,7 @@ class HistoryFile(msgspec.Struct, omit_defaults=True):
     waits: dict[str, list[Seconds]]
     cards: dict[str, CardMegabytes] | None = None
     usage_by_rule: dict[str, ObservedUsage] | None = msgspec.field(default=None, name="appetites")
+    input_bytes: dict[str, Bytes] = msgspec.field(default_factory=dict)
 
 
 class History:
@@ -46,6 +51,7 @@ class History:
 
     def __init__(self) -> None:
         self._jobs: dict[str, float] = {}  # The last successful runtime, by a job's fingerprint.
+        self._input_bytes: dict[str, int] = {}  # The size of the job's inputs in that run, where it was known.
         self._rules: dict[str, list[PastRuntime]] = {}
         self.waits: dict[str, list[float]] = {}  # By queue.
         self.cards: dict[str, int] = {}  # A GPU's total MiB, by cluster, node and model.
@@ -64,6 +70,7 @@ class History:
         except (OSError, versioned.DamagedFile):
             return f"{path} cannot be read, so this run plans without the runtimes of earlier ones, and replaces it."
         self._jobs = stored.jobs
+        self._input_bytes = stored.input_bytes
         self._rules = stored.rules
         self.waits = stored.waits
         self.cards = stored.cards or {}
@@ -79,25 +86,36 @@ class History:
             rules=_latest(self._rules, MAX_RULES),
             waits=_latest(self.waits, MAX_QUEUES),
         )
+        stored.input_bytes = {job: size for job, size in self._input_bytes.items() if job in stored.jobs}
         if self.cards or self.usage_by_rule:
             stored.cards = _latest(self.cards, MAX_NODES)
             stored.usage_by_rule = _latest(self.usage_by_rule, MAX_RULES)
         with contextlib.suppress(OSError):
             versioned.write_stored(path, stored, FORMAT)
 
-    def of_job(self, fingerprint: Fingerprint) -> float | None:
-        """Return how many seconds this very job took, if it has run before."""
+    def of_job(self, fingerprint: Fingerprint, input_bytes: int | None = None) -> float | None:
+        """Return how many seconds this very job took, unless it is new or its inputs are known to have another size."""
+        earlier_bytes = self._input_bytes.get(fingerprint.job)
+        are_sizes_known = input_bytes is not None and earlier_bytes is not None
+        if are_sizes_known and not math.isclose(input_bytes or 0, earlier_bytes or 0, rel_tol=SIZE_TOLERANCE):
+            return None
         return self._jobs.get(fingerprint.job)
 
     def of_rule(self, fingerprint: Fingerprint) -> Sequence[PastRuntime]:
         """Return a sample of the runtimes of the job's rule."""
         return self._rules.get(fingerprint.rule, ())
 
-    def note_run(self, fingerprint: Fingerprint, seconds: float, declared: float | None) -> None:
+    def note_run(
+        self, fingerprint: Fingerprint, seconds: float, declared: float | None, input_bytes: int | None = None
+    ) -> None:
         """Add the runtime of a job that has succeeded, with the runtime that the job declared."""
         seconds = _rounded(seconds)
         self._jobs.pop(fingerprint.job, None)  # Inserting anew moves the key to the end.
         self._jobs[fingerprint.job] = seconds
+        if input_bytes is None:
+            self._input_bytes.pop(fingerprint.job, None)
+        else:
+            self._input_bytes[fingerprint.job] = input_bytes
         runtimes = [*self._rules.pop(fingerprint.rule, ()), (seconds, declared)]
         if len(runtimes) > MAX_RUNTIMES_PER_RULE:
             # The last jobs to end are the longest, so keeping every second one is a fairer sample than the latest.

@@ -131,6 +131,7 @@ class GrantedEntry(BaseEntry, frozen=True):
     job_id: str
     nodes: dict[str, int]  # With the number of GPUs on each.
     seconds_left: Bounded | None  # None means no limit.
+    billing: Bounded | None = None  # The site's charge for each unit of time, if it publishes weights.
 
 
 class ReleasedEntry(BaseEntry, frozen=True):
@@ -183,6 +184,7 @@ class JobEntry(BaseEntry, frozen=True):
     mem_mb: int | None
     runtime: float | None  # In seconds.
     gpus_alone: int | None = None  # What an allocation of the job's own would be billed for.
+    billing_alone: Bounded | None = None  # The `billing` that such an allocation would have.
     rule_logs: tuple[str, ...] = ()  # The files under `log:`, relative to the working directory.
     members: tuple[str, ...] = ()
     signature: str = ""  # A digest of the members' code, params and files.
@@ -265,9 +267,9 @@ def finite(number: float) -> float | None:
     return None if math.isinf(number) else number
 
 
-def granted_entry(allocation: int, grant: Grant) -> GrantedEntry:
+def granted_entry(allocation: int, grant: Grant, billing: float | None = None) -> GrantedEntry:
     gpus_by_node = {node.name: node.size.gpus for node in grant.nodes}
-    return GrantedEntry(allocation, grant.job_id, gpus_by_node, finite(grant.seconds_left))
+    return GrantedEntry(allocation, grant.job_id, gpus_by_node, finite(grant.seconds_left), billing)
 
 
 def done_entry(job: str, verdict: Verdict) -> DoneEntry:

@@ -51,6 +51,7 @@ class AllocationRecord:
     job_id: str | None = None
     reason: str = ""  # Why the allocation is pending, or why it ended.
     nodes: dict[str, int] = field(default_factory=dict)  # With the GPUs granted on each.
+    billing: float | None = None  # The site's charge for each unit of time, if it publishes weights.
     started: float | None = None
     expires: float | None = None  # Also None if there is no time limit.
     released: float | None = None
@@ -97,6 +98,7 @@ class AllocationRecord:
             case journal.GrantedEntry():
                 self.job_id = event.job_id
                 self.nodes = event.nodes
+                self.billing = event.billing
                 self.reason = ""
                 self.started = at
                 self.expires = None if event.seconds_left is None else at + event.seconds_left
@@ -180,6 +182,7 @@ class JobRecord:
         self.label = label(event.rule, event.wildcards)
         self.gpus = event.gpus
         self.gpus_alone = math.ceil(event.gpus) if event.gpus_alone is None else event.gpus_alone
+        self.billing_alone = event.billing_alone
         self.gpu_mb = event.gpu_mb
         self.is_auto = event.is_auto
         self.mem_mb = event.mem_mb
@@ -590,6 +593,14 @@ class RunRecord:
     def gpu_seconds_lingered(self, now: float) -> float:
         return sum(allocation.granted_gpus * allocation.lingered(now) for allocation in self.allocations.values())
 
+    def billing_hours(self, now: float) -> float | None:
+        """Return what the allocations were charged by the site's weights, or None if it publishes none."""
+        charges = []
+        for allocation in self.allocations.values():
+            if allocation.started is not None and allocation.billing is not None:
+                charges.append(allocation.billing * (allocation.held_until(now) - allocation.started))
+        return sum(charges) / 3600 if charges else None
+
     def totals(self, now: float) -> dict[str, Any]:
         """Return the run's figures, as `status` and `report` print them in JSON."""
         started = 0
@@ -604,13 +615,16 @@ class RunRecord:
             for start in job.starts:
                 gpu_seconds_used += start.gpus * start.seconds(now)
         jobs_by_state = collections.Counter(job.state for job in self.jobs.values())
-        return {
+        totals = {
             "jobs": dict(jobs_by_state),
             "allocations": started,
             "seconds": now - min(self.header.time, now),
             "gpu_hours_held": gpu_seconds_held / 3600,
             "gpu_hours_used": gpu_seconds_used / 3600,
         }
+        if (billing_hours := self.billing_hours(now)) is not None:
+            totals["billing_hours"] = billing_hours
+        return totals
 
     def summary(self, now: float) -> list[str]:
         """Return the totals in two lines for the user."""
@@ -624,4 +638,6 @@ class RunRecord:
         lingered = self.gpu_seconds_lingered(now)
         if lingered > 1:
             hours += f" Of those held, {lingered / 3600:.3f} lingered after the run."
+        if "billing_hours" in totals:
+            hours += f" By the site's billing weights: {totals['billing_hours']:.3f} billing-hours."
         return [jobs, hours]

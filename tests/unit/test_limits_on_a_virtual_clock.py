@@ -101,8 +101,11 @@ def test_it_is_no_later_than_one_allocation_for_each_job_and_uses_all_that_is_al
     assert ours.wall < 1.03 * plain.wall + 120 * (manner != "read")
     assert ours.cut_off == 0
     assert site.refused <= (0 if manner == "read" else 40)  # in ten hours, with limits that expire
-    if "budget" not in limits:
-        assert max_at_once(ours) == limits.get("gpus", 6 if "wide" in limits else 8)
+    if "gpus" in limits:
+        assert max_at_once(ours) == limits["gpus"]
+    elif "budget" not in limits:  # Under a limit on jobs, width must have paid for itself.
+        assert max_at_once(ours) >= 2 * limits.get("jobs", 1)
+        assert ours.billed / plain.billed - 1 <= 1 - ours.wall / plain.wall
 
 
 def test_an_inferred_limit_gives_way_when_the_users_other_jobs_end():

@@ -13,14 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import scenes
-from benchmarks.simulate import after_one_run
+from benchmarks.simulate import after_one_run, history_of
 from benchmarks.simulator import EXIT, Packed
+from snakemake_gpu_executor.model.billing import Billing
 from snakemake_gpu_executor.model.job import job_class_of
 from snakemake_gpu_executor.planner import milp
 from snakemake_gpu_executor.planner import plan as planner
 from snakemake_gpu_executor.planner.estimates import Duration, Evidence
-from snakemake_gpu_executor.planner.milp import Column
 from snakemake_gpu_executor.pool.actions import StartAction
+from snakemake_gpu_executor.pool.runtimes import RuntimeStats
 from snakemake_gpu_executor.store.history import History
 from tests.harness import ROOT
 from tests.unit.scripted import Scripted
@@ -74,11 +75,10 @@ def test_jobs_that_fit_two_nodes_together_start_together_in_whatever_order_they_
         assert len(site.done(StartAction)) == len(requests), order
 
 
-def test_jobs_known_to_end_together_share_wide_allocations():
+@pytest.mark.parametrize("earlier", [[120] * 8, [1200] * 8], ids=["a trial run", "the same lengths"])
+def test_an_earlier_run_alone_widens_no_allocation(earlier):
     tasks = [Task("work", 1200, DAY)] * 8
-    first = Packed(tasks, small_site(), 100)
-    assert widths(first.run()) == [1] * 8
-    assert widths(run(tasks, history=first.history)) == [4, 4]
+    assert widths(run(tasks, history=history_of(tasks, earlier, small_site()))) == [1] * 8
 
 
 def test_whole_nodes_are_asked_for_at_once_and_filled():
@@ -94,9 +94,104 @@ def test_on_whole_nodes_an_earlier_run_puts_like_jobs_together():
     assert second.wall < 1.05 * first.wall
 
 
-def test_under_a_limit_on_jobs_even_the_first_jobs_run_in_wide_allocations():
-    trace = run([Task("work", HOUR, 2 * HOUR)] * 16, ROOMY | {"max_jobs": 4})
-    assert max(starts(trace).values()) < 120
+@pytest.mark.parametrize(
+    "scene", ["few10/cap4", "few10/cap8", "earlystop/cap20", "earlystop/20jobs", "train/4jobs", "fold/4jobs"]
+)
+def test_under_a_limit_on_jobs_it_pays_no_more_than_it_saves(scene):
+    workflow, where = scene.split("/")
+    tasks = scenes.WORKFLOWS[workflow](Random(0))
+    site = ROOMY | scenes.SITES[where]
+    ours, baseline = run(tasks, site, jobs=100), plain(tasks, site, jobs=100)
+    sooner = 1 - ours.wall / baseline.wall
+    assert sooner > (0.4 if where == "4jobs" else -0.01)
+    assert ours.billed / baseline.billed - 1 <= sooner + 0.01
+
+
+def test_under_a_limit_on_jobs_a_few_jobs_of_unknown_length_start_one_job_wide():
+    trace = run([Task("work", HOUR, DAY)] * 6, ROOMY | {"max_jobs": 4})
+    assert widths(trace)[:4] == [1] * 4
+
+
+def test_a_users_cap_on_allocations_is_a_limit_like_the_sites():
+    tasks = scenes.few(Random(0), 10)
+    trace = run(tasks, ROOMY, max_allocations=8)
+    assert trace.billed < 1.01 * trace.used
+
+
+def test_the_largest_input_goes_first_even_if_it_is_handed_over_last():
+    gates = [Task("gate", 0.01 * index, gpus=0, local=True) for index in range(6)]
+    jobs = [Task("fold", 600, DAY, needs=(index,), input_bytes=1000 + 100 * index) for index in range(6)]
+    trace = run(gates + jobs, {"nodes": 1, "gpus": 1, "queue_wait": 30})
+    assert [run.task for run in trace.runs] == [11, 10, 9, 8, 7, 6]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"), [(lambda size: size / 10, 6400), (lambda _: 500, 500)], ids=["by size", "alike"]
+)
+def test_input_sizes_inform_the_estimates_where_they_fit(seconds, expected):
+    stats = RuntimeStats()
+    for size in (1024, 2048, 4096, 8192) * 5:
+        stats.record(job_class_of("fold", runtime=DAY, input_bytes=size), seconds(size))
+    large = job_class_of("fold", runtime=DAY, input_bytes=65536)
+    assert stats.estimate([], 0).observed[large].median == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("took", "expected"), [([100, 400, 1600, 6400], 3200), ([900] * 4, 900)], ids=["agrees", "differs"]
+)
+def test_a_jobs_earlier_runtime_counts_as_observed_only_where_this_run_agrees(took, expected):
+    stats = RuntimeStats()
+    stats.recall("work", [(100, DAY), (6400, DAY)])
+    job = job_class_of("work", runtime=DAY, remembered=3200)
+    before = stats.estimate([], 0)
+    assert before.observed[job].is_guess
+    assert before.expected[job].median == pytest.approx(3200, rel=0.1)
+    for remembered, seconds in zip([100, 400, 1600, 6400], took, strict=True):
+        stats.record(job_class_of("work", runtime=DAY, remembered=remembered), seconds)
+    assert stats.estimate([], 0).observed[job].median == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("billed_mem_mb", [128_000, None], ids=["published", "unpublished"])
+def test_light_jobs_do_not_follow_in_a_heavy_allocation(billed_mem_mb):
+    tasks = scenes.hungry(Random(0))
+    trace = run(tasks, ROOMY | {"queue_wait": 1800, "billed_mem_mb": billed_mem_mb})
+    assert all(run.booking.size.mem_mb <= 128_000 for run in trace.runs if tasks[run.task].rule == "train")
+
+
+def test_light_jobs_do_follow_where_the_site_bills_no_memory():
+    site = small_site(**ROOMY)
+    site.partitions[0] = replace(site.partitions[0], billing=Billing(gpu=1))
+    assert len(run(scenes.hungry(Random(0)), site).started) == 16
+
+
+@pytest.mark.parametrize("runtime", [None, 60])
+@pytest.mark.parametrize("seed", range(3))
+def test_short_jobs_of_mixed_widths_end_near_their_lower_bound(runtime, seed):
+    draw = Random(seed)
+    tasks = [Task(f"width{gpus}", draw.uniform(4, 32), runtime, gpus) for gpus in draw.choices((1, 2, 4), k=36)]
+    trace = run(tasks, {"nodes": 3})
+    first_start = min(starts(trace).values())
+    assert trace.wall - first_start < 1.25 * trace.used / 12
+
+
+def test_a_chain_in_a_slow_queue_asks_for_no_allocation_for_each_link():
+    tasks = [Task("link", 60, 600, needs=(index - 1,) * (index > 0)) for index in range(30)]
+    site = {"queue_wait": 1800}
+    assert len(run(tasks, site, history=after_one_run(tasks, small_site(**site))).bookings) <= 2
+
+
+def test_without_reruns_planning_takes_no_more_reviews(monkeypatch):
+    working = planner.decide
+    reviews = Counter()
+    for reruns in (3, 0):
+
+        def counted(snapshot, reruns=reruns):
+            reviews[reruns] += snapshot.review
+            return working(snapshot)
+
+        monkeypatch.setattr(planner, "decide", counted)
+        run(scenes.fold(Random(0)), ROOMY | {"max_jobs": 4}, jobs=100, max_reruns=reruns)
+    assert reviews[0] < 3 * reviews[3]
 
 
 def test_preferring_cost_keeps_the_bill_under_a_limit_on_jobs():
@@ -242,24 +337,21 @@ def test_jobs_that_still_run_count_against_the_short_ones_that_ended_first():
 
 def test_the_solver_mixes_classes_and_places_each_job_once():
     long, short = job_class_of("long"), job_class_of("short")
-    costs = {Column((long,), 1): 60, Column((short,) * 4, 4): 80, Column((long, *(short,) * 3), 4): 900}
-    assert milp.mix(costs, Counter({long: 1, short: 7}), 8) == ((long,), (short,) * 4, (short,) * 3)
-    assert milp.mix(costs, Counter({long: 1, short: 7}), 2) == ((long, *(short,) * 3), (short,) * 4)
+    costs = {(long,): 60, (short,) * 4: 80, (long, *(short,) * 3): 900}
+    assert milp.mix(costs, Counter({long: 1, short: 7})) == ((long,), (short,) * 4, (short,) * 3)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=25)
 @given(st.lists(st.integers(1, 100), min_size=5, max_size=5), st.integers(1, 3), st.integers(1, 3))
 def test_the_solver_finds_the_cheapest_mix_that_trying_all_would(prices, of_a, of_b):
     a, b = job_class_of("a"), job_class_of("b")
-    columns = [Column(job_classes, len(job_classes)) for job_classes in [(a,), (b,), (a, a), (a, b), (b, b, b)]]
+    columns = [(a,), (b,), (a, a), (a, b), (b, b, b)]
     costs, jobs = dict(zip(columns, prices, strict=True)), Counter({a: of_a, b: of_b})
     mixes = (mix for count in range(1, 7) for mix in itertools.combinations_with_replacement(columns, count))
-    cheapest = min(sum(map(costs.get, mix)) for mix in mixes if Counter(k for c in mix for k in c.job_classes) >= jobs)
-    groups = milp.mix(costs, jobs, 6)
+    cheapest = min(sum(map(costs.get, mix)) for mix in mixes if Counter(k for c in mix for k in c) >= jobs)
+    groups = milp.mix(costs, jobs)
     assert Counter(job_class for group in groups for job_class in group) == jobs
-    assert (
-        sum(min(costs[c] for c in columns if Counter(c.job_classes) >= Counter(group)) for group in groups) == cheapest
-    )
+    assert sum(min(costs[c] for c in columns if Counter(c) >= Counter(group)) for group in groups) == cheapest
 
 
 def test_a_long_job_among_short_ones_gets_an_allocation_to_itself_unless_the_solver_fails(monkeypatch):

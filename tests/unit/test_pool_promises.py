@@ -232,8 +232,7 @@ class World:
         self.time_passes(10)
 
 
-def test_the_promises_hold_and_a_replay_gives_the_same_actions(monkeypatch, tmp_path):
-    monkeypatch.setattr("snakemake_gpu_executor.planner.future.RUNS", 1)  # they do not depend on how good the plan is
+def test_the_promises_hold_and_a_replay_gives_the_same_actions(tmp_path):
     reached = Counter()
     for seed in range(60):
         print(f"Seed {seed}")

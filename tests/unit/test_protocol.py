@@ -16,7 +16,7 @@ from snakemake_gpu_executor.protocol.versioned import PROTOCOL
 from snakemake_gpu_executor.schedulers.wrapped import TaskOrder
 from snakemake_gpu_executor.store import invocation, liveness
 
-CHECKSUMS = {8: 537712146}
+CHECKSUMS = {9: 3620835567}
 
 
 def describe(annotation, found):

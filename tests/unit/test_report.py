@@ -114,5 +114,5 @@ def test_the_page_finds_nothing_to_change_only_in_a_run_that_was_not_idle(tmp_pa
 def test_the_comparison_with_one_allocation_for_each_job_also_says_when_we_lost(tmp_path):
     record = record_of_run(tmp_path, 5)
     # Five jobs of 10 s and 2 s of start-up, in two rounds on four GPUs after a wait of 5 s.
-    assert baseline.estimate(record, 25) == (29, 60 / 3600)
+    assert baseline.estimate(record, 25) == (29, 60 / 3600, None)
     assert baseline.in_words(record, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")

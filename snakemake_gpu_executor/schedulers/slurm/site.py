@@ -22,6 +22,7 @@ from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.schedulers.slurm import text
 from snakemake_gpu_executor.schedulers.slurm.accounting import SlurmAccounting, SlurmLimitRecords, has_flag
+from snakemake_gpu_executor.schedulers.slurm.billing import billing_of
 from snakemake_gpu_executor.schedulers.slurm.text import ScontrolFields
 
 # Slurm's default for MaxStepCount, the steps that one allocation may start. Only a lower one counts as a site's limit.
@@ -157,6 +158,7 @@ class SlurmSiteInfo:
             default_mem_per_cpu = max_mem_per_cpu or None
         # The partition's defaults come last, and so override the cluster's.
         job_defaults = text.tres(f"{self._config.get('JobDefaults')},{fields.get('JobDefaults')}")
+        models = _gpu_models(node_types, options.gpu_model)
 
         return Partition(
             name=name,
@@ -177,8 +179,9 @@ class SlurmSiteInfo:
             why_avoided=access.why_avoided,
             default_cpus_per_gpu=text.number(job_defaults.get("DefCpuPerGPU")) if self.counts_gpus else None,
             max_mem_per_cpu=max_mem_per_cpu or None,
-            limits=self._limits(fields, charge, node_types, options.gpu_model, max_time),
+            limits=self._limits(fields, charge, node_types, models, max_time),
             hides_gpus=has_unseen_gpus and self.counts_gpus,
+            billing=billing_of(fields.get("TRESBillingWeights", ""), self._config.get("PriorityFlags", ""), models),
         )
 
     # Nodes and memory
@@ -256,7 +259,7 @@ class SlurmSiteInfo:
         fields: ScontrolFields,
         charge: _SlurmCharge,
         node_types: Sequence[NodeType],
-        gpu_model: str | None,
+        models: set[str],
         max_time: float,
     ) -> Limits:
         """Return the limits on a job in the partition, with their sources."""
@@ -266,9 +269,6 @@ class SlurmSiteInfo:
             # A site whose default QOS does not suit a partition has a filter that picks another.
             job_qos = charge.qos if charge.is_qos_allowed else None
             records = self.accounting.limit_records(charge.account, job_qos, name, partition_qos=fields.get("QoS"))
-        models = {model for node_type in node_types for model, _ in node_type.gpus}
-        if gpu_model:
-            models = {gpu_model}
         node_gpus = max((node_type.gpu_count() for node_type in node_types), default=0)
         limits = self.accounting.limits(records, models, node_gpus)
 
@@ -364,6 +364,13 @@ def _guess_gpu_partitions(partitions: Sequence[ScontrolFields], named: Sequence[
         if matches := list(filter(clue, partitions)):
             return matches
     return list(partitions)
+
+
+def _gpu_models(node_types: Sequence[NodeType], named: str | None) -> set[str]:
+    """Return the GPU models that a job may get."""
+    if named:
+        return {named}
+    return {model for node_type in node_types for model, _ in node_type.gpus}
 
 
 def _sole_gpu_model(fields: ScontrolFields) -> str:

@@ -1,0 +1,135 @@
+"""What to request for the jobs that lack an allocation: how many allocations, and for how long."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation
+from snakemake_gpu_executor.model.job import Footprint, JobClass
+from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
+from snakemake_gpu_executor.planner import caps, grouping, placement, simulation
+from snakemake_gpu_executor.planner.proposals import TIME_MARGIN, Proposal
+from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
+
+# Among other users, a request asks for at most this many times what its first jobs need, since longer ones wait longer.
+MAX_STRETCH_AMONG_OTHER_USERS = 1.8
+
+# With no other user in the way, what runs and what pends may come to this many times what may run at once.
+ROUNDS_BEHIND_A_LIMIT = 2
+
+
+def planned_width(snapshot: Snapshot, nodeset: NodeSet) -> int:
+    """Return the width of new allocations where a limit on their number keeps jobs out, and elsewhere 1."""
+    unstarted = snapshot.unstarted(nodeset)
+    running = sum(len(allocation.jobs) for allocation in snapshot.allocations if allocation.nodeset is nodeset)
+    at_once = min(unstarted.total() + running, snapshot.config.max_jobs, caps.max_width(snapshot, nodeset))
+    if not unstarted or nodeset.has_min_size or at_once <= caps.max_allocations(snapshot, nodeset):
+        return 1
+    return simulation.best_width(snapshot, nodeset, grouping.widths(snapshot, nodeset, unstarted))
+
+
+def orders(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocation]) -> list[Order]:
+    """Return the orders for the jobs. `live` has the allocations that run, and the requests that stay."""
+    found = []
+    for nodeset in dict.fromkeys(job_class.nodeset for job_class in jobs):
+        if not snapshot.queues[nodeset].broken:
+            queue = _QueueOrders(
+                snapshot, nodeset, [allocation for allocation in live if allocation.nodeset is nodeset]
+            )
+            found += queue.orders([job_class for job_class in jobs if job_class.nodeset is nodeset])
+    return found
+
+
+class _QueueOrders:
+    """Works out the orders of one node set."""
+
+    def __init__(self, snapshot: Snapshot, nodeset: NodeSet, live: list[Allocation]) -> None:
+        self._snapshot = snapshot
+        self._nodeset = nodeset
+        self._queue = snapshot.queues[nodeset]
+        self._live = live  # The new orders join these.
+        # These jobs have no allocation yet, and may follow others in a new one.
+        self._following = snapshot.unstarted(nodeset) - Counter(
+            job_class for request in live if request.stage in BEFORE_START for job_class in request.sized_for
+        )
+
+    def orders(self, jobs: Sequence[JobClass]) -> list[Order]:
+        """Return orders for the jobs that may run at once, and then for those that no allocation will reach."""
+        first = self._order(jobs, rounds=1)
+        placed = Counter(job_class.footprint for order in first for job_class in order.sized_for)
+        if self._queue.crowded:  # Every job gets its request, since that gains priority while it waits.
+            return first + self._order(without(jobs, placed), rounds=math.inf)
+        return first + self._order(self._out_of_reach(without(jobs, placed)), rounds=ROUNDS_BEHIND_A_LIMIT)
+
+    def _out_of_reach(self, jobs: list[JobClass]) -> list[JobClass]:
+        """Return the jobs that the live allocations cannot take, or not before their time is up."""
+        snapshot = self._snapshot
+        needed = max((job_class.min_time() + snapshot.expected[job_class].median for job_class in set(jobs)), default=0)
+        windows = {host: placement.time_left(snapshot, host) - needed - self._queue.wait.mean for host in self._live}
+        hosts = [
+            host for host in self._live if windows[host] > 0 and host.takes_work and host.width >= self._queue.width
+        ]
+        spare_work = sum(host.width * windows[host] for host in hosts)
+        is_hosted = functools.cache(lambda job_class: any(placement.suits(snapshot, host, job_class) for host in hosts))
+        found = []
+        for job_class in jobs:
+            if spare_work > 0 and is_hosted(job_class):
+                spare_work -= job_class.shape.weight * snapshot.expected[job_class].mean
+            else:
+                found.append(job_class)
+        # One request shows when an inferred limit has risen, or that a cap of the user's keeps jobs waiting.
+        config = snapshot.config
+        should_probe = self._queue.is_inferred or config.max_gpus or config.max_cpus or config.max_allocations
+        if should_probe and not any(request.stage in BEFORE_START for request in self._live):
+            return found or jobs[:1]
+        return found
+
+    def _order(self, jobs: Sequence[JobClass], rounds: float) -> list[Order]:
+        """Return orders for the first jobs, up to so many times what may run at once."""
+        snapshot = self._snapshot
+        max_width = caps.max_width(snapshot, self._nodeset)
+        held = sum(allocation.width for allocation in self._live)
+        count = int(min(rounds * caps.max_allocations(snapshot, self._nodeset) - len(self._live), len(jobs)))
+        before = itertools.accumulate((job_class.shape.weight for job_class in jobs), initial=held + EPSILON)
+        chosen = [job_class for job_class, width in zip(jobs, before, strict=False) if width < rounds * max_width]
+        if count < 1 or not chosen:
+            return []
+        proposals = grouping.group(snapshot, self._nodeset, chosen)[:count]
+        if self._queue.width > 1:  # The last one is for coming jobs too, which the limit leaves none of their own.
+            demand = sum(count * job_class.shape.weight for job_class, count in self._following.items())
+            left = min(demand, rounds * max_width - held) - sum(proposal.width for proposal in proposals[:-1])
+            proposals[-1] = proposals[-1].widened(snapshot, min(left, self._queue.width))
+
+        self._following -= Counter(job_class for proposal in proposals for job_class in proposal.job_classes)
+        work = sum(count * job.shape.weight * snapshot.expected[job].high for job, count in self._following.items())
+        groups = [one.sized_for for one in self._live] + [proposal.job_classes for proposal in proposals]
+        reuse = work / min(sum(job_class.shape.weight for job_class in itertools.chain(*groups)), max_width)
+        followers = list({job_class.footprint: job_class for job_class in self._following}.values())
+        found = [
+            self._with_time(proposal.with_headroom(snapshot, followers), followers, reuse) for proposal in proposals
+        ]
+        self._live += [order.as_request() for order in found]
+        return found
+
+    def _with_time(self, proposal: Proposal, followers: list[JobClass], reuse: float) -> Order:
+        """Return an order that can still start a follower after `reuse` seconds."""
+        limits = [job_class.limit for job_class in followers if proposal.size.holds(job_class.shape.largest)]
+        needed = proposal.longest.limit + TIME_MARGIN
+        walltime = max(needed, reuse + max(limits) + TIME_MARGIN) if limits else needed
+        if self._queue.crowded:
+            walltime = min(walltime, MAX_STRETCH_AMONG_OTHER_USERS * needed)
+        if linger := self._snapshot.config.linger:  # The next run's job needs its time too.
+            walltime += linger + needed
+        return proposal.order(self._snapshot, grouping.why(self._snapshot, proposal), walltime)
+
+
+def without(jobs: Sequence[JobClass], footprints: Counter[Footprint]) -> list[JobClass]:
+    """Return the jobs in their order, less the first so many with each footprint. This uses up the counter."""
+    kept = []
+    for job_class in jobs:
+        footprints[job_class.footprint] -= 1
+        if footprints[job_class.footprint] < 0:
+            kept.append(job_class)
+    return kept

@@ -1,0 +1,172 @@
+"""Simulates the rest of the run, to choose a width under a limit on allocations and to forecast the run's end.
+
+The model is coarse. It counts only width, takes jobs as they become ready, and knows no pending request.
+"""
+
+import itertools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from snakemake_gpu_executor.model.job import Job, JobClass, Task
+from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
+from snakemake_gpu_executor.planner import caps, outlook, placement
+from snakemake_gpu_executor.planner.estimates import SAMPLES
+from snakemake_gpu_executor.planner.proposals import Proposal
+from snakemake_gpu_executor.planner.snapshot import Snapshot
+
+# Many jobs average out by themselves, so each width is tried on about this many jobs over all samples.
+JOBS_IN_ALL_SAMPLES = 1500
+MAX_SAMPLES = 30
+
+# A width must end the rest of the run at least this part sooner.
+MIN_GAIN = 0.01
+
+
+class Forecast(NamedTuple):
+    """When the run will end in the shortest and in the longest sample, in seconds from now."""
+
+    earliest: float
+    latest: float
+    is_partial: bool  # A checkpoint hides further jobs, or they lie beyond what a plan looks at.
+
+
+def best_width(snapshot: Snapshot, nodeset: NodeSet, widths: Sequence[int]) -> int:
+    """Return the width that ends the run soonest, of those whose bill --gpu-prefer allows, or 1 for one job wide.
+
+    The first of `widths` is that of the narrowest job.
+    """
+    needs = outlook.jobs_in_sight(snapshot)
+    own = [task for task in needs if task.job_class.nodeset is nodeset]
+    # Only the next allocations are at stake, since the width is chosen again when their jobs have shown more.
+    # So only those jobs may turn out far longer than any so far.
+    at_stake = set(own[: int(caps.max_allocations(snapshot, nodeset) * (1 + widths[-1] / widths[0]))])
+    draw = random.Random(0)
+
+    def length(task: Task) -> float:
+        runtime = snapshot.observed[task.job_class]
+        quantile = min(draw.random(), 1 if task in at_stake else runtime.known_part)
+        return runtime.quantile(quantile, outlook.elapsed(snapshot, task))
+
+    count = min(math.ceil(JOBS_IN_ALL_SAMPLES / (len(needs) or 1)), MAX_SAMPLES)
+    samples = [{task: length(task) for task in needs} for _ in range(count)]
+    seconds = {}
+    bills = {}
+    for width in widths:
+        outcomes = [_simulate(snapshot, needs, lengths, {nodeset: width}) for lengths in samples]
+        seconds[width], bills[width] = map(fmean, zip(*outcomes, strict=True))
+
+    # The rule holds for the whole run, so what width has gained or lost so far counts too.
+    haste = snapshot.config.prices.haste_under_limit
+    gained, idle = snapshot.queues[nodeset].balance
+    narrow = widths[0]
+
+    def is_allowed(width: int) -> bool:
+        sooner = 1 - seconds[width] / seconds[narrow] if own else 0
+        return sooner > MIN_GAIN and bills[width] - bills[narrow] + idle <= haste * (sooner * bills[narrow] + gained)
+
+    return min(filter(is_allowed, widths), key=seconds.__getitem__, default=1)
+
+
+def forecast(snapshot: Snapshot) -> Forecast:
+    """Simulate the rest of the run with the widths of the latest plan."""
+    needs = outlook.jobs_in_sight(snapshot)
+    draw = random.Random(0)
+
+    def length(task: Task, sample: int) -> float:
+        runtime = snapshot.expected[task.job_class]
+        # Until one of a rule's jobs has ended, the great unknown is the length that they have in common.
+        quantile = (sample + 0.5) / SAMPLES if runtime.is_guess else draw.random()
+        return runtime.quantile(quantile, outlook.elapsed(snapshot, task))
+
+    ends = [
+        _simulate(snapshot, needs, {task: length(task, sample) for task in needs}, {})[0] for sample in range(SAMPLES)
+    ]
+    has_checkpoint = snapshot.dag_is_changing or any(dag_node.checkpoint for dag_node in snapshot.dag_nodes.values())
+    in_sight = sum(len(task.spec.members) if isinstance(task, Job) else 1 for task in needs)
+    return Forecast(min(ends), max(ends), is_partial=has_checkpoint or in_sight < len(snapshot.dag_nodes))
+
+
+@dataclass(eq=False, slots=True)
+class _Host:
+    """A simulated allocation. Its times are seconds from the snapshot's."""
+
+    width: float
+    price: float
+    starts_at: float
+    ends_at: float  # Its wall time is up then.
+    jobs: list[tuple[float, float]]  # These are the end and the width of each of its jobs, latest first.
+
+    def room_at(self, job_class: JobClass, ready_at: float) -> float:
+        """Return when the job could start here, or infinity if the allocation is gone by then or short of time."""
+        start = max(ready_at, self.starts_at)
+        used = job_class.shape.weight
+        for end, width in self.jobs:
+            used += width
+            if used > self.width + EPSILON:
+                start = max(start, end)
+                break
+        return start if start <= self.empty_at and start + job_class.min_time() <= self.ends_at else math.inf
+
+    @property
+    def empty_at(self) -> float:
+        return self.jobs[0][0]
+
+
+def _simulate(
+    snapshot: Snapshot, needs: Mapping[Task, list[Task]], lengths: Mapping[Task, float], widths: Mapping[NodeSet, int]
+) -> tuple[float, float]:
+    """Return the seconds until the run's end, and its bill with the fees. `widths` replaces planned ones."""
+    hosts = defaultdict[NodeSet, list[_Host]](list)
+    for allocation in (allocation for allocation in snapshot.allocations if allocation.jobs):
+        running = sorted(((lengths[job], job.shape.weight) for job in allocation.jobs.values()), reverse=True)
+        time_left = placement.time_left(snapshot, allocation)
+        hosts[allocation.nodeset].append(_Host(allocation.width, allocation.price, 0, time_left, running))
+
+    given_back: list[_Host] = []
+    ends: dict[Task, float] = {}
+    for task, needed in needs.items():
+        if isinstance(task, Job) and task.share:
+            ends[task] = lengths[task]
+            continue
+        job_class = task.job_class
+        nodeset = job_class.nodeset
+        queue = snapshot.queues[nodeset]
+        own = hosts[nodeset]
+        width = max(widths.get(nodeset, queue.width), Proposal.for_one(job_class).width)
+        ready_at = max((ends[other] for other in needed), default=0.0)
+
+        # A new allocation can start at once, or where the limits are reached, when the first of the others is empty.
+        max_width = min(caps.max_width(snapshot, nodeset), snapshot.config.max_jobs * job_class.shape.width)
+        is_at_limit = (
+            len(own) >= caps.max_allocations(snapshot, nodeset) or sum(host.width for host in own) + width > max_width
+        )
+        replaced = min(own, key=lambda host: host.empty_at, default=None) if is_at_limit else None
+        start = max(ready_at, replaced.empty_at if replaced else 0) + queue.wait.mean
+
+        # A narrower allocation makes way for one of the planned width.
+        host = min(
+            (host for host in own if host.width >= width),
+            key=lambda host: host.room_at(job_class, ready_at),
+            default=None,
+        )
+        if host and host.room_at(job_class, ready_at) <= start:
+            start = host.room_at(job_class, ready_at)
+        else:
+            if replaced:
+                own.remove(replaced)
+                given_back.append(replaced)
+            walltime = min(nodeset.max_time, queue.limits.seconds) if job_class.runtime else 0
+            price = width * job_class.price / (job_class.shape.weight or 1)
+            host = _Host(width, price, start, start + max(walltime, job_class.limit), [])
+            own.append(host)
+        ends[task] = start + lengths[task]
+        host.jobs = sorted([(ends[task], job_class.shape.weight), *host.jobs], reverse=True)
+
+    all_hosts = itertools.chain(given_back, *hosts.values())
+    bill = sum(host.price * (host.empty_at - host.starts_at) + snapshot.config.prices.fee for host in all_hosts)
+    return max(ends.values(), default=0.0), bill
