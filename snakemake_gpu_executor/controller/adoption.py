@@ -205,7 +205,7 @@ class Adoption:
         run.journal.add(
             journal.RequestedEntry(number, earlier.name, earlier.description, earlier.gpus, earlier.cluster)
         )
-        run.journal.add(journal.granted_entry(number, grant))
+        run.journal.add(journal.granted_entry(number, grant, earlier.billing))
         waits = [entry for entry in earlier_run.queues if entry.for_gpus == (earlier.gpus > 0)]
         if waits:  # The report's baseline needs a wait, and a plain submission would wait as long again.
             run.journal.add(structs.replace(waits[-1], time=time.time()))

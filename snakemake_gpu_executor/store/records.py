@@ -594,11 +594,15 @@ class RunRecord:
         return sum(allocation.granted_gpus * allocation.lingered(now) for allocation in self.allocations.values())
 
     def billing_hours(self, now: float) -> float | None:
-        """Return what the allocations were charged by the site's weights, or None if it publishes none."""
+        """Return what the allocations were charged by the site's weights, or None unless all with GPUs have any."""
         charges = []
         for allocation in self.allocations.values():
-            if allocation.started is not None and allocation.billing is not None:
+            if allocation.started is None:
+                continue
+            if allocation.billing is not None:
                 charges.append(allocation.billing * (allocation.held_until(now) - allocation.started))
+            elif allocation.gpus:
+                return None
         return sum(charges) / 3600 if charges else None
 
     def totals(self, now: float) -> dict[str, Any]:

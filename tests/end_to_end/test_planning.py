@@ -8,13 +8,14 @@ import pytest
 
 from snakemake_gpu_executor.model.units import megabytes
 from snakemake_gpu_executor.protocol.paths import HISTORY_FILE
-from snakemake_gpu_executor.sandbox.config import Node
+from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from tests.harness import wait_for
 
 SNAKEFILE = """
     rule all:
-        input: expand("out/{i}", i=range(4))
+        input: expand("out/{i}", i=range(2))
     rule work:
+        input: "in/{i}"
         output: touch("out/{i}")
         params: epochs=lambda wildcards: config.get("epochs", 1)
         resources: gpus=1, runtime=720
@@ -68,17 +69,63 @@ def test_a_request_for_two_nodes_keeps_its_place(slurm):
     assert [job["NumNodes"][0] for job in project.site.jobs()].count("2") == 1
 
 
-def test_an_earlier_run_is_used_until_its_code_or_parameters_change(slurm):
-    project = slurm().write(SNAKEFILE).write("pass", "train.py")
-    assert "may end far apart" in project.tool("plan")
+def remembered(project):
+    """Return what the latest run knew of each job's earlier runtime, by its rounded input size."""
+    lines = map(json.loads, project.journal().folder.recording.read_text().splitlines())
+    return {line["input_bytes"]: bool(line["remembered"]) for line in lines if line.get("input_bytes")}
+
+
+def test_an_earlier_run_is_used_until_its_code_parameters_or_input_sizes_change(local):
+    project = local.write(SNAKEFILE).write("pass", "train.py")
+    for index in range(2):
+        project.write("x" * 1024 * (index + 1), f"in/{index}")
     project.run()
+    assert remembered(project) == {1024: False, 2048: False}
     os.utime((first := project.journal().folder).journal, (0, 0))
-    project.run("--forceall")
+    project.write("x" * 8192, "in/1").run("--forceall")
     assert not first.path.exists()
-    assert [job["TresPerNode"][-1] for job in project.site.jobs()] == ["1", "1", "1", "1", "4"]
-    assert "known to end together" in plan(project)[0]["why"]
-    assert widths(project, "--config", "epochs=1000") == [1] * 4
-    assert widths(project.write("pass  # but slower", "train.py")) == [1] * 4
+    assert remembered(project) == {1024: True, 8192: False}
+    project.run("--forceall", "--config", "epochs=1000")
+    assert not any(remembered(project).values())
+    project.write("pass  # but slower", "train.py").run("--forceall")
+    assert not any(remembered(project).values())
+
+
+def test_a_trial_run_does_not_widen_the_real_one(slurm):
+    project = slurm().rules(work=(4, "gpus=1, runtime=720", "true"))
+    project.run()
+    assert widths(project) == [1] * 4
+    assert "may end far apart" in plan(project)[0]["why"]
+
+
+def test_the_job_with_the_largest_input_starts_first(slurm):
+    project = slurm().write("""
+        rule all:
+            input: expand("out/{i}", i=range(4))
+        rule work:
+            input: "in/{i}"
+            output: touch("out/{i}")
+            resources: gpus=1, runtime=720
+            shell: "echo {wildcards.i} >> order"
+    """)
+    for index, size in enumerate((2000, 9000, 100, 2001)):
+        project.write("x" * size, f"in/{index}")
+    project.run("--gpu-max-gpus", "1")
+    assert (project.path / "order").read_text().split() == ["1", "3", "0", "2"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate"), [([], 8 + 2 + 16), (["PriorityFlags=MAX_TRES"], 16)], ids=["sum", "largest"]
+)
+def test_the_bill_is_the_sites_and_no_higher_than_that_of_a_plain_job(slurm, flags, rate):
+    weights = [Cluster.partitions[0] + " TRESBillingWeights=CPU=2,Mem=4G,GRES/gpu=8"]
+    project = slurm(partitions=weights, conf=["AccountingStorageTRES=gres/gpu", *flags], qos=["normal"])
+    summary = project.rules(work=(1, "gpus=1, mem_mb=4096, runtime=5", "true")).run()
+    (job,) = project.site.jobs()
+    (allocation,) = project.journal().allocations.values()
+    assert re.search(r"billing=(\d+)", job["TRES"])[1] == str(rate)
+    assert allocation.billing == rate
+    assert "billing-hours. This run took" in summary
 
 
 def test_a_damaged_memory_does_no_harm(local):

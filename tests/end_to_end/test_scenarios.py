@@ -22,11 +22,11 @@ SCENARIOS = {
 GPUS_BY_NODE = {6: [1, 1], 8: [2, 4], 10: [2, 2]}
 
 
-def check(project, number, *flags):
+def check(project, number, *flags, declared=", runtime=2"):
     nodes, gpus, steps, at_once, delayed = SCENARIOS[number]
     first_tasks = sum(len(tasks) for _, tasks in steps[:at_once])
     command = f"snakemake-gpu launch probe first={first_tasks} hold=0.5"
-    project.rules(**{f"step{i}": (1, f"{resources}, runtime=2", command) for i, (resources, _) in enumerate(steps)})
+    project.rules(**{f"step{i}": (1, resources + declared, command) for i, (resources, _) in enumerate(steps)})
     project.run("--gpu-nodes", str(nodes), "--gpu-gpus-per-node", str(gpus), "--gpu-max-allocations", "1", *flags)
 
     seen = project.seen()
@@ -42,6 +42,11 @@ def check(project, number, *flags):
         assert len(held) == sum(expected)
         if number in GPUS_BY_NODE:
             assert sorted(collections.Counter(node for node, _ in held).values()) == GPUS_BY_NODE[number]
+
+
+@pytest.mark.parametrize("number", SCENARIOS)
+def test_with_no_runtime_declared(slurm, number):
+    check(slurm(), number, declared="")
 
 
 @pytest.mark.parametrize("number", SCENARIOS)

@@ -23,6 +23,21 @@ def test_a_file_of_the_first_format_opens_whole_and_is_written_back_the_same(tmp
     assert json.loads((tmp_path / "copy").read_text()) == json.loads(sample.read_text())
 
 
+def test_a_jobs_runtime_counts_only_for_inputs_of_the_same_size(tmp_path):
+    history = History()
+    history.note_run(KEYS, 120, DAY, input_bytes=1_000_000)
+    history.save(tmp_path / "memory.json")
+    history = History()
+    history.load(tmp_path / "memory.json")
+    assert [history.of_job(KEYS, size) for size in (1_000_000, 1_000_900, None, 5_000_000, 0)] == [120] * 3 + [None] * 2
+
+
+def test_a_runtime_that_was_stored_without_a_size_counts_for_any():
+    history = History()
+    history.load(ROOT / "tests/memories/format-1.json")
+    assert history.of_job(KEYS, 5_000_000) == 812.5
+
+
 def test_cards_and_observed_usage_of_the_first_format_open_whole(tmp_path):
     history = History()
     sample = ROOT / "tests/memories/gpus-format-1.json"
@@ -69,10 +84,10 @@ def test_the_history_stays_small_and_keeps_the_latest(tmp_path):
     history = History()
     path = tmp_path / "memory.json"
     for number in range(3 * MAX_JOBS):
-        history.note_run(Fingerprint(f"{number % 1000:016}", f"{number:016}"), 12345.678, DAY)
+        history.note_run(Fingerprint(f"{number % 1000:016}", f"{number:016}"), 12345.678, DAY, 10**12)
     history.save(path)
     history.load(path)
-    assert path.stat().st_size < 1_000_000
+    assert path.stat().st_size < 2_000_000
     assert [history.of_job(Fingerprint("", f"{n:016}")) for n in (0, 3 * MAX_JOBS - 1)] == [None, 12345.7]
 
 

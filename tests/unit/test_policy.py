@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks import scenes
-from benchmarks.simulate import after_one_run, history_of
+from benchmarks import planners, scenes
+from benchmarks.simulate import after_one_run, history_of, trace_of
 from benchmarks.simulator import EXIT, Packed
 from snakemake_gpu_executor.model.billing import Billing
 from snakemake_gpu_executor.model.job import job_class_of
@@ -375,6 +375,28 @@ def test_a_scene_file_gives_a_trace(tmp_path):
         held = trace["allocations"][run_["allocation"]]
         assert 60 <= held["start"] < run_["start"] < run_["end"] <= held["end"]
         assert run_["end"] - run_["start"] == pytest.approx(812.5)
+
+
+def test_a_scene_file_may_have_limits_an_earlier_run_sizes_and_billed_memory():
+    task = {"rule": "fit", "seconds": 600, "runtime": 14400, "gpus": 1, "needs": [], "mem_mb": 64_000}
+    scene = {"seed": 1, "jobs": 100, "site": {"max_gpus": 1, "billed_mem_mb": 32_000}, "published": {"user": 1}}
+    scene["tasks"] = [task | {"input_bytes": size} for size in (1000, 3000, 2000)]
+
+    def order(**more):
+        trace = trace_of(scene | more, "balanced")
+        assert {booking.size.mem_mb for booking in trace.bookings} == {64_000}
+        return [run.task for run in trace.runs]
+
+    assert order() == [1, 2, 0]
+    assert order(earlier=[9000, 100, 1000]) == [0, 2, 1]
+    assert order(earlier=[9000, 100, 1000], other_samples=True) == [1, 2, 0]
+    assert order(earlier=[9000, 100, 1000], earlier_input_bytes=[10, 10, 10]) == [1, 2, 0]
+
+
+@pytest.mark.parametrize("name", planners.NAMES)
+def test_each_planner_of_the_benchmark_runs_a_workflow(name):
+    with planners.in_place(name):
+        assert len(run(scenes.mixed(Random(0), 12), {"max_jobs": 2}).runs) == 12
 
 
 def min_time_given(trace):
