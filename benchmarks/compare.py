@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS, Workload
 from snakemake_gpu_executor.model.units import megabytes
-from snakemake_gpu_executor.sandbox.config import Cluster
+from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
 
 TUNED = (
@@ -31,7 +31,9 @@ def command(contender: str, workload: Workload, official: Path) -> list[str]:
 def measure(workload: Workload, argv: list[str]) -> tuple[float, int, float, float, float]:
     """Wall time, allocations, GPU-seconds held and used, and megabyte-seconds held."""
     partition = Cluster.partitions[0] + " OverSubscribe=EXCLUSIVE" * workload.whole_nodes
-    cluster = Cluster(partitions=[partition], queue_wait=workload.queue_wait, accounting=True)
+    cluster = Cluster(
+        nodes=[Node()] * workload.nodes, partitions=[partition], queue_wait=workload.queue_wait, accounting=True
+    )
     with Sandbox(cluster) as sandbox, tempfile.TemporaryDirectory() as name:
         folder, environ = Path(name), dict(sandbox.environment)
         (folder / "Snakefile").write_text(workload.snakefile())
@@ -51,7 +53,7 @@ def measure(workload: Workload, argv: list[str]) -> tuple[float, int, float, flo
         held = sum(int(seconds) * int(gpus) for seconds, gpus in re.findall(r"\|(\d+)\|.*gres/gpu=(\d+)", records))
         memory = sum(int(seconds) * megabytes(size) for seconds, size in re.findall(r"\|(\d+)\|.*mem=(\w+)", records))
         spans = (map(float, path.read_text().split()) for path in (folder / "out").iterdir())
-        return wall, len(records.splitlines()), held, sum(end - start for start, end in spans), memory
+        return wall, len(records.splitlines()), held, sum(gpus * (end - start) for start, end, gpus in spans), memory
 
 
 def main() -> None:

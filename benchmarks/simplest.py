@@ -17,8 +17,8 @@ def width(snapshot: Snapshot, job_class: JobClass) -> int:
     nodeset = job_class.nodeset
     if nodeset.whole_nodes:
         return nodeset.width(nodeset.node)
-    jobs = min(snapshot.unstarted(nodeset).total(), caps.max_width(snapshot, nodeset))
-    for_each = min(math.floor(jobs / caps.max_allocations(snapshot, nodeset)), nodeset.node.gpus)
+    jobs = min(snapshot.unstarted(nodeset).total(), snapshot.queues[nodeset].max_width)
+    for_each = min(math.floor(jobs / snapshot.queues[nodeset].max_jobs), nodeset.node.gpus)
     return max(for_each, job_class.shape.width)
 
 

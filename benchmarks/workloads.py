@@ -1,8 +1,8 @@
-"""The workloads of the sandbox benchmark. Jobs take one GPU, note their own times and sleep."""
+"""The workloads of the sandbox benchmark. Jobs note their own times and sleep."""
 
 from dataclasses import dataclass
 
-GPUS = 8
+GPUS_PER_NODE = 4
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Rule:
     after: str | None = None
     longest: int | None = None  # the jobs take from `seconds` up to this, in even steps
     mem_mb: int | None = None
+    gpus: int = 1
 
     def lengths(self) -> list[int]:
         step = ((self.longest or self.seconds) - self.seconds) / max(self.jobs - 1, 1)
@@ -25,14 +26,16 @@ class Rule:
         return (
             f'rule {self.name}:\n{needs}    output: "out/{self.name}-{{i}}"\n'
             f"    params: seconds=lambda wildcards: {self.lengths()}[int(wildcards.i)]\n"
-            f"    resources: gpu=1, runtime={self.runtime}{memory}\n"
-            f'    shell: "a=$EPOCHREALTIME; sleep {{params.seconds}}; echo $a $EPOCHREALTIME > {{output}}"\n'
+            f"    resources: gpu={self.gpus}, runtime={self.runtime}{memory}\n"
+            f'    shell: "a=$EPOCHREALTIME; sleep {{params.seconds}}; '
+            f'echo $a $EPOCHREALTIME {self.gpus} > {{output}}"\n'
         )
 
 
 @dataclass(frozen=True)
 class Workload:
     rules: tuple[Rule, ...]
+    nodes: int = 2
     queue_wait: int = 0
     whole_nodes: bool = False
     group_size: int | None = None  # where Snakemake's groups are a way to pack
@@ -46,7 +49,8 @@ class Workload:
         ends: dict[str | None, int] = {None: 0}
         for rule in self.rules:
             ends[rule.name] = ends[rule.after] + max(rule.lengths())
-        return self.queue_wait + max(*ends.values(), sum(sum(rule.lengths()) for rule in self.rules) / GPUS)
+        work = sum(rule.gpus * sum(rule.lengths()) for rule in self.rules)
+        return self.queue_wait + max(*ends.values(), work / (self.nodes * GPUS_PER_NODE))
 
 
 WORKLOADS = {
@@ -55,6 +59,7 @@ WORKLOADS = {
     "chain": Workload(tuple(Rule(f"s{n}", 8, 10, after=f"s{n - 1}" if n else None) for n in range(5)), queue_wait=20),
     "whole-node": Workload((Rule("work", 24, 10),), whole_nodes=True, group_size=4),
     "straggler": Workload((Rule("short", 14, 10, runtime=1), Rule("long", 1, 90, runtime=9))),
+    "widths": Workload(tuple(Rule(f"width{gpus}", 12, 4, longest=32, gpus=gpus) for gpus in (1, 2, 4)), nodes=3),
     "tiny": Workload((Rule("work", 64, 0),)),
     "long-burst": Workload((Rule("work", 32, 120, runtime=5),)),
 }

@@ -209,7 +209,7 @@ def _billing_alone(spec: JobSpec) -> float | None:
     shape = spec.tight_shape or spec.job_class.shape
     nodes = len(shape.parts)
     if nodeset.whole_nodes:
-        return nodeset.billing.rate(nodeset.node._replace(gpus=nodeset.whole_node_gpus).times(nodes), nodes)
+        return nodeset.billing.rate(nodeset.hardware.times(nodes), nodes)
     _, cpus, mem_mb = shape.need
     return nodeset.billing.rate((shape.gpus, cpus, mem_mb), nodes)
 

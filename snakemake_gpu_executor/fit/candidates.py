@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from snakemake_gpu_executor.fit.partitions import (
     without_slices,
 )
 from snakemake_gpu_executor.fit.shape import ShapeBuilder, within_site_limits
-from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
+from snakemake_gpu_executor.model.cluster import UNLIMITED, NodeType, Partition, Size
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import NO_CARDS, Cards
@@ -421,8 +421,16 @@ def _nodeset(fits: list[_PartitionFit], shape: Shape, config: PlannerConfig) -> 
         limits=limits,
         why_solo=_why_solo(request),
         billing=partitions[0].billing,
+        hardware=_hardware(usable_sizes, with_gpus=request.gpus > 0 or whole_nodes),
     )
     return shared_nodeset(nodeset)
+
+
+def _hardware(node_types: Iterable[NodeType], with_gpus: bool) -> Size:
+    """Return the commonest of the nodes, with 0 for what the site does not say."""
+    commonest = max(node_types, key=lambda node_type: len(node_type.names))
+    amounts = (commonest.gpu_count() if with_gpus else 0, commonest.cpus, commonest.mem_mb)
+    return Size(*(amount if amount < UNLIMITED else 0 for amount in amounts))
 
 
 def _user_sets_width(fits: list[_PartitionFit], config: PlannerConfig) -> bool:

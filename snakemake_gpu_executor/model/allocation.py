@@ -124,9 +124,7 @@ class Allocation:
     @property
     def can_start_a_job(self) -> bool:
         """Whether it runs, is open to jobs, and has a GPU, a seat or a CPU free."""
-        ledger = self.ledger
-        has_space = ledger.free_gpus or ledger.free_cpus or ledger.shared
-        return bool(has_space) and self.stage is Stage.RUNNING and not (self.draining or self.outdated)
+        return self.ledger.has_space and self.stage is Stage.RUNNING and not (self.draining or self.outdated)
 
     @property
     def price(self) -> float:

@@ -17,7 +17,7 @@ from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape, round
 from snakemake_gpu_executor.model.units import printable
 
 # The job with the lowest rank starts first. `JobClass.rank` explains the parts.
-Rank = tuple[float, bool, float, int, int, int, int]
+Rank = tuple[float, bool, float, tuple[int, int], int, int]
 
 # A job's node set, the identity of its shape, and its time limit. Jobs with the same footprint
 # would ask for the same allocation, so each can use the other's.
@@ -147,7 +147,7 @@ class JobClass:
         Of equals, the widest job goes first, since narrow ones fill the gaps, and then the one with the largest input.
         """
         shape = self.shape
-        return -self.priority, not shape.gpus, ready_at - path, -len(shape.parts), -shape.gpus, -input_bytes, arrival
+        return -self.priority, not shape.gpus, ready_at - path, shape.placement_order, -input_bytes, arrival
 
 
 # These caches never evict. Decisions depend on which objects are identical, and a replay must repeat them.

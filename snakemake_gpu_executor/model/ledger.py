@@ -72,8 +72,8 @@ class Ledger:
 
     @property
     def has_space(self) -> bool:
-        """Whether a GPU or a seat may be free, or in a ledger without GPUs a CPU."""
-        return bool(self.free_gpus or self.shared or (self.free_cpus and not self.gpus))
+        """Whether a GPU, a CPU or a seat may be free."""
+        return bool(self.free_gpus or self.free_cpus or self.shared)
 
     def copy(self) -> "Ledger":
         """Return a ledger on which placements can be tried without changing this one."""

@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model.billing import Billing
-from snakemake_gpu_executor.model.cluster import UNLIMITED, Size
+from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.limits import NO_LIMITS, Amounts, Limits
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.results import Device
@@ -62,6 +62,11 @@ class Shape:
         return gpus / self.seats, cpus / self.seats, mem_mb / self.seats
 
     @cached_property
+    def placement_order(self) -> tuple[int, int]:
+        """A key that is lowest for the shape that is hardest to place, and so should be placed first."""
+        return -len(self.parts), -self.gpus
+
+    @cached_property
     def seat(self) -> Size:
         """The CPUs and memory of one of the jobs that share a GPU."""
         step = self.parts[0]
@@ -109,6 +114,8 @@ class NodeSet:
     limits: Limits = NO_LIMITS  # As far as the site publishes them.
     why_solo: str = ""
     billing: Billing | None = None  # None if the site publishes no weights.
+    # What the commonest eligible node has, whatever the user's caps. An amount that the site does not say is 0.
+    hardware: Size = field(default_factory=Size)
 
     @property
     def has_min_size(self) -> bool:
@@ -123,26 +130,28 @@ class NodeSet:
         if self._rate_of_one_gpu:
             assert self.billing
             return self.billing.rate(amounts, nodes) / self._rate_of_one_gpu
-        gpus, cpus, mem_mb = amounts
-        _, node_cpus, node_mem_mb = self._known_node
-        part_of_node = max(cpus / (node_cpus or math.inf), mem_mb / (node_mem_mb or math.inf))
-        return max(gpus or cpus * GPUS_PER_CPU, part_of_node * self._node_price)
+        return self._blocked(amounts)
 
-    @cached_property
-    def _known_node(self) -> Size:
-        """The node, with 0 for what the site does not say."""
-        return Size(*(amount if amount < UNLIMITED else 0 for amount in self.node))
+    def costs_no_more(self, larger: Size, size: Size) -> bool:
+        """Return whether the larger size on a node is no dearer, and keeps no more of the node from other jobs."""
+        return all(measure(larger) <= measure(size) + EPSILON for measure in (self.price, self._blocked))
+
+    def _blocked(self, amounts: Amounts) -> float:
+        """Return the largest part of a node that the amounts keep from others, in GPUs."""
+        gpus, cpus, mem_mb = amounts
+        part = max(cpus / (self.hardware.cpus or math.inf), mem_mb / (self.hardware.mem_mb or math.inf))
+        return max(gpus or cpus * GPUS_PER_CPU, part * self._node_price)
 
     @cached_property
     def _node_price(self) -> float:
-        return self.node.gpus or self.whole_node_gpus or self._known_node.cpus * GPUS_PER_CPU
+        return self.hardware.gpus or self.hardware.cpus * GPUS_PER_CPU
 
     @cached_property
     def _rate_of_one_gpu(self) -> float:
         """The site's charge for one GPU's part of a node, or 0 if that is not known."""
         if not self.billing or not self._node_price:
             return 0.0
-        return self.billing.rate(self._known_node) / self._node_price
+        return self.billing.rate(self.hardware) / self._node_price
 
     @cached_property
     def queue_name(self) -> str:

@@ -1,4 +1,4 @@
-"""The user's caps, and what they and the site's limits leave to a node set."""
+"""The user's caps, and what running and requested allocations take of them."""
 
 import math
 from collections import Counter
@@ -8,18 +8,6 @@ from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
-
-
-def max_allocations(snapshot: Snapshot, nodeset: NodeSet) -> float:
-    """Return how many of the node set's allocations may run at once."""
-    cap = snapshot.config.max_allocations if nodeset.node.gpus else None
-    return min(snapshot.queues[nodeset].max_jobs, cap or math.inf)
-
-
-def max_width(snapshot: Snapshot, nodeset: NodeSet) -> float:
-    """Return how wide the node set's running allocations may be together."""
-    cap = snapshot.config.max_gpus if nodeset.node.gpus else snapshot.config.max_cpus
-    return min(snapshot.queues[nodeset].max_width, cap or math.inf)
 
 
 class Caps:

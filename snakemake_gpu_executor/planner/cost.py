@@ -56,8 +56,7 @@ def is_worth_reusing(snapshot: Snapshot, allocation: Allocation, job_class: JobC
         snapshot.observed[job.job_class].samples(snapshot.now - job.placed_at) for job in allocation.jobs.values()
     ]
     held_longer = until_all_have_ended(running + [runtime.samples()] * jobs) - until_all_have_ended(running)
-    price = job_class.price
-    apart = price * runtime.mean + of_queueing(snapshot, job_class.nodeset, price)
+    apart = job_class.price * runtime.mean + of_queueing(snapshot, job_class.nodeset, job_class.price)
     return allocation.price * held_longer <= jobs * apart
 
 
@@ -76,7 +75,6 @@ def longest_hold(snapshot: Snapshot, allocation: Allocation) -> float:
     config = snapshot.config
     if config.idle_timeout is not None:
         return max(config.idle_timeout, 1)  # Even with 0, Snakemake gets a moment to hand over the next job.
-    price = allocation.price
-    break_even = of_queueing(snapshot, allocation.nodeset, price) / price
+    break_even = of_queueing(snapshot, allocation.nodeset, allocation.price) / (allocation.price or 1)
     twice_the_wait = max(2 * snapshot.queues[allocation.nodeset].wait.mean, 30)
     return max(min(break_even, twice_the_wait, config.prices.longest_hold), 1)

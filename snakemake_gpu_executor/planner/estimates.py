@@ -122,11 +122,6 @@ class Duration:
     def median(self) -> float:
         return self.quantile(0.5)
 
-    @cached_property
-    def high(self) -> float:
-        """A length that few cases exceed."""
-        return self.samples()[-1]
-
     def _exceeded_with(self, probability: float) -> float:
         """Return the time that is exceeded with this probability. This is the inverse of `exceeds`."""
         evidence = self._evidence

@@ -63,9 +63,11 @@ def _next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
     """Return a job with an unused allocation that was requested for it. An existing allocation takes any job."""
     takes_any_job = snapshot.config.is_single_allocation
     for allocation in snapshot.allocations:
-        if allocation.stage is not Stage.RUNNING or not allocation.takes_work:
-            continue
-        if allocation.placements and not takes_any_job:
+        if (
+            allocation.stage is not Stage.RUNNING
+            or allocation.draining
+            or (allocation.placements and not takes_any_job)
+        ):
             continue
         for job_class, jobs in snapshot.waiting.items():
             is_wanted = takes_any_job or job_class in allocation.sized_for

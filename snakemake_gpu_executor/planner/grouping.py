@@ -5,7 +5,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
 from snakemake_gpu_executor.model.job import JobClass
-from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.limits import times_in
+from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
 from snakemake_gpu_executor.planner import cost, milp
 from snakemake_gpu_executor.planner.proposals import MAX_LOOKAHEAD, Proposal
 from snakemake_gpu_executor.planner.snapshot import Snapshot
@@ -14,11 +15,14 @@ from snakemake_gpu_executor.planner.snapshot import Snapshot
 MAX_CPUS = 32
 
 
-def widths(snapshot: Snapshot, nodeset: NodeSet, jobs: Iterable[JobClass]) -> list[int]:
+def widths(snapshot: Snapshot, nodeset: NodeSet, jobs: Counter[JobClass]) -> list[int]:
     """Return the widths on each node that are worth trying: the narrowest job's, twice that, and so on."""
     queue = snapshot.queues[nodeset]
     max_gpus, max_cpus, _ = queue.limits.largest
-    widest = min(nodeset.width(nodeset.node), queue.widest, max_gpus if nodeset.node.gpus else min(max_cpus, MAX_CPUS))
+    # A node may hold fewer of these jobs than it has GPUs for, by their CPUs or memory.
+    needs = [sum(count * job.shape.need[index] for job, count in jobs.items()) for index in range(3)]
+    filled = times_in(nodeset.node, needs) * sum(count * job.shape.weight for job, count in jobs.items())
+    widest = min(int(filled + EPSILON), queue.widest, max_gpus if nodeset.node.gpus else min(max_cpus, MAX_CPUS))
     found = [min(nodeset.width(job_class.shape.largest) for job_class in jobs)]
     while found[-1] < widest and not nodeset.solo:
         found.append(int(min(2 * found[-1], widest)))
@@ -36,7 +40,7 @@ def group(snapshot: Snapshot, nodeset: NodeSet, jobs: Sequence[JobClass]) -> lis
     def total(proposals: Iterable[Proposal]) -> float:
         return sum(cost.of_proposal(snapshot, proposal) for proposal in proposals)
 
-    plans = [pack(snapshot, jobs, width) for width in widths(snapshot, nodeset, jobs)]
+    plans = [pack(snapshot, jobs, width) for width in widths(snapshot, nodeset, Counter(jobs))]
     costs = {proposal.job_classes: total([proposal]) for proposal in dict.fromkeys(itertools.chain(*plans))}
     # A mix of widths can win only if the jobs differ, and some of them cost less together than apart.
     is_cheaper_together = (costs[column] < total(map(Proposal.for_one, column)) for column in costs)
@@ -53,8 +57,8 @@ def pack(snapshot: Snapshot, jobs: Iterable[JobClass], max_width: int) -> list[P
     while left:
         proposal = Proposal.for_one(left.popleft())
         node = proposal.nodeset.node
-        max_size = node.at_most(node._replace(gpus=max_width) if node.gpus else node._replace(cpus=max_width))
-        max_size = max_size.at_least(proposal.asked)
+        narrowed = node._replace(gpus=max_width) if node.gpus else node._replace(cpus=max_width)
+        max_size = narrowed.at_most(node).at_least(proposal.asked)
         passed_over: list[JobClass] = []
         while left and len(passed_over) < MAX_LOOKAHEAD and not proposal.is_full(max_size):
             job_class = left.popleft()

@@ -7,7 +7,7 @@ from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Footprint, Job, JobClass
 from snakemake_gpu_executor.model.limits import times_in
 from snakemake_gpu_executor.model.shapes import EPSILON
-from snakemake_gpu_executor.planner import caps, cost
+from snakemake_gpu_executor.planner import cost
 from snakemake_gpu_executor.planner.proposals import MAX_LOOKAHEAD, Proposal
 from snakemake_gpu_executor.planner.snapshot import Snapshot
 
@@ -24,13 +24,15 @@ def next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
     hosts = {host: host.intended_jobs(snapshot.now) for host in snapshot.allocations if host.can_start_a_job}
     intended = {footprint for footprints in hosts.values() for footprint in footprints}
 
-    # A new allocation first takes those jobs, unless another has a higher priority.
-    firsts = [jobs[0] for jobs in snapshot.waiting.values()] if hosts else []
-    firsts.sort(key=lambda job: (-job.job_class.priority, job.job_class.footprint not in intended, job.rank))
+    # A new allocation first takes those jobs, the widest first, unless another has a higher priority than all of them.
+    firsts = sorted((jobs[0] for jobs in snapshot.waiting.values() if hosts), key=lambda job: job.rank)
+    own = [job for job in firsts if job.job_class.footprint in intended]
+    urgent = [job for job in firsts if own and job.job_class.priority > own[0].job_class.priority]
     passed_over: set[tuple[str, Footprint]] = set()
-    for job in firsts:
+    for position, job in enumerate(urgent + sorted(own, key=lambda job: job.shape.placement_order) + firsts):
         job_class = job.job_class
-        if (job_class.rule, job_class.footprint) in passed_over:
+        is_too_far = len(passed_over) >= MAX_LOOKAHEAD and job_class.footprint not in intended
+        if is_too_far or (job_class.rule, job_class.footprint) in passed_over:
             continue
         suited = [host for host in hosts if suits(snapshot, host, job_class)]
         with_room = [host for host in suited if host.ledger.find(job.shape, job.nodeset.options)]
@@ -39,12 +41,10 @@ def next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
             # A shared GPU is filled before another is opened, and the fullest host so that the others drain.
             sharing = [host for host in takers if job.shape.fraction and host.ledger.shared]
             return job, min(sharing or takers, key=lambda host: host.ledger.free)
-        if suited or job.shape.gpus:
+        if suited:
             passed_over.add((job_class.rule, job_class.footprint))
-        kept_free = kept_free_for(snapshot, job_class) if job.shape.gpus else []
+        kept_free = kept_free_for(snapshot, job_class) if job.shape.gpus and position < MAX_LOOKAHEAD and hosts else []
         hosts = {host: jobs for host, jobs in hosts.items() if jobs or host not in kept_free}
-        if not hosts or len(passed_over) >= MAX_LOOKAHEAD:
-            break
     return None
 
 
@@ -110,7 +110,7 @@ def is_too_narrow(snapshot: Snapshot, allocation: Allocation) -> bool:
     return (
         allocation.width < snapshot.queues[nodeset].width
         and snapshot.ready_width(nodeset) > nodeset.width(allocation.ledger.free)
-        and len(list(running)) >= caps.max_allocations(snapshot, nodeset)
+        and len(list(running)) >= snapshot.queues[nodeset].max_jobs
     )
 
 

@@ -77,8 +77,11 @@ def _review(snapshot: Snapshot) -> Plan:
     _, unused = _match(snapshot, unused, nearly_due)
     releases |= dict.fromkeys(unused, _NOT_NEEDED)
 
-    live = [allocation for allocation in snapshot.allocations if allocation.takes_work or allocation.jobs]
-    orders = requests.orders(snapshot, lacking, [allocation for allocation in live if allocation not in releases])
+    live = [one for one in snapshot.allocations if (one.takes_work or one.jobs) and one not in releases]
+    orders = requests.orders(snapshot, [job_class for job_class in lacking if job_class.shape.gpus], live)
+    # CPU jobs may find room beside the GPU jobs.
+    cpu_jobs = [job_class for job_class in lacking if not job_class.shape.gpus]
+    orders += requests.orders(snapshot, _match(snapshot, [order.as_request() for order in orders], cpu_jobs)[0], live)
     for request in doubtful:
         if same := next((order for order in orders if _is_as_good(snapshot, request, order)), None):
             orders.remove(same)
@@ -136,7 +139,9 @@ def _match(
     others = {job_class.footprint: job_class for job_class in jobs if lacking[job_class.footprint]}
     with_space = (request for request in pending if ledgers[request].has_space and not request.nodeset.solo)
     for request, job_class in itertools.product(with_space, others.values()):
-        while placement.would_take(snapshot, request, job_class) and place(request, job_class):
+        # A job waits in another queue's request only where it would otherwise pay for a whole node.
+        may_wait_here = job_class.nodeset is request.nodeset or job_class.nodeset.whole_nodes
+        while may_wait_here and placement.would_take(snapshot, request, job_class) and place(request, job_class):
             pass
     unused = [request for request in pending if ledgers[request].free == request.ledger.total]
     return requests.without(jobs, wanted - lacking), unused

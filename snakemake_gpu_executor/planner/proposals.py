@@ -9,6 +9,7 @@ from snakemake_gpu_executor.fit.shape import within_site_limits
 from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.ledger import Ledger
+from snakemake_gpu_executor.model.limits import times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode
 from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
 from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
@@ -79,7 +80,8 @@ class Proposal:
         job_classes = (*self.job_classes, job_class)
         options = self.nodeset.options
         ledger = Ledger(GrantedNode("", max_size, options.gpu_model) for _ in range(self.nodes))
-        if not all(ledger.place(other.shape, options) for other in job_classes):
+        shapes = sorted((other.shape for other in job_classes), key=lambda shape: shape.placement_order)
+        if not all(ledger.place(shape, options) for shape in shapes):
             return None
         asked = reduce(Size.at_least, (node.size.minus(node.free) for node in ledger.nodes))
         larger = Proposal(self.nodeset, self.nodes, asked, job_classes)
@@ -87,7 +89,8 @@ class Proposal:
 
     def widened(self, snapshot: Snapshot, width: float) -> "Proposal":
         """Return the proposal with room for more jobs like its own, up to this width on each node."""
-        factor = int(width) / self.nodeset.width(self.asked)
+        own_width = self.nodeset.width(self.asked)
+        factor = int(min(width, own_width * times_in(self.nodeset.node, self.asked))) / own_width
         return self._enlarged(snapshot, Size(*(math.ceil(amount * factor - EPSILON) for amount in self.asked)))
 
     def with_headroom(self, snapshot: Snapshot, followers: Iterable[JobClass]) -> "Proposal":
@@ -99,7 +102,7 @@ class Proposal:
         for job_class in followers:
             part = job_class.shape.largest
             wanted = proposal.asked.at_least(part.times(nodeset.width(self.size) // nodeset.width(part)))
-            if wanted != proposal.asked and replace(self, asked=wanted).price <= self.price + EPSILON:
+            if wanted != proposal.asked and nodeset.costs_no_more(wanted.at_least(self.size), self.size):
                 proposal = proposal._enlarged(snapshot, wanted)
         return proposal
 
@@ -115,6 +118,7 @@ class Proposal:
         seconds = min(self.longest.limit, queue.limits.longest(alone.size.times(alone.nodes)))
         return self.size == alone.size or (  # Whole nodes are as large either way.
             self.nodeset.width(self.asked) <= max(queue.widest, self.nodeset.width(alone.asked))
+            and self.width <= max(queue.max_width, alone.width)
             and self.nodes * self.size.cpus <= (snapshot.config.max_cpus or math.inf)
             and queue.limits.hold(self.size.times(self.nodes), seconds)
         )
@@ -150,7 +154,6 @@ class Proposal:
         return needed, 0 if self.nodeset.solo else min(allowed, config.max_lifetime)
 
     def _spec(self, snapshot: Snapshot, walltime: float) -> AllocationSpec:
-        size = self.size
         nodeset = self.nodeset
         queue = snapshot.queues[nodeset]
         exclude = nodeset.options.exclude
@@ -160,11 +163,11 @@ class Proposal:
 
         if not math.isinf(walltime):
             walltime = math.ceil(walltime / 60) * 60.0
-        is_declared = self.longest.runtime or (size.gpus and snapshot.config.walltime)
-        if not is_declared and walltime > queue.limits.longest(size.times(self.nodes)):
+        is_declared = self.longest.runtime or (self.size.gpus and snapshot.config.walltime)
+        if not is_declared and walltime > queue.limits.longest(self.size.times(self.nodes)):
             walltime = math.inf  # No time is asked for, and the site gives what it can.
 
         if nodeset.whole_nodes and queue.is_tight:
             # After a refusal, the request names only its jobs' memory and does not ask for whole nodes.
-            return AllocationSpec(options, self.nodes, size._replace(mem_mb=self.asked.mem_mb), walltime)
-        return AllocationSpec(options, self.nodes, size, walltime, whole_nodes=nodeset.whole_nodes)
+            return AllocationSpec(options, self.nodes, self.size._replace(mem_mb=self.asked.mem_mb), walltime)
+        return AllocationSpec(options, self.nodes, self.size, walltime, whole_nodes=nodeset.whole_nodes)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation
 from snakemake_gpu_executor.model.job import Footprint, JobClass
 from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
-from snakemake_gpu_executor.planner import caps, grouping, placement, simulation
+from snakemake_gpu_executor.planner import grouping, placement, simulation
 from snakemake_gpu_executor.planner.proposals import TIME_MARGIN, Proposal
 from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
 
@@ -19,13 +19,16 @@ MAX_STRETCH_AMONG_OTHER_USERS = 1.8
 # With no other user in the way, what runs and what pends may come to this many times what may run at once.
 ROUNDS_BEHIND_A_LIMIT = 2
 
+# The seconds for which CPU jobs may wait for the spare cores of whole GPU nodes.
+MAX_WAIT_FOR_SPARE_CORES = 300.0
+
 
 def planned_width(snapshot: Snapshot, nodeset: NodeSet) -> int:
     """Return the width of new allocations where a limit on their number keeps jobs out, and elsewhere 1."""
     unstarted = snapshot.unstarted(nodeset)
     running = sum(len(allocation.jobs) for allocation in snapshot.allocations if allocation.nodeset is nodeset)
-    at_once = min(unstarted.total() + running, snapshot.config.max_jobs, caps.max_width(snapshot, nodeset))
-    if not unstarted or nodeset.has_min_size or at_once <= caps.max_allocations(snapshot, nodeset):
+    at_once = min(unstarted.total() + running, snapshot.config.max_jobs, snapshot.queues[nodeset].max_width)
+    if not unstarted or nodeset.has_min_size or at_once <= snapshot.queues[nodeset].max_jobs:
         return 1
     return simulation.best_width(snapshot, nodeset, grouping.widths(snapshot, nodeset, unstarted))
 
@@ -34,12 +37,18 @@ def orders(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocati
     """Return the orders for the jobs. `live` has the allocations that run, and the requests that stay."""
     found = []
     for nodeset in dict.fromkeys(job_class.nodeset for job_class in jobs):
-        if not snapshot.queues[nodeset].broken:
-            queue = _QueueOrders(
-                snapshot, nodeset, [allocation for allocation in live if allocation.nodeset is nodeset]
-            )
-            found += queue.orders([job_class for job_class in jobs if job_class.nodeset is nodeset])
+        own = [job_class for job_class in jobs if job_class.nodeset is nodeset]
+        if not snapshot.queues[nodeset].broken and not _spare_cores_will_do(snapshot, own, live):
+            found += _QueueOrders(snapshot, nodeset, [one for one in live if one.nodeset is nodeset]).orders(own)
     return found
+
+
+def _spare_cores_will_do(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocation]) -> bool:
+    """Return whether CPU jobs that would pay for a whole node can soon follow those that run beside GPU jobs."""
+    nodeset = jobs[0].nodeset
+    running = sum(job.nodeset is nodeset for host in live if host.nodeset is not nodeset for job in host.jobs.values())
+    seconds = sum(snapshot.observed[job_class].mean for job_class in jobs)
+    return nodeset.whole_nodes and not nodeset.node.gpus and seconds < running * MAX_WAIT_FOR_SPARE_CORES
 
 
 class _QueueOrders:
@@ -69,7 +78,9 @@ class _QueueOrders:
         needed = max((job_class.min_time() + snapshot.expected[job_class].median for job_class in set(jobs)), default=0)
         windows = {host: placement.time_left(snapshot, host) - needed - self._queue.wait.mean for host in self._live}
         hosts = [
-            host for host in self._live if windows[host] > 0 and host.takes_work and host.width >= self._queue.width
+            host
+            for host in self._live
+            if windows[host] > 0 and host.takes_work and host.width >= self._queue.width and not self._nodeset.solo
         ]
         spare_work = sum(host.width * windows[host] for host in hosts)
         is_hosted = functools.cache(lambda job_class: any(placement.suits(snapshot, host, job_class) for host in hosts))
@@ -79,19 +90,16 @@ class _QueueOrders:
                 spare_work -= job_class.shape.weight * snapshot.expected[job_class].mean
             else:
                 found.append(job_class)
-        # One request shows when an inferred limit has risen, or that a cap of the user's keeps jobs waiting.
-        config = snapshot.config
-        should_probe = self._queue.is_inferred or config.max_gpus or config.max_cpus or config.max_allocations
-        if should_probe and not any(request.stage in BEFORE_START for request in self._live):
+        if self._queue.needs_probe and not any(request.stage in BEFORE_START for request in self._live):
             return found or jobs[:1]
         return found
 
     def _order(self, jobs: Sequence[JobClass], rounds: float) -> list[Order]:
         """Return orders for the first jobs, up to so many times what may run at once."""
         snapshot = self._snapshot
-        max_width = caps.max_width(snapshot, self._nodeset)
+        max_width = self._queue.max_width
         held = sum(allocation.width for allocation in self._live)
-        count = int(min(rounds * caps.max_allocations(snapshot, self._nodeset) - len(self._live), len(jobs)))
+        count = int(min(rounds * self._queue.max_jobs - len(self._live), len(jobs)))
         before = itertools.accumulate((job_class.shape.weight for job_class in jobs), initial=held + EPSILON)
         chosen = [job_class for job_class, width in zip(jobs, before, strict=False) if width < rounds * max_width]
         if count < 1 or not chosen:
@@ -103,7 +111,10 @@ class _QueueOrders:
             proposals[-1] = proposals[-1].widened(snapshot, min(left, self._queue.width))
 
         self._following -= Counter(job_class for proposal in proposals for job_class in proposal.job_classes)
-        work = sum(count * job.shape.weight * snapshot.expected[job].high for job, count in self._following.items())
+        # Time that is asked for and not used is not billed, so each follower counts with its longest sample.
+        work = sum(
+            count * job.shape.weight * snapshot.expected[job].samples()[-1] for job, count in self._following.items()
+        )
         groups = [one.sized_for for one in self._live] + [proposal.job_classes for proposal in proposals]
         reuse = work / min(sum(job_class.shape.weight for job_class in itertools.chain(*groups)), max_width)
         followers = list({job_class.footprint: job_class for job_class in self._following}.values())

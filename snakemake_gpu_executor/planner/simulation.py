@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from snakemake_gpu_executor.model.job import Job, JobClass, Task
 from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
-from snakemake_gpu_executor.planner import caps, outlook, placement
+from snakemake_gpu_executor.planner import outlook, placement
 from snakemake_gpu_executor.planner.estimates import SAMPLES
 from snakemake_gpu_executor.planner.proposals import Proposal
 from snakemake_gpu_executor.planner.snapshot import Snapshot
@@ -44,7 +44,7 @@ def best_width(snapshot: Snapshot, nodeset: NodeSet, widths: Sequence[int]) -> i
     own = [task for task in needs if task.job_class.nodeset is nodeset]
     # Only the next allocations are at stake, since the width is chosen again when their jobs have shown more.
     # So only those jobs may turn out far longer than any so far.
-    at_stake = set(own[: int(caps.max_allocations(snapshot, nodeset) * (1 + widths[-1] / widths[0]))])
+    at_stake = set(own[: int(snapshot.queues[nodeset].max_jobs * (1 + widths[-1] / widths[0]))])
     draw = random.Random(0)
 
     def length(task: Task) -> float:
@@ -141,10 +141,8 @@ def _simulate(
         ready_at = max((ends[other] for other in needed), default=0.0)
 
         # A new allocation can start at once, or where the limits are reached, when the first of the others is empty.
-        max_width = min(caps.max_width(snapshot, nodeset), snapshot.config.max_jobs * job_class.shape.width)
-        is_at_limit = (
-            len(own) >= caps.max_allocations(snapshot, nodeset) or sum(host.width for host in own) + width > max_width
-        )
+        max_width = min(queue.max_width, snapshot.config.max_jobs * job_class.shape.width)
+        is_at_limit = len(own) >= queue.max_jobs or sum(host.width for host in own) + width > max_width
         replaced = min(own, key=lambda host: host.empty_at, default=None) if is_at_limit else None
         start = max(ready_at, replaced.empty_at if replaced else 0) + queue.wait.mean
 

@@ -22,6 +22,7 @@ class QueueEstimate:
 
     wait: Duration  # How long a request for one job waits.
     crowded: bool  # Other users are in the way, so larger requests wait longer.
+    # These two follow from the site's limits and the user's caps together.
     max_jobs: float  # The most allocations that may run at once.
     max_width: float  # The most GPUs that they may have together, or for CPU jobs the most CPUs.
     limits: Limits  # The limits on each allocation, whether read or inferred.
@@ -32,8 +33,8 @@ class QueueEstimate:
     width: int  # The width that the latest plan chose for new allocations.
     balance: Balance  # What this run's allocations here have gained and lost by their width.
     is_at_limit: bool  # A limit keeps a request out right now.
-    # `max_width` or `max_jobs` is an inferred limit, which may owe more to the user's other jobs than to the site.
-    is_inferred: bool
+    # Only one more request can show that an inferred limit has risen, or that a cap of the user's keeps jobs waiting.
+    needs_probe: bool
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ class PendingAllocations:
         elif running.allocations or is_packed:
             # CPUs are too many to give up one by one.
             may_fit = allocation.width - 1 if allocation.for_gpus else allocation.width // 2
-            self._allocations.note_limit(queue.nodeset, max_width=max(running.width + may_fit, queue.peak.width))
+            self._allocations.note_limit(queue.nodeset, max_width=max(running.width + may_fit, queue.peak.width, 1))
             can_be_narrower = is_packed and not queue.nodeset.has_min_size
             if can_be_narrower and allocation.width > queue.max_width:
                 self._allocations.release(allocation, status.reason)

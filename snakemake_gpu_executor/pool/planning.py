@@ -234,14 +234,16 @@ class Replanner:
             allocations[allocation.nodeset].append(allocation)
         unfinished = self._unfinished_shapes()
         return {
-            queue.nodeset: queue.estimate(allocations[queue.nodeset], unfinished[queue.nodeset], self._turn.now)
+            queue.nodeset: queue.estimate(
+                allocations[queue.nodeset], unfinished[queue.nodeset], self._turn.config, self._turn.now
+            )
             for queue in self._queues
         }
 
     def _unfinished_shapes(self) -> defaultdict[NodeSet, Counter[Shape]]:
-        """Count the jobs that are yet to end. Only published limits need that, so it is skipped without any."""
+        """Count the jobs that are yet to end. Only published limits and the cap on CPUs need that."""
         unfinished = defaultdict[NodeSet, Counter[Shape]](Counter)
-        if all(queue.limits == NO_LIMITS for queue in self._queues):
+        if not self._turn.config.max_cpus and all(queue.limits == NO_LIMITS for queue in self._queues):
             return unfinished
         counts = Counter(job.job_class for job in self._allocations.placed_jobs())
         counts.update(self._dag.coming)

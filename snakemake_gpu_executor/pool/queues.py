@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from snakemake_gpu_executor.model.allocation import Allocation, Balance, Stage
+from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.limits import Amounts, Limits, each, times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory
 from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet, Shape
@@ -165,12 +166,7 @@ class QueueState:
     def max_concurrency(self, shapes: Collection[Shape] = ()) -> Concurrency:
         """Return how much may run at once, by the published and the inferred limits together."""
         limits = self.limits
-        max_gpus, max_cpus, _ = limits.user
-        # A limit on CPUs or memory allows the most width when the leanest jobs fill it.
-        with_leanest = max((times_in(limits.user, shape.need) * shape.weight for shape in shapes), default=math.inf)
-        width = min(with_leanest, max_gpus if self.nodeset.node.gpus else max_cpus)
-        if not math.isinf(width):
-            width = max(int(width + EPSILON), 1)
+        width = _width_within(limits.user, self.nodeset, shapes)
         width = max(min(self.max_width, width), self.peak.width)
         allocations = min(self.max_jobs, limits.running_jobs, limits.submitted_jobs)
         return Concurrency(max(allocations, self.peak.allocations, 1), min(width, self.nodeset.capacity))
@@ -231,17 +227,23 @@ class QueueState:
 
     # For the planner, and for a later Snakemake
 
-    def estimate(self, allocations: Sequence[Allocation], unfinished: Mapping[Shape, int], now: float) -> QueueEstimate:
+    def estimate(
+        self, allocations: Sequence[Allocation], unfinished: Mapping[Shape, int], config: PlannerConfig, now: float
+    ) -> QueueEstimate:
         """Sum the queue up for the planner. `unfinished` counts the jobs of each shape that are yet to end."""
         limits = replace(self.limits, seconds=min(self.limits.seconds, self.inferred.max_time))
         concurrency = self.max_concurrency(unfinished)
+        capped_width = _width_within(
+            (config.max_gpus or math.inf, config.max_cpus or math.inf, math.inf), self.nodeset, unfinished
+        )
+        capped_allocations = config.max_allocations if self.nodeset.node.gpus else None
         demand = _demand(unfinished, concurrency.width)
         pending = [allocation for allocation in allocations if allocation.stage is Stage.PENDING]
         return QueueEstimate(
             wait=self._wait(pending, now),
             crowded=self.is_crowded,
-            max_jobs=concurrency.allocations,
-            max_width=concurrency.width,
+            max_jobs=min(concurrency.allocations, capped_allocations or math.inf),
+            max_width=min(concurrency.width, capped_width),
             limits=limits,
             affordable=times_in(each(min, limits.budget, limits.booked_time), demand),
             widest=self.inferred.max_width,
@@ -250,7 +252,7 @@ class QueueState:
             width=self.planned_width,
             balance=reduce(Balance.plus, (allocation.balance(now) for allocation in allocations), self._balance),
             is_at_limit=self.pends_at_limit or self.is_full,
-            is_inferred=min(self.max_width, self.max_jobs) < math.inf,
+            needs_probe=min(self.max_width, self.max_jobs, capped_width, capped_allocations or math.inf) < math.inf,
         )
 
     def _wait(self, pending: Sequence[Allocation], now: float) -> Duration:
@@ -293,6 +295,15 @@ class QueueState:
         self.inferred.restore(saved, now)
         if saved.max_jobs or saved.max_width:
             self.infer_limit(now, saved.max_jobs or math.inf, saved.max_width or math.inf)
+
+
+def _width_within(allowed: Amounts, nodeset: NodeSet, shapes: Collection[Shape]) -> float:
+    """Return the most width that jobs of these shapes can have within so many GPUs, CPUs and megabytes."""
+    max_gpus, max_cpus, _ = allowed
+    # A limit on CPUs or memory allows the most width when the leanest jobs fill it.
+    with_leanest = max((times_in(allowed, shape.need) * shape.weight for shape in shapes), default=math.inf)
+    width = min(with_leanest, max_gpus if nodeset.node.gpus else max_cpus)
+    return width if math.isinf(width) else max(int(width + EPSILON), 1)
 
 
 def _finite(number: float) -> float | None:

@@ -70,18 +70,18 @@ def test_requests_fit_a_budget_in_gpu_minutes(limited):
 )
 def test_all_the_gpus_that_are_allowed_work(limited, limits, gpus):
     for project, is_read in limited(limits):
-        output = project.rules(work=(12, "gpus=1, runtime=10", f"probe first={gpus}")).run()
+        output = project.rules(work=(12, "gpus=1, runtime=10", f"probe first={gpus}")).run("--gpu-prefer", "time")
         assert max_at_once(project.seen()) == gpus
         assert_no_gpu_held_twice(project.seen())
         if is_read:
             assert not re.search("will not run|submit limit", output)
 
 
-def test_padding_gives_way_to_a_limit_on_billing(slurm):
+def test_memory_that_is_billed_is_not_padded_beyond_a_limit_on_billing(slurm):
     by_memory = [Cluster.partitions[0] + " TRESBillingWeights=Mem=0.01"]
     project = slurm(qos=["tight MaxTRESPerUser=billing=200"], partitions=by_memory)
     project.rules(work=(1, f"{SHORT}, mem_mb=20000", "probe")).run()
-    assert [job["MinMemoryNode"] for job in project.site.jobs()] == ["20680M", "20000M"]
+    assert [job["MinMemoryNode"] for job in project.site.jobs()] == ["20000M"]
 
 
 def test_an_allocation_that_is_starting_is_kept_when_the_next_meets_the_cap(slurm):

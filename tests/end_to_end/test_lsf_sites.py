@@ -96,7 +96,7 @@ def test_a_rules_own_limit_is_not_shared_and_suits_a_strict_site(lsf):
 
 
 def test_bsub_does_not_sleep_at_the_limit_on_pending_jobs(lsf):
-    project = lsf(hosts=["n1"], max_pending=1).rules(work=(3, "gpus=4, gpu_pack=0", "probe until=go"))
+    project = lsf(hosts=["n1", "n2"], max_pending=1).rules(work=(4, "gpus=4, gpu_pack=0", "probe until=go"))
     run = project.start()
     run.wait_for_text("Your submit limit is reached")
     project.open_gate()

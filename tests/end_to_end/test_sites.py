@@ -103,7 +103,7 @@ def test_a_partition_that_fits_and_is_open_is_chosen_and_named(slurm):
 def test_a_list_of_partitions_keeps_the_smaller_nodes_eligible(slurm):
     project = slurm(**SEVERAL).rules(work=(6, 'gpus=1, runtime=29, slurm_partition="long,short"', "probe meet=6"))
     project.add_program("sbatch", f'echo "$@" >> submitted; exec {shutil.which("sbatch")} "$@"')
-    project.run("--gpu-max-allocations", "3")
+    project.run("--gpu-max-allocations", "3", "--gpu-prefer", "time")
     assert {job.node for job in project.seen()} == {"n2", "n3"}
     for line in (project.path / "submitted").read_text().splitlines():
         assert {"--partition=long,short", "--gres=gpu:2", "--time=30"} <= set(line.split())
@@ -111,8 +111,8 @@ def test_a_list_of_partitions_keeps_the_smaller_nodes_eligible(slurm):
 
 def test_two_models_on_a_node_and_a_job_that_names_none(slurm):
     project = slurm(nodes=[Node(gpus=[("a100-80gb", 2), ("4090", 2)]), CPU_ONLY]).rules(
-        new=(2, 'gres="gpu:a100-80gb:1", runtime=5', "probe meet=4"),
-        old=(2, "gpu=1, gpu_model=4090, runtime=5", "probe meet=4"),
+        new=(2, 'gres="gpu:a100-80gb:1", runtime=2', "probe meet=4"),
+        old=(2, "gpu=1, gpu_model=4090, runtime=2", "probe meet=4"),
         any=(1, 'gpus=1, runtime=1, slurm_extra="--exclude=n2"', "probe", "new"),
     )
     project.run()

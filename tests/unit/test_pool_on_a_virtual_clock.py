@@ -8,6 +8,8 @@ import pytest
 
 from benchmarks import scenes
 from benchmarks.simulator import Packed
+from snakemake_gpu_executor.model.billing import Billing
+from tests.unit.scripted import Scripted
 from tests.unit.virtual import DAY, HOUR, Task, plain, run, small_site, starts, widths
 
 
@@ -201,3 +203,33 @@ def test_at_rest_the_scheduler_is_asked_twice_a_minute():
 def test_a_setting_says_how_long_an_empty_allocation_may_wait(idle_timeout, expected):
     tasks = [Task("first", 600, DAY), Task("pause", 500, 600, 0, (0,)), Task("last", 600, 900, needs=(1,))]
     assert len(run(tasks, idle_timeout=idle_timeout).with_gpus) == expected
+
+
+def test_jobs_are_not_packed_beyond_an_inferred_limit_on_gpus():
+    assert len(run([Task("work", 20, 60, 2)] * 2, {"max_gpus": 3}).bookings) <= 4
+
+
+@pytest.mark.parametrize("max_gpus", [3, 7])
+def test_allocations_of_two_nodes_stay_within_the_cap_on_gpus(max_gpus):
+    (request, *_) = Scripted(nodes=2, max_gpus=max_gpus).add_jobs(12).accepted.values()
+    assert 2 <= request.gpus <= max_gpus
+
+
+@pytest.mark.parametrize(("task", "caps"), [({"mem_mb": 400_000}, {}), ({"cpus": 8}, {"max_cpus": 8})])
+def test_under_a_limit_on_jobs_no_allocation_is_wider_than_its_jobs_can_fill(task, caps):
+    assert set(widths(run([Task("work", 1000, 1200, **task)] * 8, max_allocations=1, **caps))) == {1}
+
+
+def test_a_new_allocation_gets_its_job_behind_many_others_of_a_higher_priority():
+    tasks = [Task("gpu", 100, HOUR + 60 * index, priority=1) for index in range(40)] + [Task("cpu", 20, 600, 0)]
+    site = small_site(nodes=1)
+    site.add_other_user(4, HOUR, HOUR)
+    assert starts(run(tasks, site))[40] < 60
+
+
+@pytest.mark.parametrize(("billing", "caps"), [(Billing(gpu=1), {}), (None, {"max_gpus": 2})])
+def test_headroom_keeps_no_further_gpus_from_others(billing, caps):
+    site = small_site()
+    site.partitions[0] = replace(site.partitions[0], billing=billing)
+    tasks = [Task("small", 600, HOUR)] * 8 + [Task("large", 600, HOUR, needs=tuple(range(8)), cpus=32)]
+    assert {run.booking.blocks for run in run(tasks, site, **caps).runs if run.task < 8} == {1}

@@ -24,6 +24,7 @@ Modules that run beside Snakemake:
 - `cli`, `api`: submission, status and cancelling, through Slurm's commands and through pyslurm.
 - `states`: what Slurm's states, pending reasons and refusals mean.
 - `site`: partitions and nodes, from scontrol.
+- `billing`: a partition's billing weights.
 - `accounting`: accounts, QOS and limits, from sacctmgr.
 - `negotiation`: the search for a form that the filter accepts.
 
