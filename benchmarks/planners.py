@@ -20,6 +20,7 @@ _CHANGES = {
     "no-balance": (Allocation, "balance", lambda *_: Balance()),
     "no-headroom": (Proposal, "with_headroom", lambda proposal, *_: proposal),
     "no-keeping-free": (placement, "kept_free_for", lambda *_: ()),
+    "no-waiting-for-shares": (requests, "MAX_WAIT_FOR_SHARES", 0),
     "no-history": (History, "of_job", lambda *_: None),
 }
 NAMES = ["ours", *_CHANGES]

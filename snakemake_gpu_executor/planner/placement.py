@@ -36,8 +36,9 @@ def next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
             continue
         suited = [host for host in hosts if suits(snapshot, host, job_class)]
         with_room = [host for host in suited if host.ledger.find(job.shape, job.nodeset.options)]
-        takers = [host for host in with_room if job_class.footprint in hosts[host]]
-        if takers := takers or [host for host in with_room if would_take(snapshot, host, job_class)]:
+        if takers := [
+            host for host in with_room if job_class.footprint in hosts[host] or would_take(snapshot, host, job_class)
+        ]:
             # A shared GPU is filled before another is opened, and the fullest host so that the others drain.
             sharing = [host for host in takers if job.shape.fraction and host.ledger.shared]
             return job, min(sharing or takers, key=lambda host: host.ledger.free)

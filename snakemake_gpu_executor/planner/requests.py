@@ -19,8 +19,10 @@ MAX_STRETCH_AMONG_OTHER_USERS = 1.8
 # With no other user in the way, what runs and what pends may come to this many times what may run at once.
 ROUNDS_BEHIND_A_LIMIT = 2
 
-# The seconds for which CPU jobs may wait for the spare cores of whole GPU nodes.
-MAX_WAIT_FOR_SPARE_CORES = 300.0
+# On whole nodes, jobs wait for a share in place of a further node if that should take less than these seconds.
+MAX_WAIT_FOR_SHARES = 300.0
+# GPU jobs do so only while so many run for each that waits, so that the wait is a small part of their length.
+MIN_RUNNING_PER_WAITING = 8
 
 
 def planned_width(snapshot: Snapshot, nodeset: NodeSet) -> int:
@@ -38,17 +40,18 @@ def orders(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocati
     found = []
     for nodeset in dict.fromkeys(job_class.nodeset for job_class in jobs):
         own = [job_class for job_class in jobs if job_class.nodeset is nodeset]
-        if not snapshot.queues[nodeset].broken and not _spare_cores_will_do(snapshot, own, live):
+        if not snapshot.queues[nodeset].broken and not _can_wait_for_shares(snapshot, own, live):
             found += _QueueOrders(snapshot, nodeset, [one for one in live if one.nodeset is nodeset]).orders(own)
     return found
 
 
-def _spare_cores_will_do(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocation]) -> bool:
-    """Return whether CPU jobs that would pay for a whole node can soon follow those that run beside GPU jobs."""
+def _can_wait_for_shares(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocation]) -> bool:
+    """Return whether jobs that would pay for a whole node should soon get the shares of like jobs that run."""
     nodeset = jobs[0].nodeset
-    running = sum(job.nodeset is nodeset for host in live if host.nodeset is not nodeset for job in host.jobs.values())
-    seconds = sum(snapshot.observed[job_class].mean for job_class in jobs)
-    return nodeset.whole_nodes and not nodeset.node.gpus and seconds < running * MAX_WAIT_FOR_SPARE_CORES
+    hosts = [host for host in live if placement.time_left(snapshot, host) >= jobs[0].min_time()]
+    running = sum(job.nodeset is nodeset for host in hosts for job in host.jobs.values())
+    is_soon = sum(snapshot.observed[job_class].mean for job_class in jobs) < running * MAX_WAIT_FOR_SHARES
+    return nodeset.whole_nodes and is_soon and (not nodeset.node.gpus or len(jobs) * MIN_RUNNING_PER_WAITING <= running)
 
 
 class _QueueOrders:
