@@ -1,6 +1,7 @@
 """Planners to compare ours with: the simplest one, and ours without one of its mechanisms."""
 
 import contextlib
+import math
 from unittest import mock
 
 from benchmarks import simplest
@@ -20,7 +21,7 @@ _CHANGES = {
     "no-balance": (Allocation, "balance", lambda *_: Balance()),
     "no-headroom": (Proposal, "with_headroom", lambda proposal, *_: proposal),
     "no-keeping-free": (placement, "kept_free_for", lambda *_: ()),
-    "no-waiting-for-shares": (requests, "MAX_WAIT_FOR_SHARES", 0),
+    "no-fewer-nodes": (requests, "enough_width", lambda *_: math.inf),
     "no-history": (History, "of_job", lambda *_: None),
 }
 NAMES = ["ours", *_CHANGES]

@@ -170,7 +170,7 @@ _SITES_OF = {
     "chains": "idle slow busy jam whole wholebusy",
     "barriers": "idle busy jam 6gpus whole",
     "few3": "idle busy",
-    "few10": "idle busy 2gpus whole cap4 cap8 idle/smoke idle/othersamples",
+    "few10": "idle busy 2gpus whole cap4 cap8 whole/shuffled idle/smoke idle/othersamples",
     "few30": "cap20",
     "earlystop": "cap20 20jobs cap10-gpus16 idle/smoke idle/shuffled",
     "hungry": "busy-memory",

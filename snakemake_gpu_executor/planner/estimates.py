@@ -154,6 +154,4 @@ class Runtimes(dict[JobClass, Duration]):
             min_guess = MIN_UNDECLARED
         choices = [(self._evidence.get((job_class.rule, name), Evidence()), scale) for name, scale in job_class.scales]
         evidence, scale = min(choices, key=lambda choice: choice[0].scatter)
-        duration = Duration(evidence, scale, min_guess, limit)
-        self[job_class] = duration
-        return duration
+        return self.setdefault(job_class, Duration(evidence, scale, min_guess, limit))

@@ -32,10 +32,9 @@ def in_place(snapshot: Snapshot) -> Plan:
 
 def one_for_each_job(snapshot: Snapshot) -> Plan:
     """Plan as the baseline does. The pool calls this once `plan.decide` has raised an exception."""
-    if start := _next_start(snapshot):
+    start = _next_start(snapshot)
+    if start or not snapshot.review:
         return Plan(start=start)
-    if not snapshot.review:
-        return Plan()
     if snapshot.config.is_single_allocation:
         return in_place(snapshot)
 

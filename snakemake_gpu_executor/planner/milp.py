@@ -45,9 +45,8 @@ def mix(costs: Mapping[Column, float], jobs: Counter[JobClass]) -> tuple[Column,
     unplaced = jobs.copy()
     groups = []
     for column in sorted(Counter(counts).elements(), key=len, reverse=True):
-        group = Counter(column) & unplaced
-        unplaced -= group
-        if group:
+        if group := Counter(column) & unplaced:
+            unplaced -= group
             groups.append(tuple(group.elements()))
     position = {job_class: index for index, job_class in enumerate(jobs)}
     return tuple(sorted(groups, key=lambda job_classes: position[job_classes[0]]))

@@ -49,11 +49,10 @@ class Proposal:
     @cached_property
     def size(self) -> Size:
         """What the allocation would get on each node."""
-        nodeset = self.nodeset
-        if nodeset.whole_nodes:
-            return nodeset.node.at_least(self.asked)
-        if nodeset.fixed_gpus:
-            return self.asked._replace(gpus=max(nodeset.node.gpus, self.asked.gpus))
+        if self.nodeset.whole_nodes:
+            return self.nodeset.node.at_least(self.asked)
+        if self.nodeset.fixed_gpus:
+            return self.asked._replace(gpus=max(self.nodeset.node.gpus, self.asked.gpus))
         return self.asked
 
     @property

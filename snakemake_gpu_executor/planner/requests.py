@@ -19,10 +19,8 @@ MAX_STRETCH_AMONG_OTHER_USERS = 1.8
 # With no other user in the way, what runs and what pends may come to this many times what may run at once.
 ROUNDS_BEHIND_A_LIMIT = 2
 
-# On whole nodes, jobs wait for a share in place of a further node if that should take less than these seconds.
-MAX_WAIT_FOR_SHARES = 300.0
-# GPU jobs do so only while so many run for each that waits, so that the wait is a small part of their length.
-MIN_RUNNING_PER_WAITING = 8
+# The seconds for which CPU jobs may wait for the spare cores of whole GPU nodes.
+MAX_WAIT_FOR_SPARE_CORES = 300.0
 
 
 def planned_width(snapshot: Snapshot, nodeset: NodeSet) -> int:
@@ -40,18 +38,36 @@ def orders(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocati
     found = []
     for nodeset in dict.fromkeys(job_class.nodeset for job_class in jobs):
         own = [job_class for job_class in jobs if job_class.nodeset is nodeset]
-        if not snapshot.queues[nodeset].broken and not _can_wait_for_shares(snapshot, own, live):
+        if not snapshot.queues[nodeset].broken and not _spare_cores_will_do(snapshot, own, live):
             found += _QueueOrders(snapshot, nodeset, [one for one in live if one.nodeset is nodeset]).orders(own)
     return found
 
 
-def _can_wait_for_shares(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocation]) -> bool:
-    """Return whether jobs that would pay for a whole node should soon get the shares of like jobs that run."""
+def enough_width(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocation]) -> float:
+    """Return the width with which all jobs should end by the time that the longest does.
+
+    Only whole nodes are held to that, since their shares are billed whether or not short jobs follow each other there.
+    """
+    left = [(snapshot.expected[job].median, job.shape.weight) for job in jobs]
+    left += [job for host in live for job in _work_left(snapshot, host)]
+    return sum(seconds * weight for seconds, weight in left) / max(left)[0] if jobs[0].nodeset.whole_nodes else math.inf
+
+
+def _work_left(snapshot: Snapshot, host: Allocation) -> list[tuple[float, float]]:
+    """Return the seconds left and the width of each job that runs in the host, or else that it was sized for."""
+    ages = [(job.job_class, snapshot.now - job.placed_at) for job in host.jobs.values()]
+    return [
+        (snapshot.expected[job].quantile(0.5, age), job.shape.weight)
+        for job, age in ages or [(job, 0) for job in host.sized_for]
+    ]
+
+
+def _spare_cores_will_do(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocation]) -> bool:
+    """Return whether CPU jobs that would pay for a whole node can soon follow those that run beside GPU jobs."""
     nodeset = jobs[0].nodeset
-    hosts = [host for host in live if placement.time_left(snapshot, host) >= jobs[0].min_time()]
-    running = sum(job.nodeset is nodeset for host in hosts for job in host.jobs.values())
-    is_soon = sum(snapshot.observed[job_class].mean for job_class in jobs) < running * MAX_WAIT_FOR_SHARES
-    return nodeset.whole_nodes and is_soon and (not nodeset.node.gpus or len(jobs) * MIN_RUNNING_PER_WAITING <= running)
+    running = sum(job.nodeset is nodeset for host in live if host.nodeset is not nodeset for job in host.jobs.values())
+    seconds = sum(snapshot.observed[job_class].mean for job_class in jobs)
+    return nodeset.whole_nodes and seconds < running * MAX_WAIT_FOR_SPARE_CORES
 
 
 class _QueueOrders:
@@ -69,17 +85,22 @@ class _QueueOrders:
 
     def orders(self, jobs: Sequence[JobClass]) -> list[Order]:
         """Return orders for the jobs that may run at once, and then for those that no allocation will reach."""
-        first = self._order(jobs, rounds=1)
-        placed = Counter(job_class.footprint for order in first for job_class in order.sized_for)
+        max_width = self._queue.max_width
+        first = self._order(jobs, 1, min(max_width, enough_width(self._snapshot, jobs, self._live)))
+        rest = without(jobs, Counter(job_class.footprint for order in first for job_class in order.sized_for))
         if self._queue.crowded:  # Every job gets its request, since that gains priority while it waits.
-            return first + self._order(without(jobs, placed), rounds=math.inf)
-        return first + self._order(self._out_of_reach(without(jobs, placed)), rounds=ROUNDS_BEHIND_A_LIMIT)
+            return first + self._order(rest, math.inf, max_width)
+        return first + self._order(self._out_of_reach(rest), ROUNDS_BEHIND_A_LIMIT, max_width)
 
     def _out_of_reach(self, jobs: list[JobClass]) -> list[JobClass]:
         """Return the jobs that the live allocations cannot take, or not before their time is up."""
         snapshot = self._snapshot
-        needed = max((job_class.min_time() + snapshot.expected[job_class].median for job_class in set(jobs)), default=0)
-        windows = {host: placement.time_left(snapshot, host) - needed - self._queue.wait.mean for host in self._live}
+        needed = self._queue.wait.mean + max((job_class.min_time() for job_class in set(jobs)), default=0)
+        # A host's window is for how long it can start jobs once its first share is free.
+        windows = {
+            host: placement.time_left(snapshot, host) - needed - min(_work_left(snapshot, host), default=(0, 0))[0]
+            for host in self._live
+        }
         hosts = [
             host
             for host in self._live
@@ -93,14 +114,12 @@ class _QueueOrders:
                 spare_work -= job_class.shape.weight * snapshot.expected[job_class].mean
             else:
                 found.append(job_class)
-        if self._queue.needs_probe and not any(request.stage in BEFORE_START for request in self._live):
-            return found or jobs[:1]
-        return found
+        should_probe = self._queue.needs_probe and not any(host.stage in BEFORE_START for host in self._live)
+        return jobs[:1] if should_probe and not found else found
 
-    def _order(self, jobs: Sequence[JobClass], rounds: float) -> list[Order]:
-        """Return orders for the first jobs, up to so many times what may run at once."""
+    def _order(self, jobs: Sequence[JobClass], rounds: float, max_width: float) -> list[Order]:
+        """Return orders for the first jobs, up to so many rounds that are at most `max_width` wide."""
         snapshot = self._snapshot
-        max_width = self._queue.max_width
         held = sum(allocation.width for allocation in self._live)
         count = int(min(rounds * self._queue.max_jobs - len(self._live), len(jobs)))
         before = itertools.accumulate((job_class.shape.weight for job_class in jobs), initial=held + EPSILON)
@@ -131,6 +150,8 @@ class _QueueOrders:
         """Return an order that can still start a follower after `reuse` seconds."""
         limits = [job_class.limit for job_class in followers if proposal.size.holds(job_class.shape.largest)]
         needed = proposal.longest.limit + TIME_MARGIN
+        if self._nodeset.whole_nodes:  # The node's shares can be used for as long as any of its first jobs runs.
+            reuse = max(reuse, *(self._snapshot.expected[job].samples()[-1] for job in proposal.job_classes))
         walltime = max(needed, reuse + max(limits) + TIME_MARGIN) if limits else needed
         if self._queue.crowded:
             walltime = min(walltime, MAX_STRETCH_AMONG_OTHER_USERS * needed)

@@ -63,11 +63,12 @@ def best_width(snapshot: Snapshot, nodeset: NodeSet, widths: Sequence[int]) -> i
     # The rule holds for the whole run, so what width has gained or lost so far counts too.
     haste = snapshot.config.prices.haste_under_limit
     gained, idle = snapshot.queues[nodeset].balance
-    narrow = widths[0]
 
     def is_allowed(width: int) -> bool:
-        sooner = 1 - seconds[width] / seconds[narrow] if own else 0
-        return sooner > MIN_GAIN and bills[width] - bills[narrow] + idle <= haste * (sooner * bills[narrow] + gained)
+        sooner = 1 - seconds[width] / seconds[widths[0]] if own else 0
+        return sooner > MIN_GAIN and bills[width] - bills[widths[0]] + idle <= haste * (
+            sooner * bills[widths[0]] + gained
+        )
 
     return min(filter(is_allowed, widths), key=seconds.__getitem__, default=1)
 

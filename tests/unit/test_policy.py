@@ -194,6 +194,14 @@ def test_without_reruns_planning_takes_no_more_reviews(monkeypatch):
     assert reviews[0] < 3 * reviews[3]
 
 
+def test_on_whole_nodes_short_jobs_follow_each_other_beside_one_known_to_be_long():
+    tasks = [Task("work", 5 * HOUR, 8 * HOUR)] + [Task("work", HOUR, 8 * HOUR)] * 9
+    site = ROOMY | {"whole_nodes": True}
+    trace = run(tasks, site, history=after_one_run(tasks, small_site(**site)))
+    assert len(trace.started) == 1
+    assert trace.wall < 1.01 * plain(tasks, site).wall
+
+
 def test_preferring_cost_keeps_the_bill_under_a_limit_on_jobs():
     trace = run(TRAININGS, ROOMY | {"max_jobs": 4}, prefer="cost")
     assert trace.billed <= 1.03 * trace.used
