@@ -48,7 +48,9 @@ def decide(snapshot: Snapshot) -> Plan:
     releases = []
     for allocation in snapshot.allocations:
         places = Counter(job_class.footprint for job_class in allocation.sized_for)
-        if allocation.stage in BEFORE_START and allocation.takes_work and not allocation.outdated and places & lacking:
+        # A request is replaced if a limit on jobs calls for a wider one, and enough jobs wait to fill that.
+        is_too_narrow = any(allocation.width < width(snapshot, job) <= lacking.total() for job in allocation.sized_for)
+        if allocation.stage in BEFORE_START and allocation.takes_work and not is_too_narrow and places & lacking:
             lacking -= places
         elif allocation.stage in (Stage.RUNNING, *BEFORE_START) and allocation.takes_work and not allocation.jobs:
             releases.append((allocation, "no job needs it"))
