@@ -5,6 +5,7 @@ import math
 from unittest import mock
 
 from benchmarks import simplest
+from benchmarks.simulator import Packed
 from snakemake_gpu_executor.model.allocation import Allocation, Balance
 from snakemake_gpu_executor.planner import cost, placement, plan, requests
 from snakemake_gpu_executor.planner.proposals import Proposal
@@ -22,6 +23,7 @@ _CHANGES = {
     "no-headroom": (Proposal, "with_headroom", lambda proposal, *_: proposal),
     "no-keeping-free": (placement, "kept_free_for", lambda *_: ()),
     "no-fewer-nodes": (requests, "enough_width", lambda *_: math.inf),
+    "no-input-sizes": (Packed, "knows_input_sizes", False),
     "no-history": (History, "of_job", lambda *_: None),
 }
 NAMES = ["ours", *_CHANGES]

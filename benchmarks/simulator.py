@@ -29,6 +29,7 @@ EXIT = 0.5
 
 class Packed(Snakemake):
     skips_idle_polls = True
+    knows_input_sizes = True
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class Packed(Snakemake):
 
     def _job(self, index: int, is_ready: bool = True) -> JobSpec:
         task = self.tasks[index]
-        input_bytes = task.input_bytes if is_ready else None
+        input_bytes = task.input_bytes if is_ready and self.knows_input_sizes else None
         remembered = self.history.of_job(self._keys(index), input_bytes)
         request = Request(
             gpus=task.gpus,
