@@ -124,7 +124,11 @@ class Allocation:
     @property
     def can_start_a_job(self) -> bool:
         """Whether it runs, is open to jobs, and has a GPU, a seat or a CPU free."""
-        return self.ledger.has_space and self.stage is Stage.RUNNING and not (self.draining or self.outdated)
+        # This is asked of every allocation for every job, so the usual answer comes first and without a call.
+        ledger = self.ledger
+        if not (ledger.free_gpus or ledger.free_cpus or ledger.shared):
+            return False
+        return self.stage is Stage.RUNNING and not (self.draining or self.outdated)
 
     @property
     def price(self) -> float:

@@ -77,11 +77,13 @@ def forecast(snapshot: Snapshot) -> Forecast:
     """Simulate the rest of the run with the widths of the latest plan."""
     needs = outlook.jobs_in_sight(snapshot)
     draw = random.Random(0)
+    offsets = {task: draw.randrange(SAMPLES) for task in needs}
 
     def length(task: Task, sample: int) -> float:
         runtime = snapshot.expected[task.job_class]
-        # Until one of a rule's jobs has ended, the great unknown is the length that they have in common.
-        quantile = (sample + 0.5) / SAMPLES if runtime.is_guess else draw.random()
+        # Each job meets each of its quantiles once. Until one of a rule's jobs has ended,
+        # the great unknown is the length that they have in common, so they meet them together.
+        quantile = ((sample if runtime.is_guess else sample + offsets[task]) % SAMPLES + 0.5) / SAMPLES
         return runtime.quantile(quantile, outlook.elapsed(snapshot, task))
 
     ends = [

@@ -31,6 +31,8 @@ class Lingering:
     def release_if_due(self) -> float:
         """Release what has lingered long enough, or keeps waiting jobs from running. Return when to call again."""
         due = math.inf
+        if not self._turn.config.linger:
+            return due
         for allocation in self._allocations:
             if not allocation.is_lingering or allocation.draining:
                 continue

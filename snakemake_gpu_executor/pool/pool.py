@@ -35,7 +35,7 @@ from snakemake_gpu_executor.protocol import messages
 HANDOVER_DELAY = 3.0
 
 # Callers pass a flood of new jobs in parts of about this size, so that no turn keeps them from their other work.
-MAX_EVENTS_PER_TURN = 5000
+MAX_EVENTS_PER_TURN = 2000
 
 
 class SiteKnowledge(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -266,9 +266,7 @@ class Pool:
         self.jobs.resize_sharers(everyone=is_stale)
 
     def _release_unneeded(self) -> None:
-        for allocation in list(self.allocations):
-            if allocation.jobs:
-                continue
+        for allocation in [allocation for allocation in self.allocations if not allocation.jobs]:
             if self._turn.is_halted:
                 self._lingering.keep_or_release(allocation, "the run is stopping")
             elif allocation.draining:
