@@ -57,9 +57,8 @@ class JobClass:
         self.shape: Final = _shared_shape(candidates[0].shape)
         self.is_local: Final = not self.nodeset.node_names
         self.priority: Final = priority
-        self.price: Final = self.nodeset.price(
-            self.shape.need, len(self.shape.parts)
-        )  # This is for what it uses itself.
+        # The price is for what the job itself uses, without the rest of a whole node or a shared GPU.
+        self.price: Final = self.nodeset.price(self.shape.need, len(self.shape.parts))
 
         self.runtime: Final = runtime  # The rule declares these seconds.
         self.remembered: Final = remembered  # This very job took these seconds in an earlier run.

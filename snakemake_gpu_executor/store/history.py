@@ -96,10 +96,13 @@ class History:
     def of_job(self, fingerprint: Fingerprint, input_bytes: int | None = None) -> float | None:
         """Return how many seconds this very job took, unless it is new or its inputs are known to have another size."""
         earlier_bytes = self._input_bytes.get(fingerprint.job)
-        are_sizes_known = input_bytes is not None and earlier_bytes is not None
-        if are_sizes_known and not math.isclose(input_bytes or 0, earlier_bytes or 0, rel_tol=SIZE_TOLERANCE):
-            return None
-        return self._jobs.get(fingerprint.job)
+        if (
+            input_bytes is None
+            or earlier_bytes is None
+            or math.isclose(input_bytes, earlier_bytes, rel_tol=SIZE_TOLERANCE)
+        ):
+            return self._jobs.get(fingerprint.job)
+        return None
 
     def of_rule(self, fingerprint: Fingerprint) -> Sequence[PastRuntime]:
         """Return a sample of the runtimes of the job's rule."""
