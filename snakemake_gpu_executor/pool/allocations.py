@@ -159,6 +159,9 @@ class Allocations:
         elif not adopted.is_confirmed and not adopted.is_released:
             allocation.stage = Stage.UNSURE
             allocation.stage_since = now
+            # Nothing else is submitted while this is in doubt. The takeover has asked the
+            # scheduler twice already, so one more answer that leaves it out is enough.
+            allocation.missing_since = -math.inf
         self._by_stage[allocation.stage][allocation] = None
         if adopted.is_released:
             allocation.draining = True

@@ -178,7 +178,7 @@ class Pool:
             self._turn.try_placing()
             if adopted.grant:
                 self.sizer.note_grant(adopted.grant, adopted.request.nodeset)
-            elif adopted.is_confirmed:
+            else:
                 self._awaits_jobs_until = self._turn.now + HANDOVER_DELAY
             is_on_bad_node = any(node.name in event.avoided_nodes for node in allocation.ledger.nodes)
             if is_on_bad_node and not config.is_single_allocation:

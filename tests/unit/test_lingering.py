@@ -52,6 +52,36 @@ def test_an_inherited_request_serves_its_job_and_its_number_is_not_used_again():
     assert [submit.allocation for submit in script.add_jobs(1, gpus=2).done(actions.SubmitAction)] == [5]
 
 
+def resumed_during_a_submission(went_through, is_down=False):
+    earlier = Scripted().add_jobs(1)
+    request = events.AllocationRequest.of(earlier.pool.allocations.get(1))
+    script = Scripted()
+    script.is_down = is_down
+    if went_through:
+        script.accepted, script.statuses = earlier.accepted, earlier.statuses
+    script.tell(events.TookOverEvent((events.AdoptedAllocation(1, request, age=1, is_confirmed=False),), 1))
+    return script.add_jobs(1)
+
+
+def test_a_submission_that_died_with_its_snakemake_is_made_again_within_seconds():
+    script = resumed_during_a_submission(went_through=False).wait(7)
+    assert [cancel.allocation for cancel in script.done(actions.CancelAction)] == [1]
+    assert script.pending() == [2]
+
+
+def test_a_submission_that_outlived_its_snakemake_keeps_its_place():
+    script = resumed_during_a_submission(went_through=True).wait(60)
+    assert not script.done(actions.SubmitAction | actions.CancelAction)
+
+
+def test_after_an_outage_one_empty_answer_does_not_end_an_inherited_submission():
+    script = resumed_during_a_submission(went_through=True, is_down=True).wait(2)
+    script.is_down = False
+    script.is_blank = True
+    script.wait(10).is_blank = False
+    assert not script.wait(60).done(actions.SubmitAction | actions.CancelAction)
+
+
 @pytest.mark.parametrize(
     ("typed", "seconds"), [(None, 0), ("None", 0), ("0", 0), ("30", 1800), (" 30M ", 1800), ("1 h", 3600), ("90s", 90)]
 )
