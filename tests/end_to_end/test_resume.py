@@ -62,7 +62,9 @@ def on_a_terminal(project, argv):
 def kill_at_a_random_moment(project, run, draw):
     """Counted in what the run has done, so that a slow machine is hit in the same places. False if it ended first."""
     journal = project.journal().folder.journal
-    lines = len(journal.read_bytes().splitlines()) + draw.choice([1, 2, 3, 5, 8, 13, 21])
+    # A resume writes its jobs down again, which is no progress. So each one is let run a little longer.
+    further_lines = draw.choice([1, 2, 3, 5, 8, 13, 21]) + len(project.runs) // 2
+    lines = len(journal.read_bytes().splitlines()) + further_lines
     wait_for(lambda: run.process.poll() is not None or len(journal.read_bytes().splitlines()) >= lines)
     time.sleep(draw.uniform(0, 0.2))
     if run.process.poll() is not None:
@@ -72,6 +74,7 @@ def kill_at_a_random_moment(project, run, draw):
 
 
 @pytest.mark.long_wait
+@pytest.mark.timeout(600)  # It resumes about twenty times, and each time may wait for an agent's heartbeat.
 @pytest.mark.parametrize("seed", range(3))
 def test_whenever_snakemake_is_killed_each_job_starts_once(anywhere, seed):
     project, draw = anywhere, random.Random(seed)

@@ -62,8 +62,8 @@ def test_the_names_of_models_choose_the_nodes_and_refuse_what_none_holds(slurm):
     )
     assert "the largest GPU to be had has 141 GiB (h200)" in project.run(ok=False)
     assert project.site.jobs() == []
-    project.rules(work=(4, 'gpus="60GB", mem_mb=200', "probe meet=2")).run()
-    assert ({record.node for record in project.seen()}, sharers(project.seen())[-1]) == ({"n2"}, 2)
+    project.rules(work=(4, 'gpus="60GB", mem_mb=200', "probe meet=4")).run()
+    assert ({record.node for record in project.seen()}, sharers(project.seen())) == ({"n2"}, [2, 2])
 
 
 def test_a_card_that_turns_out_too_small_is_left_and_the_next_run_knows(slurm):
