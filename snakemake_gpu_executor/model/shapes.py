@@ -1,7 +1,7 @@
 """A job's needs in a site's terms. A `Shape` says what it takes of each node, and a `Layout` names the nodes too."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
 from functools import cached_property, reduce
@@ -197,6 +197,13 @@ def seats_in(step: Size, cpus: int, mem_mb: int, max_seats: int) -> int:
     if mem_mb:
         seats = min(seats, step.mem_mb // mem_mb)
     return max(1, seats)
+
+
+def need_per_width(counts: Iterable[tuple[Shape, int]]) -> Amounts:
+    """Return the GPUs, CPUs and memory that so many jobs of each shape need for one unit of their width."""
+    totals = [[count * amount for amount in (shape.weight, *shape.need)] for shape, count in counts]
+    width, gpus, cpus, mem_mb = map(sum, zip(*totals, strict=True))
+    return gpus / width, cpus / width, mem_mb / width
 
 
 def round_up(amount: float, steps_per_doubling: int) -> int:

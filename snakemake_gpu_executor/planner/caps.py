@@ -15,36 +15,33 @@ class Caps:
 
     def __init__(self, config: PlannerConfig, allocations: Iterable[Allocation]) -> None:
         self._config = config
-        self._gpus = 0
-        self._cpus = 0
-        self._gpu_allocations = 0
+        self._taken = Counter[str]()  # The key is a cap's setting.
         self._pending = Counter[NodeSet]()
         for allocation in allocations:
             self.add(allocation)
 
     def add(self, allocation: Allocation) -> None:
-        self._cpus += allocation.held_cpus
-        # An allocation for CPU jobs takes nothing of the cap on GPUs, even if its whole nodes have some.
-        if allocation.for_gpus:
-            self._gpus += allocation.held_gpus
-            self._gpu_allocations += 1
+        self._taken.update(_taken_by(allocation))
         if allocation.stage in BEFORE_START:
             self._pending[allocation.nodeset] += 1
 
     def exceeded_by(self, request: Allocation) -> str | None:
         """Return the setting that forbids one more request, or None."""
-        config = self._config
-        if request.for_gpus and self._gpus + request.held_gpus > (config.max_gpus or math.inf):
-            return "max_gpus"
-        if request.for_gpus and self._gpu_allocations >= (config.max_allocations or math.inf):
-            return "max_allocations"
-        if self._cpus + request.held_cpus > (config.max_cpus or math.inf):
-            return "max_cpus"
+        for setting, amount in _taken_by(request).items():
+            if self._taken[setting] + amount > (getattr(self._config, setting) or math.inf):
+                return setting
         # Requests for GPU jobs and for CPU jobs are counted apart. A full queue in one partition must not keep out
         # another, so for a node set's first request each other node set counts only once.
         counts = [count for nodeset, count in self._pending.items() if bool(nodeset.node.gpus) == request.for_gpus]
         queued = sum(counts) if self._pending[request.nodeset] else len(counts)
-        return "max_pending" if queued >= (config.max_pending or math.inf) else None
+        return "max_pending" if queued >= (self._config.max_pending or math.inf) else None
+
+
+def _taken_by(allocation: Allocation) -> dict[str, int]:
+    """Return what an allocation takes of each cap, by the cap's setting."""
+    # An allocation for CPU jobs takes nothing of the caps on GPUs, even if its whole nodes have some.
+    of_gpu_caps = {"max_gpus": allocation.held_gpus, "max_allocations": 1} if allocation.for_gpus else {}
+    return of_gpu_caps | {"max_cpus": allocation.held_cpus}
 
 
 def within_caps(snapshot: Snapshot, orders: Iterable[Order]) -> tuple[list[Order], set[str]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.limits import times_in
-from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
+from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet, need_per_width
 from snakemake_gpu_executor.planner import cost, milp
 from snakemake_gpu_executor.planner.proposals import MAX_LOOKAHEAD, Proposal
 from snakemake_gpu_executor.planner.snapshot import Snapshot
@@ -20,8 +20,7 @@ def widths(snapshot: Snapshot, nodeset: NodeSet, jobs: Counter[JobClass]) -> lis
     queue = snapshot.queues[nodeset]
     max_gpus, max_cpus, _ = queue.limits.largest
     # A node may hold fewer of these jobs than it has GPUs for, by their CPUs or memory.
-    needs = [sum(count * job.shape.need[index] for job, count in jobs.items()) for index in range(3)]
-    filled = times_in(nodeset.node, needs) * sum(count * job.shape.weight for job, count in jobs.items())
+    filled = times_in(nodeset.node, need_per_width((job.shape, count) for job, count in jobs.items()))
     widest = min(int(filled + EPSILON), queue.widest, max_gpus if nodeset.node.gpus else min(max_cpus, MAX_CPUS))
     found = [min(nodeset.width(job_class.shape.largest) for job_class in jobs)]
     while found[-1] < widest and not nodeset.solo:

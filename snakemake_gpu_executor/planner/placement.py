@@ -24,29 +24,43 @@ def next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
     hosts = {host: host.intended_jobs(snapshot.now) for host in snapshot.allocations if host.can_start_a_job}
     intended = {footprint for footprints in hosts.values() for footprint in footprints}
 
-    # A new allocation first takes those jobs, the widest first, unless another has a higher priority than all of them.
-    firsts = sorted((jobs[0] for jobs in snapshot.waiting.values() if hosts), key=lambda job: job.rank)
-    own = [job for job in firsts if job.job_class.footprint in intended]
-    urgent = [job for job in firsts if own and job.job_class.priority > own[0].job_class.priority]
     passed_over: set[tuple[str, Footprint]] = set()
-    for position, job in enumerate(urgent + sorted(own, key=lambda job: job.shape.placement_order) + firsts):
+    for position, job in enumerate(_jobs_to_try(snapshot, intended) if hosts else ()):
         job_class = job.job_class
         is_too_far = len(passed_over) >= MAX_LOOKAHEAD and job_class.footprint not in intended
         if is_too_far or (job_class.rule, job_class.footprint) in passed_over:
             continue
+
         suited = [host for host in hosts if suits(snapshot, host, job_class)]
-        with_room = [host for host in suited if host.ledger.find(job.shape, job.nodeset.options)]
-        if takers := [
-            host for host in with_room if job_class.footprint in hosts[host] or would_take(snapshot, host, job_class)
-        ]:
+        takers = [
+            host
+            for host in suited
+            if host.ledger.find(job.shape, job.nodeset.options)
+            and (job_class.footprint in hosts[host] or would_take(snapshot, host, job_class))
+        ]
+        if takers:
             # A shared GPU is filled before another is opened, and the fullest host so that the others drain.
             sharing = [host for host in takers if job.shape.fraction and host.ledger.shared]
             return job, min(sharing or takers, key=lambda host: host.ledger.free)
+
         if suited:
             passed_over.add((job_class.rule, job_class.footprint))
-        kept_free = kept_free_for(snapshot, job_class) if job.shape.gpus and position < MAX_LOOKAHEAD and hosts else []
-        hosts = {host: jobs for host, jobs in hosts.items() if jobs or host not in kept_free}
+        if job.shape.gpus and position < MAX_LOOKAHEAD and hosts:
+            kept_free = kept_free_for(snapshot, job_class)
+            hosts = {host: jobs for host, jobs in hosts.items() if jobs or host not in kept_free}
     return None
+
+
+def _jobs_to_try(snapshot: Snapshot, intended: set[Footprint]) -> list[Job]:
+    """Return the first waiting job of each class, by rank.
+
+    Before them come the jobs that a new allocation was sized for, the widest first.
+    Only a job with a higher priority than all of those goes earlier still.
+    """
+    firsts = sorted((jobs[0] for jobs in snapshot.waiting.values()), key=lambda job: job.rank)
+    own = [job for job in firsts if job.job_class.footprint in intended]
+    urgent = [job for job in firsts if own and job.job_class.priority > own[0].job_class.priority]
+    return urgent + sorted(own, key=lambda job: job.shape.placement_order) + firsts
 
 
 def kept_free_for(snapshot: Snapshot, job_class: JobClass) -> list[Allocation]:

@@ -13,7 +13,7 @@ from snakemake_gpu_executor.model.allocation import Allocation, Balance, Stage
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.limits import Amounts, Limits, each, times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory
-from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet, Shape
+from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet, Shape, need_per_width
 from snakemake_gpu_executor.planner.estimates import Duration, Evidence
 from snakemake_gpu_executor.planner.snapshot import QueueEstimate
 from snakemake_gpu_executor.pool.inferred_limits import (
@@ -315,8 +315,7 @@ def _demand(unfinished: Mapping[Shape, int], max_width: float) -> list[float]:
     width = sum(count * shape.weight for shape, count in unfinished.items())
     if not width:
         return [0, 0, 0]
-    part = min(max_width / width, 1)
-    return [part * sum(count * shape.need[index] for shape, count in unfinished.items()) for index in range(3)]
+    return [min(width, max_width) * amount for amount in need_per_width(unfinished.items())]
 
 
 class Queues:
