@@ -92,6 +92,19 @@ def steps(draw: Random) -> list[Task]:
     return tasks
 
 
+def staggered(draw: Random) -> list[Task]:
+    """Long jobs of about equal length, which become ready one by one."""
+    first = [Task("prepare", draw.uniform(10 * MINUTE, 3 * HOUR), 4 * HOUR, gpus=0) for _ in range(30)]
+    return first + [Task("train", draw.uniform(4.5, 5.5) * HOUR, 8 * HOUR, 1, (index,)) for index in range(30)]
+
+
+def branches(draw: Random) -> list[Task]:
+    """One long job, beside chains of two that are nearly as long together."""
+    first = [Task("pretrain", draw.uniform(40, 80) * MINUTE, 8 * HOUR) for _ in range(11)]
+    second = [Task("tune", draw.uniform(3, 4) * HOUR, 8 * HOUR, 1, (index,)) for index in range(11)]
+    return [*first, *second, Task("reference", 5 * HOUR, 8 * HOUR)]
+
+
 def brief(draw: Random) -> list[Task]:
     """One round of uneven jobs that declare two minutes."""
     return [Task("infer", philly.seconds(draw, 5, 110), 2 * MINUTE) for _ in range(24)]
@@ -124,6 +137,8 @@ WORKFLOWS: dict[str, Callable[[Random], list[Task]]] = {
     "hungry": hungry,
     "sized": sized,
     "steps": steps,
+    "staggered": staggered,
+    "branches": branches,
     "brief": brief,
     "varied-memory": varied_memory,
 }
@@ -176,6 +191,8 @@ _SITES_OF = {
     "hungry": "busy-memory",
     "sized": "busy 16gpus",
     "steps": "busy",
+    "staggered": "whole",
+    "branches": "whole",
     "brief": "idle",
     "varied-memory": "busy",
     "short": "idle busy jam",

@@ -139,7 +139,7 @@ class Allocation:
         if self.started_at is None or not self.sized_for:
             return Balance()
         seconds = now - self.started_at
-        worked = self.worked + sum(job.job_class.price * (now - job.placed_at) for job in self.jobs.values())
+        worked = self.worked + sum(job.job_class.price * job.age(now) for job in self.jobs.values())
         return Balance(gained=max(worked - self.sized_for[0].price * seconds, 0), idle=self.price * seconds - worked)
 
     def for_one_job(self) -> AllocationSpec:

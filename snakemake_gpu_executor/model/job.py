@@ -255,6 +255,7 @@ class Job:
     arrival: int  # Arrivals are numbered to break ties in rank.
     ready_at: float
     stage: JobStage = JobStage.NEW
+    tail: float = 0.0  # This is the longest `tail` of its DAG nodes.
     rank: Rank = field(init=False)
     starts: int = 0
     is_cancelled: bool = False
@@ -279,6 +280,10 @@ class Job:
     def shape(self) -> Shape:
         return self.job_class.shape
 
+    def age(self, now: float) -> float:
+        """Return for how many seconds the job has had its share, or 0 while it waits."""
+        return now - self.placed_at if self.share else 0.0
+
 
 @dataclass(eq=False, slots=True)
 class DagNode:
@@ -295,6 +300,10 @@ class DagNode:
     ready_at: float = 0.0
     handed_over: bool = False
     tail: float = 0.0  # The longest path of work after this job takes so many seconds.
+
+    def age(self, now: float) -> float:
+        """Return for how many seconds the job has run. Only a local job has, since it starts as soon as it is ready."""
+        return now - self.ready_at if self.job_class.is_local and not self.unmet else 0.0
 
 
 # The planner schedules both the jobs that the pool has and those that are still to come.

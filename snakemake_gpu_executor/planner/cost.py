@@ -52,9 +52,7 @@ def of_proposal(snapshot: Snapshot, proposal: Proposal) -> float:
 def is_worth_reusing(snapshot: Snapshot, allocation: Allocation, job_class: JobClass, jobs: int) -> bool:
     """Return whether so many like jobs cost less in the allocation than in new ones of their own."""
     runtime = snapshot.observed[job_class]
-    running = [
-        snapshot.observed[job.job_class].samples(snapshot.now - job.placed_at) for job in allocation.jobs.values()
-    ]
+    running = [snapshot.observed[job.job_class].samples(job.age(snapshot.now)) for job in allocation.jobs.values()]
     held_longer = until_all_have_ended(running + [runtime.samples()] * jobs) - until_all_have_ended(running)
     apart = job_class.price * runtime.mean + of_queueing(snapshot, job_class.nodeset, job_class.price)
     return allocation.price * held_longer <= jobs * apart

@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Mapping
 
-from snakemake_gpu_executor.model.job import DagNode, Job, JobClass, Task
+from snakemake_gpu_executor.model.job import DagNode, JobClass, Task
 from snakemake_gpu_executor.planner import placement
 from snakemake_gpu_executor.planner.snapshot import Snapshot
 
@@ -14,13 +14,6 @@ MAX_JOBS_IN_SIGHT = 1000
 
 # A request for a coming job is withdrawn only once the job is this many leads away, since estimates waver.
 LEADS_TO_KEEP = 2
-
-
-def elapsed(snapshot: Snapshot, task: Task) -> float:
-    """Return for how many seconds a job has run. A local job starts unseen, as soon as it is ready."""
-    if isinstance(task, Job):
-        return snapshot.now - task.placed_at if task.share else 0.0
-    return snapshot.now - task.ready_at if task.job_class.is_local and not task.unmet else 0.0
 
 
 def jobs_in_sight(snapshot: Snapshot) -> dict[Task, list[Task]]:
@@ -52,9 +45,9 @@ def ready_in(snapshot: Snapshot) -> dict[DagNode, float]:
         start = max((ends[other] for other in needed), default=0.0)
         if isinstance(task, DagNode):
             ready[task] = start
-        if not needed and not elapsed(snapshot, task):  # On average, a ready job has half of its wait before it.
+        if not needed and not task.age(snapshot.now):  # On average, a ready job has half of its wait before it.
             start = snapshot.queues[task.job_class.nodeset].wait.median / 2
-        ends[task] = start + snapshot.expected[task.job_class].quantile(0.5, elapsed(snapshot, task))
+        ends[task] = start + snapshot.expected[task.job_class].quantile(0.5, task.age(snapshot.now))
     return dict(sorted(ready.items(), key=lambda item: item[1]))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation
 from snakemake_gpu_executor.model.job import Footprint, JobClass
 from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
-from snakemake_gpu_executor.planner import grouping, placement, simulation
+from snakemake_gpu_executor.planner import grouping, outlook, placement, simulation
 from snakemake_gpu_executor.planner.proposals import TIME_MARGIN, Proposal
 from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
 
@@ -48,14 +48,31 @@ def enough_width(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Al
 
     Only whole nodes are held to that, since their shares are billed whether or not short jobs follow each other there.
     """
-    left = [(snapshot.expected[job].median, job.shape.weight) for job in jobs]
-    left += [job for host in live for job in _work_left(snapshot, host)]
-    return sum(seconds * weight for seconds, weight in left) / max(left)[0] if jobs[0].nodeset.whole_nodes else math.inf
+    nodeset = jobs[0].nodeset
+    # Under --jobs, each job that waits here would keep a withheld one from being handed over.
+    if not nodeset.whole_nodes or any(job_class.nodeset is nodeset for job_class in snapshot.withheld):
+        return math.inf
+
+    # A job may be followed by more work than the longest one is, so that difference counts as its own time.
+    tails = [
+        task.tail
+        for task, needed in outlook.jobs_in_sight(snapshot).items()
+        if task.job_class.nodeset is nodeset and not needed
+    ]
+    longer_tail = max(tails, default=0) - min(tails, default=0)
+    waiting = [(snapshot.expected[job].median + longer_tail, job.shape.weight) for job in jobs]
+    hosted = [work for host in live for work in _work_left(snapshot, host)]
+    lengths = sorted(seconds for seconds, _ in waiting + hosted)
+
+    # A job that cannot follow even the shortest one in time needs a share of its own now.
+    at_once = hosted + [(seconds, width) for seconds, width in waiting if lengths[0] + seconds > lengths[-1]]
+    spread_evenly = sum(seconds * width for seconds, width in waiting + hosted) / lengths[-1]
+    return max(spread_evenly, sum(width for _, width in at_once))
 
 
 def _work_left(snapshot: Snapshot, host: Allocation) -> list[tuple[float, float]]:
     """Return the seconds left and the width of each job that runs in the host, or else that it was sized for."""
-    ages = [(job.job_class, snapshot.now - job.placed_at) for job in host.jobs.values()]
+    ages = [(job.job_class, job.age(snapshot.now)) for job in host.jobs.values()]
     return [
         (snapshot.expected[job].quantile(0.5, age), job.shape.weight)
         for job, age in ages or [(job, 0) for job in host.sized_for]

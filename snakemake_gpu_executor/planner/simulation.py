@@ -50,7 +50,7 @@ def best_width(snapshot: Snapshot, nodeset: NodeSet, widths: Sequence[int]) -> i
     def length(task: Task) -> float:
         runtime = snapshot.observed[task.job_class]
         quantile = min(draw.random(), 1 if task in at_stake else runtime.known_part)
-        return runtime.quantile(quantile, outlook.elapsed(snapshot, task))
+        return runtime.quantile(quantile, task.age(snapshot.now))
 
     count = min(math.ceil(JOBS_IN_ALL_SAMPLES / (len(needs) or 1)), MAX_SAMPLES)
     samples = [{task: length(task) for task in needs} for _ in range(count)]
@@ -84,7 +84,7 @@ def forecast(snapshot: Snapshot) -> Forecast:
         # Each job meets each of its quantiles once. Until one of a rule's jobs has ended,
         # the great unknown is the length that they have in common, so they meet them together.
         quantile = ((sample if runtime.is_guess else sample + offsets[task]) % SAMPLES + 0.5) / SAMPLES
-        return runtime.quantile(quantile, outlook.elapsed(snapshot, task))
+        return runtime.quantile(quantile, task.age(snapshot.now))
 
     ends = [
         _simulate(snapshot, needs, {task: length(task, sample) for task in needs}, {})[0] for sample in range(SAMPLES)

@@ -269,7 +269,7 @@ class Allocations:
         """Take a job out. A parked share stays with the agent, so the allocation shrinks by it."""
         assert job.share
         del allocation.jobs[job.key]
-        allocation.worked += job.job_class.price * (self._turn.now - job.placed_at)
+        allocation.worked += job.job_class.price * job.age(self._turn.now)
         allocation.ledger.give_back(job.share, job.shape, for_good=is_parked)
         allocation.empty_since = self._turn.now
         if allocation.ledger.free_gpus:

@@ -211,7 +211,8 @@ class Jobs:
         if input_bytes:
             first = self._first_input_bytes.setdefault(job.job_class.rule, input_bytes)
             seconds *= 1 + INPUT_WEIGHT * (input_bytes - first) / (input_bytes + first)
-        job.rank = job.job_class.rank(job.ready_at, seconds + self._dag.tail_of(job), input_bytes, job.arrival)
+        job.tail = self._dag.tail_of(job)
+        job.rank = job.job_class.rank(job.ready_at, seconds + job.tail, input_bytes, job.arrival)
 
     # Starting
 

@@ -22,6 +22,9 @@ REPEAT_SPREAD = 0.2
 # That expectation weighs as much as so many finished jobs.
 REPEAT_SAMPLES = 24
 
+# A rule's history is refuted by one job that takes this many times as long as before, or this many times less.
+REFUTING_FACTOR = 2
+
 # A key is a rule and the name of a scale.
 Key = tuple[str, str]
 
@@ -64,12 +67,21 @@ class RuntimeStats:
         ages = defaultdict(list)
         for job in running:
             for name, scale in job.job_class.scales:
-                ages[job.job_class.rule, name].append((now - job.placed_at) / scale)
+                ages[job.job_class.rule, name].append(job.age(now) / scale)
         observed = {key: Evidence.of(self._seen.get(key, ()), ages[key]) for key in {*self._seen, *ages}}
         expected = dict(observed)
         for key, earlier in self._earlier.items():
-            expected[key] = Evidence.of(latest(earlier, self._seen.get(key, ())), ages[key])
+            repeats = (key[0], "remembered")
+            if _are_as_before(self._seen.get(repeats, ()), ages[repeats]):
+                expected[key] = Evidence.of(latest(earlier, self._seen.get(key, ())), ages[key])
         return Estimates(expected=Runtimes(expected), observed=Runtimes(observed))
+
+
+def _are_as_before(ended: Sequence[float], ages: Sequence[float]) -> bool:
+    """Return whether a rule's jobs bear out its history. The values are multiples of each job's earlier runtime."""
+    none_too_short = min(ended, default=1) > 1 / REFUTING_FACTOR
+    none_too_long = max([*ended, *ages], default=1) < REFUTING_FACTOR
+    return none_too_short and none_too_long
 
 
 def _even_steps() -> list[float]:

@@ -202,6 +202,34 @@ def test_on_whole_nodes_short_jobs_follow_each_other_beside_one_known_to_be_long
     assert trace.wall < 1.01 * plain(tasks, site).wall
 
 
+@pytest.mark.parametrize(
+    ("first_took", "others_took"), [(HOUR / 2, HOUR), (5 * HOUR, 5 * HOUR)], ids=["ends early", "overruns"]
+)
+def test_on_whole_nodes_no_job_goes_on_waiting_once_the_earlier_run_is_refuted(first_took, others_took):
+    site = ROOMY | {"whole_nodes": True}
+    tasks = [Task("work", seconds, 8 * HOUR) for seconds in [first_took] + [others_took] * 9]
+    history = history_of(tasks, [7 * HOUR] + [HOUR] * 9, small_site(**site))
+    trace = run(tasks, site, history=history)
+    refuted_after = min(first_took, 2 * HOUR)
+    assert max(run.start for run in trace.runs) - trace.began < refuted_after + HOUR / 4
+
+
+@pytest.mark.parametrize("is_second_run", [False, True], ids=["first run", "second run"])
+@pytest.mark.parametrize("workflow", ["staggered", "branches"])
+def test_on_whole_nodes_no_job_waits_for_a_share_if_that_delays_the_end(workflow, is_second_run):
+    tasks = scenes.WORKFLOWS[workflow](Random(6))
+    site = ROOMY | {"whole_nodes": True}
+    history = after_one_run(tasks, small_site(**site)) if is_second_run else None
+    assert run(tasks, site, history=history).wall < 1.05 * plain(tasks, site).wall
+
+
+def test_on_whole_nodes_no_job_waits_for_a_share_while_the_jobs_flag_withholds_others():
+    tasks = [Task("work", seconds, 8 * HOUR) for seconds in [5 * HOUR] + [HOUR] * 7 + [4 * HOUR] * 4]
+    site = ROOMY | {"whole_nodes": True}
+    trace = run(tasks, site, jobs=8, history=after_one_run(tasks, small_site(**site)))
+    assert trace.wall < 1.05 * plain(tasks, site, jobs=8).wall
+
+
 def test_preferring_cost_keeps_the_bill_under_a_limit_on_jobs():
     trace = run(TRAININGS, ROOMY | {"max_jobs": 4}, prefer="cost")
     assert trace.billed <= 1.03 * trace.used
@@ -396,9 +424,9 @@ def test_a_scene_file_may_have_limits_an_earlier_run_sizes_and_billed_memory():
         return [run.task for run in trace.runs]
 
     assert order() == [1, 2, 0]
-    assert order(earlier=[9000, 100, 1000]) == [0, 2, 1]
-    assert order(earlier=[9000, 100, 1000], other_samples=True) == [1, 2, 0]
-    assert order(earlier=[9000, 100, 1000], earlier_input_bytes=[10, 10, 10]) == [1, 2, 0]
+    assert order(earlier=[1000, 400, 700]) == [0, 2, 1]
+    assert order(earlier=[1000, 400, 700], other_samples=True) == [1, 2, 0]
+    assert order(earlier=[1000, 400, 700], earlier_input_bytes=[10, 10, 10]) == [1, 2, 0]
 
 
 @pytest.mark.parametrize("name", planners.NAMES)
