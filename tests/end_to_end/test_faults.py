@@ -190,9 +190,14 @@ def test_processes_left_by_a_successful_job_are_gone_before_the_next(local):
 @pytest.mark.parametrize(("broken", "what", "most"), [("n1:0", "GPU 0 of n1", 5), ("n1:*", "n1 failed", 16)])
 def test_broken_hardware_does_not_eat_the_queue(slurm, broken, what, most):
     project = slurm()
-    project.add_program(
-        "compute", f'case $SLURMD_NODENAME:$CUDA_VISIBLE_DEVICES in {broken}) exit 1;; esac; exec probe "$@"'
-    )
+    # Hardware is blamed only once the rule works elsewhere, so no job fails before one has succeeded.
+    script = f"""
+        case $SLURMD_NODENAME:$CUDA_VISIBLE_DEVICES in
+            {broken}) until [ "$(ls out)" ]; do sleep 0.1; done; exit 1;;
+        esac
+        mkdir first 2>/dev/null || exec probe "$@"
+    """
+    project.add_program("compute", script)
     run = project.rules(work=(24, "gpus=1, runtime=5", "compute x until=go")).start("--keep-going")
     run.wait_for_text("looks broken")
     project.open_gate()

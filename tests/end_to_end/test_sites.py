@@ -101,11 +101,12 @@ def test_a_partition_that_fits_and_is_open_is_chosen_and_named(slurm):
 
 
 def test_a_list_of_partitions_keeps_the_smaller_nodes_eligible(slurm):
-    project = slurm(**SEVERAL).rules(work=(6, 'gpus=1, runtime=29, slurm_partition="long,short"', "probe meet=6"))
+    # Width pays only while many jobs wait, so there are more than the first six.
+    project = slurm(**SEVERAL).rules(work=(18, 'gpus=1, runtime=29, slurm_partition="long,short"', "probe first=6"))
     project.add_program("sbatch", f'echo "$@" >> submitted; exec {shutil.which("sbatch")} "$@"')
     project.run("--gpu-max-allocations", "3", "--gpu-prefer", "time")
     assert {job.node for job in project.seen()} == {"n2", "n3"}
-    for line in (project.path / "submitted").read_text().splitlines():
+    for line in (project.path / "submitted").read_text().splitlines()[:3]:
         assert {"--partition=long,short", "--gres=gpu:2", "--time=30"} <= set(line.split())
 
 

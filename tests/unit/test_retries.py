@@ -94,6 +94,17 @@ def test_a_job_that_arrives_with_its_reruns_used_up_gets_no_more():
     assert "reruns are used up" in finish.verdict.result.message
 
 
+@pytest.mark.parametrize(("others_ran_for", "suspects"), [(3, ()), (10, ("0",))])
+def test_a_gpu_is_suspected_once_the_rule_has_run_well_past_its_failures_elsewhere(others_ran_for, suspects):
+    site = Scripted(gpus_per_node=4, max_allocations=1).add_jobs(8, runtime=3600)
+    site.start(1)
+    site.wait(others_ran_for)
+    failure = Result(FailureCause.ERROR, seconds=2, devices=(("a", "0"),))
+    for _ in range(2):
+        site.tell(events.ReportedEvent(1, Ended(site.done(actions.StartAction)[-1].job, failure)))
+    assert [start.suspects for start in site.done(actions.StartAction)[4:]] == [(), suspects]
+
+
 def successor_of(site):
     learned = site.done(actions.LearnedAction)[-1]
     successor = Scripted()
