@@ -1,14 +1,14 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH):/usr/sbin
-SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server
+SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server slurm-wlm-jwt-plugin python3-mpi4py
 # The tests start hundreds of interpreters, which must not each compile their imports anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
-USUAL := -m 'not (software or frameworks)'
+USUAL := -m 'not (software or frameworks or guest)'
 SNAKEMAKES ?= 8.20.0 8.30.0 9.0.0 9.11.9 9.16.3
 OLDEST := .venv-snakemake-$(firstword $(SNAKEMAKES))
 
-.PHONY: demo test lint benchmark simulate soak test-quick test-oldest test-snakemake-versions test-slurm-versions test-software test-frameworks slurm fuse oldest
+.PHONY: demo test lint benchmark simulate soak test-quick test-oldest test-snakemake-versions test-slurm-versions test-guest test-software test-frameworks slurm fuse oldest
 
 demo: $(VENV)/.example
 	cd example_workflow && rm -rf results && \
@@ -28,7 +28,7 @@ test: $(VENV)/.dev slurm fuse
 	$(PYTEST) $(USUAL) $(ARGS)
 
 test-quick: $(VENV)/.dev
-	$(PYTEST) -m 'not (slurm or lsf or long_wait or software or frameworks)' $(ARGS)
+	$(PYTEST) -m 'not (slurm or lsf or long_wait or software or frameworks or guest)' $(ARGS)
 
 # The newest Snakemake is the one that `make test` gets.
 test-oldest: oldest slurm
@@ -59,8 +59,10 @@ soak: $(VENV)/.dev slurm
 	python -m tests.soak $(ARGS)
 
 test-slurm-versions:
-	tools/apt-install debootstrap
 	tools/test-slurm-versions $(ARGS)
+
+test-guest:
+	tools/test-guest $(ARGS)
 
 test-software: $(VENV)/.dev slurm
 	test -d .venv-software || micromamba create -y -p $(CURDIR)/.venv-software -c conda-forge conda apptainer
@@ -71,7 +73,7 @@ test-frameworks: $(VENV)/.dev .venv-frameworks/.installed slurm
 
 # Without Slurm the tests say loudly what they skip, and fail if CI=true.
 slurm:
-	-@(for name in slurmctld slurmd slurmdbd mariadbd; do command -v $$name || exit; done) >/dev/null || tools/apt-install $(SLURM)
+	-@tools/apt-install $(SLURM)
 
 fuse:
 	-@command -v bindfs >/dev/null || tools/apt-install bindfs

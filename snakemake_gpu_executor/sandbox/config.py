@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from snakemake_gpu_executor.sandbox import cgroups
+
 # The major number of the devices that stand in for GPUs. Linux reserves it for local use.
 DEVICE_MAJOR = 60
 
@@ -48,7 +50,7 @@ class Cluster:
     # Each QOS as its name and sacctmgr's settings. With any, limits are
     # enforced, and the first is the user's default.
     qos: Sequence[str] = ()
-    # Whether jobs are held to their devices and memory, which needs root and cgroup v1.
+    # Whether jobs are held to their devices and memory, which needs root.
     confine: bool = False
 
     @property
@@ -123,6 +125,8 @@ def _basic_settings(cluster: Cluster, folder: Path, endpoints: Endpoints) -> dic
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
         "StateSaveLocation": folder / "state",
         "SlurmdSpoolDir": folder / "spool-%n",
+        # Slurm's PMIx plugin names a folder in here after the step, which would be the same for all nodes.
+        "TmpFS": folder / "spool-%n",
         "SlurmctldPidFile": folder / "slurmctld.pid",
         "SlurmdPidFile": folder / "slurmd-%n.pid",
         "SlurmdLogFile": folder / "steps-%n.log",
@@ -227,8 +231,7 @@ def _write_gres_conf(cluster: Cluster, folder: Path) -> None:
 def _write_cgroup_conf(cluster: Cluster, folder: Path, release: int) -> None:
     if cluster.confine:
         lines = [
-            "CgroupPlugin=cgroup/v1",
-            f"CgroupMountpoint={folder}/cgroup",
+            *cgroups.conf_lines(folder),
             "ConstrainDevices=yes",
             "ConstrainRAMSpace=yes",
             "ConstrainSwapSpace=yes",

@@ -103,7 +103,8 @@ class Sandbox:
         if name == "slurmctld":
             self._spawn(name, ["slurmctld", "-D"])
         else:
-            self._spawn(name, ["slurmd", "-D", "-N", name])
+            prefix = cgroups.slurmd_prefix(self.folder) if self._cluster.confine else []
+            self._spawn(name, [*prefix, _which("slurmd"), "-D", "-N", name])
 
     # Starting
 
