@@ -21,6 +21,12 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 NO_SLURM = "SLURM IS NOT INSTALLED (apt-get install slurmctld slurmd slurm-client munge slurmdbd mariadb-server)"
 
 
+def require(is_installed, message):
+    """Skip the test for what is missing. In CI, which installs it, that is a failure."""
+    if not is_installed:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(message)
+
+
 def pytest_addoption(parser):
     parser.addoption("--real-lsf", action="store_true", help="run the LSF tests against the LSF on the PATH")
 
@@ -75,8 +81,7 @@ def slurm(tmp_path, cleanup):
 
     def make(**settings):
         cluster = Cluster(**settings)
-        if missing_programs(PROGRAMS + DATABASE_PROGRAMS * cluster.has_database):
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(NO_SLURM)
+        require(not missing_programs(PROGRAMS + DATABASE_PROGRAMS * cluster.has_database), NO_SLURM)
         if cluster.confine and (obstacle := cgroups.obstacle()):
             pytest.skip(obstacle)
         return _project(tmp_path, SlurmSite(cleanup.enter_context(Sandbox(cluster))), cleanup)

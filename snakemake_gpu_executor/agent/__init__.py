@@ -20,8 +20,8 @@ Further terms:
 Invariants:
 
 - Only a supervisor's or task's own report means success. A launcher's exit code never does.
-- A job is reported as ended only once its processes are gone. Where that cannot be known, the agent says nothing, and
-  the run waits for the allocation's end.
+- A job is reported as ended only once its processes are gone, or killed and stuck in the kernel. Where that cannot be
+  known, the agent says nothing, and the run waits for the allocation's end.
 - No order runs twice, even if its message is repeated or the scheduler starts the allocation again.
 - No step is started that would have to wait for another step's resources.
 - A parent never blocks on writing to a child, so one stuck process stalls no other job.
@@ -31,6 +31,7 @@ Modules. Those marked with * also run as programs, so what they import adds to a
 - `__main__`*: the agent's start, and its handover to the next run.
 - `agent`: the agent's loop. `connection`: its end of the mailbox.
 - `assignment`: a job inside the agent, and the cause of its end. `steps`: starting, reusing and retiring steps.
+- `start_failures`: when to give up on steps that do not start.
 - `worker`*, `supervisor`, `interpreter`*: the processes from a step down to the job's Snakemake.
 - `environment`: the variables of a job and its tasks. `scratch`*: their temporary folders.
 - `wrappers`*: the programs on a job's PATH that stand for the scheduler's commands.

@@ -18,11 +18,15 @@ from snakemake_gpu_executor.model.gpu_memory import RESERVED_MB
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.agent_config import FIRST_ENVIRONMENT, AgentConfig
-from snakemake_gpu_executor.protocol.messages import Changes
+from snakemake_gpu_executor.protocol.messages import Changes, Remark
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, host_for, job_ids
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 from snakemake_gpu_executor.schedulers.host import Host
+
+# The agent asks once a second what its allocation holds. After so many tries it tells the user, and then gives up.
+GRANT_TRIES_TO_WARN = 5
+MAX_GRANT_TRIES = 30
 
 
 def main(folder: AllocationFolder, clock: Clock) -> None:
@@ -73,12 +77,22 @@ def _read_first_environment() -> dict[str, str]:
 
 
 def _wait_for_grant(host: Host, connection: RunConnection) -> tuple[Grant, TokensByNode | None] | None:
-    """Ask the scheduler what the allocation holds. Return None if the run releases it or falls silent first."""
+    """Ask the scheduler what the allocation holds. Return None if the run releases it or falls silent first.
+
+    An outage is waited for. If the scheduler answers the run meanwhile, the run gives up on this silent agent.
+    """
+    tries = 0
     while not connection.is_released():
         try:
             return host.granted()
         except Unavailable as error:
-            print(f"The scheduler does not answer: {error}", flush=True)
+            tries += 1
+            problem = f"An agent could not learn what its allocation holds in {tries} tries; the last: {error}"
+            print(problem, flush=True)
+            if tries == GRANT_TRIES_TO_WARN:
+                connection.send(Remark(problem))
+            if tries >= MAX_GRANT_TRIES and not host.is_transient(str(error)):
+                sys.exit(1)
             if connection.is_orphaned:
                 break
             time.sleep(1)

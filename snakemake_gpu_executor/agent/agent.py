@@ -16,9 +16,11 @@ from msgspec import structs
 from snakemake_gpu_executor.agent.assignment import Assignment
 from snakemake_gpu_executor.agent.connection import RunConnection
 from snakemake_gpu_executor.agent.processes import Wakeup, describe_exit
+from snakemake_gpu_executor.agent.start_failures import StartFailures
 from snakemake_gpu_executor.agent.steps import Step, Steps, Sweep, TokensByNode
 from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.scheduling import Grant
+from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.protocol import jsonl, messages
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers.host import Host
@@ -26,10 +28,8 @@ from snakemake_gpu_executor.schedulers.host import Host
 # Seconds for which a job's failure is held back. When an allocation is ended, a job may die a moment before the agent
 # is told, and it must then count as interrupted.
 FAILURE_REPORT_DELAY = 1.0
-# The agent leaves when steps have failed to start this often in a row.
-MAX_STEP_FAILURES = 3
-# Seconds without a new step after one has failed to start.
-STEP_RETRY_DELAY = 2.0
+# The user is told of a step that is not ready after these seconds.
+SLOW_STEP = 60.0
 # Megabytes that a job may leave in shared memory. The padding of a step's memory holds that much.
 MAX_LEFTOVER_MB = 50
 # The most seconds between two readings of the clock by an agent that runs. A longer gap means it was suspended.
@@ -86,8 +86,7 @@ class Agent:
 
         self._steps = Steps(host, folder, grant, tokens)
         self._sweeps: dict[Step, Sweep] = {}
-        self._step_failures = 0
-        self._no_steps_before = 0.0
+        self._start_failures = StartFailures(host, self._warn)
 
         self._is_leaving = False
         self._is_terminating = False
@@ -125,6 +124,9 @@ class Agent:
                     self._handle_worker_report(step, report)
         for message in self._connection.receive():
             self._handle_message(message)
+
+    def _warn(self, text: str) -> None:
+        self._connection.send(messages.Remark(text))
 
     def _seconds_left(self) -> float:
         return self._ends_at - self._clock.elapsed()
@@ -229,7 +231,8 @@ class Agent:
                 self._leave(messages.SCHEDULER_ENDS_IT)
             case messages.Started(job):
                 self._jobs[job].set_alarms(now, self._seconds_left(), self._host.config.overrun_grace)
-                self._step_failures = 0
+                if self._jobs[job].has_lacked_step:
+                    self._start_failures.note_success()
                 self._connection.send(structs.replace(report, start=self._jobs[job].order.id))
             case messages.Exited(job):
                 self._handle_job_exit(self._jobs[job], report, now)
@@ -245,6 +248,10 @@ class Agent:
             self._leave(messages.SCHEDULER_ENDS_IT)
         if report.is_out_of_steps:
             self._leave(OUT_OF_STEPS)
+        if report.unkillable:
+            why = f"a job of rule {assignment.order.rule} left {report.unkillable}"
+            self._warn(f"An allocation takes no further job, since {why}.")
+            self._leave(why, is_at_fault=False)
         self._check_leftovers(assignment, report.left_mb)
         self._check_fixed_paths(assignment, report.fixed_paths)
         self._steps.record_launches(assignment.order, report.launched_tasks or 0)
@@ -270,7 +277,7 @@ class Agent:
     def _check_fixed_paths(self, ended: Assignment, paths: tuple[str, ...]) -> None:
         """Leave if a job has left files where a plain job would find none. See `scratch.fixed_paths_left`."""
         if paths and not self._is_leaving:
-            self._connection.send(messages.Remark(FIXED_PATHS_WARNING))
+            self._warn(FIXED_PATHS_WARNING)
             self._leave(f"a job of rule {ended.order.rule} left {', '.join(paths)}", is_at_fault=False)
 
     # Steps that end, or fail to start
@@ -292,20 +299,23 @@ class Agent:
                 assignment.sent = False
                 step.ready = False
             else:
+                if self._host.says_out_of_memory(log_tail):
+                    assignment.killed_with_step = messages.Blame.OWN if len(cut_off) == 1 else messages.Blame.NEIGHBOUR
                 ending = describe_exit(step.process.returncode)
                 _record_crash(assignment, f"its worker died with {ending}. {log_tail}", now)
         for assignment in assignments:
             if not assignment.sent:
                 assignment.step = None
+                assignment.has_lacked_step |= not step.ready
         if assignments and not step.ready:
-            self._handle_start_failure(log_tail)
+            self._handle_start_failure(step)
         self._steps.remove(step)
 
     def _advance_sweep(self, step: Step) -> bool:
         """Start or poll the sweep after a dead worker. Return whether nothing that it started is left on its node."""
         sweep = self._sweeps.get(step)
         if sweep is None:
-            if self._clock.awake() >= self._no_steps_before:
+            if self._clock.awake() >= self._start_failures.next_try_at:
                 self._steps.retire(step)
                 self._sweeps[step] = self._steps.start_sweep(step)
             return False
@@ -313,33 +323,38 @@ class Agent:
             return False
         del self._sweeps[step]
         if sweep.succeeded():
+            self._start_failures.note_success()
             return True
-        self._handle_start_failure(step.log_tail())
+        self._handle_start_failure(step)
         if self._is_leaving:  # No further sweep is tried.
             self._is_terminating = True
         return False
 
-    def _handle_start_failure(self, error_text: str) -> None:
+    def _handle_start_failure(self, step: Step) -> None:
         now = self._clock.awake()
-        if self._host.is_out_of_steps(error_text):
+        words = step.log_tail()
+        if self._host.is_out_of_steps(words):
             self._leave(OUT_OF_STEPS)
-        # A batch of steps that fail together is one failure.
-        if not self._host.is_transient(error_text) and now >= self._no_steps_before:
-            self._step_failures += 1
-        self._no_steps_before = now + STEP_RETRY_DELAY
-        if self._step_failures >= MAX_STEP_FAILURES:
-            self._leave(f"its steps do not start ({error_text})")
+        if step.has_timed_out:
+            self._start_failures.note_timeout(_describe_wait(self._host.config.step_timeout, words), now)
+        else:
+            self._start_failures.note_failure(words, now)
+        if self._start_failures.is_final:
+            self._leave(f"its steps do not start ({self._start_failures.describe()})")
 
     def _check_step_timeouts(self) -> None:
         """End the steps that do not get ready. One that needs resources which something else holds waits for ever."""
         now = self._clock.awake()
         for step in self._steps.live:
-            if step.ready:
+            if step.ready or step.has_timed_out:
                 continue
-            if not step.give_up_at:
-                step.give_up_at = now + self._host.config.step_timeout
-            if now > step.give_up_at:
-                step.give_up_at = math.inf
+            if step.started_at is None:
+                step.started_at = now
+            if now > step.started_at + SLOW_STEP and not step.is_slow:
+                step.is_slow = True
+                self._warn(f"A step is slow to start: {_describe_wait(SLOW_STEP, step.log_tail())}.")
+            if now > step.started_at + self._host.config.step_timeout:
+                step.has_timed_out = True
                 step.process.terminate()
 
     # Jobs that end, or run out of time
@@ -353,6 +368,8 @@ class Agent:
             elif self._will_never_start(assignment):
                 self._remove_job(assignment)
                 result = Result(FailureCause.NOT_STARTED, message="its allocation is ending")
+                if assignment.has_lacked_step and self._start_failures.is_final:
+                    result = Result(FailureCause.NO_STEP, message=self._start_failures.describe())
                 self._connection.send(messages.Ended(job, result, assignment.order.id))
             elif now >= assignment.stop_at:
                 assignment.overran = True
@@ -409,7 +426,7 @@ class Agent:
             if assignment.step is None:
                 assignment.step = self._steps.reuse(assignment.order)
         waiting = [assignment for assignment in self._jobs.values() if assignment.step is None]
-        if not waiting or self._clock.awake() < self._no_steps_before:
+        if not waiting or self._clock.awake() < self._start_failures.next_try_at:
             return
         self._steps.make_room(assignment.order for assignment in waiting)
         for assignment in waiting:
@@ -438,6 +455,11 @@ class Agent:
             origins=self._origins,
             allocation_seconds_left=self._seconds_left(),
         )
+
+
+def _describe_wait(seconds: float, log_tail: str) -> str:
+    said = f"said: {log_tail}" if log_tail else "said nothing"
+    return f"it was not ready after {format_duration(seconds)}, and {said}"
 
 
 def _record_crash(assignment: Assignment, cause: str, now: float) -> None:

@@ -9,6 +9,7 @@ from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.protocol.messages import Blame, Exited, RunJob
 
+_OUT_OF_MEMORY = "killed for using more than its memory (raise mem_mb)"
 _ABOUT_OWN_ID = (
     ". Its log has {}, the id that it got in place of its allocation's, which the scheduler and the site's folders do "
     "not know. If that is the cause, give the rule the resource gpu_pack=0, or use $SNAKEMAKE_GPU_ALLOCATION_ID"
@@ -23,6 +24,7 @@ class Assignment:
     order: RunJob
     step: Step | None = None
     sent: bool = False  # The step's worker has the order.
+    has_lacked_step: bool = False  # A step for it has failed to start.
     started_at: float | None = None
     warn_at: float = math.inf  # The job gets its `gpu_signal` then.
     stop_at: float = math.inf
@@ -32,6 +34,7 @@ class Assignment:
     has_cancelled_itself: bool = False
     leftovers_mb: int = 0  # Earlier jobs left so much in shared memory, under the same limit.
     end: Exited | str | None = None  # This is its supervisor's report, or why there will be none.
+    killed_with_step: Blame | None = None  # The scheduler says that its whole step was killed for memory.
     report_at: float = math.inf
 
     def set_alarms(self, now: float, allocation_left: float, grace: float) -> None:
@@ -79,14 +82,21 @@ class Assignment:
         if self.warned_of_allocation_end:
             return FailureCause.ALLOCATION_LOST, "it stopped when warned that its allocation is ending"
         if isinstance(end, str):
-            return FailureCause.ERROR, end
+            return self._diagnose_crash(end)
         if end.out_of_memory is Blame.NEIGHBOUR:
             message = "it was within its memory, but was killed when that which it shares ran out"
             return FailureCause.NEIGHBOUR_MEMORY, message
         return _diagnose_exit_code(end)
 
+    def _diagnose_crash(self, message: str) -> Diagnosis:
+        if self.killed_with_step is Blame.OWN:
+            return FailureCause.MAIN_MEMORY, f"{_OUT_OF_MEMORY}; {message}"
+        if self.killed_with_step is Blame.NEIGHBOUR:
+            return FailureCause.NEIGHBOUR_MEMORY, f"the memory that it shares ran out; {message}"
+        return FailureCause.ERROR, message
+
     def _describe_lack_of_memory(self, end: Exited) -> str:
-        message = "killed for using more than its memory (raise mem_mb)"
+        message = _OUT_OF_MEMORY
         if end.code:
             message = f"{describe_exit(end.code)}, {message}"
         if self.leftovers_mb:

@@ -55,10 +55,10 @@ class SharedGpu:
             return gpus[0].total_mb if gpus else None
 
     def _limit_torch(self, environ: dict[str, str], usable_part: float) -> None:
-        is_limited = devices.limit_torch(environ, usable_part)
-        if not is_limited and not self._client:
+        hidden_by = devices.limit_torch(environ, usable_part)
+        if hidden_by and not self._client:
             self._warn(
-                f"${devices.OLDER_TORCH_OPTIONS} is set, so PyTorch is not held to its part of a shared GPU. "
+                f"${hidden_by} is set, so PyTorch is not held to its part of a shared GPU. "
                 f"From PyTorch 2.10 on, put its options in ${devices.TORCH_OPTIONS} instead."
             )
 

@@ -7,7 +7,7 @@ import re
 import resource
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,16 +112,25 @@ class MemoryGuard:
         else:
             _set_oom_score("self", math.ceil(MAX_OOM_SCORE * MAX_PLUGIN_PROCESS_BYTES / self._limit))
 
-    def enforce(self) -> bool:
-        """Kill the job if it exceeds the memory that it declared, and return whether that has happened.
+    def has_lost_a_process(self) -> bool:
+        """Return whether the kernel has killed under the job's own limit. The other processes might wait for ever."""
+        return self._has_own_limit and self._cgroup.kills() > self._kills_at_start
+
+    def enforce(self, before_killing: Callable[[], None]) -> bool:
+        """Kill the job if it exceeds the memory that it declared, and return whether it has failed for memory.
 
         A job that declared none only becomes the kernel's first choice.
         """
         if not self.is_watching:
-            return False
+            return self.has_lost_a_process()
         held = self._cgroup.held()
         if held > self._measure_above or time.monotonic() > self._measure_at:
             self._measure(held)
+        if self._is_over and self._memory.is_declared and not self._has_killed:
+            self._has_killed = True
+            before_killing()
+            # TERM and its grace time would let the job take its neighbours' memory meanwhile.
+            processes.send_signal(processes.descendants(), signal.SIGKILL)
         return self._has_killed
 
     def _measure(self, held_by_cgroup: int) -> None:
@@ -134,13 +143,9 @@ class MemoryGuard:
         # otherwise takes at most a hundredth of the time.
         self._measure_above = held_by_cgroup + (allowed if self._is_over else room)
         self._measure_at = began + max(1, 100 * (time.monotonic() - began))
-        if not self._is_over:
-            return
-        if self._memory.is_declared:
-            self._has_killed = True
-            processes.send_signal(tree, signal.SIGKILL)
-        for process in tree:
-            _set_oom_score(process.pid, MAX_OOM_SCORE)
+        if self._is_over:
+            for process in tree:
+                _set_oom_score(process.pid, MAX_OOM_SCORE)
 
     def blame(self, code: int) -> Blame | None:
         """Return whose lack of memory got the job killed, or None if it was not killed for memory."""

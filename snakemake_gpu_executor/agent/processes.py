@@ -22,6 +22,9 @@ from snakemake_gpu_executor.protocol.messages import Fence, Kill, Order, Termina
 CANCELLING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)
 # Seconds between TERM and KILL, for processes that must go.
 TERM_GRACE = 3.0
+# A process that is still there these seconds after KILL is stuck in the kernel, as in a GPU's driver. None of its own
+# code runs again, but it may hold its GPU for ever.
+KILL_TIMEOUT = 120.0
 # Seconds for which an order to terminate waits, in case the scheduler's own signal is on its way.
 TERM_FORWARD_DELAY = 0.5
 # Seconds between reads of the fence file. The run counts on this when it starts a lost job again.
@@ -138,6 +141,7 @@ class ProcessTree:
         adopt_orphans()
         self.wakeup = Wakeup()
         self.fenced = False
+        self.unkillable: list[psutil.Process] = []
         self._fence = jsonl.Reader[Fence](fence, Fence)
         self._launchers = launchers
         self._must_kill = False
@@ -179,7 +183,7 @@ class ProcessTree:
             self._forward_term()
         if code is None or has_children:
             before_killing()
-            end_all(descendants)
+            self.unkillable = end_all(descendants)
             reap()
         return -signal.SIGKILL if code is None else code
 
@@ -262,8 +266,8 @@ def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def end_all(find: Callable[[], list[psutil.Process]]) -> None:
-    """End the processes that `find` returns, and return once it finds no more.
+def end_all(find: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
+    """End the processes that `find` returns, until it finds no more. Return those that outlast `KILL_TIMEOUT`.
 
     TERM comes first, since an srun that is killed outright leaves its tasks behind.
     """
@@ -272,7 +276,18 @@ def end_all(find: Callable[[], list[psutil.Process]]) -> None:
     while alive := list(filter(_can_be_ended, find())):
         if time.monotonic() > kill_at:
             send_signal(alive, signal.SIGKILL)
+        if time.monotonic() > kill_at + KILL_TIMEOUT:
+            break
         time.sleep(0.05)
+    return alive
+
+
+def describe_unkillable(processes: Collection[psutil.Process]) -> str | None:
+    """Name the processes that `end_all` has returned, or return None if there are none."""
+    if not processes:
+        return None
+    names = ", ".join(f"{_name(process)} ({process.pid})" for process in processes)
+    return f"processes that were still there {KILL_TIMEOUT:.0f} s after SIGKILL: {names}"
 
 
 def _can_be_ended(process: psutil.Process) -> bool:

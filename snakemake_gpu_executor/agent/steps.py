@@ -41,7 +41,9 @@ class Step:
     log: Path
     share: int | None = None  # The pool's number for the share that the step serves. None while it has no job.
     ready: bool = False
-    give_up_at: float | None = None  # The step is ended unless it is ready by then.
+    started_at: float | None = None  # By the agent's clock.
+    is_slow: bool = False  # The user has been told that the step is not ready yet.
+    has_timed_out: bool = False  # The step was ended, since it did not get ready.
     retired: bool = False
     parked: bool = False  # The step's GPU is broken, and it keeps other steps from getting that one.
 

@@ -21,7 +21,7 @@ from snakemake_gpu_executor.agent import environment, exec_session, interpreter,
 from snakemake_gpu_executor.agent.gpu_share import SharedGpu
 from snakemake_gpu_executor.agent.monitor import MEMORY_POLL_INTERVAL, MemoryGuard, UsageSampler
 from snakemake_gpu_executor.agent.mps import MpsDaemon
-from snakemake_gpu_executor.agent.processes import FENCE_POLL_INTERVAL, Channel, ProcessTree
+from snakemake_gpu_executor.agent.processes import FENCE_POLL_INTERVAL, Channel, ProcessTree, describe_unkillable
 from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.model.shapes import Part
 from snakemake_gpu_executor.protocol import jsonl, visibility
@@ -176,7 +176,7 @@ class Supervisor:
                     orders.append(order)
             if self._worker.closed:
                 orders.append(Kill(self._job.job))
-        if self._memory.enforce():
+        if self._memory.enforce(before_killing=self._gpu.disconnect):
             orders.append(Kill(self._job.job))
         if self._tasks and orders:
             jsonl.append(self._tasks.orders, *orders)
@@ -223,6 +223,7 @@ class Supervisor:
             gpu_cause=self._gpu.logged_cause(log_tails) if code else None,
             logged_id=self._own_id_in(log_tails),
             fixed_paths=scratch.fixed_paths_left(self._share),
+            unkillable=describe_unkillable(self._tree.unkillable),
         )
         if self._tasks:
             report = self._add_task_reports(report, self._tasks)

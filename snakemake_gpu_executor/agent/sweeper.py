@@ -14,7 +14,7 @@ SWEPT = "swept"
 
 
 def end(step: str) -> None:
-    """End every process on this node whose `STEP` has that value, and return when all are gone."""
+    """End every process on this node whose `STEP` has that value."""
     processes.end_all(lambda: _processes_of(step))
 
 

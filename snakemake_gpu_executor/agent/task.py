@@ -80,7 +80,7 @@ class TaskSupervisor:
             print(f"snakemake-gpu launch: {error}", file=sys.stderr)
             code = processes.CANNOT_RUN
         else:
-            code = tree.wait(child.pid, lambda: self._next_orders(tree, environ))
+            code = tree.wait(child.pid, lambda: self._next_orders(tree, memory, environ))
 
         if tree.fenced:  # The job's supervisor may no longer reach this node.
             job_scratch.remove()
@@ -103,8 +103,10 @@ class TaskSupervisor:
         devices.export(environ, values)
         return environ
 
-    def _next_orders(self, tree: ProcessTree, environ: dict[str, str]) -> list[Order]:
+    def _next_orders(self, tree: ProcessTree, memory: MemoryGuard, environ: dict[str, str]) -> list[Order]:
         """Wait a moment, and return the orders from the parent or else those in the job's folder."""
+        if memory.has_lost_a_process():
+            return [Kill(self._share.job)]
         if tree.wakeup.wait([self._parent], ORDER_POLL_INTERVAL):
             from_parent = self._parent.receive()
             if self._parent.closed:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import assert_never
 
@@ -11,7 +11,6 @@ from snakemake_gpu_executor.controller.cleanup import Departure, cancel_and_wait
 from snakemake_gpu_executor.controller.connection import AgentConnection
 from snakemake_gpu_executor.controller.run import LiveRun
 from snakemake_gpu_executor.controller.threads import CallQueue
-from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Phase, Refusal, SubmitFailure
 from snakemake_gpu_executor.model.units import format_duration, plural
 from snakemake_gpu_executor.pool import actions, events
@@ -160,15 +159,14 @@ class AllocationRunner:
 
     # The end of the run
 
-    def linger(self, allocations: Iterable[Allocation]) -> None:
+    def linger(self, seconds_by_number: Mapping[int, float]) -> None:
         """Leave these allocations to their agents, and to the next run."""
         run = self._run
-        for allocation in allocations:
-            seconds = min(run.site.config.linger, allocation.ends_at - time.monotonic())
+        for number, seconds in seconds_by_number.items():
             with contextlib.suppress(OSError):
-                self.connections[allocation.number].send(messages.Linger(seconds))
-                run.journal.add(journal.LingeringEntry(allocation.number, time.time() + seconds))
-                del self.connections[allocation.number]
+                self.connections[number].send(messages.Linger(seconds))
+                run.journal.add(journal.LingeringEntry(number, time.time() + seconds))
+                del self.connections[number]
 
     def release_all(self) -> None:
         """Tell every agent to exit. That needs no scheduler, and even an allocation that starts later finds it."""

@@ -28,7 +28,7 @@ from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.store.history import History
 
 # We keep asking for the site's description for these seconds if the scheduler says that it is down.
-OUTAGE_TIMEOUT = 600.0
+OUTAGE_TIMEOUT = 240.0
 # Any other error is less likely to pass, and gets these.
 ERROR_TIMEOUT = 60.0
 
@@ -120,7 +120,11 @@ class Site:
         try:
             return _shared_partition_list(tuple(retrying(self.scheduler.partitions, options)))
         except Unavailable as error:
-            message = f"The scheduler does not describe the site, so no job can be sent there. It said: {error}"
+            tries = retrying.statistics["attempt_number"]
+            message = (
+                "The scheduler does not describe the site, so no job can be sent there. "
+                f"In the last of {tries} tries it said: {error}"
+            )
             self._outages[options.cluster] = _Outage(time.monotonic() + OUTAGE_TIMEOUT, message)
             raise Unreadable(message) from None
 
@@ -159,6 +163,7 @@ def config_from(settings: Settings, max_jobs: float) -> PlannerConfig:
         idle_timeout=settings.idle_timeout,
         max_lifetime=_seconds(settings, "max_lifetime"),
         drain_after=_seconds(settings, "drain_after"),
+        site_idle_limit=math.inf if settings.site_idle_limit is None else _seconds(settings, "site_idle_limit"),
         max_reruns=settings.max_reruns,
         agent_timeout=settings.agent_timeout,
         linger=_linger(settings),

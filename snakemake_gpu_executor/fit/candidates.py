@@ -403,7 +403,10 @@ def _nodeset(fits: list[_PartitionFit], shape: Shape, config: PlannerConfig) -> 
     limits = reduce(Limits.or_else, (partition.limits for partition in partitions))
     max_time = config.walltime or min(partition.max_time for partition in partitions)
     default_time = min(partition.default_time or partition.max_time for partition in partitions)
+    default_time = config.walltime or min(limits.seconds or math.inf, max_time, default_time)
     min_nodes = max(partition.min_nodes for partition in partitions)
+    # The width that the user has set would leave GPUs idle beside a long job, and the site would cancel it.
+    may_be_wider = config.allows_idle_gpu(request.runtime or default_time)
     nodeset = NodeSet(
         options=options,
         partition=options.partition or partitions[0].name,
@@ -411,12 +414,13 @@ def _nodeset(fits: list[_PartitionFit], shape: Shape, config: PlannerConfig) -> 
         node_names=node_names,
         capacity=capacity,
         max_time=max_time,
-        default_time=config.walltime or min(limits.seconds or math.inf, max_time, default_time),
-        min_nodes=max(config.nodes or 1, min_nodes),
+        default_time=default_time,
+        min_nodes=max(config.nodes or 1, min_nodes) if may_be_wider else min_nodes,
+        site_min_nodes=min_nodes,
         whole_nodes=whole_nodes,
         whole_node_gpus=max(node_type.gpu_count() for node_type in usable_sizes) if whole_nodes else 0,
         solo=(not request.pack or bool(options.gres)) and not config.is_single_allocation,
-        fixed_gpus=request.gpus > 0 and (whole_nodes or _user_sets_width(fits, config)),
+        fixed_gpus=request.gpus > 0 and (whole_nodes or (may_be_wider and _user_sets_width(fits, config))),
         models=frozenset(models),
         limits=limits,
         why_solo=_why_solo(request),

@@ -134,6 +134,16 @@ class Allocation:
     def price(self) -> float:
         return self.nodeset.price(self.ledger.total, len(self.ledger.nodes))
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether it differs from what a plain job would have had: by other jobs, or by GPUs that it need not have."""
+        has_further_gpus = any(job.shape.gpus < self.ledger.gpus for job in self.jobs.values())
+        return self.placements > 1 or (has_further_gpus and not self.nodeset.whole_nodes)
+
+    def gpu_idle_for(self, now: float) -> float:
+        """Return the most seconds for which one of its GPUs may have been without a job."""
+        return 0.0 if self.gpu_idle_since is None else now - self.gpu_idle_since
+
     def balance(self, now: float) -> Balance:
         """Return what it has gained and lost so far, beside an allocation for its first job alone."""
         if self.started_at is None or not self.sized_for:

@@ -15,8 +15,8 @@ UNLIMITED = 10**12
 # hold jobs back, while requests for too many only wait.
 ASSUMED_NODES = frozenset(f"host{number}" for number in range(2048))
 
-# Matches a MIG profile, as in a100_3g.20gb, or the word "mig".
-_SLICE = re.compile(r"(?<![a-z0-9])\d+g[._-]?\d+g|(?<![a-z])mig(?![a-z])", re.IGNORECASE)
+# Matches a MIG profile, as in a100_3g.20gb or a100_3g, or the word "mig". A slice has 1 to 7 parts of a card.
+_SLICE = re.compile(r"(?<![a-z0-9])(\d+g[._-]?\d+g|[1-7]g$)|(?<![a-z])mig(?![a-z])", re.IGNORECASE)
 
 
 class Size(NamedTuple):

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from snakemake_gpu_executor.model.request import Request
 
+# These seconds of a site's limit on idle GPUs are kept for a job's start-up, and for the grace when it overruns.
+IDLE_LIMIT_MARGIN = 120.0
+
 
 @dataclass(frozen=True)
 class Prices:
@@ -51,6 +54,7 @@ class PlannerConfig:
     idle_timeout: float | None = None
     max_lifetime: float = 86400
     drain_after: float = 600
+    site_idle_limit: float = math.inf
     max_reruns: int = 3
     agent_timeout: float = 300
     linger: float = 0
@@ -65,6 +69,15 @@ class PlannerConfig:
     # What the back end calls these two resources, for advice in error messages.
     partition_resource: str = "partition"
     account_resource: str = "account"
+
+    def allows_idle_gpu(self, seconds: float) -> bool:
+        """Return whether the site lets a GPU be idle for so long beside a job."""
+        return seconds + IDLE_LIMIT_MARGIN <= self.site_idle_limit
+
+    @property
+    def max_idle_wait(self) -> float:
+        """The most seconds that an allocation waits with an idle GPU. The rest of the site's limit is for the job."""
+        return self.site_idle_limit / 2
 
     def reruns(self, request: Request) -> int:
         """Return how often the job may be run again. The rule's own value wins."""

@@ -36,8 +36,14 @@ _MODELS = {
 
 _SEPARATOR = "[ _-]"
 _ANY_MODEL = "|".join(f"{_SEPARATOR}?".join(name) for name in _MODELS)
+# A model begins a word, or follows a brand without a separator, as in "teslav100".
+_WORD_START = "(?:(?<![a-z0-9])|(?<=tesla)|(?<=nvidia)|(?<=rtx)|(?<=gtx)|(?<=quadro)|(?<=geforce))"
 # Matches a known model, with separators anywhere in it, and the next number, as in "a100_80".
-_MODEL = re.compile(f"({_ANY_MODEL})(?![0-9])(?:.*?([0-9]+))?")
+_MODEL = re.compile(f"{_WORD_START}({_ANY_MODEL})(?![0-9])(?:.*?([0-9]+))?")
+
+# The gigabytes of the RTX cards of the Ada generation, whose names have the word "ada" before or after the number.
+_ADA_MODELS = {"2000": 16, "4000": 20, "4500": 24, "5000": 32, "6000": 48}
+_ADA = re.compile(f"(?<![a-z])ada(?:{_SEPARATOR}?rtx)?{_SEPARATOR}?([0-9]+)|([0-9]+){_SEPARATOR}?ada(?![a-z])")
 
 
 class Card(NamedTuple):
@@ -70,17 +76,29 @@ def by_name(model: str) -> Card | None:
 
 def _gigabytes_by_name(name: str) -> tuple[int, ...]:
     """Return the sizes in which a GPU of this name may come."""
-    # A slice's size is its last number with a "g", as in 3g.20gb or 1g.5g.
-    unit = "g" if is_slice(name) else "gi?b"
-    stated = re.findall(r"(?<![0-9])([1-9][0-9]{0,2}) ?" + unit, name)
-    if stated:
-        return (int(stated[-1]),)
+    if is_slice(name):
+        return _gigabytes_of_slice(name)
     known = _MODEL.search(name)
-    if not known or is_slice(name):
+    model = re.sub(_SEPARATOR, "", known[1]) if known else None
+    stated = re.findall(r"(?<![0-9])([1-9][0-9]{0,2}) ?gi?b", name)
+    # The size in a name such as gh200_480gb is that of the CPU's memory.
+    if stated and model != "gh200":
+        return (int(stated[-1]),)
+    if ada := _ADA.search(name):
+        size = _ADA_MODELS.get(ada[1] or ada[2])
+        if size:
+            return (size,)
+    if not known or not model:
         return ()
-    sizes = _MODELS[re.sub(_SEPARATOR, "", known[1])]
+    sizes = _MODELS[model]
     named_sizes = tuple(size for size in sizes if str(size) == known[2])
     return named_sizes or sizes
+
+
+def _gigabytes_of_slice(name: str) -> tuple[int, ...]:
+    """Return the size after the number of parts, as in 3g.20gb or 1g.5g, or after "mig". a100_3g has none."""
+    stated = re.search(r"(?:(?<![0-9])[1-7]g|mig(?![._-]?[1-7]g(?!b)))[._-]?([1-9][0-9]{0,2}) ?g", name)
+    return (int(stated[1]),) if stated else ()
 
 
 def place(options: SubmitOptions, node: str) -> str:

@@ -160,9 +160,14 @@ def _shared_shape(shape: Shape) -> Shape:
 
 @functools.cache
 def _solo(nodeset: NodeSet, why: str) -> NodeSet:
-    if nodeset.solo:
-        return nodeset
-    return replace(nodeset, solo=True, why_solo=why)
+    """Return the node set for allocations of one job, and no wider than the job or the site needs."""
+    return replace(
+        nodeset,
+        solo=True,
+        why_solo=nodeset.why_solo or why,
+        fixed_gpus=nodeset.fixed_gpus and nodeset.whole_nodes,
+        min_nodes=nodeset.site_min_nodes,
+    )
 
 
 def job_class_of(
@@ -260,6 +265,7 @@ class Job:
     starts: int = 0
     is_cancelled: bool = False
     was_interrupted: bool = False  # An earlier start may have left partial outputs.
+    no_step_at: tuple[float, ...] = ()  # At these times an allocation gave up on starting its step.
 
     # These describe the latest start.
     share: Share | None = None

@@ -81,16 +81,16 @@ class Phase(enum.StrEnum):
 class PendingReason(enum.StrEnum):
     """Why an allocation is pending, and what the pool makes of that. `pool/pending.py` says how to add one."""
 
-    # No reason is given, or none that is known. The pool waits.
+    # No reason is given, or one that holds for a request of any size. The pool waits.
     OTHER = enum.auto()
 
     # An administrator, the user or the scheduler has put the allocation on hold. The
     # pool waits, and does not take that time for a wait in the queue.
     ON_HOLD = enum.auto()
 
-    # Other jobs have the nodes, or come first. If this lasts and our own allocations do
-    # not explain it, the queue counts as crowded. The planner then expects wide and
-    # long requests to wait longer, and may replace those that are pending.
+    # Other jobs have the nodes or come first, or the reason is not known. If this lasts and
+    # our own allocations do not explain it, the queue counts as crowded. The planner then
+    # expects wide and long requests to wait longer, and may replace those that are pending.
     BUSY = enum.auto()
 
     # A quota on resources, which a smaller request might pass. The pool infers how much
@@ -151,7 +151,8 @@ class Status:
     excess: Excess = Excess.UNCLEAR
     # Set if the site has moved the allocation to where other limits hold than we had read.
     limits: Limits | None = None
-    was_cancelled: bool = False  # Somebody ordered its end.
+    # A person, a watchdog or a limit ended it, perhaps for what its jobs did together.
+    was_cancelled: bool = False
 
 
 class SubmitFailure(enum.StrEnum):

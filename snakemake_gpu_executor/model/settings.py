@@ -73,6 +73,9 @@ class Settings:
     )
     max_lifetime: str = option(str, "TIME", "An allocation this old takes no new job.", "24h")
     drain_after: str = option(str, "TIME", "An allocation with a GPU idle for this long is drained.", "10m")
+    site_idle_limit: str | None = option(
+        str, "TIME", "The site cancels a job once one of its GPUs has been idle this long. Unset: it does not."
+    )
 
     # Inside an allocation
     fresh_steps: bool = switch("Give each job a step and an interpreter of its own.")

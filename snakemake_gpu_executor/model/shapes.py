@@ -106,6 +106,7 @@ class NodeSet:
     max_time: float = math.inf
     default_time: float = math.inf  # What a job that declares no runtime gets.
     min_nodes: int = 1
+    site_min_nodes: int = 1  # What `min_nodes` would be without --gpu-nodes.
     whole_nodes: bool = False  # Nodes are granted and billed whole.
     whole_node_gpus: int = 0  # The most GPUs that a whole node may bring, whatever is asked for.
     solo: bool = False  # Each job gets an allocation of its own.

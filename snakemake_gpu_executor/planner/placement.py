@@ -91,9 +91,25 @@ def would_take(snapshot: Snapshot, allocation: Allocation, job_class: JobClass) 
         return False
     return snapshot.config.is_single_allocation or (
         _has_time(snapshot, allocation, job_class)
+        and _is_within_idle_limit(snapshot, allocation, job_class)
         and not is_too_narrow(snapshot, allocation)
         and _is_cheap_enough(snapshot, allocation, job_class)
     )
+
+
+def _is_within_idle_limit(snapshot: Snapshot, allocation: Allocation, job_class: JobClass) -> bool:
+    """Return whether the site would let the job finish here, even if all its neighbours ended at once."""
+    config = snapshot.config
+    idle_for = allocation.gpu_idle_for(snapshot.now)
+    if config.allows_idle_gpu(idle_for + job_class.limit):
+        return True
+    # A long job is no safer on a whole node of its own, where it would have no neighbour at all.
+    is_no_safer_alone = (
+        job_class.nodeset.whole_nodes
+        and allocation.nodeset is job_class.nodeset
+        and not config.allows_idle_gpu(job_class.limit)
+    )
+    return idle_for <= config.max_idle_wait and (job_class.shape.gpus >= allocation.ledger.gpus or is_no_safer_alone)
 
 
 def _is_cheap_enough(snapshot: Snapshot, allocation: Allocation, job_class: JobClass) -> bool:
@@ -111,7 +127,7 @@ def _is_cheap_enough(snapshot: Snapshot, allocation: Allocation, job_class: JobC
     # The jobs that are ready with this one would fill more of the allocation, and share its price.
     jobs = min(times_in(allocation.ledger.free, shape.need), snapshot.ready_width(job_class.nodeset) / shape.weight)
     jobs = max(int(jobs + EPSILON), 1)
-    idle_for = 0 if allocation.gpu_idle_since is None else snapshot.now - allocation.gpu_idle_since
+    idle_for = allocation.gpu_idle_for(snapshot.now)
     should_drain = idle_for > snapshot.config.drain_after and jobs * shape.gpus < allocation.ledger.free_gpus
     return not should_drain and cost.is_worth_reusing(snapshot, allocation, job_class, jobs)
 

@@ -107,7 +107,7 @@ def _hold(snapshot: Snapshot, allocation: Allocation, ready_in: dict[DagNode, fl
     # The allocation may be what keeps waiting jobs out, even those of another node set.
     if any(snapshot.is_capped or snapshot.queues[job_class.nodeset].is_at_limit for job_class in snapshot.waiting):
         longest = min(longest, HANDOVER_SECONDS)
-    left = longest - idle_for
+    left = min(longest - idle_for, snapshot.config.max_idle_wait - allocation.gpu_idle_for(snapshot.now))
     for dag_node, seconds in ready_in.items():
         # A job that was due at once and has not come is probably as late again.
         due_in = seconds or idle_for

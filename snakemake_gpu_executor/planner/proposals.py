@@ -120,7 +120,13 @@ class Proposal:
             and self.width <= max(queue.max_width, alone.width)
             and self.nodes * self.size.cpus <= (snapshot.config.max_cpus or math.inf)
             and queue.limits.hold(self.size.times(self.nodes), seconds)
+            and self._is_within_idle_limit(snapshot)
         )
+
+    def _is_within_idle_limit(self, snapshot: Snapshot) -> bool:
+        """Return whether each job that may outlast the site's limit on idle GPUs has all of the GPUs."""
+        gpus = self.nodes * self.size.gpus
+        return all(job.shape.gpus >= gpus or snapshot.config.allows_idle_gpu(job.limit) for job in self.job_classes)
 
     def wait_factor(self, needed_time: float = 0, walltime: float = 0) -> float:
         """Return how many times longer this request waits among other users than that of its widest job alone."""

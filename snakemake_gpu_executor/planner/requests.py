@@ -30,6 +30,8 @@ def planned_width(snapshot: Snapshot, nodeset: NodeSet) -> int:
     at_once = min(unstarted.total() + running, snapshot.config.max_jobs, snapshot.queues[nodeset].max_width)
     if not unstarted or nodeset.has_min_size or at_once <= snapshot.queues[nodeset].max_jobs:
         return 1
+    if not all(snapshot.config.allows_idle_gpu(job_class.limit) for job_class in unstarted if job_class.shape.gpus):
+        return 1
     return simulation.best_width(snapshot, nodeset, grouping.widths(snapshot, nodeset, unstarted))
 
 

@@ -16,6 +16,7 @@ from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.ledger import Ledger, Share, capped
 from snakemake_gpu_executor.model.scheduling import Grant, Status
 from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.planner.snapshot import Order
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.pool.events import AdoptedAllocation
@@ -37,6 +38,9 @@ TRANSITIONS: dict[Stage, set[Stage]] = {
 
 # In these stages we wait to learn whether the scheduler has accepted the submission.
 UNCONFIRMED = (Stage.SUBMITTING, Stage.UNSURE)
+
+# No site is taken to cancel a job whose GPU has been idle for fewer seconds than these.
+MIN_SITE_IDLE_LIMIT = 600.0
 
 
 class Allocations:
@@ -156,6 +160,9 @@ class Allocations:
             allocation.has_run_a_job = True
             allocation.placements = adopted.placements
             allocation.draining = adopted.is_draining
+            if allocation.for_gpus and self._turn.config.site_idle_limit < math.inf:
+                # A GPU may have been idle ever since, and before that for as long as an allocation may linger.
+                allocation.gpu_idle_since = since - self._turn.config.max_idle_wait
         elif not adopted.is_confirmed and not adopted.is_released:
             allocation.stage = Stage.UNSURE
             allocation.stage_since = now
@@ -333,11 +340,23 @@ class Allocations:
             if not allocation.has_run_a_job:
                 for queue in self._queues.served_by(allocation):
                     queue.note_failed_start(allocation, status.taken_away, self._turn.now)
+        if allocation.was_cancelled and status.taken_away:
+            self._advise_on_idle_limit(allocation)
         if allocation.jobs:  # Their processes may live on, as on a node that the scheduler has lost.
             self._turn.act(actions.FenceAction(allocation.number))
             self._move(allocation, Stage.ENDED)
         else:
             self.forget(allocation)
+
+    def _advise_on_idle_limit(self, cancelled: Allocation) -> None:
+        idle_for = cancelled.gpu_idle_for(self._turn.now)
+        if cancelled.jobs and idle_for >= MIN_SITE_IDLE_LIMIT and math.isinf(self._turn.config.site_idle_limit):
+            self._turn.say_once(
+                f"An allocation was cancelled when one of its GPUs had been idle for {format_duration(idle_for)}. "
+                "If your site cancels jobs for that, give its limit as --gpu-site-idle-limit.",
+                warning=True,
+                topic="site idle limit",
+            )
 
     def forget(self, allocation: Allocation) -> None:
         turn = self._turn

@@ -25,7 +25,7 @@ from snakemake_gpu_executor.pool.allocations import Allocations
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.events import AdoptedJob
 from snakemake_gpu_executor.pool.health import Health
-from snakemake_gpu_executor.pool.queues import Queues
+from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS, OUTAGE_DURATION, Queues
 from snakemake_gpu_executor.pool.sizing import Fit, Sizer, places_to_keep
 from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
 from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Memory, Started
@@ -271,11 +271,11 @@ class Jobs:
         job.interruption = result
 
     def _awaits_reason(self, allocation: Allocation) -> bool:
-        """Whether the scheduler is ending several jobs at once. If it was told to, they must not be packed again."""
+        """Whether the scheduler is ending a packed allocation. If it was told to, the jobs must not be packed again."""
         return (
             allocation.stage is Stage.RUNNING
             and allocation.fault == SCHEDULER_ENDS_IT
-            and len(allocation.jobs) > 1
+            and allocation.is_packed
             and not self._turn.config.is_single_allocation
             and self._turn.now < allocation.stage_since + REASON_TIMEOUT
         )
@@ -305,7 +305,7 @@ class Jobs:
         if may_still_run and self._turn.now < fenced_at:
             return fenced_at
         cause = FailureCause.ALLOCATION_LOST
-        if allocation.was_cancelled and sum(job.started_at is not None for job in jobs) > 1:
+        if allocation.was_cancelled and allocation.is_packed and not self._turn.config.is_single_allocation:
             cause = FailureCause.ALLOCATION_CANCELLED
         message = f"its allocation ended ({allocation.fault})"
         for job in jobs:
@@ -338,6 +338,15 @@ class Jobs:
             self._requeue(job, verdict)
         else:
             self._finish(job, verdict)
+        if result.cause is FailureCause.NO_STEP and job.stage is JobStage.WAITING:
+            self._note_no_step(job, result)
+
+    def _note_no_step(self, job: Job, result: Result) -> None:
+        """Give up on a job whose step starts nowhere. While other jobs start, its queue would never count as broken."""
+        job.no_step_at += (self._turn.now,)
+        count = len(job.no_step_at)
+        if count >= MAX_FAILED_STARTS and self._turn.now >= job.no_step_at[0] + OUTAGE_DURATION:
+            self.drop(job, f"Its step started in none of {count} allocations. In the last, {result.message}")
 
     def _requeue(self, job: Job, verdict: Verdict) -> None:
         if verdict.outcome is Outcome.INTERRUPTED:

@@ -20,7 +20,18 @@ class Lingering:
         if not self._turn.config.linger or allocation.stage is not Stage.RUNNING or allocation.jobs:
             return False
         is_used_up = allocation.nodeset.solo and allocation.placements
-        return not (allocation.draining or allocation.outdated or is_used_up)
+        has_time = self._turn.now < self._idle_limit_at(allocation)
+        return has_time and not (allocation.draining or allocation.outdated or is_used_up)
+
+    def _idle_limit_at(self, allocation: Allocation) -> float:
+        """Return when --gpu-site-idle-limit ends the allocation's wait."""
+        if allocation.gpu_idle_since is None:
+            return math.inf
+        return allocation.gpu_idle_since + self._turn.config.max_idle_wait
+
+    def after_run(self, allocation: Allocation) -> float:
+        """Return for how many seconds the allocation waits for the next run, if this one ends now."""
+        return min(self._turn.config.linger, min(allocation.ends_at, self._idle_limit_at(allocation)) - self._turn.now)
 
     def keep_or_release(self, allocation: Allocation, reason: str) -> None:
         if self.is_worth_keeping(allocation):
@@ -39,10 +50,12 @@ class Lingering:
             until = allocation.empty_since + self._turn.config.linger
             if self._turn.now >= until:
                 self._allocations.release(allocation, "it has been idle for as long as --gpu-linger")
+            elif self._turn.now >= self._idle_limit_at(allocation):
+                self._allocations.release(allocation, "it has been idle for half of --gpu-site-idle-limit")
             elif self._is_in_the_way(allocation):
                 self._allocations.release(allocation, "waiting jobs need its place")
             else:
-                due = min(due, until)
+                due = min(due, until, self._idle_limit_at(allocation))
         return due
 
     def _is_in_the_way(self, lingering: Allocation) -> bool:

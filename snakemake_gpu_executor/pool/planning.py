@@ -24,7 +24,7 @@ from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.lingering import Lingering
-from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS, Queues
+from snakemake_gpu_executor.pool.queues import Queues
 from snakemake_gpu_executor.pool.runtimes import Estimates, RuntimeStats
 from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
 
@@ -175,7 +175,7 @@ class Replanner:
         for queue in self._queues:
             last = queue.last_failure
             if queue.is_broken and last:
-                reason = f"{MAX_FAILED_STARTS} allocations in a row ended before they ran a job."
+                reason = f"{queue.failed_in_a_row} allocations in a row ended before they ran a job."
                 jobs = self._jobs.waiting_jobs(queue.nodeset)
                 self._jobs.reject_unless_hosted(jobs, tuple(Stage), f"{reason} The last: {last.fault}.", last.number)
 

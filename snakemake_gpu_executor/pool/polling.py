@@ -33,6 +33,9 @@ LOST_ALLOCATION_TIMEOUT = 60.0
 # A released allocation that is still there after these seconds is cancelled.
 EXIT_TIMEOUT = 10.0
 
+# After these seconds without any answer, a run that has no allocation gives up.
+OUTAGE_TIMEOUT = 240.0
+
 _POLLED_STAGES = (Stage.UNSURE, Stage.PENDING, Stage.RUNNING, Stage.RELEASED)
 
 
@@ -46,6 +49,7 @@ class Poller:
         self._asked_at = -math.inf
         self._asked_about: list[Allocation] = []  # This is empty unless a query is open.
         self._failures = 0
+        self._outage_since = 0.0
         self.awaits_answer_until = 0.0  # The planner is not asked before then.
 
     # Asking
@@ -90,8 +94,24 @@ class Poller:
         for allocation in self._asked_about:
             self._allocations.clear_missing(allocation)  # The time of an outage is no evidence.
         self._asked_about = []
+        if not self._failures:
+            self._outage_since = self._asked_at
         self._failures += 1
         self._turn.say_once(f"The scheduler does not answer; running jobs go on. It said: {message}", warning=True)
+        lasted = self._turn.now - self._outage_since
+        if lasted >= OUTAGE_TIMEOUT:
+            self._handle_long_outage(lasted, message)
+
+    def _handle_long_outage(self, lasted: float, message: str) -> None:
+        """Give up if that loses nothing. An allocation that the scheduler has accepted outlasts an outage."""
+        problem = f"The scheduler has answered none of {self._failures} queries in {format_duration(lasted)}"
+        if not any(self._allocations.in_stage(stage) for stage in (Stage.PENDING, Stage.RUNNING)):
+            self._submitter.give_up(f"{problem}. It said: {message}")
+            return
+        # The reminders come at doubling intervals.
+        topic = f"outage {self._outage_since} {int(math.log2(lasted / OUTAGE_TIMEOUT))}"
+        text = f"{problem}. The run waits, since it has allocations there. It said: {message}"
+        self._turn.say_once(text, warning=True, topic=topic)
 
     def handle_answer(self, statuses: Mapping[int, Status]) -> None:
         asked_about = self._asked_about
@@ -115,11 +135,7 @@ class Poller:
         unknown_for = self._asked_at - max(allocation.missing_since, allocation.heard_at or -math.inf)
         if allocation.stage is Stage.UNSURE:
             if unknown_for > LOST_SUBMISSION_TIMEOUT:
-                reason = "its submission did not reach the scheduler"
-                allocations.set_fault(allocation, reason)
-                allocations.disown(allocation, reason)
-                allocations.forget(allocation)
-                self._submitter.back_off()
+                self._submitter.handle_loss(allocation)
             return
         is_expected = allocation.stage is Stage.RELEASED and not allocation.jobs
         if unknown_for >= (MIN_POLL_INTERVAL if is_expected else LOST_ALLOCATION_TIMEOUT):

@@ -102,9 +102,13 @@ class Pool:
             usage_by_rule=dict(self.sizer.usage_by_rule),
         )
 
-    def worth_keeping(self) -> list[Allocation]:
-        """Return the allocations that may linger for the next run."""
-        return [allocation for allocation in self.allocations if self._lingering.is_worth_keeping(allocation)]
+    def worth_keeping(self) -> dict[int, float]:
+        """Return the numbers of the allocations that may linger for the next run, each with its seconds."""
+        return {
+            allocation.number: self._lingering.after_run(allocation)
+            for allocation in self.allocations
+            if self._lingering.is_worth_keeping(allocation)
+        }
 
     # Events
 

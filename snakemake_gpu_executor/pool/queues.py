@@ -88,7 +88,8 @@ class QueueState:
 
         self._streak: RefusalStreak | None = None
         self.next_submission_at = -math.inf
-        self._failed_starts = 0.0
+        self.failed_in_a_row = 0  # So many allocations have ended since a job last started.
+        self._failed_starts = 0.0  # This is how much they count.
         self._next_try_from = -math.inf
         self.last_failure: Allocation | None = None
 
@@ -215,6 +216,7 @@ class QueueState:
 
     def note_failed_start(self, allocation: Allocation, was_taken_away: bool, now: float) -> None:
         self.last_failure = allocation
+        self.failed_in_a_row += 1
         if allocation.queued_at < self._next_try_from:
             return  # This allocation may have started before the last failure, and fallen to the same fault.
         self._next_try_from = now
@@ -223,6 +225,7 @@ class QueueState:
             self._next_try_from = self.next_submission_at = now + OUTAGE_DURATION
 
     def note_job_started(self) -> None:
+        self.failed_in_a_row = 0
         self._failed_starts = 0
 
     # For the planner, and for a later Snakemake

@@ -38,6 +38,7 @@ RESPONSES = {
     FailureCause.ALLOCATION_CANCELLED: Response.RERUN,
     FailureCause.STOPPED: Response.RERUN_UNCOUNTED,
     FailureCause.NOT_STARTED: Response.RERUN_UNCOUNTED,
+    FailureCause.NO_STEP: Response.RERUN_UNCOUNTED,  # `pool/jobs.py` has a limit of its own for these.
 }
 
 # The agent's message advises raising a resource. A failure that we blame on sharing gets one of these instead.
@@ -58,7 +59,7 @@ def outcome_of(result: Result, policy: RetryPolicy) -> Outcome:
     """Say how the start counts, before a cancellation or the limit on reruns is considered."""
     if result.cause is None:
         return Outcome.SUCCEEDED
-    if result.cause is FailureCause.NOT_STARTED:
+    if result.cause in (FailureCause.NOT_STARTED, FailureCause.NO_STEP):
         return Outcome.UNSTARTED
     if _response(result.cause, policy) is Response.FAIL:
         return Outcome.FAILED
@@ -107,7 +108,7 @@ def _needs(cause: FailureCause, policy: RetryPolicy, had_full_time: bool) -> lis
     if not had_full_time:
         needs.append(Need.FULL_TIME)
     if cause is FailureCause.ALLOCATION_CANCELLED:
-        # One of the jobs may have cancelled the allocation, and would take its neighbours down again.
+        # A neighbour may have cancelled the allocation, or the site for an idle GPU. Either would happen again.
         needs.append(Need.OWN_ALLOCATION)
     if cause in policy.retry_on:
         needs.append(Need.MORE_GPU_MEMORY if _may_share_again(cause, policy) else Need.OWN_GPU)

@@ -23,6 +23,10 @@ MAX_BACKOFF = 120.0
 # A refusal in unknown words may pass by itself. After these seconds, the request's size is taken for its cause.
 BRIEF_REFUSAL = 3.0
 
+# The jobs fail once so many submissions in a row have not reached a scheduler that answers queries. With the search
+# for each and the pauses between them, that takes about four minutes.
+MAX_LOST_SUBMISSIONS = 5
+
 
 class Submitter:
     def __init__(self, turn: Turn, allocations: Allocations, queues: Queues, jobs: Jobs) -> None:
@@ -32,6 +36,8 @@ class Submitter:
         self._jobs = jobs
         self._paused_until = 0.0
         self._backoff = FIRST_BACKOFF
+        self._lost_in_a_row = 0
+        self._unsure_words = ""  # The scheduler said this to the latest submission that may have gone through.
 
     def submit_next(self) -> float:
         """Submit the oldest planned allocation that may go now. Return when to call again.
@@ -67,6 +73,7 @@ class Submitter:
         queue = self._queues.of(allocation.nodeset)
         self._turn.act(AcceptedAction(allocation.number, job_id))
         self._backoff = FIRST_BACKOFF
+        self._lost_in_a_row = 0
         queue.set_full(False)
         self._end_refusals(queue, accepted=allocation.spec)
         self._allocations.note_accepted(allocation)
@@ -76,6 +83,7 @@ class Submitter:
             return  # Its agent has spoken, so the submission went through despite the error.
         if refusal.failure is SubmitFailure.UNSURE:  # `polling.py` looks for the allocation by its name.
             self._allocations.note_unsure(allocation)
+            self._unsure_words = refusal.message
             text = f"The scheduler does not answer; trying again. It said: {refusal.message}"
             self._turn.say_once(text, warning=True, explains_wait=True)
             return
@@ -99,6 +107,26 @@ class Submitter:
             case _:
                 assert_never(refusal.failure)
         self._allocations.forget(allocation)
+
+    def handle_loss(self, allocation: Allocation) -> None:
+        """Take in that a submission which got no clear answer has not gone through."""
+        reason = "its submission did not reach the scheduler"
+        self._allocations.set_fault(allocation, reason)
+        self._allocations.disown(allocation, reason)
+        self._allocations.forget(allocation)
+        self.back_off()
+        self._lost_in_a_row += 1
+        if self._lost_in_a_row >= MAX_LOST_SUBMISSIONS:
+            self.give_up(
+                f"{self._lost_in_a_row} submissions in a row did not reach the scheduler. "
+                f"The last: {self._unsure_words}"
+            )
+
+    def give_up(self, reason: str) -> None:
+        """Reject the waiting jobs that would need a submission. Later jobs get as many tries as these had."""
+        self._jobs.reject_unless_hosted(self._jobs.waiting_jobs(), (Stage.PENDING, Stage.RUNNING), reason)
+        self._lost_in_a_row = 0
+        self._backoff = FIRST_BACKOFF
 
     def _wait_for_room(self, queue: QueueState, refusal: Refusal) -> None:
         text = f"Your submit limit is reached; holding back until there is room: {refusal.message}"

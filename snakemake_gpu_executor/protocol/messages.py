@@ -317,6 +317,7 @@ class Exited(Message, frozen=True):
     gpu_cause: FailureCause | None = None  # The job shared a GPU, and its log shows this cause of its failure.
     logged_id: str | None = None  # The job failed, and a log has its own job id.
     fixed_paths: tuple[str, ...] = ()  # The job left these in a /tmp or /dev/shm that only this allocation has.
+    unkillable: str | None = None  # This names the job's processes that could not be killed.
 
 
 class Crashed(Message, frozen=True):

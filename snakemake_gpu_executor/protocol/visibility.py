@@ -65,11 +65,17 @@ def unseen(expected: Mapping[str, float]) -> dict[str, float]:
 
 
 def refresh(paths: Collection[str]) -> None:
-    """Drop what this host has cached about the files. Opening a folder makes NFS forget its "no such file"."""
-    folders = {os.path.dirname(path) or "." for path in paths}
-    for folder in folders:
+    """Drop what this host has cached about the files.
+
+    NFS remembers "no such file" until it sees that the folder has changed, and any folder on the way may be new. So
+    each is looked at anew, from the top down.
+    """
+    folders = {folder for path in paths for folder in Path(path).parents}
+    for folder in sorted(folders, key=lambda folder: len(folder.parts)):
+        # Opening asks the server, except for the working directory, a mount point, or under the option `nocto`.
+        forget_attributes(folder)
         with contextlib.suppress(OSError):
-            os.close(os.open(folder, os.O_RDONLY))
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
     for path in paths:
         forget_attributes(path)
 

@@ -272,7 +272,7 @@ def _read_submit_options(declared: Declared, dialect: Dialect, *, has_gpus: bool
         qos=declared.get("qos", text) or defaults.qos,
         reservation=declared.get("reservation", text) or defaults.reservation,
         constraint=declared.get("constraint", text),
-        cluster=declared.get("cluster", text),
+        cluster=declared.get("cluster", text) or defaults.cluster,
         gpu_model=declared.get("gpu_model", raw_options.single_name) if has_gpus else None,
         exclude=defaults.exclude | _read_excluded_nodes(declared),
         gres=_read_other_gres(declared),

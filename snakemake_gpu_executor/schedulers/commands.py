@@ -43,8 +43,8 @@ class Output(NamedTuple):
 class Commands:
     """Runs commands, and keeps track of those that are running, for `abort`."""
 
-    def __init__(self) -> None:
-        self.timeout = TIMEOUT
+    def __init__(self, timeout: float = TIMEOUT) -> None:
+        self.timeout = timeout
         self._running: set[subprocess.Popen[str]] = set()
 
     def run(self, argv: Sequence[str], env: Mapping[str, str] | None = None, stdin: str = "") -> Output:

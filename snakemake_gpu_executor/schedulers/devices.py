@@ -14,10 +14,12 @@ from pathlib import Path
 CUDA = "CUDA_VISIBLE_DEVICES"
 ROCR = "ROCR_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
+# Intel's variable. By default Slurm sets it on any node, and an empty value shows every GPU.
+LEVEL_ZERO = "ZE_AFFINITY_MASK"
 
-# The variables with the options of PyTorch's allocator. The older one takes precedence.
+# The variables with the options of PyTorch's allocator. It reads the first of the older ones that is set, if any.
 TORCH_OPTIONS = "PYTORCH_ALLOC_CONF"
-OLDER_TORCH_OPTIONS = "PYTORCH_CUDA_ALLOC_CONF"
+_OLDER_TORCH_OPTIONS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 # The option that holds PyTorch to a part of a GPU's memory.
 TORCH_LIMIT = "per_process_memory_fraction"
 
@@ -27,7 +29,9 @@ CONTAINER_OPTION = re.compile(r"--(no-nv|no-rocm|rocm)\b")
 _CONTAINER_CHOICE = re.compile(r"(APPTAINER|SINGULARITY)_(NV|NVCCLI|ROCM|NV_OFF|NO_NV|ROCM_OFF|NO_ROCM)")
 # Matches every variable that lists GPUs. The numbered ones are LSF's lists for
 # each task, which MPI copies into the plain variable.
-_DEVICE_VARIABLES = re.compile(r"((APPTAINER|SINGULARITY)ENV_)?((CUDA|ROCR|HIP)_VISIBLE_DEVICES\d*|GPU_DEVICE_ORDINAL)")
+_DEVICE_VARIABLES = re.compile(
+    rf"((APPTAINER|SINGULARITY)ENV_)?((CUDA|ROCR|HIP)_VISIBLE_DEVICES\d*|GPU_DEVICE_ORDINAL|{LEVEL_ZERO})"
+)
 # What a list may hold to say that there is no GPU.
 _NO_DEVICE = ("", "-1", "NoDevFiles")
 
@@ -51,6 +55,8 @@ def visible(environ: Mapping[str, str]) -> list[str] | None:
     if is_amd(environ) and environ.get(ROCR):
         return _visible_on_amd(environ)
     values = [environ[name] for name in (CUDA, HIP, ROCR) if name in environ]
+    if environ.get(LEVEL_ZERO):
+        values.append(environ[LEVEL_ZERO])
     if not values:
         return None
     for value in values:
@@ -101,6 +107,7 @@ def narrow(environ: MutableMapping[str, str], tokens: Sequence[str]) -> None:
     """Show a process exactly these GPUs."""
     # The vendor is read from the variables, so it is needed before they go.
     has_amd = is_amd(environ)
+    may_have_intel = bool(environ.get(LEVEL_ZERO))
     clear(environ)
     if not tokens:
         values = dict.fromkeys((CUDA, ROCR, HIP), "")
@@ -109,6 +116,8 @@ def narrow(environ: MutableMapping[str, str], tokens: Sequence[str]) -> None:
         values = {ROCR: ",".join(tokens), HIP: ",".join(indices)}
     else:
         values = {CUDA: ",".join(tokens)}
+        if may_have_intel:
+            values[LEVEL_ZERO] = values[CUDA]
     export(environ, values)
 
 
@@ -144,20 +153,21 @@ def share_memory(environ: MutableMapping[str, str], fraction: float, usable: flo
     export(environ, {"SNAKEMAKE_GPU_FRACTION": f"{fraction:.6g}"})
 
 
-def limit_torch(environ: MutableMapping[str, str], usable: float) -> bool:
+def limit_torch(environ: MutableMapping[str, str], usable: float) -> str | None:
     """Hold PyTorch to the `usable` part of a GPU's memory, unless the user has set a limit.
 
-    Returns whether PyTorch will see a limit. Releases before 2.10 reject the
-    option in the older variable, so it goes only into the newer one, which
-    PyTorch does not read while the older one is set.
+    Returns the variable that hides the limit from PyTorch, if any. Releases
+    before 2.10 reject the option in the older variables, so it goes only into
+    the newer one, which PyTorch does not read while an older one is set.
     """
-    older_options = environ.get(OLDER_TORCH_OPTIONS)
-    options = environ.get(TORCH_OPTIONS, older_options or "").strip(", ")
-    if TORCH_LIMIT in options:
-        return True
-    with_limit = f"{options},{TORCH_LIMIT}:{usable:.4f}".lstrip(",")
-    export(environ, {TORCH_OPTIONS: with_limit})
-    return older_options is None
+    older = next((name for name in _OLDER_TORCH_OPTIONS if name in environ), None)
+    in_force = environ.get(older or TORCH_OPTIONS, "")
+    if TORCH_LIMIT in in_force:
+        return None
+    options = environ.get(TORCH_OPTIONS, in_force).strip(", ")
+    if TORCH_LIMIT not in options:
+        export(environ, {TORCH_OPTIONS: f"{options},{TORCH_LIMIT}:{usable:.4f}".lstrip(",")})
+    return older
 
 
 def allocate_on_demand(environ: MutableMapping[str, str]) -> None:

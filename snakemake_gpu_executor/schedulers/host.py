@@ -21,6 +21,8 @@ RANK = "SNAKEMAKE_GPU_RANK"
 NOT_SCRATCH = re.compile(r"(OLD)?PWD|HOME|XDG_RUNTIME_DIR|LSB_OUTDIR|(SLURM_)?(CUDA_MPS|PMIX|PALS)_.*")
 # These variables may name a file, so a missing path in one is not ours to make as a folder.
 NAMES_A_FILE = re.compile(r"FILE|^(LSB|LSF|LS)_|^KRB5")
+# The seconds for which an agent, which must keep serving its jobs, waits to see whether the scheduler is up.
+ANSWER_TIMEOUT = 5.0
 # Every launcher needs these paths.
 _ALWAYS_NEEDED = ("PATH", "LD_LIBRARY_PATH", "HOME")
 
@@ -108,6 +110,14 @@ class Host:
 
     def is_transient(self, words: str) -> bool:
         """Return whether a step that failed to start with this message may work later."""
+        return False
+
+    def scheduler_answers(self) -> bool:
+        """Return whether the scheduler answers a question about the allocation within `ANSWER_TIMEOUT`."""
+        return True
+
+    def says_out_of_memory(self, words: str) -> bool:
+        """Return whether the last words of a step say that it was killed for memory."""
         return False
 
     def is_ending(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 import uuid
 from pathlib import Path
@@ -9,19 +10,21 @@ from pathlib import Path
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Node
+from tests import gpu_stand_in
 from tests.harness import ONE_NODE, PREEMPTIBLE, ROOT, allocations
 
 TOLD = "killed for using more than its memory"
 
 
+def with_hog(slurm, **settings):
+    project = slurm(confine=True, nodes=[Node()], **settings)
+    project.add_program("hog", f'exec {shlex.join([sys.executable, "-S", str(ROOT / "tests/hog.py")])} "$@"')
+    return project
+
+
 @pytest.fixture
 def confined(slurm):
-    def make(**settings):
-        project = slurm(confine=True, **{"nodes": [Node()], **settings})
-        project.add_program("hog", f'exec {shlex.join([sys.executable, "-S", str(ROOT / "tests/hog.py")])} "$@"')
-        return project
-
-    return make
+    return lambda: with_hog(slurm)
 
 
 def causes(output):
@@ -76,6 +79,52 @@ def test_a_job_of_many_small_processes_fails_for_memory_and_the_next_is_not_blam
         "tasks": True,
         "bug": False,
     }
+
+
+def test_a_job_that_has_lost_a_process_for_memory_is_not_left_waiting_for_it(confined):
+    waits = "sh -c 'hog 600; sleep 1000'"
+    project = confined().rules(
+        single=(1, "gpus=1, mem_mb=200", waits), tasks=(1, "tasks=2, mem_mb=100", f"snakemake-gpu launch {waits}")
+    )
+    found = causes(project.run("--keep-going", ok=False))
+    assert {rule: TOLD in cause for rule, cause in found.items()} == {"single": True, "tasks": True}
+
+
+def test_a_step_that_is_killed_whole_for_memory_is_known_by_the_words_of_srun(slurm):
+    """`make test-guest` has the real thing, OOMKillStep, which the plugin turns off for its steps."""
+    project = slurm().rules(work=(1, "gpus=1", "probe until=never"))
+    words = "srun: error: n1: task 0: Out Of Memory"
+    project.add_program("srun", f'{shutil.which("srun")} "$@" || echo "{words}" >&2')
+    run = project.start()
+    project.wait_for_probes(1)
+    (worker,) = project.processes("agent.worker")
+    assert worker.environ()["SLURM_OOM_KILL_STEP"] == "0"
+    step = [worker, *worker.children(recursive=True)]
+    for action in ("suspend", "kill"):
+        for process in step:
+            getattr(process, action)()
+    assert TOLD in causes(run.finish(ok=False))["work"]
+
+
+@pytest.mark.since_snakemake(8, 29)
+def test_under_mps_a_job_over_its_memory_is_taken_off_the_gpu_before_it_is_killed(confined):
+    grows = "until [ -e grow ]; do sleep 0.1; done; hog 500 sleep 100"
+    project = gpu_stand_in.install(confined()).rules(
+        good=(1, 'gpus="1/4", mem_mb=300', "probe until=go"),
+        greedy=(
+            1,
+            'gpus="1/4", mem_mb=300',
+            f"probe until=never & {grows}",
+        ),
+    )
+    run = project.start("--gpu-mps", "--keep-going", "--gpu-max-gpus", "1")
+    project.wait_for_probes(2)
+    project.open_gate("grow")
+    run.wait_for_text("Error in rule greedy")
+    project.open_gate()
+    assert TOLD in causes(run.finish(ok=False))["greedy"]
+    terminated = [path.name for path in project.path.with_name("gpus").glob("terminated-*")]
+    assert terminated == [f"terminated-{project.seen('greedy')[0].pid}"]
 
 
 def test_the_command_of_a_job_with_tasks_reaches_neither_the_gpus_nor_the_memory_of_its_neighbour(confined):

@@ -1,5 +1,7 @@
 """One contract for every client: sbatch, pyslurm, bsub and pythonlsf."""
 
+import os
+import resource
 from dataclasses import replace
 
 import pytest
@@ -72,6 +74,18 @@ def test_an_allocation_is_granted_as_described(client):
         assert (record["options"]["-W"], record["options"]["-rn"]) == ("30", True)
     client.project.open_gate()
     assert not client.wait_for_phase(job, Phase.ENDED).taken_away
+
+
+@pytest.mark.parametrize("kind", ["cli", pytest.param("api", marks=needs_pyslurm)])
+def test_an_allocation_has_the_users_umask_and_limits(slurm, monkeypatch, cleanup, kind):
+    client = Client(slurm(), kind, monkeypatch)
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    cleanup.callback(resource.setrlimit, resource.RLIMIT_NOFILE, open_files)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (777, open_files[1]))
+    cleanup.callback(os.umask, os.umask(0o027))
+    job = client.submit("first", script="(umask; ulimit -n; echo $SLURM_SUBMIT_DIR) > has")
+    client.wait_for_phase(job, Phase.ENDED)
+    assert (client.project.path / "has").read_text().split() == ["0027", "777", str(client.project.path)]
 
 
 def test_status_and_cancel_work_by_id_and_by_name(client):

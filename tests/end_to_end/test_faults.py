@@ -41,6 +41,15 @@ def test_a_cancelled_allocations_jobs_run_again_from_clean_outputs(on_cluster):
     assert not on_cluster.scratch_left()
 
 
+def test_a_job_that_is_cancelled_beside_idle_gpus_runs_again_without_them(slurm):
+    project = slurm().rules(work=(1, "gpus=1", DIRTY))
+    run = project.start("--gpu-gpus-per-node", "4")
+    (old,) = project.wait_for_probes(1)
+    project.site.cancel(old.allocation)
+    finish_rerun(project, run, old)
+    assert [job["TresPerNode"][-1] for job in project.site.jobs()] == ["4", "1"]
+
+
 def test_reruns_are_bounded_and_a_rule_can_lower_the_bound(slurm):
     project = slurm().rules(work=(1, "gpus=1, gpu_reruns=1", DIRTY))
     run = project.start()
@@ -215,9 +224,26 @@ def test_a_step_that_never_starts_is_given_up_and_tried_again(slurm):
     run = project.start(*PATIENT)
     run.wait_until((project.path / "hung").exists)
     advance(300)
-    run.finish()
+    output = run.finish()
+    assert "A step is slow to start" in output
+    assert "it was not ready after 5 min" in output
     assert len(project.seen()) == 1
-    assert len(project.site.jobs()) == 1
+    assert len(project.site.jobs()) == 2
+
+
+def test_steps_that_keep_failing_in_words_of_an_outage_are_given_up_while_the_controller_answers(slurm):
+    project = slurm().rules(work=(1, "gpus=1", "probe"))
+    words = "srun: error: Task launch failed: Zero Bytes were transmitted or received"
+    fail = f'[ $SLURM_JOB_ID = 1 ] && echo >> tries && echo "{words}" >&2 && exit 1'
+    project.add_program("srun", f'{fail}\nexec {real("srun")} "$@"')
+    advance = project.give_agents_a_clock()
+    run = project.start(*PATIENT)
+    run.wait_for_text(f"trying again. The scheduler said: {words}")
+    advance(100)
+    output = run.finish()
+    tries = (project.path / "tries").read_text().count("\n")
+    assert f"{tries} attempts to start a step failed; the last: {words}" in output
+    assert len(project.site.jobs()) == 2
 
 
 @pytest.mark.long_wait

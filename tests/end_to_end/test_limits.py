@@ -4,8 +4,12 @@ import re
 
 import pytest
 
+from snakemake_gpu_executor.model.cluster import Size
+from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once
+from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
+from snakemake_gpu_executor.schedulers.slurm.cli import SlurmCli
+from tests.harness import allocations, assert_no_gpu_held_twice, max_at_once, wait_for
 
 SHORT = "gpus=1, runtime=1"
 DENY = "Flags=DenyOnLimit"
@@ -153,3 +157,42 @@ def test_the_cap_on_cpus_holds_for_gpu_and_cpu_jobs_together(slurm):
     assert "--gpu-max-cpus 6 is reached" in project.run("--gpu-max-cpus", "6")
     assert max_at_once(project.seen()) == 3
     assert "--gpu-max-cpus" in project.run("--gpu-max-cpus", "1", "--forceall", ok=False).partition("cannot run")[2]
+
+
+def test_an_account_and_a_qos_in_capitals_find_their_partition_and_their_limits(slurm):
+    partition = f"{Cluster.partitions[0]} AllowQos=high AllowAccounts=lab"
+    project = slurm(qos=["normal", f"high MaxTRESPerJob=gres/gpu=2 {DENY}"], partitions=[partition])
+    output = project.rules(work=(4, f'{SHORT}, qos="HIGH", slurm_account="LAB"', "probe meet=4")).run()
+    assert "will not run" not in output
+    assert [job["QOS"] for job in project.site.jobs()] == ["high"] * 2
+
+
+def test_usage_and_limit_factors_are_read_as_slurm_applies_them(slurm, monkeypatch):
+    budget = "GrpTRESMins=gres/gpu=10"
+    project = slurm(
+        qos=[
+            f"free {budget} UsageFactor=0 Flags=UsageFactorSafe",
+            f"each {budget} UsageFactor=0",
+            f"dear {budget} UsageFactor=2 Flags=UsageFactorSafe",
+            "twice LimitFactor=2",
+        ]
+    )
+    project.site.sandbox.administer("modify", "account", "lab", "set", "GrpTRES=gres/gpu=2")
+    monkeypatch.setenv("SLURM_CONF", project.environment["SLURM_CONF"])
+    client = SlurmCli(SchedulerSettings())
+
+    def outcome(qos, gpus, minutes):
+        """Return whether the plugin expects such a job to start, and whether Slurm starts it."""
+        (partition,) = client.partitions(SubmitOptions(qos=qos))
+        size = Size(gpus, 1, 100)
+        is_expected = partition.limits.hold(size, 60 * minutes) and gpus <= partition.limits.user[0]
+        job = project.site.occupy(f"--qos={qos}", f"--gres=gpu:{gpus}", f"--time={minutes}")
+        state = wait_for(lambda: re.search("RUNNING|Grp", project.site.run("squeue", "-hj", job, "-o", "%T %r")))
+        project.site.cancel(job)
+        wait_for(lambda: not project.site.live())
+        return is_expected, state[0] == "RUNNING"
+
+    starting = [("free", 1, 60), ("each", 1, 10), ("dear", 1, 5), ("twice", 4, 5)]
+    pending = [("each", 1, 11), ("dear", 1, 6), ("free", 3, 1)]
+    assert [outcome(*job) for job in starting] == [(True, True)] * len(starting)
+    assert [outcome(*job) for job in pending] == [(False, False)] * len(pending)

@@ -112,3 +112,11 @@ def test_a_listing_that_fails_once_is_not_taken_for_a_site_without_gpus(lsf):
         fail_once = f'mkdir "$TMPDIR/{name}$*" 2>/dev/null && echo hiccup >&2 && exit 1'
         project.add_program(name, f'{fail_once}; exec {real} "$@"')
     project.run()
+
+
+def test_on_a_faster_host_a_job_is_told_the_shorter_run_limit(lsf):
+    project = lsf(cpu_factor=2).rules(work=(1, "gpus=1", "probe"))
+    project.run("--gpu-walltime", "60")
+    (job,) = project.seen()
+    share = json.loads(job.env["SNAKEMAKE_GPU_SHARE"])
+    assert 25 * 60 < share["ends_at"] - share["started_at"] <= 30 * 60

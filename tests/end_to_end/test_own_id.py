@@ -207,6 +207,7 @@ def test_slurms_queries_show_the_jobs_own_id_and_nodes(slurm):
     project = with_programs(slurm(accounting=True, conf=["JobAcctGatherType=jobacct_gather/linux"]), asking=asking)
     project.rules(work=(1, "gpus=1, runtime=7", "probe; asking > {output}")).run(*TWO_NODES)
     (job,) = project.seen()
+    step = json.loads(job.env["SNAKEMAKE_GPU_SHARE"])["ids"]["step"].partition(".")[2]
     assert project.contents()["work-0"].splitlines() == [
         f"{job.job_id} RUNNING 1 {job.node} 1",
         f"{job.job_id} R 1 {job.node}",
@@ -214,7 +215,7 @@ def test_slurms_queries_show_the_jobs_own_id_and_nodes(slurm):
         f"{job.job_id} {job.node} 1",
         f"{job.job_id}|00:07:00|{job.node}",
         f"{job.job_id} RUNNING 1",
-        f"{job.job_id}.{job.env['SLURM_STEP_ID']}",
+        f"{job.job_id}.{step}",
         f"{job.allocation} 2",
     ]
 

@@ -75,7 +75,7 @@ def test_fresh_steps_give_each_job_a_step(slurm):
     project = slurm().rules(work=(3, "gpus=1, runtime=2", "probe"))
     project.run("--gpu-fresh-steps", "--gpu-max-gpus", "1")
     assert len(allocations(project.seen())) == 1
-    assert len({job.env["SLURM_STEP_ID"] for job in project.seen()}) == 3
+    assert len({job.env["SNAKEMAKE_GPU_STEP"] for job in project.seen()}) == 3
 
 
 @pytest.mark.parametrize(("flag", "value", "width"), [("--gpu-max-gpus", 3, 3), ("--gpu-max-allocations", 1, 4)])

@@ -133,7 +133,7 @@ rule pause:
 
 
 @pytest.mark.parametrize(
-    ("words", "timeout"), [("Access/permission denied", 60), ("Unable to contact slurm controller", 600)]
+    ("words", "timeout"), [("Access/permission denied", 60), ("Unable to contact slurm controller", 240)]
 )
 def test_a_site_that_cannot_be_read_is_waited_for_once_and_the_reason_given(slurm, words, timeout):
     project = slurm().rules(one=(3, "gpus=1", "probe"), other=(3, 'gpus=2, slurm_account="lab"', "probe"))

@@ -1,10 +1,15 @@
 """Sites as they really are, and profiles written for the official Slurm plugin."""
 
+import os
 import shlex
 import shutil
+from pathlib import Path
+
+import pytest
 
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
-from tests.harness import SNAKEMAKE, allocations, assert_no_gpu_held_twice, max_at_once, wait_for
+from tests.conftest import require
+from tests.harness import ONE_NODE, SNAKEMAKE, allocations, assert_no_gpu_held_twice, max_at_once, wait_for
 
 WHOLE = Cluster.partitions[0] + " OverSubscribe=EXCLUSIVE"
 SMALL, CPU_ONLY = Node(gpus=[("v100", 2)], cpus=8, memory=32000), Node(gpus=[])
@@ -146,6 +151,45 @@ def test_amd_devices_are_narrowed_once(slurm):
     assert sorted(job.env["ROCR_VISIBLE_DEVICES"] for job in project.seen()) == ["0", "1", "2", "3"]
     assert {job.env["HIP_VISIBLE_DEVICES"] for job in project.seen()} == {"0"}
     assert not any("CUDA_VISIBLE_DEVICES" in job.env for job in project.seen())
+
+
+def test_intel_devices_are_narrowed(slurm):
+    project = slurm(gres_flags="intel_gpu_env").rules(
+        single=(2, "gpus=1", "probe meet=4"), pair=(1, "tasks=2, gpus_per_task=1", "snakemake-gpu launch probe meet=4")
+    )
+    project.run(*ONE_NODE)
+    assert sorted(job.env["ZE_AFFINITY_MASK"] for job in project.seen()) == ["0", "1", "2", "3"]
+
+
+def test_a_token_in_the_environment_is_used_to_submit_and_not_to_start_steps(slurm, tmp_path):
+    require(list(Path("/usr/lib").glob("*/slurm-wlm/auth_jwt.so")), "apt-get install slurm-wlm-jwt-plugin")
+    key = tmp_path / "jwt.key"
+    key.touch(mode=0o600)
+    key.write_bytes(os.urandom(32))
+    project = slurm(conf=["AuthAltTypes=auth/jwt", f"AuthAltParameters=jwt_key={key}"])
+    project.environment["SLURM_JWT"] = project.site.run("scontrol", "token").strip().removeprefix("SLURM_JWT=")
+    project.add_program("sbatch", f'[ "$SLURM_JWT" ] && exec {shutil.which("sbatch")} "$@"')
+    project.rules(single=(1, "gpus=1", "probe"), pair=(1, "tasks=2, gpus=2", "snakemake-gpu launch probe")).run()
+    assert len(project.seen()) == 3
+
+
+@pytest.mark.parametrize("variable", ["SLURM_CLUSTERS", "SBATCH_CLUSTERS"])
+def test_the_cluster_that_a_variable_names_for_sbatch_gets_the_jobs(slurm, variable):
+    project = slurm().rules(work=(1, "gpus=1", "probe"))
+    for name in ("scontrol", "sbatch", "squeue", "scancel"):  # The sandbox stands in for the other cluster.
+        project.add_program(name, f'echo "$*" >> {name}.calls; exec {shutil.which(name)} ${{@/--clusters=*/}}')
+    project.environment[variable] = "other"
+    project.run()
+    for name in ("sbatch", "squeue"):
+        assert all("--clusters=other" in call for call in (project.path / f"{name}.calls").read_text().splitlines())
+
+
+def test_a_job_that_may_outlast_the_sites_idle_limit_gets_no_further_gpu(slurm):
+    project = slurm().rules(long=(1, "gpus=1, runtime=180", "probe"), short=(2, "gpus=1, runtime=30", "probe meet=2"))
+    project.run("--gpu-gpus-per-node", "4", "--gpu-site-idle-limit", "2h")
+    widths = {job["JobId"]: job["TresPerNode"][-1] for job in project.site.jobs()}
+    assert [widths[job.allocation] for job in project.seen("long")] == ["1"]
+    assert "4" in {widths[job.allocation] for job in project.seen("short")}
 
 
 def test_unpacked_and_licensed_jobs_get_allocations_of_their_own(slurm):

@@ -53,7 +53,7 @@ def test_conda(slurm):
     project.run("--sdm", "conda")
     inside, plain = project.seen()
     assert Path((project.path / "inside").read_text().strip()).is_relative_to(project.path / ".snakemake/conda")
-    assert inside.env["SLURM_STEP_ID"] == plain.env["SLURM_STEP_ID"]
+    assert inside.env["SNAKEMAKE_GPU_STEP"] == plain.env["SNAKEMAKE_GPU_STEP"]
     assert plain.env.get("CONDA_PREFIX") == os.environ.get("CONDA_PREFIX")
 
 

@@ -23,6 +23,7 @@ DEFAULTS = {
     "model": "NVIDIAA100_SXM4_80GB",
     "queues": ["normal", "long"],
     "run_limit": 1440,
+    "cpu_factor": 1,  # Without ABS_RUNLIMIT, a job's run limit is divided by this.
     "unit_mb": 1,
     "per_task": False,
     "needs_project": False,
@@ -150,10 +151,10 @@ class StandIn:
                 stderr=log,
                 start_new_session=True,
             )
-        job.update(stat="RUN", reason="", held=held, began=time.time())
+        job.update(stat="RUN", reason="", held=held, began=time.time(), cpu_factor=site["cpu_factor"])
 
     def _mind(self, job):
-        if time.time() - job["began"] > 60 * int(job["options"].get("-W", sys.maxsize)):
+        if time.time() - job["began"] > 60 * int(job["options"].get("-W", sys.maxsize)) / job["cpu_factor"]:
             job.setdefault("kill", "TERM_RUNLIMIT: job killed after reaching LSF run time limit")
         if "kill" in job and time.time() > job.get("signalled", 0) + TERMINATE_INTERVAL:
             first = signal.SIGUSR2 if "RUNLIMIT" in job["kill"] else signal.SIGINT

@@ -49,6 +49,8 @@ def test_under_mps_a_fatal_error_may_be_a_neighbours():
         ({"PYTORCH_ALLOC_CONF": "expandable_segments:True, "}, GpuShare(), f"expandable_segments:True,{LIMIT}", False),
         ({"PYTORCH_ALLOC_CONF": "per_process_memory_fraction:1"}, GpuShare(), "per_process_memory_fraction:1", False),
         ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}, GpuShare(), f"max_split_size_mb:64,{LIMIT}", True),
+        ({"PYTORCH_HIP_ALLOC_CONF": "max_split_size_mb:64"}, GpuShare(), f"max_split_size_mb:64,{LIMIT}", True),
+        ({"PYTORCH_HIP_ALLOC_CONF": "per_process_memory_fraction:1"}, GpuShare(), None, False),
     ],
 )
 def test_pytorch_gets_its_limit_where_older_releases_ignore_it(exported, share, options, is_warned):
@@ -58,7 +60,7 @@ def test_pytorch_gets_its_limit_where_older_releases_ignore_it(exported, share, 
     warnings = []
     SharedGpu(job, ["0"], daemon=None, warn=warnings.append).prepare(environ)
     assert environ.get("PYTORCH_ALLOC_CONF") == options
-    assert bool(warnings) == is_warned
+    assert [any(f"${name} is set" in warning for name in exported) for warning in warnings] == [True] * is_warned
     assert environ.get("PYTORCH_CUDA_ALLOC_CONF") == exported.get("PYTORCH_CUDA_ALLOC_CONF")
 
 

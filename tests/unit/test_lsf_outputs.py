@@ -145,6 +145,8 @@ def test_limits_say_whose_jobs_they_count():
         ("Job's requirements for reserving resource (mem) not satisfied", PendingReason.BUSY),
         ("Job was suspended by the user while pending;", PendingReason.ON_HOLD),
         ("New job is waiting for scheduling;", PendingReason.OTHER),
+        ("Job dependency condition not satisfied;", PendingReason.OTHER),
+        ("Host's available GPU resources cannot meet the job's requirements: 4 hosts", PendingReason.BUSY),
     ],
 )
 def test_pending_reasons(reason, pending_reason):
@@ -163,6 +165,11 @@ def test_pending_reasons(reason, pending_reason):
 )
 def test_refusals(message, failure):
     assert states.refusal(message).failure is failure
+
+
+def test_only_a_run_limit_counts_as_time_left():
+    texts = ("2:30 L", "00:01:32 L", "0:10 E", "-", "")
+    assert [states.seconds_left(text) for text in texts] == [9000, 92, math.inf, math.inf, math.inf]
 
 
 def test_a_job_that_its_owner_killed_was_taken_away():

@@ -130,3 +130,8 @@ def test_only_an_ordinary_step_number_means_srun():
     numbers = ["0", "17", "-5", "-6", "4294967290", "4294967291", "batch", ""]  # 26.05 gives a batch script -5
     assert [number for number in numbers if is_srun_step({"SLURM_STEP_ID": number})] == ["0", "17"]
     assert not is_srun_step({})
+
+
+def test_a_packed_job_is_in_a_step_though_it_has_no_id_for_it():
+    assert is_srun_step({"SLURM_STEP_NUM_TASKS": "1"})
+    assert not is_srun_step({"SLURM_JOB_ID": "1"})

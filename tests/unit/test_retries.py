@@ -46,6 +46,7 @@ def test_every_cause_has_a_response():
         (FailureCause.ALLOCATION_CANCELLED, "waiting", Outcome.INTERRUPTED, Retries(1, (Need.OWN_ALLOCATION,))),
         (FailureCause.STOPPED, "waiting", Outcome.INTERRUPTED, Retries()),
         (FailureCause.NOT_STARTED, "waiting", Outcome.UNSTARTED, Retries()),
+        (FailureCause.NO_STEP, "waiting", Outcome.UNSTARTED, Retries()),
     ],
 )
 def test_what_follows_each_cause(cause, state, outcome, retries):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from snakemake_gpu_executor.controller.site import Site, device_memory
 from snakemake_gpu_executor.fit.candidates import fit
-from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
+from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size, is_slice
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, Cards, ObservedUsage, by_name
@@ -128,6 +128,16 @@ def test_the_memory_of_a_device_needs_its_unit():
         ("l40s", 46068),
         ("rtx_2080_ti", 11264),
         ("a100_3g.20gb", 19968),
+        ("nvidia_h100_80gb_hbm3_1g.10gb", 9984),
+        ("a100_mig_10gb", 9984),
+        ("nvidia_gh200_120gb", 97871),
+        ("nvidia_gh200_480gb", 97871),
+        ("gh200_144g", 146831),
+        ("ada_5000", 32760),
+        ("nvidia_rtx_5000_ada_generation", 32760),
+        ("Ada_RTX_6000", 49140),
+        ("rtx4000ada", 20475),
+        ("nvidia_rtxa5000", 24564),
     ],
 )
 def test_a_models_name_bounds_its_memory(model, real_mb):
@@ -135,7 +145,12 @@ def test_a_models_name_bounds_its_memory(model, real_mb):
     assert 0.4 * real_mb < card.usable < real_mb - 700 and real_mb <= card.most <= 2 * real_mb
 
 
-@pytest.mark.parametrize("model", ["", "tesla", "gpu", "a1000", "t400"])
+def test_a_name_promises_no_more_than_the_card_has_and_tells_a_slice():
+    assert by_name("nvidia_gh200_120gb").usable < 97871
+    assert [is_slice(model) for model in ("a100_3g", "a100_80g", "gh200_144g")] == [True, False, False]
+
+
+@pytest.mark.parametrize("model", ["", "tesla", "gpu", "a1000", "t400", "a100_3g", "a100_mig_3g", "delta40"])
 def test_other_names_say_nothing(model):
     assert by_name(model) is None
 

@@ -110,6 +110,20 @@ def test_a_partitions_qos_comes_first_unless_the_jobs_overrides_it():
     assert fitted(described, SubmitOptions(qos="boss"), runtime=5 * 86400)[0].limits.seconds == 7 * 86400
 
 
+def test_accounts_and_qos_compare_in_any_case_and_a_list_has_the_limits_of_its_first_allowed_qos():
+    partitions = {"p": "AllowQos=Class,boss AllowAccounts=LAB", "q": "DenyQos=CLASS", "r": "DenyAccounts=Lab"}
+    described = site(partitions, qos=QOS, associations=[f"lab|{ME}|||class,brief|class"])
+    allowing, denying_qos, denying_account = described.partitions(SubmitOptions(account="Lab", qos="CLASS"))
+    assert (allowing.closed, allowing.limits.user[0]) == (None, 3)
+    assert (denying_qos.closed, denying_account.closed) == ("does not allow your QOS", "denies your account")
+    listed = described.partitions(SubmitOptions(qos="brief,Class"))
+    assert [(partition.closed, partition.limits.user[0]) for partition in listed[:2]] == [(None, 3), (None, 10)]
+
+
+def test_a_limit_of_no_nodes_allows_nothing():
+    assert limits_of(site(qos="shut|||node=0", associations=[f"lab|{ME}|||shut"])).user == (0, 0, 0)
+
+
 def test_group_limits_hold_on_every_level_of_accounts():
     rows = [f"lab|{ME}|||normal||20|5", "lab|||dept|||||||||gres/gpu=12", "dept|||root|||||||||gres/gpu=8,cpu=99"]
     limits = limits_of(site(qos=QOS, associations=rows))
@@ -233,6 +247,7 @@ def test_sleeping_nodes_are_not_down_and_a_partition_that_is_must_be_named():
         ("MaxMemPerLimit QOSMaxMemoryPerNode QOSMaxBillingPerJob", PendingReason.NEVER, Excess.MEMORY),
         ("QOSMinGRES QOSMinCpuNotSatisfied InvalidAccount QOSNotAllowed", PendingReason.NEVER, Excess.NOTHING),
         ("Resources Priority MaxPoweredUpNodes", PendingReason.BUSY, Excess.UNCLEAR),
+        ("No_available_nodes_in_topology MpiPortsBusy ReasonOfNextYear", PendingReason.BUSY, Excess.UNCLEAR),
         ("JobHeldAdmin JobHeldUser JobHoldMaxRequeue", PendingReason.ON_HOLD, Excess.UNCLEAR),
         ("None BeginTime Licenses", PendingReason.OTHER, Excess.UNCLEAR),
     ],

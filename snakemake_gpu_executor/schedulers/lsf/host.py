@@ -8,20 +8,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from snakemake_gpu_executor.model.cluster import Size
+from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.commands import Commands
-from snakemake_gpu_executor.schedulers.host import Host
+from snakemake_gpu_executor.schedulers.host import ANSWER_TIMEOUT, Host
 from snakemake_gpu_executor.schedulers.lsf import clients, states
 
 # The prefixes of LSF's own variables, which blaunch needs.
 _LSF_PREFIXES = ("LSF_", "LSB_", "LS_", "EGO_")
+# bjobs gives whole minutes, of which some have passed. Only a larger difference from the request shows another limit.
+_TIME_LEFT_TOLERANCE = 60.0
 
 
 class LsfHost(Host):
     def granted(self) -> tuple[Grant, dict[str, list[str]]]:
-        """Return the hosts and slots that LSF names, with the memory and time that were asked for."""
+        """Return the hosts and slots that LSF names, with the memory that was asked for."""
         # Nothing was asked for under --gpu-current-allocation.
         requested = self.config.size
         mem_mb = requested.mem_mb if requested else 0
@@ -31,7 +34,11 @@ class LsfHost(Host):
             tokens[host] = self._granted_gpus(host)
             size = Size(len(tokens[host]), slots, mem_mb)
             nodes.append(GrantedNode(host, size, self.config.gpu_model))
+        # Without ABS_RUNLIMIT=Y, LSF shortens the limit on a host that it takes to be faster.
         seconds = self.config.walltime or math.inf
+        by_lsf = _seconds_left()
+        if by_lsf < seconds - _TIME_LEFT_TOLERANCE:
+            seconds = by_lsf
         return Grant(os.environ["LSB_JOBID"], tuple(nodes), seconds), tokens
 
     def _granted_gpus(self, host: str) -> list[str]:
@@ -92,6 +99,13 @@ class LsfHost(Host):
     def is_transient(self, words: str) -> bool:
         return bool(states.UNREACHABLE.search(words))
 
+    def scheduler_answers(self) -> bool:
+        try:
+            clients.bjobs(Commands(ANSWER_TIMEOUT), "jobid", [os.environ["LSB_JOBID"]])
+        except GpuError:
+            return False
+        return True
+
     def node_wide(self, tokens: Sequence[str]) -> list[str]:
         # Where LSF confines GPUs it numbers them from 0, and may keep the host's ids here.
         host_ids = devices.split(os.environ.get("CUDA_VISIBLE_DEVICES_ORIG", ""))
@@ -111,6 +125,15 @@ def _slots_by_host() -> Counter[str]:
 def _first_host() -> str:
     """Return the host that runs the job's script."""
     return next(iter(_slots_by_host()))
+
+
+def _seconds_left() -> float:
+    """Return the time until the run limit, or infinity if bjobs does not tell."""
+    try:
+        records = clients.bjobs(Commands(ANSWER_TIMEOUT), "time_left", [os.environ["LSB_JOBID"]])
+    except GpuError:
+        return math.inf
+    return min((states.seconds_left(record.get("TIME_LEFT", "")) for record in records), default=math.inf)
 
 
 def _gpus_from_bjobs(host: str) -> list[str]:

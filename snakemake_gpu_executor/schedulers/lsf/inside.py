@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from snakemake_gpu_executor.schedulers import job_ids
+from snakemake_gpu_executor.schedulers.lsf import states
 from snakemake_gpu_executor.schedulers.wrapped import TASK_STARTER, TaskEnvironment, TaskOrder, WrappedCall, Wrappers
 
 # The options of blaunch that have no value.
@@ -147,6 +148,8 @@ def _print_chosen_columns(call: WrappedCall) -> NoReturn:
     """
     arguments = call.with_real_id(word for word in call.words if word not in ("-json", "-noheader"))
     format_index = arguments.index("-o") + 1
+    if format_index == len(arguments):  # bjobs says itself that the format is missing.
+        call.exec_real(call.with_real_id(call.words))
     listed, _, quoted_delimiter = arguments[format_index].partition("delimiter=")
     columns = [_BjobsColumn.parse(text) for text in listed.split()]
     names = [column.name for column in columns]
@@ -179,17 +182,9 @@ def _own_record(call: WrappedCall, record: dict[str, str], column_count: int) ->
     if "ERROR" in record:
         return record
     if record["JOBID"] == call.ids.allocation:
-        own = _own_fields(call, allocation_left=_parse_time_left(record["TIME_LEFT"]))
+        own = _own_fields(call, allocation_left=states.seconds_left(record["TIME_LEFT"]))
         record = {name: own.get(name, value) for name, value in record.items()}
     return dict(itertools.islice(record.items(), column_count))
-
-
-def _parse_time_left(text: str) -> float:
-    """Return the seconds in a text such as "2:30 L", which has hours and minutes."""
-    match = re.match(r"(\d+):(\d+)", text)
-    if not match:
-        return math.inf
-    return 3600 * int(match[1]) + 60 * int(match[2])
 
 
 def _own_fields(call: WrappedCall, allocation_left: float) -> dict[str, str]:

@@ -14,13 +14,14 @@ one matches. Then add the whole text to `test_pending_reasons` or
 `test_refusals` in tests/unit/test_lsf_outputs.py.
 """
 
+import math
 import re
 
 from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.schedulers.scheduler import failure_in
 
 # A job may have a reason for each host, so the order matters. A text that is
-# not here is `PendingReason.OTHER`.
+# not here is `PendingReason.BUSY`: other jobs have what this one needs.
 PENDING_REASONS = {
     # A quota on the number of running jobs, whatever their size.
     PendingReason.JOB_LIMIT: (
@@ -37,11 +38,13 @@ PENDING_REASONS = {
     ),
     # The job was stopped with bstop before it started.
     PendingReason.ON_HOLD: (r"suspended .*while pending",),
-    # Other jobs have what this one needs.
-    PendingReason.BUSY: (
-        r"not satisfied",
-        r"Not enough",
-        r"slot limit reached",
+    # A narrower request would wait just as long.
+    PendingReason.OTHER: (
+        r"^\s*$",
+        r"waiting for scheduling",
+        r"dependency condition",
+        r"specified start time",
+        r"queue is inactivated",
     ),
 }
 
@@ -108,6 +111,8 @@ FINAL = re.compile(r"denied|illegal option|[Uu]sage|No such|No .* found|Bad host
 _BAD_SYNTAX = re.compile(r"Error in rusage section|Bad resource requirement")
 # A pending reason with this names a quota on memory, or a quota without its resource.
 _MAY_BE_MEMORY = re.compile(r"\(mem\) limit|Resource: mem\b|Resource limit defined(?!.*Resource: )")
+# These exit reasons have nothing to do with which jobs an allocation holds, as a limit on its memory or processes has.
+_ENDS_ANY_JOB = re.compile("PREEMPT|RUNLIMIT|DEADLINE|WINDOW|CWD_NOTEXIST")
 # The limits of a queue that a refusal may name.
 _EXCEEDED_LIMITS = {"RUNLIMIT": Excess.TIME, "MEMLIMIT": Excess.MEMORY}
 
@@ -129,13 +134,13 @@ def status(job_id: str, state: str, reason: str) -> Status:
     message = f"{state} {reason}".strip()
     if exit_reason in EXIT_REASONS:
         message = f"{exit_reason}, {EXIT_REASONS[exit_reason]}"
-    was_cancelled = "OWNER" in exit_reason or "ADMIN" in exit_reason
+    was_killed_by_person = "OWNER" in exit_reason or "ADMIN" in exit_reason
     return Status(
         job_id,
         phase,
         reason=message,
-        taken_away=was_cancelled or state == "ZOMBI" or "PREEMPT" in exit_reason,
-        was_cancelled=was_cancelled,
+        taken_away=was_killed_by_person or state == "ZOMBI" or "PREEMPT" in exit_reason,
+        was_cancelled=state == "EXIT" and not _ENDS_ANY_JOB.search(exit_reason),
     )
 
 
@@ -143,7 +148,15 @@ def _pending_reason(text: str) -> PendingReason:
     for pending_reason, patterns in PENDING_REASONS.items():
         if re.search("|".join(patterns), text, re.IGNORECASE):
             return pending_reason
-    return PendingReason.OTHER
+    return PendingReason.BUSY
+
+
+def seconds_left(time_left: str) -> float:
+    """Parse a TIME_LEFT such as "2:30 L" or "02:30:00 L". Any other letter than L marks an estimate, and no limit."""
+    match = re.fullmatch(r"(\d+):(\d+)(?::(\d+))? L", time_left.strip())
+    if not match:
+        return math.inf
+    return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3] or 0)
 
 
 def refusal(message: str) -> Refusal:

@@ -25,7 +25,7 @@ SacctmgrRow = dict[str, str]
 _QOS_FIELDS = (
     "Name", "MaxSubmitJobsPerUser", "MaxJobsPerUser", "MaxTRESPerUser", "MaxTRESPerJob", "MaxWall", "GrpTRES", "Flags",
     "MaxTRESPerNode", "MaxTRESMins", "MaxTRESPerAccount", "MaxJobsPerAccount", "MaxSubmitJobsPerAccount",
-    "MinTRESPerJob", "GrpJobs", "GrpSubmitJobs", "GrpTRESMins", "GrpTRESRunMins",
+    "MinTRESPerJob", "GrpJobs", "GrpSubmitJobs", "GrpTRESMins", "GrpTRESRunMins", "UsageFactor", "LimitFactor",
 )  # fmt: skip
 _ASSOCIATION_FIELDS = (
     "Account", "User", "Partition", "ParentName", "QOS", "DefaultQOS", "MaxSubmitJobs", "MaxJobs", "MaxTRESPerJob",
@@ -36,6 +36,10 @@ _NAMES_IN_QOS = {
     "MaxJobs": "MaxJobsPerUser",
     "MaxSubmitJobs": "MaxSubmitJobsPerUser",
 }
+# Slurm compares the names in these fields in any case, so they are kept in lower case. It does not so for partitions.
+_CASELESS_FIELDS = ("Name", "Account", "User", "ParentName", "QOS", "DefaultQOS", "DefaultAccount")
+# A QOS's LimitFactor multiplies these limits of an association.
+_SCALED_FIELDS = ("GrpTRES", "MaxTRESPerJob")
 # The names of the fields that hold limits begin with these.
 _LIMIT_PREFIXES = ("Max", "Min", "Grp")
 # These fields limit what all running jobs hold together.
@@ -49,6 +53,10 @@ def has_flag(qos_rows: Sequence[SacctmgrRow], flag: str) -> bool:
 
 def _is_qos(row: SacctmgrRow) -> bool:
     return "Name" in row
+
+
+def _with_lower_case_names(row: SacctmgrRow) -> SacctmgrRow:
+    return {field: value.lower() if field in _CASELESS_FIELDS else value for field, value in row.items()}
 
 
 class _Allowance(NamedTuple):
@@ -65,6 +73,23 @@ class SlurmLimitRecords:
     account: str | None = None
     qos: Sequence[SacctmgrRow] = ()  # In order of precedence.
     associations: Sequence[SacctmgrRow] = ()  # The user's, then its account's, and so on up.
+    job_qos: Sequence[SacctmgrRow] = ()  # The job's own among `qos`, if it is known.
+
+    @property
+    def limit_factor(self) -> float:
+        """The multiple of an association's limits that holds. The first QOS that has one counts."""
+        factors = [float(row["LimitFactor"]) for row in self.qos if row.get("LimitFactor")]
+        return factors[0] if factors and factors[0] > 0 else 1
+
+    @property
+    def usage_factor(self) -> float:
+        """The minutes that are charged for each minute that the job runs."""
+        return next((float(row["UsageFactor"]) for row in self.job_qos if row.get("UsageFactor")), 1)
+
+    @property
+    def start_factor(self) -> float:
+        """The minutes that must be left for each minute that the job asks for, or it does not start."""
+        return self.usage_factor if has_flag(self.job_qos, "UsageFactorSafe") else 1
 
     def values_in_force(self, field: str, resource: str | None = None) -> list[tuple[SacctmgrRow, str]]:
         """Return the values of a limit that hold after Slurm's precedence, each with its record.
@@ -129,7 +154,7 @@ class SlurmAccounting:
         """`query(*argv)` returns a command's output, or "" if the command fails. Each command is run only once."""
         self._query = functools.cache(query)
         self._cluster = cluster
-        self._user = getpass.getuser()
+        self._user = getpass.getuser().lower()
 
     def _show(self, entity: str, fields: Sequence[str], *conditions: str) -> list[SacctmgrRow]:
         argv = ["sacctmgr", "-nP", "show", entity]
@@ -138,7 +163,8 @@ class SlurmAccounting:
         argv.append(f"format={','.join(fields)}")
         names = [_NAMES_IN_QOS.get(name, name) for name in fields]
         lines = self._query(*argv).splitlines()
-        return [dict(zip(names, line.split("|"), strict=False)) for line in lines if "|" in line]
+        rows = (dict(zip(names, line.split("|"), strict=False)) for line in lines if "|" in line)
+        return list(map(_with_lower_case_names, rows))
 
     def _associations(self, *conditions: str) -> list[SacctmgrRow]:
         return self._show("assoc", _ASSOCIATION_FIELDS, f"cluster={self._cluster}", *conditions)
@@ -199,7 +225,7 @@ class SlurmAccounting:
         if not name:
             return []
         rows = self._show("qos", _QOS_FIELDS)
-        return [row for row in rows if row["Name"] == name and "Relative" not in row.get("Flags", "")]
+        return [row for row in rows if row["Name"] == name.lower() and "Relative" not in row.get("Flags", "")]
 
     def limit_records(
         self,
@@ -215,7 +241,7 @@ class SlurmAccounting:
         associations = []
         if association := self.association(account, partition):
             associations = [association, *self.account_and_parents(account)]
-        return SlurmLimitRecords(account, qos, associations)
+        return SlurmLimitRecords(account, qos, associations, of_job)
 
     def limits(self, records: SlurmLimitRecords, models: Collection[str], node_gpus: int) -> Limits:
         """Return the tightest limits in the records, with the part that each allowance contributes as `sources`.
@@ -240,7 +266,7 @@ class SlurmAccounting:
             user = f"{row['User']}(" if row.get("User") else " "
             marker = f"Account={row['Account']} UserName={user}"
         lines = self._query("scontrol", "-o", "show", "assoc_mgr", *selection).splitlines()
-        line = next((line for line in lines if marker in line), "")
+        line = next((line for line in lines if marker.lower() in line.lower()), "")
         # Each counter is the limit, followed by the use in parentheses, as in gres/gpu=900(12).
         counters = text.tres(text.fields(line).get("GrpTRESMins", ""))
         used = re.search(r"\((\d+)\)", counters.get(resource, ""))
@@ -265,10 +291,23 @@ class _SlurmLimitReader:
             least=each(lambda amount: 0 if math.isinf(amount) else amount, self._amounts("MinTRESPerJob")),
             job=self._amounts("MaxTRESPerJob", "MaxTRESPerNode"),
             user=self._amounts_at_once(),
-            job_time=self._amount_seconds("MaxTRESMins"),
-            booked_time=self._amount_seconds("GrpTRESRunMins"),
-            budget=self._amount_seconds("GrpTRESMins"),
+            job_time=self._job_time(),
+            booked_time=self._shared_time("GrpTRESRunMins"),
+            budget=self._shared_time("GrpTRESMins"),
         )
+
+    def _job_time(self) -> Amounts:
+        fields = ["MaxTRESMins"]
+        if not self.records.usage_factor:
+            # Under a free QOS Slurm counts no use, and compares each job by itself with the whole of each limit.
+            fields += ["GrpTRESRunMins", "GrpTRESMins"]
+        return self._amount_seconds(fields, self.records.start_factor)
+
+    def _shared_time(self, field: str) -> Amounts:
+        """Return the time that jobs may have together. They are charged by one factor, and started by another."""
+        records = self.records
+        factor = max(records.usage_factor, records.start_factor) if records.usage_factor else 0
+        return self._amount_seconds([field], factor)
 
     def _in_force(self, field: str, resource: str | None = None) -> list[tuple[SacctmgrRow, str]]:
         found = self.records.values_in_force(field, resource)
@@ -288,7 +327,9 @@ class _SlurmLimitReader:
         for field in fields:
             for row, value in self._in_force(field, resource):
                 amount = _parse_amount(value, resource)
-                if field == "GrpTRESMins":
+                if field in _SCALED_FIELDS and not _is_qos(row):
+                    amount = int(amount * self.records.limit_factor)
+                if field == "GrpTRESMins" and self.records.usage_factor:
                     amount = max(amount - self.accounting.used_minutes(row, resource), 0)
                 tightest = min(tightest, amount)
         return tightest
@@ -305,13 +346,15 @@ class _SlurmLimitReader:
         """Return what running jobs may hold together. A limit on nodes counts as one on their GPUs."""
         gpus, cpus, mem_mb = self._amounts(*_AT_ONCE_FIELDS)
         nodes = self._amount(_AT_ONCE_FIELDS, "node")
-        if nodes and self.node_gpus:
+        if nodes == 0:
+            return 0, 0, 0
+        if self.node_gpus:
             gpus = min(gpus, nodes * self.node_gpus)
         return gpus, cpus, mem_mb
 
-    def _amount_seconds(self, field: str) -> Amounts:
-        """Return a limit that Slurm gives in TRES-minutes, in TRES-seconds."""
-        return each(lambda minutes: minutes * 60, self._amounts(field))
+    def _amount_seconds(self, fields: Sequence[str], factor: float) -> Amounts:
+        """Return the TRES-seconds within limits on TRES-minutes, of which each minute takes `factor`."""
+        return each(lambda minutes: minutes * 60 / factor if factor else math.inf, self._amounts(*fields))
 
 
 def _parse_amount(value: str, resource: str) -> float:

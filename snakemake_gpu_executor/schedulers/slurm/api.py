@@ -7,6 +7,8 @@ pyslurm. `schedulers.bindings` says why a binding gets a process of its own.
 import json
 import os
 import re
+import resource
+import socket
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,6 +51,8 @@ _ATTRIBUTES = {
 }
 # pyslurm takes these options as integers.
 _INTEGER_OPTIONS = ("cpus-per-task", "nice", "nodes", "ntasks-per-node", "time")
+# Of these limits, Slurm applies those that the site propagates.
+_RESOURCE_LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 # pyslurm loads either one job by its id or everyone's. For more allocations than this, one squeue is used instead.
 MAX_JOBS_LOADED_SINGLY = 16
 
@@ -130,7 +134,8 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
         if request["verb"] == "submit":
             # Without an explicit environment the submission fails.
-            description = pyslurm.JobSubmitDescription(environment=dict(os.environ), **request["job"])
+            environment = dict(os.environ) | _variables_of_sbatch()
+            description = pyslurm.JobSubmitDescription(environment=environment, **request["job"])
             return {"id": description.submit()}
         jobs = _load_own_jobs(pyslurm, request["ids"])
         if request["verb"] == "cancel":
@@ -139,6 +144,23 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
         return {"rows": [_as_row(job) for job in jobs]}
     except (pyslurm.RPCError, ValueError, TypeError) as error:
         return {"error": str(error)}
+
+
+def _variables_of_sbatch() -> dict[str, str]:
+    """Return the variables that sbatch adds and pyslurm does not. Without them a job has slurmd's umask and limits."""
+    umask = os.umask(0o077)  # The umask can only be read by setting it.
+    os.umask(umask)
+    variables = {
+        "SLURM_UMASK": f"{umask:04o}",
+        "SLURM_PRIO_PROCESS": str(os.getpriority(os.PRIO_PROCESS, 0)),
+        "SLURM_SUBMIT_DIR": os.getcwd(),
+        "SLURM_SUBMIT_HOST": socket.gethostname(),
+    }
+    for name in _RESOURCE_LIMITS:
+        soft_limit, _ = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
+        # Python may give -1 for no limit, where Slurm reads an unsigned number.
+        variables[f"SLURM_RLIMIT_{name}"] = str(soft_limit % 2**64)
+    return variables
 
 
 def _load_own_jobs(pyslurm: Any, job_ids: Sequence[str]) -> list[Any]:

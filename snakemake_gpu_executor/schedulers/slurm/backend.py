@@ -75,6 +75,11 @@ class Slurm(Backend):
     def dialect(self) -> Dialect:
         return SlurmDialect(self.default_options())
 
+    def default_options(self) -> SubmitOptions:
+        # sbatch reads both variables as --clusters, in this order of precedence.
+        cluster = os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS")
+        return replace(super().default_options(), cluster=cluster or None)
+
     @cached_property
     def _site_reader(self) -> SlurmCli:
         """A client that only describes the site, for --gpu-current-allocation."""

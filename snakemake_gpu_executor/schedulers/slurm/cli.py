@@ -124,8 +124,7 @@ class SlurmCli(Scheduler):
 
     def _query_accounting(self, cluster: str | None, *argv: str) -> str:
         """Return the output of a command that reads accounts or limits, or "" if it fails or is slow."""
-        commands = Commands()
-        commands.timeout = DATABASE_TIMEOUT
+        commands = Commands(DATABASE_TIMEOUT)
         # sacctmgr gets the cluster among its conditions.
         if argv[0] != "scontrol":
             cluster = None

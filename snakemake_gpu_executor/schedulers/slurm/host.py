@@ -21,14 +21,16 @@ from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import Dependent
 from snakemake_gpu_executor.schedulers import devices
-from snakemake_gpu_executor.schedulers.commands import Commands, Unavailable
-from snakemake_gpu_executor.schedulers.host import Host
+from snakemake_gpu_executor.schedulers.commands import TIMEOUT, Commands, Unavailable
+from snakemake_gpu_executor.schedulers.host import ANSWER_TIMEOUT, Host
 from snakemake_gpu_executor.schedulers.slurm import text
 from snakemake_gpu_executor.schedulers.slurm.inside import submitting
 from snakemake_gpu_executor.schedulers.slurm.spelling import SlurmSpelling, gpu_amount
 
 # To Lightning this job name means that Slurm's tasks are not its ranks, and that it must not requeue the job.
 _INTERACTIVE_JOB_NAME = "interactive"
+# srun reads this variable as the option --oom-kill-step.
+_OOM_KILL_STEP = "SLURM_OOM_KILL_STEP"
 # Steps keep these variables, which say whose job it is and where, and change nothing that a step gets.
 _DESCRIPTIVE_VARIABLES = (
     "SLURM_JOB_ID", "SLURM_JOBID", "SLURM_CLUSTER_NAME", "SLURM_SUBMIT_DIR", "SLURM_SUBMIT_HOST", "SLURM_JOB_ACCOUNT",
@@ -94,9 +96,16 @@ class SlurmHost(Host):
         # A preempted job keeps running through its grace time.
         return job.get("PreemptTime", "None") != "None" or job["JobState"] != "RUNNING"
 
-    def _show_job(self, *options: str) -> str:
+    def scheduler_answers(self) -> bool:
+        try:
+            self._show_job(timeout=ANSWER_TIMEOUT)
+        except Unavailable:
+            return False
+        return True
+
+    def _show_job(self, *options: str, timeout: float = TIMEOUT) -> str:
         argv = ["scontrol", *options, "show", "job", os.environ["SLURM_JOB_ID"]]
-        shown = Commands().run(argv, self.step_environment(os.environ)).checked()
+        shown = Commands(timeout).run(argv, self.step_environment(os.environ)).checked()
         if "JobState=" not in shown:
             raise Unavailable(f"scontrol did not show the job: {shown.strip() or 'it answered with nothing'}")
         return shown
@@ -222,6 +231,9 @@ class SlurmHost(Host):
     def is_transient(self, words: str) -> bool:
         return bool(text.UNREACHABLE.search(words))
 
+    def says_out_of_memory(self, words: str) -> bool:
+        return bool(re.search("oom.kill event|Out Of Memory", words))
+
     def is_out_of_steps(self, words: str | None = None) -> bool:
         if words is None:
             argv = [*self._auxiliary_step("count"), "--nodes=1", "--ntasks=1", "true"]
@@ -260,7 +272,13 @@ class SlurmHost(Host):
         if self._form.memory == "none":
             # Where no memory may be asked for, a step gets the site's default for its CPUs, as a plain job would.
             keep += ("SLURM_MEM_PER_CPU",)
-        return text.without_slurm(environ, keep=keep)
+        kept = text.without_slurm(environ, keep=keep)
+        # With a token, Slurm's commands use no other authentication, and slurmd does not accept it.
+        kept.pop("SLURM_JWT", None)
+        # Under OOMKillStep the kernel would kill the supervisor and the neighbours along with a job that is over its
+        # memory. Releases before 24.11 lack that option, and ignore the variable.
+        kept[_OOM_KILL_STEP] = "0"
+        return kept
 
     def submission_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         sbatch_defaults = tuple(name for name in environ if name.startswith("SBATCH_"))
@@ -290,9 +308,12 @@ class SlurmHost(Host):
             "SLURM_DISTRIBUTION": "arbitrary",
             # Slurm 22.05 reads this variable. Later releases read the job's SLURM_CPUS_PER_TASK.
             "SRUN_CPUS_PER_TASK": str(layout.cpus_per_task),
+            # Otherwise the mpirun of Open MPI 4 or 5 would start this node's ranks itself, where there is no GPU.
+            "OMPI_MCA_ras_base_launch_orted_on_hn": "1",
+            "PRTE_MCA_ras_base_launch_orted_on_hn": "1",
         }
-        # Intel's list of devices names all of the allocation's GPUs.
-        environ.pop("ZE_AFFINITY_MASK", None)
+        # The rule's own srun starts no process of ours, so the site's choice holds for it.
+        del environ[_OOM_KILL_STEP]
 
         # srun takes the same on every node, so the smallest part, which is the last, sets the amounts.
         smallest = layout.parts[-1]
@@ -376,6 +397,9 @@ def _seconds_left(shown: str) -> float:
 def _single_task_environment(mem_mb: int) -> dict[str, str]:
     """Return this step's environment, in which the step's memory and GPUs are given as the job's."""
     environ = dict(os.environ)
+    # Open MPI 4 takes a step's id to mean that srun has started it, and aborts if it then finds no PMI.
+    environ.pop("SLURM_STEP_ID", None)
+    environ.pop("SLURM_STEPID", None)
     if mem_mb and "SLURM_MEM_PER_CPU" not in environ:
         environ["SLURM_MEM_PER_NODE"] = str(mem_mb)
     if gpus := environ.get("SLURM_STEP_GPUS"):

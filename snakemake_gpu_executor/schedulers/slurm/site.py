@@ -32,7 +32,7 @@ _OUT_OF_SERVICE = {"DOWN", "DRAIN", "DRAINED", "DRAINING", "FAIL", "FAILING", "F
 
 
 class _SlurmCharge(NamedTuple):
-    """The account and QOS that a job would have in one partition. None means unknown."""
+    """The account and QOS that a job would have in one partition, in lower case. None means unknown."""
 
     account: str | None
     qos: str | None
@@ -244,9 +244,15 @@ class SlurmSiteInfo:
     # Limits
 
     def _charge(self, fields: ScontrolFields, options: SubmitOptions) -> _SlurmCharge:
-        account = options.account or os.environ.get("SBATCH_ACCOUNT") or self.accounting.default_account()
-        requested_qos = options.qos or os.environ.get("SBATCH_QOS")
-        qos = requested_qos or self.accounting.default_qos(account, fields.get("PartitionName"))
+        requested_account = options.account or os.environ.get("SBATCH_ACCOUNT")
+        account = requested_account.lower() if requested_account else self.accounting.default_account()
+        requested_qos = text.names(options.qos or os.environ.get("SBATCH_QOS"))
+        # From 24.11, a job may name several QOS and runs under any of them. It is planned within the first that may.
+        allowed_qos = [name for name in requested_qos if _allows_qos(fields, name)]
+        if requested_qos:
+            qos: str | None = (allowed_qos or requested_qos)[0]
+        else:
+            qos = self.accounting.default_qos(account, fields.get("PartitionName"))
         return _SlurmCharge(
             account,
             qos,
@@ -336,7 +342,7 @@ class SlurmSiteInfo:
         # From 23.02 on, what holds for an account holds for those below it.
         if not re.match(r"(1\d|2[0-2])\.", self._config.get("SLURM_VERSION", "")):
             names.update(row["Account"] for row in self.accounting.account_and_parents(account))
-        return not names.isdisjoint(listed.split(","))
+        return not names.isdisjoint(text.names(listed))
 
 
 # Partitions
@@ -381,10 +387,10 @@ def _sole_gpu_model(fields: ScontrolFields) -> str:
 
 
 def _allows_qos(fields: ScontrolFields, qos: str | None) -> bool:
-    if qos in fields.get("DenyQos", "").split(","):
+    if qos in text.names(fields.get("DenyQos")):
         return False
     allowed = fields.get("AllowQos", "")
-    return allowed in ("ALL", "") or qos in allowed.split(",")
+    return allowed in ("ALL", "") or qos in text.names(allowed)
 
 
 def _is_own_group(name: str) -> bool:

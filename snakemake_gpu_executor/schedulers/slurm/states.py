@@ -54,6 +54,9 @@ _STATE_EXPLANATIONS = {
 }
 # In these states the allocation was ended from outside, through no fault of its own.
 _TAKEN_AWAY_STATES = ("CANCELLED", "NODE_FAIL", "PREEMPTED")
+# In these states a person or the site may have ended the allocation for what its jobs did together. FAILED is what
+# Slurm says when a watchdog kills the batch script.
+_CANCELLED_STATES = ("CANCELLED", "OUT_OF_MEMORY", "FAILED")
 # In a federation, this is the state of a job's copy once another cluster has taken the job.
 REVOKED = "REVOKED"
 
@@ -62,7 +65,8 @@ REVOKED = "REVOKED"
 # Slurm builds the name of a limit from its scope, its resource and its measure, as in AssocGrpCPURunMinutesLimit.
 _LIMIT_NAME = r"\b(?:QOS|Assoc)?(?:Grp|Max|Min)[A-Z]\w+"
 
-# A reason that matches nothing is OTHER: the allocation waits, and the pool concludes nothing.
+# A reason that matches nothing is BUSY: the allocation waits, and if it is wide and other users keep it pending, narrow
+# ones replace it. That is the default because Slurm puts free text in place of Resources, as its topology plugins do.
 _PENDING_REASONS = {
     # The allocation is cancelled, and then handled like a refusal that is TOO_LARGE.
     PendingReason.NEVER: (
@@ -75,8 +79,11 @@ _PENDING_REASONS = {
     PendingReason.LIMIT: rf"^(?!MaxPoweredUpNodes\Z){_LIMIT_NAME}",
     # The allocation waits, and the pool learns nothing from how long.
     PendingReason.ON_HOLD: r"JobHeld|JobHold|requeued.(in.)?held",
-    # The allocation waits. If it is wide and other users keep it pending, narrow ones replace it.
-    PendingReason.BUSY: r"^(Resources|Priority|Nodes required|ReqNodeNotAvail|MaxPoweredUpNodes)",
+    # The allocation waits for what a narrower one would wait for too, and the pool concludes nothing.
+    PendingReason.OTHER: (
+        r"^(None|BeginTime|Dependency\w*|Licenses|Prolog|Cleaning|SchedDefer|FedJobLock|BurstBuffer\w+"
+        r"|Partition(Down|Inactive)|Reservation|)$"
+    ),
 }
 
 # The excess decides what the pool gives up in its next requests, and in which order. Padding is the CPUs and memory
@@ -140,12 +147,12 @@ def status(job_id: str, state: str, reason: str) -> Status:
         phase,
         description,
         taken_away=state in _TAKEN_AWAY_STATES,
-        was_cancelled=state == "CANCELLED",
+        was_cancelled=state in _CANCELLED_STATES,
     )
 
 
 def _pending_status(job_id: str, reason: str) -> Status:
-    pending_reason = _look_up(_PENDING_REASONS, reason, default=PendingReason.OTHER)
+    pending_reason = _look_up(_PENDING_REASONS, reason, default=PendingReason.BUSY)
     excess = Excess.UNCLEAR
     if pending_reason in (PendingReason.NEVER, PendingReason.LIMIT):
         excess = _look_up(_EXCESS_BY_LIMIT, reason, default=Excess.UNCLEAR)

@@ -44,7 +44,9 @@ def is_srun_step(environ: Mapping[str, str]) -> bool:
 
     Batch and interactive steps have no number or a special one, which some releases print as negative.
     """
-    step = environ.get("SLURM_STEP_ID", "")
+    step = environ.get("SLURM_STEP_ID")
+    if step is None:  # A packed job with one task has its step's variables, except for the id.
+        return "SLURM_STEP_NUM_TASKS" in environ
     return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
 
 
@@ -99,6 +101,11 @@ def _gres_entries(gres: str) -> list[tuple[str, str]]:
 def tres(text: str) -> dict[str, str]:
     """Parse a list such as `cpu=64,gres/gpu=2,mem=250G`."""
     return dict(re.findall(r"([^,=]+)=([^,]*)", text))
+
+
+def names(listed: str | None) -> list[str]:
+    """Return the accounts or QOS in a list in lower case, which is how Slurm compares them."""
+    return [name.strip().lower() for name in (listed or "").split(",") if name.strip()]
 
 
 def number(value: str | None) -> int | None:

@@ -51,7 +51,8 @@ def bjobs(words, state):
         if job is None:
             records.append({"JOBID": job_id, "ERROR": f"Job <{job_id}> is not found"})
             continue
-        left = int(job["options"].get("-W", 0)) - math.ceil((time.time() - job.get("began", time.time())) / 60)
+        limit = int(job["options"].get("-W", 0)) // job.get("cpu_factor", 1)
+        left = limit - math.ceil((time.time() - job.get("began", time.time())) / 60)
         fields = {
             "time_left": "{}:{} L".format(*divmod(left, 60)) if job["stat"] == "RUN" and left >= 0 else "",
             "jobid": job_id,

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from snakemake_gpu_executor.model.shapes import Layout
 from snakemake_gpu_executor.schedulers.slurm.inside.options import split_at_command, with_values, without_option
 from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, TaskEnvironment, TaskOrder, WrappedCall
 
@@ -19,6 +20,8 @@ from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, 
 _PROLOG_VARIABLE = "SLURM_TASK_PROLOG"
 # With these options srun prints something and starts no step.
 _INFO_OPTIONS = ("--version", "-V", "--help", "--usage", "--mpi=list")
+# The mpirun of Open MPI 4 and 5 has srun start one of these on each node, and that starts the node's ranks.
+_MPI_DAEMONS = ("orted", "prted")
 # The file names in these options may have placeholders for the job's id.
 _OUTPUT_OPTIONS = ("-o", "--output", "-e", "--error")
 # Matches the options that do not take the next word for their value.
@@ -70,7 +73,22 @@ def srun(call: WrappedCall) -> NoReturn:
     environ = call.task_environment(users_prolog)
     environ["SLURM_JOB_ID"] = ids.allocation
     environ[_PROLOG_VARIABLE] = str(call.folder.wrappers / TASK_STARTER)
+    if command and os.path.basename(command[0]) in _MPI_DAEMONS:
+        options = _for_mpi_daemons(options, environ, call.share.layout)
     call.exec_real([*options, *command], environ)
+
+
+def _for_mpi_daemons(options: list[str], environ: dict[str, str], layout: Layout) -> list[str]:
+    """Return the options that give one task on each node all of the job's share there, and adapt `environ` to them."""
+    smallest = layout.parts[-1]
+    for name in ("SLURM_HOSTFILE", "SLURM_DISTRIBUTION"):
+        environ.pop(name, None)
+    if "SLURM_GPUS_PER_TASK" in environ:
+        environ["SLURM_GPUS_PER_TASK"] = str(smallest.gpus)
+    # mpirun names no nodes if it wants all of the job's, but to srun that means the allocation's.
+    if not any(option.startswith("--nodelist") for option in options):
+        options = [*options, f"--nodes={len(layout.parts)}", f"--nodelist={','.join(layout.nodes)}"]
+    return [*options, f"--cpus-per-task={smallest.tasks * layout.cpus_per_task}"]
 
 
 def print_as_prolog(order: TaskOrder, _: Sequence[str], environment_on: TaskEnvironment) -> NoReturn:

@@ -1,0 +1,93 @@
+"""A real MPI program, with Debian's Open MPI and mpi4py."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import require
+from tests.harness import ONE_NODE, ROOT, allocations, assert_no_gpu_held_twice
+
+PYTHON = "/usr/bin/python3"
+# Each rank writes down what it saw, and the first prints the number of ranks and their sum.
+PROGRAM = f"""
+import os, subprocess, sys
+from mpi4py import MPI
+
+world = MPI.COMM_WORLD
+subprocess.run([{sys.executable!r}, "-S", {str(ROOT / "tests/probe.py")!r}, *sys.argv[1:]], check=True)
+total = world.allreduce(world.rank)
+if world.rank == 0:
+    print(world.size, total)
+"""
+
+
+@pytest.fixture
+def with_mpi(slurm):
+    is_installed = subprocess.run(["env", PYTHON, "-c", "import mpi4py"], capture_output=True).returncode == 0
+    require(is_installed, "MPI IS NOT INSTALLED (apt-get install python3-mpi4py)")
+
+    def make(**settings):
+        project = slurm(**settings).write(PROGRAM, "program.py")
+        project.add_program("mpi-probe", f'exec {PYTHON} program.py "$@"')
+        project.environment |= {
+            "OMPI_ALLOW_RUN_AS_ROOT": "1",
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+            # The sandbox's nodes are one machine, so ranks must not take each other's shared memory for their own.
+            "OMPI_MCA_pml": "ob1",
+            "OMPI_MCA_btl": "self,tcp",
+            "OMPI_MCA_btl_tcp_if_include": "lo",
+            "OMPI_MCA_oob_tcp_if_include": "lo",
+            "PMIX_MCA_gds": "hash",
+        }
+        return project
+
+    return make
+
+
+def test_in_a_rule_with_one_task(with_mpi):
+    project = with_mpi().rules(
+        bare=(1, "gpus=1", "mpi-probe > {output}"),
+        srun=(1, "gpus=1", "srun --mpi=pmix mpi-probe > {output}"),
+    )
+    project.run(*ONE_NODE)
+    assert project.contents() == {"bare-0": "1 0", "srun-0": "1 0"}
+
+
+def test_on_two_nodes_beside_another_job(with_mpi):
+    resources = 'nodes=2, tasks=4, gpus_per_task=1, mpi="srun"'
+    project = with_mpi(conf=["MpiDefault=pmix"]).rules(
+        named=(1, resources, "{resources.mpi} --mpi=pmix mpi-probe meet=8 > {output}"),
+        launched=(1, resources, "snakemake-gpu launch mpi-probe meet=8 > {output}"),
+    )
+    project.run("--gpu-nodes", "2", *ONE_NODE)
+    assert project.contents() == {"named-0": "4 6", "launched-0": "4 6"}
+    seen = project.seen()
+    assert len({(rank.name, rank.node) for rank in seen}) == 4
+    assert len(allocations(seen)) == 1
+    assert_no_gpu_held_twice(seen)
+
+
+def test_under_mpirun_the_ranks_of_a_node_see_the_jobs_gpus_there(with_mpi):
+    project = with_mpi().rules(
+        alone=(1, "gpus=1", "mpirun mpi-probe > {output}"),
+        near=(1, 'nodes=1, tasks=2, gpus=2, mpi="mpirun"', "as-node {resources.mpi} mpi-probe meet=6 > {output}"),
+        far=(1, 'nodes=2, tasks=4, gpus_per_task=1, mpi="mpirun"', "as-node mpirun mpi-probe meet=6 > {output}"),
+    )
+    # On a cluster the host has its node's name, and mpirun then needs no daemon for it.
+    project.write(f"127.0.0.1 localhost n1 n2 {socket.gethostname()}\n", "hosts")
+    script = 'mount --bind hosts /etc/hosts && hostname $SLURMD_NODENAME && exec "$@"'
+    rename = f"unshare --uts --mount sh -c '{script}' sh"
+    project.add_program("as-node", f'exec {rename} "$@"' if os.geteuid() == 0 else 'exec "$@"')
+    project.run("--gpu-nodes", "2", *ONE_NODE)
+    assert project.contents() == {"alone-0": "1 0", "near-0": "2 1", "far-0": "4 6"}
+    seen = project.seen()
+    assert sorted((rank.name, len(rank.gpus)) for rank in seen) == [
+        ("alone-0", 1),
+        *[("far-0", 2)] * 4,
+        *[("near-0", 2)] * 2,
+    ]
+    assert len({rank.node for rank in project.seen("far")}) == 2
+    assert_no_gpu_held_twice(seen)
