@@ -15,7 +15,7 @@ from msgspec import structs
 
 from snakemake_gpu_executor.agent.assignment import Assignment
 from snakemake_gpu_executor.agent.connection import RunConnection
-from snakemake_gpu_executor.agent.processes import Wakeup, describe_exit
+from snakemake_gpu_executor.agent.processes import KILL_TIMEOUT, TERM_GRACE, Wakeup, describe_exit
 from snakemake_gpu_executor.agent.start_failures import StartFailures
 from snakemake_gpu_executor.agent.steps import Step, Steps, Sweep, TokensByNode
 from snakemake_gpu_executor.model.results import FailureCause, Result
@@ -28,7 +28,7 @@ from snakemake_gpu_executor.schedulers.host import Host
 # Seconds for which a job's failure is held back. When an allocation is ended, a job may die a moment before the agent
 # is told, and it must then count as interrupted.
 FAILURE_REPORT_DELAY = 1.0
-# The user is told of a step that is not ready after these seconds.
+# The user is told of a step that has not got ready, or not exited, after these seconds.
 SLOW_STEP = 60.0
 # Megabytes that a job may leave in shared memory. The padding of a step's memory holds that much.
 MAX_LEFTOVER_MB = 50
@@ -227,6 +227,7 @@ class Agent:
         match report:
             case messages.Ready():
                 step.ready = True
+                step.awaited_since = None
             case messages.Signalled():  # The scheduler may signal its steps and not the batch script.
                 self._leave(messages.SCHEDULER_ENDS_IT)
             case messages.Started(job):
@@ -239,6 +240,7 @@ class Agent:
             case messages.Remark():
                 self._connection.send(report)
             case messages.Crashed(job):
+                self._check_unkillable(self._jobs[job], report.unkillable)
                 _record_crash(self._jobs[job], f"its supervisor died. {step.log_tail()}", now)
             case _:
                 assert_never(report)
@@ -248,15 +250,18 @@ class Agent:
             self._leave(messages.SCHEDULER_ENDS_IT)
         if report.is_out_of_steps:
             self._leave(OUT_OF_STEPS)
-        if report.unkillable:
-            why = f"a job of rule {assignment.order.rule} left {report.unkillable}"
-            self._warn(f"An allocation takes no further job, since {why}.")
-            self._leave(why, is_at_fault=False)
+        self._check_unkillable(assignment, report.unkillable)
         self._check_leftovers(assignment, report.left_mb)
         self._check_fixed_paths(assignment, report.fixed_paths)
         self._steps.record_launches(assignment.order, report.launched_tasks or 0)
         assignment.end = report
         assignment.report_at = now + FAILURE_REPORT_DELAY if report.code else now
+
+    def _check_unkillable(self, ended: Assignment, processes: str | None) -> None:
+        if processes:
+            why = f"a job of rule {ended.order.rule} left {processes}"
+            self._warn(f"An allocation takes no further job, since {why}.")
+            self._leave(why, is_at_fault=False)
 
     def _check_leftovers(self, ended: Assignment, left_mb: int) -> None:
         """Leave if a job has left much in shared memory, where it counts against the allocation.
@@ -308,54 +313,64 @@ class Agent:
                 assignment.step = None
                 assignment.has_lacked_step |= not step.ready
         if assignments and not step.ready:
-            self._handle_start_failure(step)
+            timed_out_after = self._host.config.step_timeout if step.has_timed_out else None
+            self._handle_start_failure(step, timed_out_after)
         self._steps.remove(step)
 
     def _advance_sweep(self, step: Step) -> bool:
         """Start or poll the sweep after a dead worker. Return whether nothing that it started is left on its node."""
+        now = self._clock.awake()
         sweep = self._sweeps.get(step)
         if sweep is None:
-            if self._clock.awake() >= self._start_failures.next_try_at:
+            if now >= self._start_failures.next_try_at:
                 self._steps.retire(step)
-                self._sweeps[step] = self._steps.start_sweep(step)
+                self._sweeps[step] = self._steps.start_sweep(step, now)
             return False
+        lasted = now - sweep.started_at
         if sweep.process.poll() is None:
+            if lasted > KILL_TIMEOUT + SLOW_STEP:
+                sweep.process.kill()
             return False
         del self._sweeps[step]
         if sweep.succeeded():
             self._start_failures.note_success()
             return True
-        self._handle_start_failure(step)
+        self._handle_start_failure(step, timed_out_after=lasted if lasted > KILL_TIMEOUT else None)
         if self._is_leaving:  # No further sweep is tried.
             self._is_terminating = True
         return False
 
-    def _handle_start_failure(self, step: Step) -> None:
+    def _handle_start_failure(self, step: Step, timed_out_after: float | None) -> None:
         now = self._clock.awake()
         words = step.log_tail()
         if self._host.is_out_of_steps(words):
             self._leave(OUT_OF_STEPS)
-        if step.has_timed_out:
-            self._start_failures.note_timeout(_describe_wait(self._host.config.step_timeout, words), now)
+        if timed_out_after:
+            self._start_failures.note_timeout(_describe_wait(timed_out_after, words), now)
         else:
             self._start_failures.note_failure(words, now)
         if self._start_failures.is_final:
             self._leave(f"its steps do not start ({self._start_failures.describe()})")
 
     def _check_step_timeouts(self) -> None:
-        """End the steps that do not get ready. One that needs resources which something else holds waits for ever."""
+        """End the steps that do not get ready, or do not exit once retired. Either would keep jobs waiting for ever."""
         now = self._clock.awake()
+        timeout = self._host.config.step_timeout
         for step in self._steps.live:
-            if step.ready or step.has_timed_out:
+            if (step.ready and not step.retired) or step.process.poll() is not None:
                 continue
-            if step.started_at is None:
-                step.started_at = now
-            if now > step.started_at + SLOW_STEP and not step.is_slow:
+            if step.awaited_since is None:
+                step.awaited_since = now
+            waited = now - step.awaited_since
+            if waited > SLOW_STEP and not step.is_slow:
                 step.is_slow = True
-                self._warn(f"A step is slow to start: {_describe_wait(SLOW_STEP, step.log_tail())}.")
-            if now > step.started_at + self._host.config.step_timeout:
+                action = "end" if step.retired else "start"
+                self._warn(f"A step is slow to {action}: {_describe_wait(SLOW_STEP, step.log_tail())}.")
+            if waited > timeout and not step.has_timed_out:
                 step.has_timed_out = True
                 step.process.terminate()
+            elif waited > timeout + TERM_GRACE:
+                step.process.kill()
 
     # Jobs that end, or run out of time
 
@@ -408,7 +423,9 @@ class Agent:
         step = assignment.step
         if step and not self._jobs_in(step):
             step.share = None
-            if self._host.config.fresh_steps and step.idle:
+            # Slurm would report a kill for memory again at the step's end, where it would seem to be a later job's.
+            has_lacked_memory = isinstance(assignment.end, messages.Exited) and assignment.end.out_of_memory
+            if (self._host.config.fresh_steps or has_lacked_memory) and step.idle:
                 self._steps.retire(step)
 
     # Giving jobs to steps
@@ -459,7 +476,7 @@ class Agent:
 
 def _describe_wait(seconds: float, log_tail: str) -> str:
     said = f"said: {log_tail}" if log_tail else "said nothing"
-    return f"it was not ready after {format_duration(seconds)}, and {said}"
+    return f"it was still awaited after {format_duration(seconds)}, and {said}"
 
 
 def _record_crash(assignment: Assignment, cause: str, now: float) -> None:

@@ -109,6 +109,10 @@ class TaskFolder:
                 return report.out_of_memory
         return None
 
+    def unkillable(self) -> str | None:
+        """Name the processes of a task that could not be killed, if any task has left some."""
+        return next((report.unkillable for report in self._exits() if report.unkillable), None)
+
     def left_mb(self) -> int:
         """Return the most that a task has left in shared memory."""
         return max((report.left_mb for report in self._exits()), default=0)

@@ -41,9 +41,10 @@ class Step:
     log: Path
     share: int | None = None  # The pool's number for the share that the step serves. None while it has no job.
     ready: bool = False
-    started_at: float | None = None  # By the agent's clock.
-    is_slow: bool = False  # The user has been told that the step is not ready yet.
-    has_timed_out: bool = False  # The step was ended, since it did not get ready.
+    # By the agent's clock, the step has been awaited since then: to get ready, or once it is retired, to exit.
+    awaited_since: float | None = None
+    is_slow: bool = False  # The user has been told that the step is still awaited.
+    has_timed_out: bool = False  # The step was ended, since it did not get ready or did not exit.
     retired: bool = False
     parked: bool = False  # The step's GPU is broken, and it keeps other steps from getting that one.
 
@@ -65,12 +66,13 @@ class Step:
         return " ".join(text.split())[-LOG_TAIL_LENGTH:]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sweep:
     """A run of `sweeper` on the node of a dead worker."""
 
     process: "subprocess.Popen[bytes]"
     output: IO[bytes]  # A file, since it is read only at the end and a site's prolog may print more than a pipe holds.
+    started_at: float  # By the agent's clock.
 
     def succeeded(self) -> bool:
         """Return whether the sweeper ran to its end. Call this once, after the process has exited."""
@@ -180,12 +182,12 @@ class Steps:
     def _expected_launches(self, rule: str) -> int:
         return self._max_launches_by_rule.get(rule, 1)
 
-    def start_sweep(self, step: Step) -> Sweep:
+    def start_sweep(self, step: Step, now: float) -> Sweep:
         """Sweep through the scheduler even on this node, so that a lost node shows and the job is not blamed."""
         prefix = self._host.step_command(step.parts[0], "sweep", overlap=True)
         output = tempfile.TemporaryFile()  # noqa: SIM115
         process = self._spawn([*prefix, *_module_argv("sweeper"), step.mark], output, step.log)
-        return Sweep(process, output)
+        return Sweep(process, output, now)
 
     def retire(self, step: Step) -> None:
         """Close the worker's input, at which it kills any jobs and exits."""

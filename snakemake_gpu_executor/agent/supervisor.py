@@ -243,6 +243,7 @@ class Supervisor:
             launched_tasks=len(tasks.reports()),
             is_out_of_steps=is_unexplained_failure and self._host.is_out_of_steps(),
             left_mb=report.left_mb + tasks.left_mb(),
+            unkillable=report.unkillable or tasks.unkillable(),
         )
 
     def _remove_scratch(self) -> None:

@@ -13,9 +13,9 @@ STEP = "SNAKEMAKE_GPU_STEP"
 SWEPT = "swept"
 
 
-def end(step: str) -> None:
-    """End every process on this node whose `STEP` has that value."""
-    processes.end_all(lambda: _processes_of(step))
+def end(step: str) -> list[psutil.Process]:
+    """End every process on this node whose `STEP` has that value. Return those that could not be killed."""
+    return processes.end_all(lambda: _processes_of(step))
 
 
 def _processes_of(step: str) -> list[psutil.Process]:
@@ -29,6 +29,7 @@ def _processes_of(step: str) -> list[psutil.Process]:
 
 
 if __name__ == "__main__":
-    end(sys.argv[1])
+    if unkillable := processes.describe_unkillable(end(sys.argv[1])):
+        sys.exit(f"The step has left {unkillable}")
     scratch.sweep()
     print(SWEPT)

@@ -90,6 +90,7 @@ class TaskSupervisor:
                 was_ended=tree.ending,
                 out_of_memory=memory.blame(code),
                 left_mb=memory.left_in_files_mb(),
+                unkillable=processes.describe_unkillable(tree.unkillable),
             )
             jsonl.append(self._report_file, report)
 

@@ -121,9 +121,9 @@ class Worker:
             del self._supervisors[job]
             os.close(channel.read_end)
         if channel.closed and not has_exited:
-            processes.end_all(self._orphans)
+            unkillable = processes.end_all(self._orphans)
             scratch.sweep()
-            reports.append(messages.Crashed(job))
+            reports.append(messages.Crashed(job, processes.describe_unkillable(unkillable)))
         for report in reports:
             self._agent.send(report)
 

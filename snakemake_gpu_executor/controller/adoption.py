@@ -213,7 +213,8 @@ class Adoption:
 
         self.connections[number] = AgentConnection(number, handover.submission, run.retrying)
         self.connections[number].job_id = grant.job_id
-        self._allocations.append(AdoptedAllocation(number, handover.request, age=0, grant=grant))
+        idle_for = _age(earlier.gpu_idle_since) if earlier.gpu_idle_since else None
+        self._allocations.append(AdoptedAllocation(number, handover.request, age=0, grant=grant, gpu_idle_for=idle_for))
         left = format_duration(grant.seconds_left)
         run.say(f"Allocation {grant.job_id} taken over from run {earlier_run.folder.name}; time left: {left}.")
 

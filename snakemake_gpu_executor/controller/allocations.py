@@ -163,9 +163,12 @@ class AllocationRunner:
         """Leave these allocations to their agents, and to the next run."""
         run = self._run
         for number, seconds in seconds_by_number.items():
+            allocation = self._planned.get(number)
+            assert allocation
+            idle_since = time.time() - allocation.gpu_idle_for(time.monotonic())
             with contextlib.suppress(OSError):
                 self.connections[number].send(messages.Linger(seconds))
-                run.journal.add(journal.LingeringEntry(number, time.time() + seconds))
+                run.journal.add(journal.LingeringEntry(number, time.time() + seconds, idle_since))
                 del self.connections[number]
 
     def release_all(self) -> None:

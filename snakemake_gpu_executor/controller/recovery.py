@@ -176,9 +176,21 @@ class Recovery:
         began = start.began or start.placed
         expires = self.record.allocations[start.allocation].expires
         had_full_time = not (job.runtime and expires and began + job.runtime > expires)
+        if result.cause is FailureCause.ALLOCATION_LOST and had_full_time and self._was_packed(job, mailbox):
+            # The scheduler may have forgotten why the allocation ended, and a cancellation must not happen again.
+            result = structs.replace(result, cause=FailureCause.ALLOCATION_CANCELLED)
         verdict = next_attempt(result, policy, is_cancelled=is_cancelled, had_full_time=had_full_time)
         self.results[job.key] = verdict.result
         yield structs.replace(journal.done_entry(job.key, verdict), time=max(mailbox.last_report_at(), began))
+
+    def _was_packed(self, job: JobRecord, mailbox: MailboxLog) -> bool:
+        """Return whether the job's allocation has had other jobs, or more GPUs than the job."""
+        if self.record.header.embedded:
+            return False
+        has_other_jobs = any(order.job != job.key for order in mailbox.orders.values())
+        order = self.order_of(job)
+        own_gpus = sum(part.gpus for part in order.layout.parts) if order else 0
+        return has_other_jobs or self.record.allocations[job.starts[-1].allocation].granted_gpus > own_gpus
 
     def _result_of(self, job: JobRecord, mailbox: MailboxLog) -> Result | None:
         """Return how the job's latest start ended, or None if it may still run."""

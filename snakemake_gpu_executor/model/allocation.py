@@ -67,7 +67,7 @@ class Allocation:
     waits_for_us: bool = False  # Our own allocations, or a limit on them, keep it pending.
     has_skewed_wait: bool = False  # It has waited for us or been on hold, which says nothing about the queue.
     outdated: bool = False  # We have since learned of a limit, so it takes no job until the planner has looked.
-    was_cancelled: bool = False  # Somebody else cancelled it, perhaps one of its own jobs.
+    was_cancelled: bool = False  # A person, a watchdog, a limit or one of its own jobs has ended it.
 
     # These fields describe it once it runs.
     ledger: Ledger = field(init=False)  # Before the start, the ledger holds the nodes that were asked for.

@@ -36,10 +36,10 @@ _MODELS = {
 
 _SEPARATOR = "[ _-]"
 _ANY_MODEL = "|".join(f"{_SEPARATOR}?".join(name) for name in _MODELS)
-# A model begins a word, or follows a brand without a separator, as in "teslav100".
-_WORD_START = "(?:(?<![a-z0-9])|(?<=tesla)|(?<=nvidia)|(?<=rtx)|(?<=gtx)|(?<=quadro)|(?<=geforce))"
+# The last letter of one word and the next word are no model: "nvidia_5000" is not an A5000.
+_NO_END_OF_WORD = f"(?!(?<=[a-z])[a-z]{_SEPARATOR})"
 # Matches a known model, with separators anywhere in it, and the next number, as in "a100_80".
-_MODEL = re.compile(f"{_WORD_START}({_ANY_MODEL})(?![0-9])(?:.*?([0-9]+))?")
+_MODEL = re.compile(f"{_NO_END_OF_WORD}({_ANY_MODEL})(?![0-9])(?:.*?([0-9]+))?")
 
 # The gigabytes of the RTX cards of the Ada generation, whose names have the word "ada" before or after the number.
 _ADA_MODELS = {"2000": 16, "4000": 20, "4500": 24, "5000": 32, "6000": 48}
@@ -96,9 +96,10 @@ def _gigabytes_by_name(name: str) -> tuple[int, ...]:
 
 
 def _gigabytes_of_slice(name: str) -> tuple[int, ...]:
-    """Return the size after the number of parts, as in 3g.20gb or 1g.5g, or after "mig". a100_3g has none."""
-    stated = re.search(r"(?:(?<![0-9])[1-7]g|mig(?![._-]?[1-7]g(?!b)))[._-]?([1-9][0-9]{0,2}) ?g", name)
-    return (int(stated[1]),) if stated else ()
+    """Return the last number with a "g", as in 3g.20gb or 1g.5g. The one in a100_3g counts parts, and is no size."""
+    stated = re.findall(r"(?<![0-9])([1-9][0-9]{0,2}) ?g", name)
+    ends_with_parts = re.search(r"(?<![0-9])(?<![0-9]g[._-])(?<![0-9]g)[1-7]g$", name)
+    return (int(stated[-1]),) if stated and not ends_with_parts else ()
 
 
 def place(options: SubmitOptions, node: str) -> str:

@@ -40,7 +40,7 @@ class FailureCause(enum.StrEnum):
 
     NEIGHBOUR_MEMORY = "neighbour_memory"  # The job was killed for another job's use of memory.
     ALLOCATION_LOST = "allocation_lost"  # The allocation ended, is ending, or can start no further step.
-    ALLOCATION_CANCELLED = "allocation_cancelled"  # Somebody cancelled it, and it was not this job's alone.
+    ALLOCATION_CANCELLED = "allocation_cancelled"  # It was packed, and may have been ended for that.
     STOPPED = "stopped"  # `snakemake-gpu cancel` or `resume` had the job killed.
     NOT_STARTED = "not_started"
     NO_STEP = "no_step"  # The job did not start, since its step kept failing to.

@@ -53,6 +53,7 @@ class Allocations:
         # Most turns ask only for the few allocations in one stage. The inner dicts are ordered sets.
         self._by_stage: dict[Stage, dict[Allocation, None]] = {stage: {} for stage in Stage}
         self._numbers_used = 0
+        self._has_idle_limit = turn.config.site_idle_limit < math.inf
 
     # Reading
 
@@ -128,6 +129,8 @@ class Allocations:
         now = self._turn.now
         self._move(allocation, Stage.RUNNING)
         self._set_grant(allocation, grant, started_at=now)
+        if allocation.for_gpus and self._has_idle_limit:  # Its first job may be long in coming.
+            self._note_idle_gpu(allocation)
         allocation.waits_for_us = False
         allocation.ends_at = now + min(grant.seconds_left, allocation.spec.walltime)
         if math.isinf(allocation.spec.walltime):
@@ -160,9 +163,10 @@ class Allocations:
             allocation.has_run_a_job = True
             allocation.placements = adopted.placements
             allocation.draining = adopted.is_draining
-            if allocation.for_gpus and self._turn.config.site_idle_limit < math.inf:
-                # A GPU may have been idle ever since, and before that for as long as an allocation may linger.
-                allocation.gpu_idle_since = since - self._turn.config.max_idle_wait
+            if allocation.for_gpus and self._has_idle_limit:
+                # At worst a GPU has been idle since this run got the allocation, and while that lingered before.
+                at_worst = adopted.age + self._turn.config.max_idle_wait
+                allocation.gpu_idle_since = now - (at_worst if adopted.gpu_idle_for is None else adopted.gpu_idle_for)
         elif not adopted.is_confirmed and not adopted.is_released:
             allocation.stage = Stage.UNSURE
             allocation.stage_since = now
@@ -256,15 +260,15 @@ class Allocations:
         self.put_in_share(allocation, job, share)
         allocation.placements += 1
         allocation.is_lingering = False
-        if allocation.ledger.free_gpus:
-            self._note_idle_gpu(allocation)
-        else:
-            allocation.gpu_idle_since = None
         return share
 
     def put_in_share(self, allocation: Allocation, job: Job, share: Share) -> None:
         allocation.ledger.take(share, job.shape)
         allocation.jobs[job.key] = job
+        if allocation.ledger.free_gpus:
+            self._note_idle_gpu(allocation)
+        else:
+            allocation.gpu_idle_since = None
 
     def note_job_started(self, allocation: Allocation) -> None:
         if not allocation.has_run_a_job:
@@ -281,6 +285,8 @@ class Allocations:
         allocation.empty_since = self._turn.now
         if allocation.ledger.free_gpus:
             self._note_idle_gpu(allocation)
+        if is_parked and self._has_idle_limit:  # To the site, the parked GPU is idle from now on.
+            self.drain(allocation)
 
     def close_node(self, name: str) -> None:
         """Place no further job on the node, in any allocation."""
@@ -350,7 +356,7 @@ class Allocations:
 
     def _advise_on_idle_limit(self, cancelled: Allocation) -> None:
         idle_for = cancelled.gpu_idle_for(self._turn.now)
-        if cancelled.jobs and idle_for >= MIN_SITE_IDLE_LIMIT and math.isinf(self._turn.config.site_idle_limit):
+        if cancelled.jobs and idle_for >= MIN_SITE_IDLE_LIMIT and not self._has_idle_limit:
             self._turn.say_once(
                 f"An allocation was cancelled when one of its GPUs had been idle for {format_duration(idle_for)}. "
                 "If your site cancels jobs for that, give its limit as --gpu-site-idle-limit.",

@@ -101,6 +101,7 @@ class AdoptedAllocation(msgspec.Struct, frozen=True, omit_defaults=True):
     is_confirmed: bool = True  # The scheduler answered its submission.
     is_draining: bool = False
     is_released: bool = False
+    gpu_idle_for: float | None = None  # This is known only for an allocation that has lingered.
 
 
 class TookOverEvent(BaseEvent, frozen=True):

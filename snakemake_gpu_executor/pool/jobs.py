@@ -19,6 +19,7 @@ from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job, JobClass, JobSpec, JobStage
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.results import CANCELLED, FailureCause, Need, Outcome, Result, RetryPolicy, Verdict
+from snakemake_gpu_executor.model.scheduling import Phase
 from snakemake_gpu_executor.model.shapes import Layout, NodeSet, Part, Shape
 from snakemake_gpu_executor.pool import actions, retries
 from snakemake_gpu_executor.pool.allocations import Allocations
@@ -292,7 +293,7 @@ class Jobs:
             elif allocation.stage is not Stage.ENDED:
                 for job in list(allocation.jobs.values()):
                     if job.interruption:
-                        self.note_ended(allocation, job, job.interruption)
+                        self.note_ended(allocation, job, _without_reason(job.interruption, allocation))
         for allocation in faulty:
             if allocation.stage is Stage.ENDED:
                 due = min(due, self._settle_ended(allocation))
@@ -434,6 +435,14 @@ def _layout(share: Share, shape: Shape) -> Layout:
         parts.append(Part(node.name, size.gpus, size.cpus, size.mem_mb, tasks))
     fraction = float(shape.fraction) if shape.fraction else None
     return Layout(tuple(parts), shape.cpus_per_task, shape.gpus_per_task, shape.launched, fraction)
+
+
+def _without_reason(result: Result, allocation: Allocation) -> Result:
+    """Take a packed allocation for cancelled if a slow epilog keeps the scheduler from saying why it ends."""
+    is_in_epilog = allocation.status is not None and allocation.status.phase is Phase.ENDING
+    if is_in_epilog and allocation.fault == SCHEDULER_ENDS_IT and allocation.is_packed:
+        return structs.replace(result, cause=FailureCause.ALLOCATION_CANCELLED)
+    return result
 
 
 def _with_fault(result: Result, allocation: Allocation) -> Result:

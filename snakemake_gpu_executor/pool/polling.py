@@ -105,7 +105,7 @@ class Poller:
     def _handle_long_outage(self, lasted: float, message: str) -> None:
         """Give up if that loses nothing. An allocation that the scheduler has accepted outlasts an outage."""
         problem = f"The scheduler has answered none of {self._failures} queries in {format_duration(lasted)}"
-        if not any(self._allocations.in_stage(stage) for stage in (Stage.PENDING, Stage.RUNNING)):
+        if not any(one.jobs or one.stage in (Stage.PENDING, Stage.RUNNING) for one in self._allocations):
             self._submitter.give_up(f"{problem}. It said: {message}")
             return
         # The reminders come at doubling intervals.

@@ -123,7 +123,7 @@ class Submitter:
             )
 
     def give_up(self, reason: str) -> None:
-        """Reject the waiting jobs that would need a submission. Later jobs get as many tries as these had."""
+        """Reject the waiting jobs that would need a submission."""
         self._jobs.reject_unless_hosted(self._jobs.waiting_jobs(), (Stage.PENDING, Stage.RUNNING), reason)
         self._lost_in_a_row = 0
         self._backoff = FIRST_BACKOFF

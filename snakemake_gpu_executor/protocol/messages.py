@@ -324,6 +324,7 @@ class Crashed(Message, frozen=True):
     """The job's supervisor died."""
 
     job: str
+    unkillable: str | None = None  # As in `Exited`.
 
 
 FromSupervisor = Started | Exited | Remark
@@ -397,6 +398,7 @@ class TaskExited(Message, frozen=True):
     was_ended: bool
     out_of_memory: Blame | None
     left_mb: int
+    unkillable: str | None = None  # As in `Exited`.
 
 
 FromTask = TaskStarted | TaskExited

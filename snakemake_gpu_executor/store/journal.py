@@ -146,6 +146,7 @@ class LingeringEntry(BaseEntry, frozen=True):
 
     allocation: int
     until: Bounded
+    gpu_idle_since: Bounded | None = None
 
 
 class HandedOverEntry(BaseEntry, frozen=True, tag="handed_over"):

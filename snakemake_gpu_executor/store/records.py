@@ -59,6 +59,7 @@ class AllocationRecord:
     is_faulty: bool = False  # Its end came with a reason.
     lingers_since: float | None = None
     lingers_until: float | None = None
+    gpu_idle_since: float | None = None  # This is set while it lingers.
 
     @property
     def state(self) -> str:
@@ -108,6 +109,7 @@ class AllocationRecord:
             case journal.LingeringEntry():
                 self.lingers_since = at
                 self.lingers_until = event.until
+                self.gpu_idle_since = event.gpu_idle_since
             case journal.HandedOverEntry():
                 self.ended = at
                 self.reason = f"run {event.run} took it over"

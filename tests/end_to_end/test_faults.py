@@ -226,9 +226,25 @@ def test_a_step_that_never_starts_is_given_up_and_tried_again(slurm):
     advance(300)
     output = run.finish()
     assert "A step is slow to start" in output
-    assert "it was not ready after 5 min" in output
+    assert "it was still awaited after 5 min" in output
     assert len(project.seen()) == 1
     assert len(project.site.jobs()) == 2
+
+
+def test_a_sweep_that_hangs_ends_its_allocation_and_the_job_runs_again(slurm):
+    project = slurm().rules(work=(1, "gpus=1", DIRTY))
+    project.add_program("srun", f'[[ "$*" = *sweeper* ]] && touch hung && exec sleep 1000; exec {real("srun")} "$@"')
+    advance = project.give_agents_a_clock()
+    run = project.start(*PATIENT)
+    (old,) = project.wait_for_probes(1)
+    (worker,) = project.processes("agent.worker")
+    step = [worker, *worker.children(recursive=True)]
+    for action in ("suspend", "kill"):
+        for process in step:
+            getattr(process, action)()
+    run.wait_until((project.path / "hung").exists)
+    advance(200)
+    assert "it was still awaited after 3 min" in finish_rerun(project, run, old)
 
 
 def test_steps_that_keep_failing_in_words_of_an_outage_are_given_up_while_the_controller_answers(slurm):

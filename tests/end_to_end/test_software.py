@@ -109,3 +109,13 @@ def test_a_container_gets_the_driver_and_the_jobs_tmpdir(slurm, image):
     logs = [path.read_text() for path in project.journal().folder.logs.glob("contained-*")]
     assert {"kind=gpu" in log: "nvidia-persistenced" in log for log in logs} == {True: True, False: False}
     assert (project.path / "bound").read_text() == "seen\nagain\n"
+
+
+@needs("apptainer")
+def test_a_container_has_the_plugins_variables_under_cleanenv(slurm, image):
+    names = ("SNAKEMAKE_GPU_JOB_ID", "SNAKEMAKE_GPU_ALLOCATION_ID", "SNAKEMAKE_GPU_FRACTION", "MASTER_PORT")
+    names += ("PYTORCH_ALLOC_CONF", "CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+    show = f"apptainer exec --userns --cleanenv {image} sh -c 'echo ${' $'.join(names)}' > {{output}}"
+    project = slurm().rules(work=(2, 'gpus="1/2"', f"probe meet=2 && {show}"))
+    project.run()
+    assert project.contents() == {job.name: " ".join(job.env[name] for name in names) for job in project.seen()}

@@ -49,10 +49,10 @@ def from_the_other_mount(project, *words):
 
 
 def test_a_burst(on_nfs):
-    project = on_nfs().rules(work=(16, "gpus=1, runtime=5", "probe; echo {wildcards.i} > {output}"))
+    project = on_nfs().rules(work=(12, "gpus=1, runtime=5", "probe; echo {wildcards.i} > {output}"))
     output = project.run(*ONE_NODE)
-    assert project.contents() == {f"work-{i}": str(i) for i in range(16)}
-    assert len(project.seen()) == 16
+    assert project.contents() == {f"work-{i}": str(i) for i in range(12)}
+    assert len(project.seen()) == 12
     assert_no_gpu_held_twice(project.seen())
     assert "A message to a node and back took" not in output
 

@@ -205,3 +205,10 @@ def test_an_order_that_never_arrives_whole_ends_its_allocation(run):
     assert run.mailbox.to_agent.read_text().count("runjob") < 20
     assert messages.Release() in received
     assert any(isinstance(message, messages.Leaving) and "damaged" in message.why for message in news)
+
+
+@pytest.mark.parametrize(("gpus", "needs"), [(1, ()), (4, ("own_allocation",))])
+def test_a_job_that_lost_a_wider_allocation_while_its_run_was_dead_gets_its_own(run, gpus, needs):
+    run.note(journal.granted_entry(1, Grant("9", (GrantedNode("n1", Size(gpus, 1, 1)),), 9999.0)))
+    run.end(run.start(1), FailureCause.ALLOCATION_LOST)
+    assert recovery.retries_of(run.recover().record.jobs["1.1"]).needs == needs

@@ -4,16 +4,22 @@ import itertools
 import random
 
 import pytest
+from msgspec import structs
 
-from snakemake_gpu_executor.model.results import Result
+from snakemake_gpu_executor.model.results import FailureCause, Result
+from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.schedulers.lsf import states as lsf
 from snakemake_gpu_executor.schedulers.slurm import states as slurm
-from tests.unit.scripted import Scripted
+from tests.unit.scripted import Scripted, job_spec
 from tests.unit.virtual import HOUR, Task, run, widths
 
 LIMIT = 2 * HOUR
+
+
+def hello(spec):
+    return messages.Hello(Grant("1", (GrantedNode("a", spec.size),), spec.walltime))
 
 
 def longest_idle_gpu(trace):
@@ -84,3 +90,33 @@ def test_the_last_job_of_a_cancelled_allocation_gets_one_without_idle_gpus(setti
     assert site.wait(120).accepted[2].gpus == 1
     advised = any("--gpu-site-idle-limit" in notice.text for notice in site.done(actions.NoticeAction))
     assert advised == end.taken_away
+
+
+def test_an_allocation_that_never_had_a_job_lingers_no_longer():
+    site = Scripted(linger=5 * HOUR, site_idle_limit=LIMIT).add_jobs(1)
+    site.statuses[1] = slurm.status("1", "RUNNING", "None")
+    site.tell(events.JobCancelledEvent("0.1"), events.ReportedEvent(1, hello(site.accepted[1])))
+    site.speaking.add(1)
+    assert not site.done(actions.StartAction)
+    assert site.wait(LIMIT).times(actions.ReleaseAction) == [pytest.approx(LIMIT / 2, abs=2)]
+
+
+@pytest.mark.parametrize(("idle_for", "starts"), [(600, 1), (0.6 * LIMIT, 0)])
+def test_a_long_job_takes_a_lingering_gpu_only_if_that_has_time_left(idle_for, starts):
+    earlier = Scripted(linger=HOUR, site_idle_limit=LIMIT).add_jobs(1, runtime=10 * HOUR)
+    request = events.AllocationRequest.of(earlier.pool.allocations.get(1))
+    grant = hello(request.spec).grant
+    inherited = events.AdoptedAllocation(1, structs.replace(request, sized_for=()), 0, grant, gpu_idle_for=idle_for)
+    site = Scripted(linger=HOUR, site_idle_limit=LIMIT)
+    job = job_spec("0.1", site.config, runtime=5 * HOUR)
+    site.tell(events.JobArrivedEvent(job), events.TookOverEvent((inherited,), 1))
+    assert len(site.done(actions.StartAction)) == starts
+
+
+def test_a_slow_epilog_does_not_hide_a_cancellation():
+    site = Scripted(gpus_per_node=4).add_jobs(1, runtime=HOUR)
+    site.start(1)
+    site.statuses[1] = slurm.status("1", "COMPLETING", "None")
+    site.tell(events.ReportedEvent(1, messages.Leaving(messages.SCHEDULER_ENDS_IT)))
+    site.tell(events.ReportedEvent(1, messages.Ended("0.1", Result(FailureCause.ALLOCATION_LOST))))
+    assert site.wait(120).accepted[2].gpus == 1

@@ -129,7 +129,9 @@ def test_the_memory_of_a_device_needs_its_unit():
         ("rtx_2080_ti", 11264),
         ("a100_3g.20gb", 19968),
         ("nvidia_h100_80gb_hbm3_1g.10gb", 9984),
-        ("a100_mig_10gb", 9984),
+        ("mig-a100-10gb", 9984),
+        ("a100_1g.5g", 4864),
+        ("gpua100", 40960),
         ("nvidia_gh200_120gb", 97871),
         ("nvidia_gh200_480gb", 97871),
         ("gh200_144g", 146831),
@@ -150,7 +152,7 @@ def test_a_name_promises_no_more_than_the_card_has_and_tells_a_slice():
     assert [is_slice(model) for model in ("a100_3g", "a100_80g", "gh200_144g")] == [True, False, False]
 
 
-@pytest.mark.parametrize("model", ["", "tesla", "gpu", "a1000", "t400", "a100_3g", "a100_mig_3g", "delta40"])
+@pytest.mark.parametrize("model", ["", "tesla", "gpu", "a1000", "t400", "a100_3g", "a100_mig_3g", "nvidia_5000"])
 def test_other_names_say_nothing(model):
     assert by_name(model) is None
 

@@ -67,7 +67,10 @@ class SlurmApi(ThroughBinding, cli.SlurmCli):
     classify = staticmethod(states.refusal)
 
     def submit(self, submission: Submission) -> str:
-        return self.submit_job(_job_description(submission), submission)
+        options = _sbatch_options(submission)
+        if "clusters" in options and options["clusters"].lower() == self.site(None).name.lower():
+            del options["clusters"]
+        return self.submit_job(_job_description(submission, options), submission)
 
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
         if len(jobs) > MAX_JOBS_LOADED_SINGLY or not all(job.job_id for job in jobs):
@@ -80,7 +83,7 @@ class SlurmApi(ThroughBinding, cli.SlurmCli):
         super().cancel([job for job in jobs if not job.job_id])
 
 
-def _job_description(submission: Submission) -> dict[str, object]:
+def _job_description(submission: Submission, options: dict[str, str]) -> dict[str, object]:
     """Return the arguments for pyslurm's JobSubmitDescription."""
     attributes: dict[str, object] = {
         "script": str(submission.folder.script),
@@ -90,7 +93,7 @@ def _job_description(submission: Submission) -> dict[str, object]:
     }
     if SlurmSpelling.from_text(submission.spelling).exclusive:
         attributes["resource_sharing"] = "no"
-    for name, value in _sbatch_options(submission).items():
+    for name, value in options.items():
         is_integer = name in _INTEGER_OPTIONS
         is_valid = value.lstrip("-").isdigit() if is_integer else bool(value)
         if name not in _ATTRIBUTES or not is_valid:
@@ -98,6 +101,8 @@ def _job_description(submission: Submission) -> dict[str, object]:
                 f"pyslurm cannot express the option {name!r}. Write it as --name=value if it is one of "
                 f"{', '.join(_ATTRIBUTES)}; else use --gpu-client cli."
             )
+            if name == "clusters":
+                message += " SLURM_CLUSTERS and SBATCH_CLUSTERS give that option too."
             raise SubmitError(Refusal(SubmitFailure.WRONG_OPTIONS, message))
         attributes[_ATTRIBUTES[name]] = int(value) if is_integer else value
     return attributes

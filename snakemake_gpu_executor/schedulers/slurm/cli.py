@@ -106,8 +106,8 @@ class SlurmCli(Scheduler):
 
     def _cluster(self, cluster: str | None) -> _SlurmCluster:
         if cluster not in self._clusters:
-            # Of a list of clusters, the first stands for all.
-            site = self._read_site(cluster.split(",")[0] if cluster else None)
+            # Of a list of clusters the first stands for the others, and for the keyword `all` the local one does.
+            site = self._read_site(cluster.split(",")[0] if cluster and cluster.lower() != "all" else None)
             self._clusters[cluster] = _SlurmCluster(site, SlurmNegotiator(site, self._settings))
         return self._clusters[cluster]
 

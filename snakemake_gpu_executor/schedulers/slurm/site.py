@@ -74,6 +74,7 @@ class SlurmSiteInfo:
         self._config: ScontrolFields = dict(re.findall(r"^(\S+)\s*= *(.*?)\s*$", config, re.MULTILINE))
         self._partitions = [text.fields(line) for line in partitions.splitlines() if "PartitionName=" in line]
         self._nodes = [text.fields(line) for line in nodes.splitlines() if "NodeName=" in line]
+        self.name = self._config.get("ClusterName", "")
         self._descriptions: dict[SubmitOptions, list[Partition]] = {}
         self._hides_nodes = not self._nodes
         self._max_steps = text.number(self._config.get("MaxStepCount")) or DEFAULT_MAX_STEPS
@@ -83,7 +84,7 @@ class SlurmSiteInfo:
         # Where nothing is enforced, the database has no say and is not asked.
         self.accounting = SlurmAccounting(
             query if enforced != "none" else lambda *_: "",
-            cluster=self._config.get("ClusterName", ""),
+            cluster=self.name,
         )
         # Forms are remembered under this key. Filters mostly change with the configuration, and the start time of
         # slurmctld tells when that did.

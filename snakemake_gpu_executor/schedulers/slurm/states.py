@@ -79,10 +79,11 @@ _PENDING_REASONS = {
     PendingReason.LIMIT: rf"^(?!MaxPoweredUpNodes\Z){_LIMIT_NAME}",
     # The allocation waits, and the pool learns nothing from how long.
     PendingReason.ON_HOLD: r"JobHeld|JobHold|requeued.(in.)?held",
-    # The allocation waits for what a narrower one would wait for too, and the pool concludes nothing.
+    # The allocation waits for something other than free nodes, and the pool concludes nothing.
     PendingReason.OTHER: (
         r"^(None|BeginTime|Dependency\w*|Licenses|Prolog|Cleaning|SchedDefer|FedJobLock|BurstBuffer\w+"
-        r"|Partition(Down|Inactive)|Reservation|)$"
+        r"|Partition(Down|Inactive)|Reservation|(QOS|Association)(Resource|Time)Limit|QOSUsageThreshold"
+        r"|AccountingPolicy|)$"
     ),
 }
 

@@ -329,7 +329,8 @@ def scancel(call: WrappedCall) -> NoReturn:
     targets = [target for word in id_arguments for target in word.split(",")]
     other_targets = [target for target in targets if not _is_whole_job(call, target)]
 
-    current_step = f"{call.ids.own}.{os.environ.get('SLURM_STEP_ID')}"
+    # A job with one task has no SLURM_STEP_ID, and a task of a job with several has.
+    current_step = f"{call.ids.own}.{os.environ.get('SLURM_STEP_ID', call.ids.step.partition('.')[2])}"
     steps = [target for target in other_targets if target.startswith(f"{call.ids.own}.")]
     if any(step != current_step for step in steps) and not call.share.is_solo:
         call.refuse("steps are numbered for the whole allocation. Signal the step's srun, or set gpu_pack=0.")
