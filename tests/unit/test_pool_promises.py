@@ -59,6 +59,7 @@ class World:
         self.truths, self.submits, self.queries = {}, [], []
         self.open_jobs, self.ever_started, self.really_succeeded, self.arrived = set(), set(), set(), 0
         self.is_stopping, self.early_losses, self.unknown_since = False, 0, None
+        self.answered_at = 0.0
 
     def tell(self, *news):
         for action in self.recorded.handle(self.now, list(news)):
@@ -103,6 +104,9 @@ class World:
     def check_rejection(self, words):
         if words == SubmitFailure.UNKNOWN:
             assert self.now >= self.unknown_since + 60, "rejected for what may have passed"
+        elif words == "down":
+            assert self.now >= self.answered_at + 240, "rejected for a short outage"
+            assert not any(truth.copies and truth.has_agent for truth in self.truths.values()), "gave up a live run"
         elif words in (*FINAL, "never"):
             self.reached["rejected for a refusal"] += 1
         else:
@@ -176,7 +180,9 @@ class World:
         asked = [self.truths[number] for number in self.queries.pop().allocations if number in self.truths]
         if how == "not at all":
             self.tell(events.UnansweredEvent("down"))
-        elif how == "with nothing":
+            return
+        self.answered_at = self.now
+        if how == "with nothing":
             self.reached["left out while it runs a job"] += any(truth.has_agent and truth.copies for truth in asked)
             self.early_losses += sum(not truth.has_agent for truth in asked)  # if it goes on for a minute
             self.tell(events.AnsweredEvent({}))
