@@ -191,6 +191,17 @@ def test_lsf_never_promises_more_time_than_the_job_gets(lsf):
     assert json.loads((project.path / "answer.json").read_text())["RECORDS"][0]["TIME_LEFT"] in ("0:3 L", "0:4 L")
 
 
+def test_bjobs_itself_refuses_a_missing_format(lsf):
+    asking = """
+        bjobs $LSB_JOBID -o -noheader 2>&1 || echo refused
+        bjobs $SNAKEMAKE_GPU_ALLOCATION_ID -o -noheader 2>&1 || echo refused
+    """
+    project = with_programs(lsf(), asking=asking).rules(work=(1, "gpus=1, runtime=5", "asking > {output}"))
+    project.run()
+    through_wrapper, direct, rest = project.contents()["work-0"].split("refused")
+    assert (through_wrapper.strip(), rest) == (direct.strip(), "")
+
+
 def test_slurms_queries_show_the_jobs_own_id_and_nodes(slurm):
     asking = """
         id=$SLURM_JOB_ID
