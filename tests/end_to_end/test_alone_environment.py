@@ -84,7 +84,7 @@ def test_srun_in_a_rule_with_one_task_runs_in_its_share(slurm, confine):
     project.add_program("hidden", 'exec srun -K1 --export=ALL,TEST_GIVEN=yes -- "$@"')
     project.rules(
         bare=(1, "gpus=1", f"srun probe {where}"),
-        options=(1, "gpus=1", f"srun -n1 -N 1 --gres gpu:1 --cpu-bind=none -u probe {where}"),
+        options=(1, "gpus=1", f"srun -n1 -N 1 --gres gpu:1 --cpu-bind=none -u --no-kill -X probe {where}"),
         attached=(1, "gpus=1", f"srun -un1 --jobid=$(job-id) probe {where}"),
         shared=(2, 'gpus="1/2"', f"hidden probe {where}"),
     ).run(*ONE_NODE)

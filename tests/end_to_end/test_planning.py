@@ -123,7 +123,8 @@ def test_the_bill_is_the_sites_and_no_higher_than_that_of_a_plain_job(slurm, fla
     summary = project.rules(work=(1, "gpus=1, mem_mb=4096, runtime=5", "true")).run()
     (job,) = project.site.jobs()
     (allocation,) = project.journal().allocations.values()
-    assert re.search(r"billing=(\d+)", job["TRES"])[1] == str(rate)
+    granted = job.get("AllocTRES") or job["TRES"]  # Slurm 22.05 has the shorter name.
+    assert re.search(r"billing=(\d+)", granted)[1] == str(rate)
     assert allocation.billing == rate
     assert "billing-hours. This run took" in summary
 

@@ -308,7 +308,7 @@ class SlurmHost(Host):
             "SLURM_DISTRIBUTION": "arbitrary",
             # Slurm 22.05 reads this variable. Later releases read the job's SLURM_CPUS_PER_TASK.
             "SRUN_CPUS_PER_TASK": str(layout.cpus_per_task),
-            # Otherwise the mpirun of Open MPI 4 or 5 would start this node's ranks itself, where there is no GPU.
+            # Otherwise Open MPI's mpirun would start this node's ranks itself, where there is no GPU.
             "OMPI_MCA_ras_base_launch_orted_on_hn": "1",
             "PRTE_MCA_ras_base_launch_orted_on_hn": "1",
         }

@@ -20,7 +20,7 @@ from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, 
 _PROLOG_VARIABLE = "SLURM_TASK_PROLOG"
 # With these options srun prints something and starts no step.
 _INFO_OPTIONS = ("--version", "-V", "--help", "--usage", "--mpi=list")
-# The mpirun of Open MPI 4 and 5 has srun start one of these on each node, and that starts the node's ranks.
+# Open MPI's mpirun has srun start one of these on each node, and that starts the node's ranks.
 _MPI_DAEMONS = ("orted", "prted")
 # The file names in these options may have placeholders for the job's id.
 _OUTPUT_OPTIONS = ("-o", "--output", "-e", "--error")
@@ -43,7 +43,8 @@ _IGNORED_OPTIONS = (
 )  # fmt: skip
 _IGNORED_SWITCHES = (
     "-u --unbuffered", "-l --label", "-Q --quiet", "-O --overcommit", "-s --oversubscribe", "-E --preserve-env",
-    "-K --kill-on-bad-exit", "--exact", "--exclusive", "--overlap", "--external-launcher",
+    "-K --kill-on-bad-exit", "--exact", "--exclusive", "--overlap", "--external-launcher", "-k --no-kill",
+    "-X --disable-status", "--quit-on-interrupt", "--contiguous", "--spread-job", "--use-min-nodes",
 )  # fmt: skip
 # These must ask for one task or one node.
 _COUNT_OPTIONS = ("-n --ntasks", "-N --nodes", "--ntasks-per-node --tasks-per-node", "--ntasks-per-gpu")
