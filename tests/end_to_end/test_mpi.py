@@ -1,6 +1,6 @@
 """A real MPI program, with Debian's Open MPI and mpi4py."""
 
-import os
+import functools
 import socket
 import subprocess
 import sys
@@ -18,7 +18,7 @@ from mpi4py import MPI
 
 world = MPI.COMM_WORLD
 subprocess.run([{sys.executable!r}, "-S", {str(ROOT / "tests/probe.py")!r}, *sys.argv[1:]], check=True)
-total = "-" if "NO_MESSAGES" in os.environ else world.allreduce(world.rank)
+total = world.allreduce(world.rank)
 if world.rank == 0:
     print(world.size, total)
 """
@@ -39,13 +39,37 @@ def with_mpi(slurm):
             "OMPI_MCA_pml": "ob1",
             "OMPI_MCA_btl": "self,tcp",
             "OMPI_MCA_btl_tcp_if_include": "lo",
-            "OMPI_MCA_oob_tcp_if_include": "lo",
-            "PRTE_MCA_prte_if_include": "lo",
             "PMIX_MCA_gds": "hash",
         }
         return project
 
     return make
+
+
+def in_a_network_namespace(test):
+    """Run the test where `mpi0` is an interface that leads nowhere. The daemons of mpirun refuse to use loopback."""
+    setup = """
+        ip link set lo up
+        ip link add mpi0 type veth peer name mpi1
+        ip address add 10.0.0.1/24 dev mpi0
+        ip link set mpi0 up
+        ip link set mpi1 up
+        exec "$@"
+    """
+    in_namespace = ["unshare", "--net", "sh", "-ec", setup, "sh"]
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        if "mpi0" in dict(socket.if_nameindex()).values():
+            test(**fixtures)
+            return
+        if subprocess.run([*in_namespace, "true"]).returncode:
+            pytest.skip("a network namespace needs root and iproute2")
+        again = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"{__file__}::{test.__name__}"]
+        output = subprocess.run([*in_namespace, *again], stdout=subprocess.PIPE, text=True).stdout
+        assert " 1 passed" in output.splitlines()[-1], output
+
+    return run
 
 
 def test_in_a_rule_with_one_task(with_mpi):
@@ -75,21 +99,20 @@ def test_on_two_nodes_beside_another_job(with_mpi):
     assert_no_gpu_held_twice(seen)
 
 
+@in_a_network_namespace
 def test_under_mpirun_the_ranks_of_a_node_see_the_jobs_gpus_there(with_mpi):
-    # Open MPI 6 sends no message between two nodes over loopback, in a plain job either.
-    without_messages = "NO_MESSAGES=1 as-node mpirun mpi-probe meet=6 > {output}"
     project = with_mpi().rules(
         alone=(1, "gpus=1", "mpirun mpi-probe > {output}"),
         near=(1, 'nodes=1, tasks=2, gpus=2, mpi="mpirun"', "as-node {resources.mpi} mpi-probe meet=6 > {output}"),
-        far=(1, 'nodes=2, tasks=4, gpus_per_task=1, mpi="mpirun"', without_messages),
+        far=(1, 'nodes=2, tasks=4, gpus_per_task=1, mpi="mpirun"', "as-node mpirun mpi-probe meet=6 > {output}"),
     )
     # On a cluster the host has its node's name, and mpirun then needs no daemon for it.
     project.write(f"127.0.0.1 localhost n1 n2 {socket.gethostname()}\n", "hosts")
     script = 'mount --bind hosts /etc/hosts && hostname $SLURMD_NODENAME && exec "$@"'
-    rename = f"unshare --uts --mount sh -c '{script}' sh"
-    project.add_program("as-node", f'exec {rename} "$@"' if os.geteuid() == 0 else 'exec "$@"')
+    project.add_program("as-node", f"exec unshare --uts --mount sh -c '{script}' sh \"$@\"")
+    project.environment["OMPI_MCA_btl_tcp_if_include"] = "mpi0"
     project.run("--gpu-nodes", "2", *ONE_NODE)
-    assert project.contents() == {"alone-0": "1 0", "near-0": "2 1", "far-0": "4 -"}
+    assert project.contents() == {"alone-0": "1 0", "near-0": "2 1", "far-0": "4 6"}
     seen = project.seen()
     assert sorted((rank.name, len(rank.gpus)) for rank in seen) == [
         ("alone-0", 1),
