@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH):/usr/sbin
-SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server slurm-wlm-jwt-plugin python3-mpi4py iproute2
+SLURM := slurmctld slurmd slurm-client munge slurmdbd mariadb-server slurm-wlm-jwt-plugin python3-mpi4py libpmix-dev iproute2
 # The tests start hundreds of interpreters, which must not each compile their imports anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE pytest --numprocesses 6 --dist worksteal
 USUAL := -m 'not (software or frameworks or guest)'

@@ -11,6 +11,7 @@ from tests.conftest import require
 from tests.harness import ONE_NODE, ROOT, allocations, assert_no_gpu_held_twice
 
 PYTHON = "/usr/bin/python3"
+RUN_PROGRAM = f'exec {PYTHON} -m mpi4py program.py "$@"'
 # Each rank writes down what it saw, and the first prints the number of ranks and their sum.
 PROGRAM = f"""
 import os, subprocess, sys
@@ -31,7 +32,7 @@ def with_mpi(slurm):
 
     def make(**settings):
         project = slurm(**settings).write(PROGRAM, "program.py")
-        project.add_program("mpi-probe", f'exec {PYTHON} program.py "$@"')
+        project.add_program("mpi-probe", RUN_PROGRAM)
         project.environment |= {
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -47,20 +48,21 @@ def with_mpi(slurm):
 
 
 def in_a_network_namespace(test):
-    """Run the test where `mpi0` is an interface that leads nowhere. The daemons of mpirun refuse to use loopback."""
+    """Run the test with an interface for each node, and no way out. The daemons of mpirun refuse to use loopback."""
     setup = """
         ip link set lo up
-        ip link add mpi0 type veth peer name mpi1
-        ip address add 10.0.0.1/24 dev mpi0
-        ip link set mpi0 up
-        ip link set mpi1 up
+        ip link add n1 type veth peer name n2
+        for i in 1 2; do
+            ip address add 10.0.0.$i/24 dev n$i
+            ip link set n$i up
+        done
         exec "$@"
     """
     in_namespace = ["unshare", "--net", "sh", "-ec", setup, "sh"]
 
     @functools.wraps(test)
     def run(**fixtures):
-        if "mpi0" in dict(socket.if_nameindex()).values():
+        if "n1" in dict(socket.if_nameindex()).values():
             test(**fixtures)
             return
         if subprocess.run([*in_namespace, "true"]).returncode:
@@ -110,7 +112,9 @@ def test_under_mpirun_the_ranks_of_a_node_see_the_jobs_gpus_there(with_mpi):
     project.write(f"127.0.0.1 localhost n1 n2 {socket.gethostname()}\n", "hosts")
     script = 'mount --bind hosts /etc/hosts && hostname $SLURMD_NODENAME && exec "$@"'
     project.add_program("as-node", f"exec unshare --uts --mount sh -c '{script}' sh \"$@\"")
-    project.environment["OMPI_MCA_btl_tcp_if_include"] = "mpi0"
+    # Open MPI 6 sends nothing to another node that has the same address.
+    project.add_program("mpi-probe", f"export OMPI_MCA_btl_tcp_if_include=$SLURMD_NODENAME; {RUN_PROGRAM}")
+    project.environment["OMPI_MCA_reachable"] = "weighted"
     project.run("--gpu-nodes", "2", *ONE_NODE)
     assert project.contents() == {"alone-0": "1 0", "near-0": "2 1", "far-0": "4 6"}
     seen = project.seen()
@@ -121,3 +125,14 @@ def test_under_mpirun_the_ranks_of_a_node_see_the_jobs_gpus_there(with_mpi):
     ]
     assert len({rank.node for rank in project.seen("far")}) == 2
     assert_no_gpu_held_twice(seen)
+
+
+def test_the_daemons_of_any_mpirun_get_the_jobs_gpus_and_no_neighbours(slurm):
+    """From 23.11 on, Slurm has every mpirun pass this option, which stands for all GPUs of the allocation."""
+    command = "srun --external-launcher --nodes=2 --ntasks=2 probe meet=4"
+    project = slurm().rules(work=(2, 'nodes=2, tasks=4, gpus_per_task=1, mpi="mpirun"', command))
+    project.run("--gpu-nodes", "2", *ONE_NODE)
+    seen = project.seen()
+    assert len(allocations(seen)) == 1
+    assert [len(daemon.gpus) for daemon in seen] == [2] * 4
+    assert len({(daemon.node, gpu) for daemon in seen for gpu in daemon.gpus}) == 8

@@ -153,6 +153,28 @@ def test_amd_devices_are_narrowed_once(slurm):
     assert not any("CUDA_VISIBLE_DEVICES" in job.env for job in project.seen())
 
 
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+def test_the_tasks_of_a_plain_srun_have_their_gpus_in_containers_too(slurm, vendor):
+    project = slurm(gres_flags=f"{vendor}_gpu_env")
+    project.rules(work=(1, 'tasks=2, gpus_per_task=1, mpi="srun"', "srun probe")).run()
+    lists = [{name: value for name, value in task.env.items() if "VISIBLE" in name} for task in project.seen()]
+    expected = [
+        {"CUDA_VISIBLE_DEVICES": gpu}
+        if vendor == "nvidia"
+        else {"ROCR_VISIBLE_DEVICES": gpu, "HIP_VISIBLE_DEVICES": "0"}
+        for gpu in "01"
+    ]
+    for variables in expected:
+        prefixes = ("", "APPTAINERENV_", "SINGULARITYENV_")
+        assert {prefix + name: value for name, value in variables.items() for prefix in prefixes} in lists
+
+
+def test_where_slurm_sets_no_device_variable_a_plain_srun_hides_no_gpu(slurm):
+    project = slurm(gres_flags="no_gpu_env")
+    project.rules(work=(1, 'tasks=2, gpus=2, mpi="srun"', "srun probe")).run()
+    assert [[name for name in task.env if "VISIBLE" in name] for task in project.seen()] == [[], []]
+
+
 def test_intel_devices_are_narrowed(slurm):
     project = slurm(gres_flags="intel_gpu_env").rules(
         single=(2, "gpus=1", "probe meet=4"), pair=(1, "tasks=2, gpus_per_task=1", "snakemake-gpu launch probe meet=4")

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from snakemake_gpu_executor.model.shapes import Layout
+from snakemake_gpu_executor.schedulers import devices
 from snakemake_gpu_executor.schedulers.slurm.inside.options import split_at_command, with_values, without_option
 from snakemake_gpu_executor.schedulers.wrapped import TASK_ORDER, TASK_STARTER, TaskEnvironment, TaskOrder, WrappedCall
 
@@ -22,6 +23,8 @@ _PROLOG_VARIABLE = "SLURM_TASK_PROLOG"
 _INFO_OPTIONS = ("--version", "-V", "--help", "--usage", "--mpi=list")
 # Open MPI's mpirun has srun start one of these on each node, and that starts the node's ranks.
 _MPI_DAEMONS = ("orted", "prted")
+# From Slurm 23.11 on, any library's mpirun marks its daemons so. Their step would get all GPUs of the allocation.
+_EXTERNAL_LAUNCHER = "--external-launcher"
 # The file names in these options may have placeholders for the job's id.
 _OUTPUT_OPTIONS = ("-o", "--output", "-e", "--error")
 # Matches the options that do not take the next word for their value.
@@ -74,13 +77,14 @@ def srun(call: WrappedCall) -> NoReturn:
     environ = call.task_environment(users_prolog)
     environ["SLURM_JOB_ID"] = ids.allocation
     environ[_PROLOG_VARIABLE] = str(call.folder.wrappers / TASK_STARTER)
-    if command and os.path.basename(command[0]) in _MPI_DAEMONS:
+    if _EXTERNAL_LAUNCHER in options or (command and os.path.basename(command[0]) in _MPI_DAEMONS):
         options = _for_mpi_daemons(options, environ, call.share.layout)
     call.exec_real([*options, *command], environ)
 
 
 def _for_mpi_daemons(options: list[str], environ: dict[str, str], layout: Layout) -> list[str]:
     """Return the options that give one task on each node all of the job's share there, and adapt `environ` to them."""
+    options = [option for option in options if option != _EXTERNAL_LAUNCHER]
     smallest = layout.parts[-1]
     for name in ("SLURM_HOSTFILE", "SLURM_DISTRIBUTION"):
         environ.pop(name, None)
@@ -98,7 +102,13 @@ def print_as_prolog(order: TaskOrder, _: Sequence[str], environment_on: TaskEnvi
     Slurm applies the lines that a task prolog prints to the task's environment, after those of the site's prolog.
     """
     environ = environment_on(os.environ["SLURMD_NODENAME"])
+    # The task has inherited the empty lists of the rule's command, but for those that Slurm has set anew.
+    if tokens := devices.visible(environ):
+        devices.narrow(environ, tokens)
+    elif any(part.gpus for part in order.share.layout.parts):
+        devices.clear(environ)
     lines = [f"export {name}={value}" for name, value in environ.items() if os.environ.get(name) != value]
+    lines += [f"unset {name}" for name in os.environ if name not in environ]
     lines.append(f"unset {TASK_ORDER}")
     lines.append(f"unset {_PROLOG_VARIABLE}")
     print("\n".join(lines), flush=True)
