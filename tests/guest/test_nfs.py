@@ -45,7 +45,7 @@ def on_nfs(slurm, tmp_path, cleanup):
 def from_the_other_mount(project, *words):
     slurmd = project.site.sandbox.daemons["n1"].pid
     enter = ["nsenter", f"--target={slurmd}", "--mount", "env", f"--chdir={project.path}"]
-    return project.spawn([*enter, "snakemake-gpu", *words])
+    return project.spawn([*enter, *words])
 
 
 def test_a_burst(on_nfs):
@@ -87,19 +87,22 @@ def test_exec_cancel_and_resume_from_the_other_mount(on_nfs):
     run = project.start("--keep-going", *ONE_NODE)
     first, second, spared = project.wait_for_probes(3)
 
-    shown = from_the_other_mount(project, "exec", "work", spared.name[-1], "--", "printenv", "SNAKEMAKE_GPU_JOB_ID")
+    show_id = ("printenv", "SNAKEMAKE_GPU_JOB_ID")
+    shown = from_the_other_mount(project, "snakemake-gpu", "exec", "work", spared.name[-1], "--", *show_id)
     assert shown.finish().split() == [spared.env["SNAKEMAKE_GPU_JOB_ID"]]
-    from_the_other_mount(project, "cancel", "work", first.name[-1]).finish()
+    from_the_other_mount(project, "snakemake-gpu", "cancel", "work", first.name[-1]).finish()
     assert not is_running(first.pid)
 
     run.kill()
     project.move_to_another_host()
-    resumed = from_the_other_mount(project, "resume")
+    resumed = from_the_other_mount(project, "snakemake-gpu", "resume")
     resumed.wait_for_text("Resuming run")
     project.tool("cancel", "work", second.name[-1])
     assert not is_running(second.pid)
     project.open_gate("seen/go")
     resumed.finish(ok=False)
-    assert {spared.name, spared.name.replace("work", "then")} <= set(project.outputs())
+    # The outputs are listed where the run has ended, since the test's own mount may have an old listing.
+    listing = from_the_other_mount(project, "ls", "out").finish()
+    assert sorted(listing.split()) == [spared.name.replace("work", "then"), spared.name]
     assert len(project.seen(spared.name)) == 1
     assert not project.site.live()
