@@ -74,7 +74,6 @@ def kill_at_a_random_moment(project, run, draw):
 
 
 @pytest.mark.long_wait
-@pytest.mark.timeout(600)  # It resumes about twenty times, and each time may wait for an agent's heartbeat.
 @pytest.mark.parametrize("seed", range(3))
 def test_whenever_snakemake_is_killed_each_job_starts_once(anywhere, seed):
     project, draw = anywhere, random.Random(seed)

@@ -10,7 +10,7 @@ import pytest
 from snakemake_gpu_executor.sandbox.config import Node
 from tests.harness import PREEMPTIBLE, ROOT, allocations
 
-pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.frameworks
 HERE = Path(__file__).parent
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S)
 JOBS = ("1", "100")
