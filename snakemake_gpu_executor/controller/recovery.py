@@ -189,7 +189,7 @@ class Recovery:
             return False
         has_other_jobs = any(order.job != job.key for order in mailbox.orders.values())
         order = self.order_of(job)
-        own_gpus = sum(part.gpus for part in order.layout.parts) if order else 0
+        own_gpus = order.layout.gpus if order else 0
         return has_other_jobs or self.record.allocations[job.starts[-1].allocation].granted_gpus > own_gpus
 
     def _result_of(self, job: JobRecord, mailbox: MailboxLog) -> Result | None:

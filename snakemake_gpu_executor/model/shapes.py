@@ -245,6 +245,11 @@ class Layout:
     fraction: float | None = None  # The job's part of a shared GPU, or None for whole GPUs.
 
     @property
+    def gpus(self) -> int:
+        """The GPUs of the job's step, over all nodes."""
+        return sum(part.gpus for part in self.parts)
+
+    @property
     def nodes(self) -> list[str]:
         return [part.node for part in self.parts]
 

@@ -102,10 +102,10 @@ def print_as_prolog(order: TaskOrder, _: Sequence[str], environment_on: TaskEnvi
     Slurm applies the lines that a task prolog prints to the task's environment, after those of the site's prolog.
     """
     environ = environment_on(os.environ["SLURMD_NODENAME"])
-    # The task has inherited the empty lists of the rule's command, but for those that Slurm has set anew.
+    # The rule's command has empty device lists. The task inherits each of those that Slurm does not set.
     if tokens := devices.visible(environ):
         devices.narrow(environ, tokens)
-    elif any(part.gpus for part in order.share.layout.parts):
+    elif order.share.layout.gpus:
         devices.clear(environ)
     lines = [f"export {name}={value}" for name, value in environ.items() if os.environ.get(name) != value]
     lines += [f"unset {name}" for name in os.environ if name not in environ]
