@@ -10,7 +10,7 @@ from collections import Counter
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.planner import caps, grouping, placement, requests
-from snakemake_gpu_executor.planner.snapshot import Plan, Snapshot
+from snakemake_gpu_executor.planner.snapshot import Plan, Snapshot, Start
 
 
 def width(snapshot: Snapshot, job_class: JobClass) -> int:
@@ -38,7 +38,7 @@ def decide(snapshot: Snapshot) -> Plan:
     for job in sorted((jobs[0] for jobs in snapshot.waiting.values()), key=lambda job: job.rank):
         for host in sorted(hosts, key=lambda host: host.ledger.free):
             if takes(snapshot, host, job.job_class):
-                return Plan(start=(job, host))
+                return Plan(start=Start(job, host, job.job_class))
     if not snapshot.review:
         return Plan()
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from benchmarks.site import Booking, Site
@@ -25,6 +25,11 @@ CARD_MB = 81920
 WARM_START = 0.3
 SUBMISSION = 0.05
 EXIT = 0.5
+# A job that resumes loses these seconds of work when it is interrupted, and takes these to start again.
+SINCE_CHECKPOINT = 900.0
+RESTART = 300.0
+
+_status_of = cache(status)
 
 
 class Packed(Snakemake):
@@ -45,7 +50,9 @@ class Packed(Snakemake):
         config = PlannerConfig(PRICES[prefer], max_jobs=jobs, **settings)
         self.history = history or History()
         self._samples = samples
-        self.pool = Pool(config, SiteKnowledge(self.history.waits, usage_by_rule=self.history.usage_by_rule))
+        known = SiteKnowledge(self.history.waits, usage_by_rule=self.history.usage_by_rule, speeds=self.history.speeds)
+        self.pool = Pool(config, known)
+        self._work_left = [task.seconds for task in tasks]
         self._partitions = PartitionList(tuple(site.partitions))
         self.bookkeeping = self.longest_step = 0.0  # real seconds in the plugin
         self.queries = 0
@@ -68,10 +75,15 @@ class Packed(Snakemake):
         known = self.pool.knowledge()
         self.history.note_waits(known.waits)
         self.history.usage_by_rule = known.usage_by_rule
+        self.history.speeds = known.speeds
         return trace
 
+    @staticmethod
+    def fingerprint(task: Task, index: int, samples: str = "") -> Fingerprint:
+        return Fingerprint(task.rule, f"{samples}{index}")
+
     def _keys(self, index: int) -> Fingerprint:
-        return Fingerprint(self.tasks[index].rule, f"{self._samples}{index}")
+        return self.fingerprint(self.tasks[index], index, self._samples)
 
     def _job(self, index: int, is_ready: bool = True) -> JobSpec:
         task = self.tasks[index]
@@ -83,9 +95,16 @@ class Packed(Snakemake):
             mem_mb=task.mem_mb,
             runtime=task.runtime,
             is_auto=bool(task.auto_gpu_mb),
+            resumes=task.resumes,
         )
         job_class = job_class_of(
-            task.rule, self._fit(request), task.runtime, remembered, task.priority, input_bytes=input_bytes
+            task.rule,
+            self._fit(request),
+            task.runtime,
+            remembered,
+            task.priority,
+            input_bytes=input_bytes,
+            resumes=task.resumes,
         )
         sharing = SharingRequest(request, self._partitions, task.rule) if request.is_auto else None
         return JobSpec(str(index), job_class, request, (index,), sharing=sharing, input_bytes=input_bytes)
@@ -134,6 +153,7 @@ class Packed(Snakemake):
             case actions.SubmitAction(allocation, spec):
                 assert spec.nodes == 1, "the model has no allocations of several nodes"
                 booking = Booking(spec.size, spec.walltime, partial(self._boot, allocation), self._has_news)
+                booking.partition = spec.options.partition
                 if words := self.site.refusal(booking):
                     self.clock.after(SUBMISSION, partial(self._tell, events.RefusedEvent(allocation, refusal(words))))
                     return
@@ -152,18 +172,23 @@ class Packed(Snakemake):
                 run = self._runs[job] = Run(int(job), self._bookings[allocation], self.clock.now + WARM_START)
                 self.trace.runs.append(run)
                 self._tell(events.ReportedEvent(allocation, Started(job)))
-                self.clock.after(
-                    WARM_START + self.tasks[run.task].seconds, partial(self._ended, allocation, run, action.gpu)
-                )
+                seconds = self._work_left[run.task] / run.booking.speed
+                if run.booking.speed < 1 and seconds > (action.runtime or math.inf):
+                    self.clock.after(action.runtime, partial(self._overran, allocation, run))
+                else:
+                    self.clock.after(WARM_START + seconds, partial(self._ended, allocation, run, action.gpu))
             case actions.FinishAction(job, verdict):
                 assert verdict.state == "succeeded", verdict
                 task = self.tasks[int(job)]
-                self.history.note_run(self._keys(int(job)), verdict.result.seconds, task.runtime, task.input_bytes)
+                self.history.note_run(self._keys(int(job)), action.whole_runtime, task.runtime, task.input_bytes)
                 self.finished(self._runs.pop(job).task)
             case actions.RequeueAction(job):
                 run = self._runs.pop(job)
                 run.cut_off = True
                 run.end = run.end or max(run.booking.ended, run.start)
+                if self.tasks[run.task].resumes:
+                    saved = (run.end - run.start - SINCE_CHECKPOINT - RESTART) * run.booking.speed
+                    self._work_left[run.task] -= max(saved, 0)
             case actions.NoticeAction(text):
                 self.notices.append(text)
             case actions.RejectAction():
@@ -179,10 +204,17 @@ class Packed(Snakemake):
     def _hello(self, allocation: int, booking: Booking) -> None:
         if booking.ended is None:
             grant = Grant(
-                "", (GrantedNode(booking.node, booking.size, "a100", CARD_MB),), booking.walltime - COLD_START
+                "", (GrantedNode(booking.node, booking.size, booking.model, CARD_MB),), booking.walltime - COLD_START
             )
             self._with_agent.add(allocation)
             self._tell(events.ReportedEvent(allocation, Hello(grant)))
+
+    def _overran(self, allocation: int, run: Run) -> None:
+        if run.booking.ended is None:
+            run.end = self.clock.now
+            self._tell(
+                events.ReportedEvent(allocation, Ended(str(run.task), Result(FailureCause.TIME, run.end - run.start)))
+            )
 
     def _ended(self, allocation: int, run: Run, gpu: GpuShare) -> None:
         if run.booking.ended is not None:
@@ -206,7 +238,7 @@ class Packed(Snakemake):
             self.clock.now - self._bookings[allocation].submitted < MAX_POLL_INTERVAL
             and allocation not in self._with_agent
         )
-        return is_young or self._status(allocation) != self._told.get(allocation)
+        return is_young or self._status(allocation) is not self._told.get(allocation)
 
     def _has_news(self) -> None:
         if self._unanswered:
@@ -224,4 +256,4 @@ class Packed(Snakemake):
     def _status(self, allocation: int) -> Status:
         booking = self._bookings[allocation]
         state = "TIMEOUT" if booking.ended is not None else "PENDING" if booking.started is None else "RUNNING"
-        return status("", state, booking.reason)
+        return _status_of("", "PREEMPTED" if booking.reason == "PREEMPTED" else state, booking.reason)

@@ -51,6 +51,10 @@ class Booking:
     started: float | None = None
     ended: float | None = None
     reason: str = "None"  # in Slurm's words
+    partition: str | None = None  # as asked for, and once it has started, where it runs
+    model: str = "a100"
+    speed: float = 1.0
+    price: float = 1.0
 
 
 class Site:
@@ -73,12 +77,14 @@ class Site:
         max_time: float = DAY,
         published: dict[str, float] | None = None,
         billed_mem_mb: int | None = None,
+        clock: Clock | None = None,
+        prefix: str = "g",
     ) -> None:
-        self.clock, self.queue_wait, self.whole_nodes = Clock(), queue_wait, whole_nodes
+        self.clock, self.queue_wait, self.whole_nodes = clock or Clock(), queue_wait, whole_nodes
         self.node = Size(gpus, CPUS_PER_GPU * gpus, MB_PER_GPU * gpus)
         self._max_jobs, self._max_gpus = max_jobs or math.inf, max_gpus or math.inf
         self.capacity = min(nodes * gpus, self._max_gpus, self._max_jobs * gpus)
-        self._free = {f"g{number:02}": gpus for number in range(nodes)}
+        self._free = {f"{prefix}{number:02}": gpus for number in range(nodes)}
         self._running: dict[str, list[Booking]] = {name: [] for name in self._free}
         self._queue: list[Booking] = []
         self._our_jobs = self._our_gpus = 0
@@ -178,9 +184,9 @@ class Site:
         reserved: dict[str, float] = {}
         soonest: dict[int, list[tuple[float, str]]] = {}
         spare = [name for name, free in self._free.items() if free]
-        for booking in list(self._queue):
+        for booking in self._in_order():
             if booking.submitted + self.queue_wait > now:
-                break
+                continue
             need, end, reason = booking.blocks, now + booking.walltime, "Priority"
             if booking.ours and (limit := self.limit_in_the_way(booking)):
                 reason = limit
@@ -200,6 +206,9 @@ class Site:
             if reason != booking.reason:
                 booking.reason = reason
                 booking.on_news()
+
+    def _in_order(self) -> list[Booking]:
+        return list(self._queue)
 
     def _has_room_at(self, name: str, need: int) -> float:
         free, at = self._free[name], self.clock.now

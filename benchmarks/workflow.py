@@ -25,6 +25,7 @@ class Task:
     priority: int = 0
     input_bytes: int | None = None
     auto_gpu_mb: int = 0  # With this, the rule says gpus="auto", and the job turns out to need so much GPU memory.
+    resumes: bool = False  # The rule says gpu_preemptible=1.
 
 
 @dataclass(slots=True)
@@ -60,7 +61,7 @@ class Trace:
 
     def bill(self, site: Site) -> float:
         """GPU-seconds, or where the site bills memory too, what is charged like so many."""
-        return sum(site.rate(booking.size) * (booking.ended - booking.started) for booking in self.with_gpus)
+        return sum(one.price * site.rate(one.size) * (one.ended - one.started) for one in self.with_gpus)
 
     @property
     def used(self) -> float:

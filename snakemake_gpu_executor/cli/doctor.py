@@ -21,6 +21,7 @@ from snakemake_gpu_executor.cli.common import Block, Table
 from snakemake_gpu_executor.controller.site import Site
 from snakemake_gpu_executor.model.cluster import ASSUMED_NODES, UNLIMITED, NodeType, Partition
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.gpu_memory import by_name
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
@@ -58,6 +59,10 @@ class _NodeRow(NamedTuple):
     mem_mb: int | None
     max_seconds: float | None  # None if there is no limit
     notes: str
+    gpu_mem_mb: list[int | None]  # for each model, as far as its name tells
+    gpu_price: float | None  # the site's charge for one GPU's part of the node
+    preemptible: bool
+    preemptible_qos: list[str]
 
 
 class _SiteSurvey(NamedTuple):
@@ -156,6 +161,8 @@ def _node_row(partition: Partition, node_type: NodeType, free_by_node: Mapping[s
         notes.append(partition.closed)
     if partition.why_avoided:
         notes.append(partition.why_avoided)
+    if partition.is_for_tests:
+        notes.append("for tests")
 
     free_gpus = None
     if free_by_node and node_type.gpus:
@@ -164,13 +171,30 @@ def _node_row(partition: Partition, node_type: NodeType, free_by_node: Mapping[s
     return _NodeRow(
         partition=partition.name,
         nodes=None if node_type.names == ASSUMED_NODES else len(node_type.names),
-        gpus=", ".join(f"{count} {model}".strip() for model, count in node_type.gpus),
+        gpus=", ".join(f"{count} {model or node_type.listed_model}".strip() for model, count in node_type.gpus),
         free_gpus=free_gpus,
         cpus=node_type.cpus if node_type.cpus < UNLIMITED else None,
         mem_mb=node_type.mem_mb if node_type.mem_mb < UNLIMITED else None,
         max_seconds=None if math.isinf(partition.max_time) else partition.max_time,
         notes=", ".join(notes),
+        gpu_mem_mb=[_card_mb(model or node_type.listed_model) for model, _ in node_type.gpus],
+        gpu_price=_gpu_price(partition, node_type),
+        preemptible=partition.preemptible,
+        preemptible_qos=[other.qos for other in partition.under_preemptible_qos if other.qos],
     )
+
+
+def _card_mb(model: str) -> int | None:
+    """Return the most memory that a card of this name is sold with."""
+    card = by_name(model)
+    return int(card.most) if card else None
+
+
+def _gpu_price(partition: Partition, node_type: NodeType) -> float | None:
+    gpus = node_type.gpu_count()
+    if not partition.billing or not gpus or node_type.cpus >= UNLIMITED:
+        return None
+    return partition.usage_factor * partition.billing.rate((gpus, node_type.cpus, node_type.mem_mb)) / gpus
 
 
 def _suggest_profile(backend: Backend, partitions: Sequence[Partition], findings: Findings) -> str:
@@ -240,11 +264,29 @@ def _survey_blocks(survey: _SiteSurvey) -> list[Block]:
 
 
 def _node_table(nodes: Sequence[_NodeRow]) -> Table:
-    columns = ("partition", "nodes", "GPUs", "free", "CPUs", "MB", "time limit", "notes")
+    columns = (
+        "partition",
+        "nodes",
+        "GPUs",
+        "GPU GB",
+        "free",
+        "CPUs",
+        "MB",
+        "price",
+        "time limit",
+        "preemptible",
+        "notes",
+    )
     rows = []
     for row in nodes:
         time_limit = format_duration(row.max_seconds or math.inf)
-        rows.append((row.partition, row.nodes, row.gpus, row.free_gpus, row.cpus, row.mem_mb, time_limit, row.notes))
+        gigabytes = ", ".join(f"up to {mb // 1024}" if mb else "?" for mb in row.gpu_mem_mb)
+        price = None if row.gpu_price is None else f"{row.gpu_price:.4g}"
+        preemptible = "yes" if row.preemptible else "no"
+        if row.preemptible_qos:
+            preemptible += f"; under QOS {', '.join(row.preemptible_qos)}"
+        hardware = (row.gpus, gigabytes, row.free_gpus, row.cpus, row.mem_mb)
+        rows.append((row.partition, row.nodes, *hardware, price, time_limit, preemptible, row.notes))
     return Table(columns, rows)
 
 

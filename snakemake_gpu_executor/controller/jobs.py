@@ -52,7 +52,9 @@ class JobRunner:
         if result is None:
             self.track(job)
         elif result.succeeded:
-            self._report_success(job, result)
+            self._report_success(
+                job, result, whole_runtime=None if len(job.spec.job_class.places) > 1 else result.seconds
+            )
         else:  # A failure is reported on this thread, so that it can keep other jobs from starting.
             self._report_failure(job, result)
 
@@ -86,7 +88,7 @@ class JobRunner:
                 del self._jobs[key]
                 run.journal.add(journal.done_entry(key, verdict))
                 if verdict.state == "succeeded":
-                    self._report_success(job, verdict.result)
+                    self._report_success(job, verdict.result, action.whole_runtime)
                 else:
                     self._reports.add(partial(self._report_failure, job, verdict.result))
             case actions.RejectAction(key, reason, allocation):
@@ -112,7 +114,7 @@ class JobRunner:
         job.allocation_id = connection.job_id or ""
         run.retrying(jsonl.append, log)  # NFS remembers a miss, so the log exists before anything looks for it.
 
-        part = (start.layout.fraction or 1) if spec.sharing else None
+        part = (start.layout.fraction or 1) if spec.request.may_share else None
         relative_log = os.path.relpath(log, run.folder.path)
         run.journal.add(
             journal.PlacedEntry(spec.key, start.allocation, start.layout.nodes, relative_log, part, start.count)
@@ -128,7 +130,7 @@ class JobRunner:
                 layout=start.layout,
                 command=job.command,
                 log=job.log,
-                runtime=spec.request.runtime,
+                runtime=start.runtime,
                 warning=spec.request.warning,
                 suspects=start.suspects,
                 memory=start.memory,
@@ -147,11 +149,14 @@ class JobRunner:
             where += f" ({plural(shape.gpus, 'GPU')} for its tasks)"
         self._run.say(f"Started {job.spec.label} on {where}; log: {os.path.relpath(job.log)}")
 
-    def _report_success(self, job: TrackedJob, result: Result) -> None:
+    def _report_success(self, job: TrackedJob, result: Result, whole_runtime: float | None) -> None:
+        """`whole_runtime` is None if the job's cards are not known, so that its time says little."""
         report = partial(self._owner.succeeded, job, result)
         self._outputs.add(result.outputs, job.command.timeout, then=lambda: self._reports.add(report))
-        if job.spec.fingerprint and not job.may_have_resumed:
-            self._history.note_run(job.spec.fingerprint, result.seconds, job.spec.request.runtime, job.spec.input_bytes)
+        spec = job.spec
+        # The pool adds up the starts only of a job that is known to resume.
+        if spec.fingerprint and whole_runtime is not None and (spec.request.resumes or not job.may_have_resumed):
+            self._history.note_run(spec.fingerprint, whole_runtime, spec.request.runtime, spec.input_bytes)
 
     def _report_failure(self, job: TrackedJob, result: Result) -> None:
         where = describe_devices(result.devices, job.nodes)
@@ -206,7 +211,7 @@ def _billing_alone(spec: JobSpec) -> float | None:
     nodeset = spec.job_class.nodeset
     if nodeset.billing is None:
         return None
-    shape = spec.tight_shape or spec.job_class.shape
+    shape = spec.tight_shapes[0] if spec.tight_shapes else spec.job_class.shape
     nodes = len(shape.parts)
     if nodeset.whole_nodes:
         return nodeset.billing.rate(nodeset.hardware.times(nodes), nodes)

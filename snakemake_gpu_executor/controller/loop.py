@@ -236,6 +236,7 @@ class Controller:
         known = self._pool.knowledge()
         self._history.note_waits(known.waits)
         self._history.usage_by_rule = known.usage_by_rule
+        self._history.speeds = known.speeds
         if self._run.site.scheduler.has_queue:
             self._history.cards.update(known.cards)
         self._history.save(self._run.folder.workdir / HISTORY_FILE)

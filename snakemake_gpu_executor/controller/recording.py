@@ -47,6 +47,7 @@ class JobClassLine(BaseLine, frozen=True):
     remembered: float | None
     priority: float
     input_bytes: int | None
+    resumes: bool
 
 
 class PartitionsLine(BaseLine, frozen=True):
@@ -107,10 +108,11 @@ class RecordedPool:
             line = JobClassLine(
                 rule=job_class.rule,
                 candidates=candidates,
-                runtime=job_class.runtime,
+                runtime=job_class.declared,
                 remembered=job_class.remembered,
                 priority=job_class.priority,
                 input_bytes=job_class.input_bytes,
+                resumes=job_class.resumes,
             )
             self._add(line)
         return self._job_classes[job_class]
@@ -147,7 +149,13 @@ def read(path: Path) -> tuple[HeaderLine, list[TurnLine]]:
             case JobClassLine():
                 candidates = tuple(Candidate(nodesets[position], shape) for position, shape in line.candidates)
                 job_class = job_class_of(
-                    line.rule, candidates, line.runtime, line.remembered, line.priority, input_bytes=line.input_bytes
+                    line.rule,
+                    candidates,
+                    line.runtime,
+                    line.remembered,
+                    line.priority,
+                    input_bytes=line.input_bytes,
+                    resumes=line.resumes,
                 )
                 job_classes.append(job_class)
             case PartitionsLine():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import tenacity
 
-from snakemake_gpu_executor.fit.candidates import fit
+from snakemake_gpu_executor.fit.candidates import Survey, survey
 from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.config import PRICES, PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
@@ -64,7 +64,7 @@ class Site:
         # The pool owns what is known of the cards. This is its latest copy, for fitting jobs as they arrive.
         self.cards = Cards(self.config.device_memory)
         self.partitions = functools.cache(self._read_partitions)
-        self._cached_fit = functools.lru_cache(maxsize=4096)(self._fit)
+        self._cached_survey = functools.lru_cache(maxsize=4096)(self._survey)
         self._outages: dict[str | None, _Outage] = {}  # The key is the cluster.
 
     def settings_without_effect(self) -> list[str]:
@@ -77,7 +77,7 @@ class Site:
         # Without a queue the agent reports the cards at once, so remembering them would gain nothing.
         cards = dict(history.cards) if self.scheduler.has_queue else {}
         self.cards = replace(self.cards, seen=cards)
-        return SiteKnowledge(dict(history.waits), cards, dict(history.usage_by_rule))
+        return SiteKnowledge(dict(history.waits), cards, dict(history.usage_by_rule), dict(history.speeds))
 
     def localise(self, request: Request) -> Request:
         """Drop the choices of partition, account and so on, if the allocation is already there."""
@@ -87,23 +87,40 @@ class Site:
         return replace(request, options=SubmitOptions(gpu_model=model))
 
     def fit(self, request: Request, exact_memory: bool = False) -> tuple[Candidate, ...]:
-        cards = self.cards if request.gpu_mb else NO_CARDS
-        return self._cached_fit(request, exact_memory, cards)
+        return self.survey(request, exact_memory).candidates
+
+    def survey(self, request: Request, exact_memory: bool = False) -> Survey:
+        return self._cached_survey(request, exact_memory, self._cards_for(request))
+
+    def other_partitions(self, request: Request) -> tuple[str, ...]:
+        """Return the partitions that only --gpu-partitions all would add for a GPU job."""
+        if not request.gpus or request.options.partition or self.config.all_partitions:
+            return ()
+        used = {name for nodeset, _ in self.fit(request) for name in nodeset.partitions}
+        config = replace(self.config, partitions=(), all_partitions=True)
+        with contextlib.suppress(GpuError):
+            found = survey(request, self.partitions(request.options).partitions, config, cards=self._cards_for(request))
+            names = (name for nodeset, _ in found.candidates for name in nodeset.partitions if name not in used)
+            return tuple(dict.fromkeys(names))
+        return ()
+
+    def _cards_for(self, request: Request) -> Cards:
+        return self.cards if request.depends_on_cards else NO_CARDS
 
     def sharing(self, request: Request, fingerprint: Fingerprint | None) -> SharingRequest | None:
-        """Return what the pool needs to fit the request again, or None if its job never shares a GPU."""
-        if not request.may_share:
+        """Return what the pool needs to fit the request again, or None if what it learns cannot change the fit."""
+        if not request.may_share and not request.min_card_mb:
             return None
         usage_key = fingerprint.rule if fingerprint and request.is_auto else None
         return SharingRequest(request, self.partitions(request.options), usage_key)
 
-    def _fit(self, request: Request, exact_memory: bool, cards: Cards) -> tuple[Candidate, ...]:
+    def _survey(self, request: Request, exact_memory: bool, cards: Cards) -> Survey:
         partitions = self.partitions(request.options).partitions
         has_gpus = any(node_type.gpus for partition in partitions for node_type in partition.nodes)
         advice = self.backend.without_gpus
         if request.gpus and not has_gpus and advice and not self.settings.current_allocation:
             raise GpuError(f"gpus={request.gpus}, but {advice}")
-        return fit(request, partitions, self.config, exact_memory, cards)
+        return survey(request, partitions, self.config, exact_memory, cards)
 
     def _read_partitions(self, options: SubmitOptions) -> PartitionList:
         """Ask the scheduler. After giving up once, fail at once for a while, or every job would wait anew."""
@@ -160,6 +177,7 @@ def config_from(settings: Settings, max_jobs: float) -> PlannerConfig:
         max_cpus_per_gpu=settings.max_cpus_per_gpu,
         max_mem_per_gpu=settings.max_mem_per_gpu,
         partitions=settings.partition_names,
+        all_partitions=settings.uses_all_partitions,
         idle_timeout=settings.idle_timeout,
         max_lifetime=_seconds(settings, "max_lifetime"),
         drain_after=_seconds(settings, "drain_after"),

@@ -3,8 +3,8 @@
 `candidates.fit` is the entry. It takes three steps:
 
 1. Fit the request to each partition that comes into question.
-2. Choose among the partitions that hold the job.
-3. Turn the choice into a `Candidate`, which is a node set and a shape.
+2. Choose the job's places among the partitions that hold it.
+3. Turn each place into a `Candidate`, which is a node set and a shape.
 
 Terms, beside those of `model`:
 
@@ -22,8 +22,9 @@ Invariants:
 
 Modules:
 
-- `candidates`: the three steps.
-- `partitions`: the partitions and nodes that a job may get.
+- `candidates`: the entry.
+- `partition_fit`, `choice`, `nodesets`: the three steps.
+- `partitions`: the partitions, nodes and GPU models that a job may get.
 - `shape`: a job's tasks, GPUs, CPUs and memory on nodes of one type.
 - `gpu_memory`: the cards that are large enough for a sized job, and its part of one.
 """

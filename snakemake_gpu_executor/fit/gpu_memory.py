@@ -23,7 +23,7 @@ AvailableCards = dict[tuple[NodeType, str], NodesByCard]
 class NoCard(GpuError):
     """No GPU has as much memory as the job asks for."""
 
-    def __init__(self, wanted_mb: int, largest_mb: float, model: str, cards: Cards) -> None:
+    def __init__(self, resource: str, wanted_mb: int, largest_mb: float, model: str, cards: Cards) -> None:
         self.largest_mb = largest_mb
         largest = format_gpu_memory(largest_mb)
         fix = "Ask for less"
@@ -34,7 +34,7 @@ class NoCard(GpuError):
             if model:
                 largest += f" ({model})"
         super().__init__(
-            f"gpus asks for {format_gpu_memory(wanted_mb)} of GPU memory, "
+            f"{resource} asks for {format_gpu_memory(wanted_mb)} of GPU memory, "
             f"but the largest GPU to be had has {largest}. {fix}."
         )
 
@@ -51,6 +51,14 @@ def cards_of(
     return available
 
 
+def on_large_cards(request: Request, node_types: Sequence[NodeType], partition: str | None, cards: Cards) -> Request:
+    """Keep a job with `gpu_mem_mb` off the cards that are too small."""
+    assert request.min_card_mb
+    available = cards_of(node_types, request.options, partition, cards)
+    options, _ = _without_small_cards(request.options, "gpu_mem_mb", request.min_card_mb, available, cards)
+    return replace(request, options=options)
+
+
 def on_cards(
     request: Request, node_types: Sequence[NodeType], partition: str | None, cards: Cards
 ) -> tuple[Request, int]:
@@ -62,7 +70,7 @@ def on_cards(
     assert request.gpu_mb
     available = cards_of(node_types, request.options, partition, cards)
     if not request.is_auto:  # A job with "auto" runs wherever one with a whole GPU would.
-        options, available = _without_small_cards(request.options, request.gpu_mb, available, cards)
+        options, available = _without_small_cards(request.options, "gpus", request.gpu_mb, available, cards)
         request = replace(request, options=options)
     usable = min(card.usable for nodes in available.values() for card in nodes)
     if not 0 < usable < math.inf:
@@ -72,7 +80,7 @@ def on_cards(
 
 
 def _without_small_cards(
-    options: SubmitOptions, wanted_mb: int, available: AvailableCards, cards: Cards
+    options: SubmitOptions, resource: str, wanted_mb: int, available: AvailableCards, cards: Cards
 ) -> tuple[SubmitOptions, AvailableCards]:
     """Return options that rule out the cards that are too small, and the cards that are left."""
     large: AvailableCards = {}
@@ -87,14 +95,14 @@ def _without_small_cards(
                 nodes_with_small |= names
     if not large:
         largest_mb, model = max((card.most, model) for (_, model), nodes in available.items() for card in nodes)
-        raise NoCard(wanted_mb, largest_mb, model, cards)
+        raise NoCard(resource, wanted_mb, largest_mb, model, cards)
     if nodes_with_large.isdisjoint(nodes_with_small):
         return replace(options, exclude=options.exclude | nodes_with_small), large
 
     # Some node has both large and small cards, and only naming a model tells those apart.
     chosen = _commonest_model(large)
     of_that_model = {(node_type, model): nodes for (node_type, model), nodes in available.items() if model == chosen}
-    return _without_small_cards(replace(options, gpu_model=chosen), wanted_mb, of_that_model, cards)
+    return _without_small_cards(replace(options, gpu_model=chosen), resource, wanted_mb, of_that_model, cards)
 
 
 def _commonest_model(available: AvailableCards) -> str:

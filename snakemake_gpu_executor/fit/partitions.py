@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from snakemake_gpu_executor.model import units
-from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size, is_slice
+from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size, is_slice, matching_models
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.ledger import capped
@@ -20,24 +20,31 @@ _GRES_OF_A_GPU = re.compile("gpu|vram", re.IGNORECASE)
 # Partitions
 
 
-def partitions_to_try(named: str | None, partitions: Sequence[Partition], config: PlannerConfig) -> list[Partition]:
-    """Return the partitions that the rule names, else those of --gpu-partitions, else all that are open."""
+def partitions_to_try(request: Request, partitions: Sequence[Partition], config: PlannerConfig) -> list[Partition]:
+    """Return the partitions that the rule names, else those of --gpu-partitions, else all that are open.
+
+    If --gpu-partitions names only nodes with GPUs, a job without GPUs gets the site's other partitions too.
+    """
     by_name = {partition.name: partition for partition in partitions}
+    named = request.options.partition
     wanted: Sequence[str]
     if named:
         wanted = named.split(",")
-    elif None in by_name:
+    elif list(by_name) == [None]:
         wanted = ()  # The scheduler picks the partition, so there are no names to choose from.
     else:
         wanted = config.partitions
     for name in wanted:
         if name not in by_name:
             source = f"{config.partition_resource}={named!r}" if named else "--gpu-partitions"
-            known = ", ".join(map(str, by_name))
+            known = ", ".join(filter(None, by_name))
             raise GpuError(f"{source}: there is no partition {name!r}. Use one of {known}.")
-    if wanted:
-        return [by_name[name] for name in wanted]
     usable = [partition for partition in partitions if not _why_left_out(partition)]
+    if wanted:
+        found = [by_name[name] for name in dict.fromkeys(wanted)]
+        if not named and not request.gpus and all(partition.has_only_gpu_nodes for partition in found):
+            found += [other for other in usable if not other.has_only_gpu_nodes and not other.is_for_tests]
+        return found
     if not usable:
         raise GpuError(f"No partition is open to you. {describe_left_out(partitions, config)}")
     return usable
@@ -145,6 +152,51 @@ def _nodes_with_gpus(node_types: Sequence[NodeType], request: Request) -> list[N
     if models:
         raise GpuError(f"No node has gpu_model={wanted_model!r}. Use one of {', '.join(sorted(models))}, or name none.")
     raise GpuError(f"gpus={request.gpus}, but no node has a GPU. Use a partition that has some.")
+
+
+def without_small_disks(request: Request, node_types: Sequence[NodeType]) -> SubmitOptions:
+    """Return options that exclude the nodes whose local disk is known to be too small."""
+    small = [node_type.names for node_type in node_types if 0 < node_type.disk_mb < (request.disk_mb or 0)]
+    if len(small) == len(node_types):
+        raise GpuError(f"No node has the local disk for disk_mb={request.disk_mb}.")
+    return replace(request.options, exclude=request.options.exclude.union(*small))
+
+
+# GPU models
+
+
+def with_each_model(
+    options: SubmitOptions, partition: Partition, config: PlannerConfig
+) -> list[tuple[SubmitOptions, Partition]]:
+    """Return options with the site's own name, for each of the partition's models that the rule would take."""
+    wanted = options.gpu_model
+    if not wanted:
+        return [(options, partition)]
+    offered = {model for node_type in partition.nodes for model, _ in node_type.gpus}
+    if wanted in offered and "," in wanted:
+        # The site does not show its models, so its nodes are taken to have what is asked for.
+        return [(replace(options, gpu_model=model), _with_model(partition, model)) for model in wanted.split(",")]
+    models = matching_models(wanted, offered)
+    if len(models) > 1 and config.is_single_allocation:
+        # Nothing is requested, and each granted node has one model, so the job need only stay off the others.
+        others = [node_type.names for node_type in partition.nodes if not any(map(node_type.gpu_count, models))]
+        return [(replace(options, gpu_model=None, exclude=options.exclude.union(*others)), partition)]
+    return [(replace(options, gpu_model=model), partition) for model in models or [wanted]]
+
+
+def _with_model(partition: Partition, model: str) -> Partition:
+    nodes = [
+        replace(node_type, gpus=tuple((model, count) for _, count in node_type.gpus)) for node_type in partition.nodes
+    ]
+    return replace(partition, nodes=tuple(nodes))
+
+
+def cards_in(node_types: Sequence[NodeType], options: SubmitOptions, partition: Partition) -> set[str]:
+    """Return a name for each kind of GPU that a job may get. Nameless ones count as the partition's own kind."""
+    if options.gpu_model:
+        return {options.gpu_model}
+    nameless = f"the GPUs of {partition.name or 'the default queue'}"
+    return {model or node_type.listed_model or nameless for node_type in node_types for model, _ in node_type.gpus}
 
 
 # MIG slices

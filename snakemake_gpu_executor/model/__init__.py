@@ -7,6 +7,7 @@ Terms:
 - A **size** is a number of GPUs, CPUs and megabytes on one node. **Amounts** are the same three, over all nodes.
 - A **node set** is the nodes that a job's allocations may get, with the options and limits that hold there.
 - A **shape** is what a job takes of each of its nodes. A **candidate** is a node set with the job's shape there.
+- A job's **places** are its candidates that are in use. The **first place** is the preferred one.
 - An **allocation** is one job of the scheduler's, in which many of Snakemake's jobs may run.
 - A **step** runs one job, or the jobs that share one GPU. Its **share** is the part of the allocation that it holds.
 - A **seat** is the place of one job in a step whose GPU is shared.
@@ -20,6 +21,7 @@ Modules:
 
 - `request`: what one job needs.
 - `cluster`, `limits`, `billing`, `gpu_memory`: what a site has, what it allows, and what it charges.
+- `speed`: how fast one kind of GPU is beside another.
 - `shapes`: shapes, node sets, candidates, and the layout of a placed job.
 - `scheduling`: what is asked of a scheduler, and what it answers.
 - `job`, `allocation`: the state of jobs and allocations.

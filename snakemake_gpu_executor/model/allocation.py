@@ -63,6 +63,7 @@ class Allocation:
     submitted_at: float = 0.0
     queued_at: float = 0.0  # This is the latest time at which it was known not to have started.
     status: Status | None = None
+    expected_at: float | None = None  # The scheduler expects it to start then.
     missing_since: float = math.inf  # The scheduler's answers have left it out since then.
     waits_for_us: bool = False  # Our own allocations, or a limit on them, keep it pending.
     has_skewed_wait: bool = False  # It has waited for us or been on hold, which says nothing about the queue.

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,13 @@ ASSUMED_NODES = frozenset(f"host{number}" for number in range(2048))
 
 # Matches a MIG profile, as in a100_3g.20gb or a100_3g, or the word "mig". A slice has 1 to 7 parts of a card.
 _SLICE = re.compile(r"(?<![a-z0-9])(\d+g[._-]?\d+g|[1-7]g$)|(?<![a-z])mig(?![a-z])", re.IGNORECASE)
+
+# Matches the names that sites give to partitions for tests, interactive work and teaching.
+_FOR_TESTS = re.compile(
+    r"debug|devel|(?<!la)(?<!fas)(?<!shor)test|interact|jupyter|teach|course"
+    r"|(?<![a-z])(gpu)?(dev|dbg|int|inter|ood|vis|viz|login|class)(gpu)?(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class Size(NamedTuple):
@@ -55,6 +63,32 @@ def is_slice(model: str) -> bool:
     return bool(_SLICE.search(model))
 
 
+def slice_parts(model: str) -> int | None:
+    """Return how many sevenths of a card a MIG slice has, or None for a whole card."""
+    if not is_slice(model):
+        return None
+    parts = re.search(r"(?<![0-9])([1-7])g", model.lower())
+    return int(parts[1]) if parts else 1
+
+
+def matching_models(wanted: str, offered: Iterable[str]) -> list[str]:
+    """Return the site's names for the models in a list such as "a100,h100", in the order of that list.
+
+    A name finds itself in any letter case, and then the whole cards that have it as a word: a100 finds a100_80gb.
+    """
+    names = sorted(offered)
+    found = []
+    for model in wanted.split(","):
+        found += [name for name in names if name.lower() == model.lower()]
+        found += [name for name in names if _words(model) in _words(name) and is_slice(name) == is_slice(model)]
+    return list(dict.fromkeys(found))
+
+
+def _words(name: str) -> str:
+    """Return a name in lower case, with a blank before and after each of its words."""
+    return f" {' '.join(re.findall('[a-z0-9]+', name.lower()))} "
+
+
 class Gres(NamedTuple):
     """A generic resource other than GPUs that a node offers."""
 
@@ -80,6 +114,9 @@ class NodeType:
     # None if the site does not say, so that no constraint rules the nodes out.
     features: frozenset[str] | None = frozenset()
     gres: tuple[Gres, ...] = ()
+    disk_mb: int = 0  # The local disk, or 0 if the site does not say.
+    # What the site's listing calls the GPUs, where that is no name to ask for.
+    listed_model: str = ""
 
     def gpu_count(self, model: str | None = None) -> int:
         """Return a node's GPUs of one model, or with None of all models."""
@@ -102,7 +139,7 @@ class Partition:
     min_nodes: int = 1
     max_nodes: int = UNLIMITED
     whole_nodes: bool = False  # Nodes are granted and billed whole.
-    preemptible: bool = False
+    preemptible: bool = False  # Other jobs may take the nodes away.
     restricted: bool = False  # Only some QOS may use it, and the user's default may not be one.
     tracks_memory: bool = True
     default_mem_per_gpu: int | None = None
@@ -122,6 +159,28 @@ class Partition:
     # The default memory is our own guess. A job submitted by hand would ask for none.
     guesses_memory: bool = False
     billing: Billing | None = None  # None if the site publishes no weights.
+    usage_factor: float = 1.0  # The site multiplies the charge by this.
+    may_cost_more: bool = False  # The site publishes no price, and favours the partition over its default.
+    is_interactive: bool = False  # The site says that it takes only interactive jobs.
+    takes_lists: bool = True  # One request may wait here and in other partitions at once.
+    is_routed: bool = False  # Requests leave the choice of a partition to the site.
+    # The same partition under each preemptible QOS that the user has. Only those have a `qos`.
+    under_preemptible_qos: tuple["Partition", ...] = ()
+    qos: str | None = None
+
+    @property
+    def longest_time(self) -> float:
+        """The most wall time that the partition and the user's limits there allow."""
+        return min(self.max_time, self.limits.seconds or math.inf)
+
+    @property
+    def is_for_tests(self) -> bool:
+        """Whether the partition is meant for tests or interactive work."""
+        return self.is_interactive or bool(_FOR_TESTS.search(self.name or ""))
+
+    @property
+    def has_only_gpu_nodes(self) -> bool:
+        return all(node_type.gpus for node_type in self.nodes)
 
     @property
     def gpus(self) -> int:

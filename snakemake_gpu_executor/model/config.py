@@ -51,6 +51,7 @@ class PlannerConfig:
     max_cpus_per_gpu: int | None = None
     max_mem_per_gpu: int | None = None
     partitions: tuple[str, ...] = ()
+    all_partitions: bool = False  # --gpu-partitions is "all", and `partitions` is empty.
     idle_timeout: float | None = None
     max_lifetime: float = 86400
     drain_after: float = 600

@@ -74,12 +74,18 @@ def by_name(model: str) -> Card | None:
     return Card(min_mb - RESERVED_MB, max_mb)
 
 
+def family(model: str) -> str | None:
+    """Return the known model in a site's name for it, as "a100" in "NVIDIA_A100-SXM4", or None."""
+    known = _MODEL.search(model.lower())
+    return re.sub(_SEPARATOR, "", known[1]) if known else None
+
+
 def _gigabytes_by_name(name: str) -> tuple[int, ...]:
     """Return the sizes in which a GPU of this name may come."""
     if is_slice(name):
         return _gigabytes_of_slice(name)
     known = _MODEL.search(name)
-    model = re.sub(_SEPARATOR, "", known[1]) if known else None
+    model = family(name)
     stated = re.findall(r"(?<![0-9])([1-9][0-9]{0,2}) ?gi?b", name)
     # The size in a name such as gh200_480gb is that of the CPU's memory.
     if stated and model != "gh200":

@@ -14,6 +14,7 @@ from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.results import Result, Retries, RetryPolicy
 from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape, round_up
+from snakemake_gpu_executor.model.speed import SAME_SPEED, guess_speed
 from snakemake_gpu_executor.model.units import printable
 
 # The job with the lowest rank starts first. `JobClass.rank` explains the parts.
@@ -34,48 +35,101 @@ NOWHERE = (Candidate(NodeSet(SubmitOptions(), None, Size(), frozenset(), 0), Sha
 
 
 class JobClass:
-    """All that the planner knows of a job.
+    """All that the planner knows of a job, in one of the places where it can run.
 
     Equal jobs have the same object, so the planner compares classes by identity,
     and a thousand like jobs cost it little more than one. Use `job_class_of`.
+    A job that has not started has the class of its first place, and `places` leads to the others.
     """
 
     def __init__(
         self,
         rule: str,
         candidates: tuple[Candidate, ...],
-        runtime: float | None,
+        declared: float | None,
         remembered: float | None,
         priority: float,
         needs_full_time: bool,
         input_bytes: int | None,
+        resumes: bool,
+        position: int,
     ) -> None:
         self.rule: Final = rule
-        # The candidates are the places where the job can run. The planner uses the first.
-        self.candidates: Final = candidates
-        self.nodeset: Final = candidates[0].nodeset
-        self.shape: Final = _shared_shape(candidates[0].shape)
+        self.candidates: Final = candidates  # These are all that the site has not refused, best first.
+        self.position: Final = position  # This class is for that one of them.
+        self.nodeset: Final = candidates[position].nodeset
+        self.shape: Final = _shared_shape(candidates[position].shape)
         self.is_local: Final = not self.nodeset.node_names
         self.priority: Final = priority
         # The price is for what the job itself uses, without the rest of a whole node or a shared GPU.
         self.price: Final = self.nodeset.price(self.shape.need, len(self.shape.parts))
 
-        self.runtime: Final = runtime  # The rule declares these seconds.
+        first = candidates[0].nodeset
+        self.on_other_cards: Final = not self.nodeset.has_only_cards_of(first)
+        self.guessed_speed: Final = guess_speed(self.nodeset.cards, first.cards) if self.on_other_cards else SAME_SPEED
+
+        self.resumes: Final = resumes  # The job may be preempted, and may run in slices.
+        self.declared: Final = declared  # The rule declares these seconds.
+        self.runtime: Final = self._runtime_here(declared)  # One start in this place may take these seconds.
         self.remembered: Final = remembered  # This very job took these seconds in an earlier run.
-        self.limit: Final = runtime or self.nodeset.default_time  # A plain submission would get these seconds.
+        self.limit: Final = self.runtime or self.nodeset.default_time  # A plain submission would get these seconds.
         self.needs_full_time: Final = needs_full_time  # The job must not start with less than `limit`.
 
         self.input_bytes: Final = input_bytes  # This is rounded, and None until the job is ready.
 
         self.footprint: Final[Footprint] = (self.nodeset, id(self.shape), self.limit)
 
-        # A job's length is estimated as a multiple of one of these scales.
+        # A job's length on the cards of its first place is estimated as a multiple of one of these scales.
         # The rule's finished jobs show which scale fits best, and which multiple.
-        self.scales: Final = [("declared", runtime) if runtime else ("seconds", 1.0)]
+        self.scales: Final = [("declared", declared) if declared else ("seconds", 1.0)]
         if remembered:
             self.scales.append(("remembered", remembered))
         if input_bytes:
             self.scales.append(("input", input_bytes))
+
+    def _runtime_here(self, declared: float | None) -> float | None:
+        """Return the declared runtime, lengthened for cards that may be slower, or cut to a slice."""
+        if not declared:
+            return None
+        longest = self.nodeset.longest_time
+        on_these_cards = declared / min(self.guessed_speed.low, 1)
+        return min(on_these_cards, longest if self.resumes else max(longest, declared))
+
+    @property
+    def stopped_after(self) -> float | None:
+        """The seconds after which a start has overrun. The end of a slice is no overrun, since the job goes on."""
+        if self.declared and self.resumes:
+            return self.declared / min(self.guessed_speed.low, 1)
+        return self.runtime
+
+    @functools.cached_property
+    def places(self) -> tuple["JobClass", ...]:
+        """The job's class in each place that is in use, best first.
+
+        The partitions of a list stand by for when the site refuses that list. So do all further
+        candidates of a job without GPUs, which would otherwise be drawn into partitions with GPUs.
+        """
+        candidates = self.candidates if self.shape.gpus else self.candidates[:1]
+        return tuple(
+            self._changed(self.candidates, self.needs_full_time, position)
+            for position, candidate in enumerate(candidates)
+            if not any(other.nodeset.includes(candidate.nodeset) for other in candidates)
+        )
+
+    def in_place(self, nodeset: NodeSet) -> "JobClass | None":
+        return next((place for place in self.places if place.nodeset is nodeset), None)
+
+    def place_for(self, held: NodeSet, nodes_are_known: bool) -> "JobClass":
+        """Return the place that an allocation in the node set `held` belongs to, or else comes closest to."""
+        if len(self.places) == 1:
+            return self
+
+        def closeness(place: JobClass) -> tuple[bool, ...]:
+            own = place.nodeset
+            has_same_partition = not set(own.partitions).isdisjoint(held.partitions)
+            return own is held, place.may_run_in(held, nodes_are_known), held.has_only_cards_of(own), has_same_partition
+
+        return max(self.places, key=closeness)
 
     def min_time(self, default_time: float = math.inf) -> float:
         """Return the time that an allocation must have left for the job to start in it.
@@ -88,8 +142,7 @@ class JobClass:
             return self.limit
         if not self.runtime:
             return TIME_FLOOR * min(self.limit, default_time)
-        nodeset = self.nodeset
-        longest = max(min(nodeset.max_time, nodeset.limits.seconds or math.inf), self.runtime)
+        longest = max(self.nodeset.longest_time, self.runtime)
         return min(self.runtime, TIME_FLOOR * longest)
 
     def may_run_in(self, held: NodeSet, nodes_are_known: bool) -> bool:
@@ -105,9 +158,16 @@ class JobClass:
         if wanted.node.gpus and not held.node.gpus:
             return False
 
-        # A job is not bound to a partition that fitting chose for it, unless it was
-        # placed by GPU memory: another partition may have other cards.
-        may_move = wanted.options.partition == held.options.partition and self.shape.card_mb is None
+        if held.preemptible and not wanted.preemptible:
+            return False
+
+        # A job is not bound to a partition that fitting chose for it, but to its kinds of GPU. One that was
+        # placed by GPU memory stays, since cards of one name may differ in that.
+        may_move = (
+            wanted.options.partition == held.options.partition
+            and self.shape.card_mb is None
+            and (not self.shape.gpus or held.has_only_cards_of(wanted))
+        )
         if wanted.partition != held.partition and not may_move:
             return False
         # Until there are nodes to check, the request must exclude all that the job does.
@@ -125,13 +185,26 @@ class JobClass:
         return remaining == held.options
 
     def placed(self, candidates: tuple[Candidate, ...], needs_full_time: bool = False) -> "JobClass":
-        """Return the class of the same job in other places or shapes."""
-        return job_class_of(
-            self.rule, candidates, self.runtime, self.remembered, self.priority, needs_full_time, self.input_bytes
-        )
+        """Return the class of the same job with other candidates."""
+        return self._changed(candidates, needs_full_time, position=0)
 
-    def with_shape(self, shape: Shape, needs_full_time: bool) -> "JobClass":
-        return self.placed((Candidate(self.nodeset, shape), *self.candidates[1:]), needs_full_time)
+    def with_shape(self, shape: Shape) -> "JobClass":
+        candidates = list(self.candidates)
+        candidates[self.position] = Candidate(self.nodeset, shape)
+        return self._changed(tuple(candidates), self.needs_full_time, self.position)
+
+    def _changed(self, candidates: tuple[Candidate, ...], needs_full_time: bool, position: int) -> "JobClass":
+        return _shared_job_class(
+            self.rule,
+            candidates,
+            self.declared,
+            self.remembered,
+            self.priority,
+            needs_full_time,
+            self.input_bytes,
+            self.resumes,
+            position,
+        )
 
     def as_solo(self, why: str) -> "JobClass":
         """Return the class of the same job in an allocation of its own."""
@@ -178,13 +251,14 @@ def job_class_of(
     priority: float = 0,
     needs_full_time: bool = False,
     input_bytes: int | None = None,
+    resumes: bool = False,
 ) -> JobClass:
     # Without rounding, every job would be a class of its own.
     if remembered:
         remembered = round_up(remembered, steps_per_doubling=16)
     if input_bytes:
         input_bytes = round_up(input_bytes, steps_per_doubling=4)
-    return _shared_job_class(rule, candidates, runtime, remembered, priority, needs_full_time, input_bytes)
+    return _shared_job_class(rule, candidates, runtime, remembered, priority, needs_full_time, input_bytes, resumes, 0)
 
 
 class Fingerprint(NamedTuple):
@@ -202,9 +276,9 @@ class PartitionList:
 
 
 class SharingRequest(msgspec.Struct, frozen=True):
-    """What the pool needs to fit a job again, if the job may share a GPU.
+    """What the pool needs to fit a job again, if the job may share a GPU or needs cards of some size.
 
-    The part of a GPU that such a job gets changes as the run learns about the cards and the rule.
+    The nodes and the part of a GPU that such a job gets change as the run learns about the cards and the rule.
     """
 
     request: Request
@@ -219,7 +293,9 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     job_class: JobClass
     request: Request
     members: tuple[int, ...] = ()  # These are the numbers of its DAG nodes. A group has several.
-    tight_shape: Shape | None = None  # This shape has no padding of memory, for sites that refuse it.
+    # Each candidate has a shape here with no padding of memory, for sites that refuse that.
+    tight_shapes: tuple[Shape, ...] = ()
+    other_partitions: tuple[str, ...] = ()  # These would suit the job too, with --gpu-partitions all.
     sharing: SharingRequest | None = None
     retries: Retries = msgspec.field(default_factory=Retries)  # Only a resumed job arrives with any.
     will_retry: bool = False  # If the job fails, Snakemake makes another attempt.
@@ -265,6 +341,7 @@ class Job:
     starts: int = 0
     is_cancelled: bool = False
     was_interrupted: bool = False  # An earlier start may have left partial outputs.
+    refused_in: dict[NodeSet, str] = field(default_factory=dict)  # These places will not run it, each for its reason.
     no_step_at: tuple[float, ...] = ()  # At these times an allocation gave up on starting its step.
 
     # These describe the latest start.

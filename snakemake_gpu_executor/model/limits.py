@@ -3,7 +3,8 @@
 import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from snakemake_gpu_executor.model.units import format_duration, plural
 
@@ -121,6 +122,34 @@ class Limits:
 
 
 NO_LIMITS = Limits()
+
+
+def across(partitions: Sequence[Limits]) -> Limits:
+    """Return the limits for requests that may start in any of several partitions.
+
+    What may run at once adds up, except where the partitions draw on one allowance.
+    """
+    if len(partitions) == 1:
+        return partitions[0]
+
+    def total(figure: Callable[[Limits], float]) -> float:
+        bounds = [sum(map(figure, partitions))]
+        for source in {source for limits in partitions for source in limits.sources}:
+            others = (limits for limits in partitions if source not in limits.sources)
+            bounds.append(figure(source.limits) + sum(map(figure, others)))
+        return min(bounds)
+
+    return replace(
+        reduce(Limits.or_else, partitions),
+        running_jobs=total(lambda limits: limits.running_jobs),
+        # A larger request could start in only some of the partitions.
+        job=each(min, *(limits.largest for limits in partitions)),
+        user=(
+            total(lambda limits: limits.user[0]),
+            total(lambda limits: limits.user[1]),
+            total(lambda limits: limits.user[2]),
+        ),
+    )
 
 
 def each(combine: Callable[..., float], *amounts: Sequence[float]) -> Amounts:

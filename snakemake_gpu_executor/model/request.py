@@ -18,7 +18,7 @@ class SubmitOptions:
     reservation: str | None = None
     constraint: str | None = None
     cluster: str | None = None
-    gpu_model: str | None = None
+    gpu_model: str | None = None  # May be a list with commas, until fitting has put one of the site's names here.
     exclude: frozenset[str] = frozenset()  # The names of nodes to stay off.
     gres: tuple[str, ...] = ()  # Generic resources other than GPUs.
     gpu_options: tuple[tuple[str, str], ...] = ()  # Names and values, in the back end's own terms.
@@ -68,6 +68,15 @@ class Request:
     is_auto: bool = False
     # With `gpu_mb`, how many jobs may be there to share a GPU. With 0, the job gets a whole one.
     max_sharers: int = 0
+    min_card_mb: int | None = None  # Each of the job's whole GPUs must have so much memory.
+    disk_mb: int | None = None  # On each node.
+    # The job resumes from its own checkpoints, so it may be preempted and may run in slices.
+    resumes: bool = False
+
+    @property
+    def depends_on_cards(self) -> bool:
+        """Whether the memory of the GPUs decides where the job may run."""
+        return bool(self.gpu_mb or self.min_card_mb)
 
     @property
     def is_sized(self) -> bool:

@@ -80,6 +80,7 @@ class Need(enum.StrEnum):
     OWN_GPU = "own_gpu"
     FULL_TIME = "full_time"
     MORE_GPU_MEMORY = "more_gpu_memory"
+    FIRST_CARDS = "first_cards"  # The job runs only on the kinds of GPU that its first place has.
 
 
 class Retries(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -87,6 +88,7 @@ class Retries(msgspec.Struct, frozen=True, omit_defaults=True):
 
     reruns: int = 0
     needs: tuple[Need, ...] = ()
+    worked: float = 0.0  # A job that resumes from checkpoints has run for these seconds.
 
 
 class RetryPolicy(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -100,6 +102,11 @@ class RetryPolicy(msgspec.Struct, frozen=True, omit_defaults=True):
     earlier: Retries = msgspec.field(default_factory=Retries)
     retry_on: tuple[FailureCause, ...] = ()  # These failures may come from sharing a GPU, and so earn a rerun.
     can_grow: bool = False  # The job's part of the GPU is our estimate, which a lack of GPU memory doubles.
+    on_other_cards: bool = False  # The GPUs may be slower or smaller than those of the job's first place.
+    # These two are for a job that resumes from checkpoints. A start that lasts `min_headway` seconds uses up no
+    # rerun, until the starts together have had `max_work` seconds.
+    min_headway: float = 0.0
+    max_work: float = 0.0
 
     @property
     def is_last_start(self) -> bool:

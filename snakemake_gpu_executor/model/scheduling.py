@@ -153,6 +153,7 @@ class Status:
     limits: Limits | None = None
     # A person, a watchdog or a limit ended it, perhaps for what its jobs did together.
     was_cancelled: bool = False
+    starts_in: float | None = None  # The scheduler expects a pending allocation to start in so many seconds.
 
 
 class SubmitFailure(enum.StrEnum):
@@ -166,8 +167,8 @@ class SubmitFailure(enum.StrEnum):
     # submitted as a limit, and tries again after a growing pause.
     QUEUE_FULL = enum.auto()
 
-    # The account, the partition or an option is refused at any size. The node set's
-    # waiting jobs fail, except those that a running allocation can take.
+    # The account, the partition or an option is refused at any size. The node set's waiting
+    # jobs fail, except those that have another place or that a running allocation can take.
     WRONG_OPTIONS = enum.auto()
 
     # A smaller request might be accepted. `Excess` says what the next one gives up.

@@ -92,7 +92,12 @@ class Settings:
     agent_timeout: float = option(float, "SECONDS", "How long an agent may be silent.", 300)
 
     # Where requests go
-    partitions: str | None = option(str, "LIST", "Partitions to choose from, best first, if a rule names none.")
+    partitions: str | None = option(
+        str,
+        "LIST",
+        "Partitions or queues to use if a rule names none, the first preferred; or all. "
+        "Unset: the plugin picks one, and adds those like it.",
+    )
     qos: str | None = option(str, "NAME", "QOS for rules that name none.")
     reservation: str | None = option(str, "NAME", "Reservation for rules that name none.")
     exclude: str | None = option(str, "NODES", "Nodes to stay off, such as gpu[01-03].")
@@ -105,5 +110,9 @@ class Settings:
 
     @property
     def partition_names(self) -> tuple[str, ...]:
-        """The names in --gpu-partitions, which commas or blanks may separate."""
-        return tuple((self.partitions or "").replace(",", " ").split())
+        """The names in --gpu-partitions, which commas or blanks may separate. "all" is no name."""
+        return () if self.uses_all_partitions else tuple((self.partitions or "").replace(",", " ").split())
+
+    @property
+    def uses_all_partitions(self) -> bool:
+        return (self.partitions or "").strip().lower() == "all"

@@ -17,6 +17,12 @@ from snakemake_gpu_executor.model.scheduling import AllocationSpec
 # The price of a CPU on a node without GPUs, roughly as sites and clouds bill it.
 GPUS_PER_CPU = 1 / 50
 
+# A place that costs anything counts as this many times as dear as one that is free.
+MAX_PRICE_RATIO = 10.0
+
+# An allocation counts as no dearer than another up to this multiple of its price.
+SAME_PRICE = 1.01
+
 # The tolerance for comparing amounts, since parts of a GPU do not add up exactly.
 EPSILON = 1e-6
 
@@ -97,7 +103,7 @@ class NodeSet:
     """
 
     options: SubmitOptions  # With the partition as declared, which may be None.
-    partition: str | None  # As declared, or as fitting chose it.
+    partition: str | None  # The one to ask for, or a list with commas.
     # The most that an allocation asks of one node: what the eligible nodes commonly
     # offer. For jobs that use no GPU, it has none.
     node: Size
@@ -117,6 +123,41 @@ class NodeSet:
     billing: Billing | None = None  # None if the site publishes no weights.
     # What the commonest eligible node has, whatever the user's caps. An amount that the site does not say is 0.
     hardware: Size = field(default_factory=Size)
+    # The kinds of GPU that a job may get. Unlike `models`, this tells apart those that the site gives no name.
+    cards: frozenset[str] = frozenset()
+    preemptible: bool = False
+    usage_factor: float = 1.0  # The site multiplies the charge by this.
+
+    @cached_property
+    def partitions(self) -> tuple[str, ...]:
+        """The names in `partition`."""
+        return tuple(self.partition.split(",")) if self.partition else ()
+
+    @property
+    def longest_time(self) -> float:
+        """The most wall time that an allocation can have."""
+        return min(self.max_time, self.limits.seconds or math.inf)
+
+    @cached_property
+    def label(self) -> str:
+        """The node set's name in messages, such as "gpu (h100, QOS scavenge)"."""
+        details = [self.options.gpu_model, self.options.qos and f"QOS {self.options.qos}"]
+        name = self.partition or "the default queue"
+        return f"{name} ({', '.join(filter(None, details))})" if any(details) else name
+
+    def includes(self, other: "NodeSet") -> bool:
+        """Return whether this is a list of partitions, and `other` is one of them alone."""
+        return (
+            len(self.partitions) > 1
+            and other.partition in self.partitions
+            and (other.options.gpu_model, other.options.qos) == (self.options.gpu_model, self.options.qos)
+        )
+
+    def has_only_cards_of(self, other: "NodeSet") -> bool:
+        """Return whether every GPU here is of a kind that a job could also have got there."""
+        if self.cards <= other.cards:
+            return True
+        return self.options.gpu_model == other.options.gpu_model and self.node_names <= other.node_names
 
     @property
     def has_min_size(self) -> bool:
@@ -161,8 +202,7 @@ class NodeSet:
         return "/".join(name or "" for name in names)
 
     @property
-    def place(self) -> tuple[str | None, str | None]:
-        """The cluster and the partition."""
+    def cluster_and_partition(self) -> tuple[str | None, str | None]:
         return self.options.cluster, self.partition
 
     def width(self, size: Size) -> int:
@@ -188,6 +228,23 @@ class Candidate(NamedTuple):
 
     nodeset: NodeSet
     shape: Shape
+
+    def price_over(self, other: "Candidate") -> float:
+        """Return how many times as much the site charges here as there, for each second of the job by itself."""
+        # Where only one of the two has weights, Slurm bills the other's CPUs.
+        by_default = Billing(cpu=1) if self.nodeset.billing or other.nodeset.billing else Billing(gpu=1)
+        own_rate = self.rate(by_default)
+        other_rate = other.rate(by_default)
+        if own_rate == other_rate:
+            return 1.0
+        return min(own_rate / other_rate, MAX_PRICE_RATIO) if other_rate else MAX_PRICE_RATIO
+
+    def rate(self, by_default: Billing) -> float:
+        """Return the site's charge for the job by itself, by these weights if the partition has none."""
+        nodeset = self.nodeset
+        nodes = len(self.shape.parts)
+        amounts = nodeset.hardware.times(nodes) if nodeset.whole_nodes else self.shape.need
+        return nodeset.usage_factor * (nodeset.billing or by_default).rate(amounts, nodes)
 
 
 def seats_in(step: Size, cpus: int, mem_mb: int, max_seats: int) -> int:

@@ -11,6 +11,7 @@ Terms, beside those of `model`:
 - A **proposal** is an allocation that might be requested, and an **order** one that the pool is told to request.
 - A **host** is an allocation that may take a job. Its **intended jobs** are those that it was sized for
   and has not started yet. A **follower** is a job that may run in it after those.
+- A job's **planned place** is where it should run. A **spare request** is its second one, in another place.
 - A **round** is as many allocations as the limits let run at once.
 - The **fee** is the cost of one allocation beside its bill, and **haste** the cost of waiting.
 - The **lead** is how long before a job is ready its allocation is requested.
@@ -29,10 +30,13 @@ Modules:
 - `snapshot`: the input and the output.
 - `estimates`: runtimes and queue waits, as distributions.
 - `cost`: what each choice costs.
+- `places`: where jobs with several places should run, and their spare requests.
+- `assignment`: the division of jobs among places, under limits, prices and speeds.
 - `placement`: which job starts where.
 - `outlook`: when coming jobs should be ready.
 - `requests`: how many allocations to order, and for how long.
-- `grouping`, `milp`: which jobs share a new allocation, and the integer program that mixes widths.
+- `grouping`: which jobs share a new allocation.
+- `milp`: the integer programs for places and for widths.
 - `proposals`: a new allocation's size, time and request.
 - `simulation`: the rest of the run, for the width under a limit on allocations and for the forecast.
 - `caps`: the user's caps on what is held and queued.

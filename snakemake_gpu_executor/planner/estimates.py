@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from snakemake_gpu_executor.model.job import JobClass
+from snakemake_gpu_executor.model.speed import SAME_SPEED, Speed
 
 # The most values that stand for one distribution.
 SAMPLES = 8
@@ -67,6 +68,11 @@ class Evidence:
         beyond_last_end = ages[bisect.bisect(ages, last_end) :]
         longest = statistics.median(beyond_last_end) if beyond_last_end else last_end
         return Evidence(tuple(ends), tuple(outlasting), longest)
+
+    @property
+    def median(self) -> float | None:
+        """The length by which half of the cases end, or None if they have not been seen to."""
+        return next((end for end, left in zip(self.ends, self.outlasting[1:], strict=True) if left <= 0.5), None)
 
     @cached_property
     def scatter(self) -> float:
@@ -133,20 +139,41 @@ class Duration:
         return float(self._tail_from / beyond ** (1 / self._exponent))
 
 
+def speed_key(job_class: JobClass) -> str:
+    """Return the key of a rule's speed in a place. It is the same from run to run."""
+    reference = job_class.candidates[0].nodeset.cards
+    cards = job_class.nodeset.cards if job_class.on_other_cards else reference
+    return f"{job_class.rule}/{'|'.join(sorted(cards))}/{'|'.join(sorted(reference))}"
+
+
+def speed_of(job_class: JobClass, speeds: Mapping[str, Speed]) -> Speed:
+    """Return the speed in a job's place, with that in its first place as 1."""
+    if not job_class.on_other_cards:
+        return SAME_SPEED
+    return speeds.get(speed_key(job_class), job_class.guessed_speed)
+
+
 class Runtimes(dict[JobClass, Duration]):
     """Each job class's runtime, worked out when it is first looked up.
 
     The evidence is keyed by a rule and the name of one of `JobClass.scales`, such as the
     declared runtime, and is in multiples of that. The scale with the least scatter is used.
+    The evidence is for the cards of a job's first place, and `speeds` converts it to others.
     """
 
-    def __init__(self, evidence: Mapping[tuple[str, str], Evidence]) -> None:
+    def __init__(self, evidence: Mapping[tuple[str, str], Evidence], speeds: Mapping[str, Speed] | None = None) -> None:
         self._evidence = evidence
+        self.speeds = speeds or {}
+
+    def speed(self, job_class: JobClass) -> Speed:
+        return speed_of(job_class, self.speeds)
 
     def __missing__(self, job_class: JobClass) -> Duration:
-        limit = UNLIMITED_RUN if math.isinf(job_class.limit) else job_class.limit
-        if job_class.runtime:
-            min_guess = job_class.runtime * MIN_OF_DECLARED
+        limit = job_class.declared or job_class.limit
+        if math.isinf(limit):
+            limit = UNLIMITED_RUN
+        if job_class.declared:
+            min_guess = job_class.declared * MIN_OF_DECLARED
         elif job_class.is_local:
             min_guess = LOCAL_RUN * MIN_OF_DECLARED
             limit = LOCAL_RUN
@@ -154,4 +181,5 @@ class Runtimes(dict[JobClass, Duration]):
             min_guess = MIN_UNDECLARED
         choices = [(self._evidence.get((job_class.rule, name), Evidence()), scale) for name, scale in job_class.scales]
         evidence, scale = min(choices, key=lambda choice: choice[0].scatter)
-        return self.setdefault(job_class, Duration(evidence, scale, min_guess, limit))
+        speed = self.speed(job_class).mean
+        return self.setdefault(job_class, Duration(evidence, scale / speed, min_guess / speed, limit / speed))

@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 
-from snakemake_gpu_executor.model.allocation import Allocation, Stage
+from snakemake_gpu_executor.model.allocation import Stage
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.job import Job
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.planner.caps import within_caps
 from snakemake_gpu_executor.planner.proposals import Proposal
-from snakemake_gpu_executor.planner.snapshot import Order, Plan, Snapshot
+from snakemake_gpu_executor.planner.snapshot import Order, Plan, Snapshot, Start
 
 
 def in_place(snapshot: Snapshot) -> Plan:
@@ -58,7 +57,7 @@ def one_for_each_job(snapshot: Snapshot) -> Plan:
     return Plan(orders=allowed, releases=releases)
 
 
-def _next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
+def _next_start(snapshot: Snapshot) -> Start | None:
     """Return a job with an unused allocation that was requested for it. An existing allocation takes any job."""
     takes_any_job = snapshot.config.is_single_allocation
     for allocation in snapshot.allocations:
@@ -71,5 +70,5 @@ def _next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
         for job_class, jobs in snapshot.waiting.items():
             is_wanted = takes_any_job or job_class in allocation.sized_for
             if is_wanted and allocation.ledger.find(job_class.shape, job_class.nodeset.options):
-                return jobs[0], allocation
+                return Start(jobs[0], allocation, job_class)
     return None

@@ -6,49 +6,78 @@ Jobs are taken in order of rank. A job starts where it fits, has its time, and c
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Footprint, Job, JobClass
 from snakemake_gpu_executor.model.limits import times_in
-from snakemake_gpu_executor.model.shapes import EPSILON
+from snakemake_gpu_executor.model.shapes import EPSILON, SAME_PRICE
 from snakemake_gpu_executor.planner import cost
 from snakemake_gpu_executor.planner.proposals import MAX_LOOKAHEAD, Proposal
-from snakemake_gpu_executor.planner.snapshot import Snapshot
+from snakemake_gpu_executor.planner.snapshot import Snapshot, Start
 
 # The seconds that a job may take to begin once it has been placed.
 START_UP = 10.0
 
-# An allocation counts as no dearer than a job's own up to this multiple of its price.
-SAME_PRICE = 1.01
+
+def next_start(snapshot: Snapshot) -> Start | None:
+    """Return the next job to start with its allocation, or None if no job can start.
+
+    A job that is meant for a better place takes a share in its first one if no other job does. A
+    plain submission would have started there, and the wait for the better place is only an estimate.
+    """
+    start = _next_start(snapshot, always_first_place=False)
+    if not start and snapshot.choices:
+        return _next_start(snapshot, always_first_place=True)
+    return start
 
 
-def next_start(snapshot: Snapshot) -> tuple[Job, Allocation] | None:
-    """Return the next job to start with its allocation, or None if no job can start."""
+def _next_start(snapshot: Snapshot, always_first_place: bool) -> Start | None:
     # Each host comes with the jobs that it was sized for and has yet to start.
     hosts = {host: host.intended_jobs(snapshot.now) for host in snapshot.allocations if host.can_start_a_job}
     intended = {footprint for footprints in hosts.values() for footprint in footprints}
 
-    passed_over: set[tuple[str, Footprint]] = set()
+    passed_over: set[object] = set()
     for position, job in enumerate(_jobs_to_try(snapshot, intended) if hosts else ()):
         job_class = job.job_class
-        is_too_far = len(passed_over) >= MAX_LOOKAHEAD and job_class.footprint not in intended
-        if is_too_far or (job_class.rule, job_class.footprint) in passed_over:
+        choice = snapshot.choices.get(job_class)
+        kind = (job_class.rule, job_class.footprint, choice and tuple(place.nodeset for place in choice.allowed))
+        if kind in passed_over or (len(passed_over) >= MAX_LOOKAHEAD and not _is_intended(job, intended)):
             continue
 
-        suited = [host for host in hosts if suits(snapshot, host, job_class)]
+        places = ((host, place_in(snapshot, host, job_class, always_first_place)) for host in hosts)
+        suited = {host: place for host, place in places if place and suits(snapshot, host, place)}
         takers = [
             host
-            for host in suited
-            if host.ledger.find(job.shape, job.nodeset.options)
-            and (job_class.footprint in hosts[host] or would_take(snapshot, host, job_class))
+            for host, place in suited.items()
+            if host.ledger.find(place.shape, place.nodeset.options)
+            and (place.footprint in hosts[host] or would_take(snapshot, host, place))
         ]
         if takers:
             # A shared GPU is filled before another is opened, and the fullest host so that the others drain.
-            sharing = [host for host in takers if job.shape.fraction and host.ledger.shared]
-            return job, min(sharing or takers, key=lambda host: host.ledger.free)
+            sharing = [host for host in takers if suited[host].shape.fraction and host.ledger.shared]
+            best = min(sharing or takers, key=lambda host: (-_speed(snapshot, suited[host]), host.ledger.free))
+            return Start(job, best, suited[best])
 
         if suited:
-            passed_over.add((job_class.rule, job_class.footprint))
+            passed_over.add(kind)
         if job.shape.gpus and position < MAX_LOOKAHEAD and hosts:
             kept_free = kept_free_for(snapshot, job_class)
             hosts = {host: jobs for host, jobs in hosts.items() if jobs or host not in kept_free}
     return None
+
+
+def place_in(
+    snapshot: Snapshot, allocation: Allocation, job_class: JobClass, always_first_place: bool = True
+) -> JobClass | None:
+    """Return the job's class in the allocation's place, or None if the job is not to run there."""
+    place = job_class.place_for(allocation.nodeset, nodes_are_known=allocation.started_at is not None)
+    choice = snapshot.choices.get(job_class)
+    is_allowed = place in choice.allowed if choice else place is job_class
+    return place if is_allowed or (always_first_place and place is job_class) else None
+
+
+def _speed(snapshot: Snapshot, place: JobClass) -> float:
+    return snapshot.expected.speed(place).low
+
+
+def _is_intended(job: Job, intended: set[Footprint]) -> bool:
+    return any(place.footprint in intended for place in job.job_class.places)
 
 
 def _jobs_to_try(snapshot: Snapshot, intended: set[Footprint]) -> list[Job]:
@@ -58,7 +87,7 @@ def _jobs_to_try(snapshot: Snapshot, intended: set[Footprint]) -> list[Job]:
     Only a job with a higher priority than all of those goes earlier still.
     """
     firsts = sorted((jobs[0] for jobs in snapshot.waiting.values()), key=lambda job: job.rank)
-    own = [job for job in firsts if job.job_class.footprint in intended]
+    own = [job for job in firsts if _is_intended(job, intended)]
     urgent = [job for job in firsts if own and job.job_class.priority > own[0].job_class.priority]
     return urgent + sorted(own, key=lambda job: job.shape.placement_order) + firsts
 
@@ -66,6 +95,10 @@ def _jobs_to_try(snapshot: Snapshot, intended: set[Footprint]) -> list[Job]:
 def kept_free_for(snapshot: Snapshot, job_class: JobClass) -> list[Allocation]:
     """Return the allocations that later jobs must leave alone, so that they do not starve this GPU job."""
     live = [allocation for allocation in snapshot.allocations if allocation.for_gpus and allocation.takes_work]
+    if job_class in snapshot.choices:
+        # Each place has its own limits, so the job has a claim only to the one that it is planned for.
+        job_class = snapshot.choices[job_class].planned[0]
+        live = [allocation for allocation in live if allocation.nodeset is job_class.nodeset]
     suited = [allocation for allocation in live if suits(snapshot, allocation, job_class)]
     running = [allocation for allocation in suited if allocation.stage is Stage.RUNNING]
     if emptiest := max(running, key=lambda allocation: allocation.ledger.free_gpus, default=None):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.job import DagNode, JobClass
-from snakemake_gpu_executor.planner import caps, cost, fallback, outlook, placement, requests
+from snakemake_gpu_executor.planner import caps, cost, fallback, outlook, placement, places, requests
 from snakemake_gpu_executor.planner.snapshot import Order, Plan, Snapshot
 
 # The seconds of pause after a review for each job that it looked at, so that planning takes a small part of one core.
@@ -73,8 +73,9 @@ def _review(snapshot: Snapshot) -> Plan:
     waiting = [job.job_class for job in snapshot.first_waiting(in_sight)]
     leads = {job_class: cost.lead(snapshot, job_class) for job_class in snapshot.coming}
     due, nearly_due = outlook.asked_ahead(snapshot, ready_in, leads)
-    lacking, unused = _match(snapshot, [request for request in pending if request not in releases], waiting + due)
-    _, unused = _match(snapshot, unused, nearly_due)
+    kept = [request for request in pending if request not in releases]
+    lacking, unused = _match(snapshot, kept, places.requests(snapshot, waiting + due, kept))
+    _, unused = _match(snapshot, unused, places.requests(snapshot, nearly_due, unused))
     releases |= dict.fromkeys(unused, _NOT_NEEDED)
 
     live = [one for one in snapshot.allocations if (one.takes_work or one.jobs) and one not in releases]
@@ -90,6 +91,9 @@ def _review(snapshot: Snapshot) -> Plan:
 
     periods = [*filter(None, leads.values()), *(snapshot.expected[job_class].mean for job_class in set(waiting))]
     timers += [max(period / REVIEWS, MIN_REVIEW_INTERVAL, INTERVAL_PER_JOB * len(waiting)) for period in periods]
+    nodesets = {request.nodeset for request in kept} | {order.nodeset for order in allowed}
+    if snapshot.choices and not all(snapshot.queues[nodeset].is_slow for nodeset in nodesets):
+        timers.append(MIN_REVIEW_INTERVAL)  # A request that has not started by then may need a spare one.
     return Plan(
         orders=allowed,
         releases=list(releases.items()),
@@ -111,11 +115,16 @@ def _hold(snapshot: Snapshot, allocation: Allocation, ready_in: dict[DagNode, fl
     for dag_node, seconds in ready_in.items():
         # A job that was due at once and has not come is probably as late again.
         due_in = seconds or idle_for
-        if due_in <= left and (dag_node.checkpoint or placement.would_take(snapshot, allocation, dag_node.job_class)):
+        if due_in <= left and (dag_node.checkpoint or _would_take(snapshot, allocation, dag_node.job_class)):
             if not dag_node.checkpoint:  # A checkpoint may bring any number of jobs.
                 del ready_in[dag_node]
             return min(max(due_in, 1), left)
     return left if snapshot.dag_is_changing else 0.0
+
+
+def _would_take(snapshot: Snapshot, allocation: Allocation, job_class: JobClass) -> bool:
+    place = placement.place_in(snapshot, allocation, job_class)
+    return place is not None and placement.would_take(snapshot, allocation, place)
 
 
 def _match(

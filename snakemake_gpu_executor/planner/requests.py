@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation
 from snakemake_gpu_executor.model.job import Footprint, JobClass
 from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
-from snakemake_gpu_executor.planner import grouping, outlook, placement, simulation
+from snakemake_gpu_executor.planner import grouping, outlook, placement, places, simulation
 from snakemake_gpu_executor.planner.proposals import TIME_MARGIN, Proposal
 from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
 
@@ -176,7 +176,8 @@ class _QueueOrders:
             walltime = min(walltime, MAX_STRETCH_AMONG_OTHER_USERS * needed)
         if linger := self._snapshot.config.linger:  # The next run's job needs its time too.
             walltime += linger + needed
-        return proposal.order(self._snapshot, grouping.why(self._snapshot, proposal), walltime)
+        why = f"{places.why(self._snapshot, proposal.job_classes[0])} {grouping.why(self._snapshot, proposal)}"
+        return proposal.order(self._snapshot, why.strip(), walltime)
 
 
 def without(jobs: Sequence[JobClass], footprints: Counter[Footprint]) -> list[JobClass]:

@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -41,14 +41,15 @@ def best_width(snapshot: Snapshot, nodeset: NodeSet, widths: Sequence[int]) -> i
     The first of `widths` is that of the narrowest job.
     """
     needs = outlook.jobs_in_sight(snapshot)
-    own = [task for task in needs if task.job_class.nodeset is nodeset]
+    places = _places(snapshot, needs)
+    own = [task for task in needs if places[task].nodeset is nodeset]
     # Only the next allocations are at stake, since the width is chosen again when their jobs have shown more.
     # So only those jobs may turn out far longer than any so far.
     at_stake = set(own[: int(snapshot.queues[nodeset].max_jobs * (1 + widths[-1] / widths[0]))])
     draw = random.Random(0)
 
     def length(task: Task) -> float:
-        runtime = snapshot.observed[task.job_class]
+        runtime = snapshot.observed[places[task]]
         quantile = min(draw.random(), 1 if task in at_stake else runtime.known_part)
         return runtime.quantile(quantile, task.age(snapshot.now))
 
@@ -57,7 +58,7 @@ def best_width(snapshot: Snapshot, nodeset: NodeSet, widths: Sequence[int]) -> i
     seconds = {}
     bills = {}
     for width in widths:
-        outcomes = [_simulate(snapshot, needs, lengths, {nodeset: width}) for lengths in samples]
+        outcomes = [_simulate(snapshot, needs, places, lengths, {nodeset: width}) for lengths in samples]
         seconds[width], bills[width] = map(fmean, zip(*outcomes, strict=True))
 
     # The rule holds for the whole run, so what width has gained or lost so far counts too.
@@ -76,22 +77,31 @@ def best_width(snapshot: Snapshot, nodeset: NodeSet, widths: Sequence[int]) -> i
 def forecast(snapshot: Snapshot) -> Forecast:
     """Simulate the rest of the run with the widths of the latest plan."""
     needs = outlook.jobs_in_sight(snapshot)
+    places = _places(snapshot, needs)
     draw = random.Random(0)
     offsets = {task: draw.randrange(SAMPLES) for task in needs}
 
     def length(task: Task, sample: int) -> float:
-        runtime = snapshot.expected[task.job_class]
+        runtime = snapshot.expected[places[task]]
         # Each job meets each of its quantiles once. Until one of a rule's jobs has ended,
-        # the great unknown is the length that they have in common, so they meet them together.
+        # their common length is what is least known, so they meet their quantiles together.
         quantile = ((sample if runtime.is_guess else sample + offsets[task]) % SAMPLES + 0.5) / SAMPLES
         return runtime.quantile(quantile, task.age(snapshot.now))
 
     ends = [
-        _simulate(snapshot, needs, {task: length(task, sample) for task in needs}, {})[0] for sample in range(SAMPLES)
+        _simulate(snapshot, needs, places, {task: length(task, sample) for task in needs}, {})[0]
+        for sample in range(SAMPLES)
     ]
     has_checkpoint = snapshot.dag_is_changing or any(dag_node.checkpoint for dag_node in snapshot.dag_nodes.values())
     in_sight = sum(len(task.spec.members) if isinstance(task, Job) else 1 for task in needs)
     return Forecast(min(ends), max(ends), is_partial=has_checkpoint or in_sight < len(snapshot.dag_nodes))
+
+
+def _places(snapshot: Snapshot, tasks: Collection[Task]) -> dict[Task, JobClass]:
+    """Return each job's class where it runs, or else in its planned place."""
+    unstarted = [task for task in tasks if not (isinstance(task, Job) and task.share)]
+    planned = zip(unstarted, snapshot.planned(task.job_class for task in unstarted), strict=True)
+    return {task: task.job_class for task in tasks} | dict(planned)
 
 
 @dataclass(eq=False, slots=True)
@@ -121,7 +131,11 @@ class _Host:
 
 
 def _simulate(
-    snapshot: Snapshot, needs: Mapping[Task, list[Task]], lengths: Mapping[Task, float], widths: Mapping[NodeSet, int]
+    snapshot: Snapshot,
+    needs: Mapping[Task, list[Task]],
+    places: Mapping[Task, JobClass],
+    lengths: Mapping[Task, float],
+    widths: Mapping[NodeSet, int],
 ) -> tuple[float, float]:
     """Return the seconds until the run's end, and its bill with the fees. `widths` replaces planned ones."""
     hosts = defaultdict[NodeSet, list[_Host]](list)
@@ -136,7 +150,7 @@ def _simulate(
         if isinstance(task, Job) and task.share:
             ends[task] = lengths[task]
             continue
-        job_class = task.job_class
+        job_class = places[task]
         nodeset = job_class.nodeset
         queue = snapshot.queues[nodeset]
         own = hosts[nodeset]
@@ -148,6 +162,7 @@ def _simulate(
         is_at_limit = len(own) >= queue.max_jobs or sum(host.width for host in own) + width > max_width
         replaced = min(own, key=lambda host: host.empty_at, default=None) if is_at_limit else None
         start = max(ready_at, replaced.empty_at if replaced else 0) + queue.wait.mean
+        start = max(start, queue.expected_start)
 
         # A narrower allocation makes way for one of the planned width.
         host = min(

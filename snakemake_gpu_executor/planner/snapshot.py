@@ -4,8 +4,9 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from snakemake_gpu_executor.model.allocation import Allocation, Balance
 from snakemake_gpu_executor.model.config import PlannerConfig
@@ -35,6 +36,20 @@ class QueueEstimate:
     is_at_limit: bool  # A limit keeps a request out right now.
     # Only one more request can show that an inferred limit has risen, or that a cap of the user's keeps jobs waiting.
     needs_probe: bool
+    is_slow: bool  # Requests do not start at once here, for whatever reason.
+    expected_start: float  # The scheduler expects the next request to start in these seconds, or 0 if it has not said.
+    # A new request waits at least these seconds, by what the scheduler expects and by how long nothing has started.
+    min_wait: float
+
+
+@dataclass(frozen=True)
+class PlaceChoice:
+    """Where the jobs of one class should run. Each place is given as the jobs' class there."""
+
+    planned: tuple[JobClass, ...]  # There is one entry for each job, the next job's first.
+    allowed: tuple[JobClass, ...]  # A job starts in any of these once a share is free there.
+    why: Mapping[NodeSet, str]  # The user is shown these reasons.
+    holds_for: float  # The choice is good for so many seconds, unless something happens.
 
 
 @dataclass(frozen=True)
@@ -57,21 +72,39 @@ class Snapshot:
     is_capped: bool  # A cap of the user's kept jobs waiting in the latest plan.
     dag_is_changing: bool  # A checkpoint has ended, and nobody knows yet what follows.
     avoided_nodes: frozenset[str]  # New requests exclude these, if enough other nodes are left.
+    choices: Mapping[JobClass, PlaceChoice]  # A class that is not here has only its first place.
     review: bool  # Also decide what to request and give back, which takes far longer than what to start.
 
     def first_waiting(self, count: int) -> list[Job]:
         """Return up to so many waiting jobs, in order of rank."""
         return list(itertools.islice(heapq.merge(*self.waiting.values(), key=lambda job: job.rank), count))
 
+    def planned(self, jobs: Iterable[JobClass]) -> list[JobClass]:
+        """Return each job's class in its planned place. Like jobs take the planned places in turn."""
+        turns = {job_class: itertools.cycle(choice.planned) for job_class, choice in self.choices.items()}
+        return [next(turns[job_class]) if job_class in turns else job_class for job_class in jobs]
+
+    def _planned_in(self, nodeset: NodeSet, counts: Iterable[tuple[JobClass, int]]) -> Counter[JobClass]:
+        """Count those of the jobs that are planned for the node set, by their class there."""
+        found = Counter[JobClass]()
+        for job_class, count in counts:
+            if choice := self.choices.get(job_class):
+                places = itertools.islice(itertools.cycle(choice.planned), count)
+                found.update(place for place in places if place.nodeset is nodeset)
+            elif job_class.nodeset is nodeset:
+                found[job_class] += count
+        return found
+
     def ready_width(self, nodeset: NodeSet) -> float:
         """Return the width of the node set's waiting and withheld jobs together."""
         ready = itertools.chain(self.waiting.items(), self.withheld.items())
-        return sum(len(jobs) * job_class.shape.weight for job_class, jobs in ready if job_class.nodeset is nodeset)
+        counts = self._planned_in(nodeset, ((job_class, len(jobs)) for job_class, jobs in ready))
+        return sum(count * job_class.shape.weight for job_class, count in counts.items())
 
     def unstarted(self, nodeset: NodeSet) -> Counter[JobClass]:
         """Count the node set's waiting and coming jobs."""
         counts = Counter({job_class: len(jobs) for job_class, jobs in self.waiting.items()}) + Counter(self.coming)
-        return Counter({job_class: count for job_class, count in counts.items() if job_class.nodeset is nodeset})
+        return self._planned_in(nodeset, counts.items())
 
 
 @dataclass(frozen=True)
@@ -89,6 +122,12 @@ class Order:
         return Allocation(0, self.nodeset, self.spec, self.sized_for)
 
 
+class Start(NamedTuple):
+    job: Job
+    allocation: Allocation
+    place: JobClass  # This is the job's class in the place that the allocation belongs to.
+
+
 @dataclass(frozen=True)
 class Plan:
     """What the pool should do now.
@@ -96,7 +135,7 @@ class Plan:
     A plan with a start has nothing else. What to request is decided once no further job can start.
     """
 
-    start: tuple[Job, Allocation] | None = None
+    start: Start | None = None
     orders: Sequence[Order] = ()
     releases: Sequence[tuple[Allocation, str]] = ()  # Each with its reason.
     binding: Collection[str] = ()  # The settings whose caps keep jobs waiting.

@@ -66,6 +66,7 @@ class DagReader:
             remembered,
             float(job.priority),
             input_bytes=input_bytes,
+            resumes=request.resumes,
         )
         return job_class, fingerprint
 

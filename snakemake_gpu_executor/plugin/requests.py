@@ -154,6 +154,9 @@ class Requests:
             pack=all(request.pack for request in requests),
             why_solo=next((request.why_solo for request in requests if request.why_solo), ""),
             needs_real_id=any(request.needs_real_id for request in requests),
+            resumes=all(request.resumes for request in requests),
+            min_card_mb=max(request.min_card_mb or 0 for request in requests) or None,
+            disk_mb=int(_peak(levels, lambda request: request.disk_mb or 0)) or None,
             names_cpus=group.threads > 1 or any(request.names_cpus for request in requests),
         )
         if leader.launched:
@@ -209,7 +212,7 @@ def _group_runtime(group: Any, levels: list[list[Request]]) -> float | None:
 def _check_same_tasks(levels: list[list[Request]], leader: Request) -> None:
     """Raise unless the members with GPUs ask for the leader's tasks, and no two members start tasks at once."""
     gpu_requests = [request for level in levels for request in level if request.gpus]
-    differ = any(replace(request, runtime=leader.runtime) != leader for request in gpu_requests)
+    differ = any(replace(request, runtime=leader.runtime, disk_mb=leader.disk_mb) != leader for request in gpu_requests)
     if differ or _has_two_side_by_side(levels, lambda request: request.launched):
         raise GpuError("A group has one share, which cannot suit members with different tasks. Ungroup them.")
 

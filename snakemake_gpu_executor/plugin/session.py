@@ -15,9 +15,11 @@ from snakemake_gpu_executor.controller.loop import Controller
 from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob, new_run_folder
 from snakemake_gpu_executor.controller.site import Site, Unreadable
 from snakemake_gpu_executor.controller.takeover import Takeover
+from snakemake_gpu_executor.fit.candidates import tight_shapes
 from snakemake_gpu_executor.fit.gpu_memory import NoCard
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.job import JobSpec
+from snakemake_gpu_executor.model.job import JobClass, JobSpec
+from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.model.results import CANCELLED, Retries
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.plugin import migration
@@ -60,6 +62,8 @@ class Session:
         self._has_checked_scheduler = False
         self._has_warned_of_limit = False
         self._checked_local_rules: set[str] = set()
+        self._left_out: set[tuple[str, str]] = set()  # The user has been told of these rules and partitions.
+        self._other_partitions: dict[str, tuple[str, ...]] = {}  # The key is the rule.
         self._earlier_retries: dict[Any, Retries] = {}  # These jobs were waiting to run again when the run died.
 
         self._new_folder = new_run_folder()
@@ -225,17 +229,17 @@ class Session:
         request = self._requests.of(job)
         input_bytes = size_of_inputs(job)
         job_class, fingerprint = self.dag.classify(job, request, input_bytes)
-        if job_class.nodeset.partition and not request.options.partition:
-            self.reporter.say_once(
-                f"Using {job_class.nodeset.partition} for rules with no {self.site.config.partition_resource}."
-            )
+        self._report_places(job_class, request)
+        if job_class.rule not in self._other_partitions:  # The answer is only for advice, and takes a second fit.
+            self._other_partitions[job_class.rule] = self.site.other_partitions(request)
         will_retry = job.restart_times >= job.attempt
         return JobSpec(
             key=self._key_of(job),
             job_class=job_class,
             request=request,
             members=self.dag.numbers(job),
-            tight_shape=self.site.fit(request, exact_memory=True)[0].shape,
+            tight_shapes=tight_shapes(job_class.candidates, self.site.fit(request, exact_memory=True)),
+            other_partitions=self._other_partitions[job_class.rule],
             sharing=self.site.sharing(request, fingerprint),
             retries=self._earlier_retries.pop(job, Retries()),
             will_retry=will_retry,
@@ -245,6 +249,20 @@ class Session:
             fingerprint=fingerprint,
             input_bytes=input_bytes,
         )
+
+    def _report_places(self, job_class: JobClass, request: Request) -> None:
+        """Say which places the plugin has picked, and what a job does not get of what was asked for."""
+        labels = [place.nodeset.label if place.position else place.nodeset.partition for place in job_class.places]
+        if any(labels) and not request.options.partition:
+            places = " or ".join(label or job_class.nodeset.label for label in labels)
+            self.reporter.say_once(f"Using {places} for rules with no {self.site.config.partition_resource}.")
+        survey = self.site.survey(request)
+        if survey.warning:
+            self.reporter.warn_once(f"Rule {job_class.rule}: {survey.warning}")
+        for partition, reason in survey.left_out.items():
+            if (job_class.rule, partition) not in self._left_out:
+                self._left_out.add((job_class.rule, partition))
+                self.reporter.say(f"Leaving out {partition} for jobs of rule {job_class.rule}. {reason}")
 
     def _key_of(self, job: Any) -> str:
         """Return a key such as "12.1" that is unique in the run.

@@ -21,6 +21,7 @@ Each piece of state has one module that writes it. Other modules read it, and ca
     dag.py              `DagNode`: the unfinished part of the DAG.
     sizing.py           The known cards and observed usage, and the part of a GPU that follows.
     runtimes.py         How long jobs have taken.
+    speeds.py           How fast each rule is on each kind of card.
     health.py           The nodes and GPUs that seem broken.
     turn.py             The time, the turn's actions, and what is due.
 

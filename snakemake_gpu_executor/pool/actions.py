@@ -89,6 +89,7 @@ class StartAction(BaseAction, frozen=True):
     count: int  # This is the number of the job's starts, with this one.
     share: int
     layout: Layout
+    runtime: float | None  # The job is stopped after these seconds.
     memory: Memory
     gpu: GpuShare
     retry_policy: RetryPolicy
@@ -111,6 +112,7 @@ class FinishAction(BaseAction, frozen=True):
 
     job: str
     verdict: Verdict
+    whole_runtime: float = 0.0  # The job would have taken these seconds in one start, in its first place.
 
 
 class RequeueAction(BaseAction, frozen=True):

@@ -79,6 +79,16 @@ class Allocations:
     def count_submitted(self, nodeset: NodeSet) -> int:
         return sum(allocation.stage is not Stage.PLANNED for allocation in self.of(nodeset))
 
+    def is_at_submit_limit(self, nodeset: NodeSet) -> bool:
+        """Whether a published limit on submitted jobs is reached, by this queue or with those that share the limit."""
+        limits = self._queues.of(nodeset).limits
+        submitted = [allocation.nodeset for allocation in self if allocation.stage is not Stage.PLANNED]
+        return submitted.count(nodeset) >= max(limits.submitted_jobs, 1) or any(
+            sum(source in other.limits.sources for other in submitted) >= max(source.limits.submitted_jobs, 1)
+            for source in limits.sources
+            if source.limits.submitted_jobs < math.inf
+        )
+
     def placed_jobs(self) -> Iterator[Job]:
         for allocation in self:
             yield from allocation.jobs.values()
@@ -88,9 +98,10 @@ class Allocations:
         return any(
             allocation.stage in stages
             and allocation.takes_work
-            and job.job_class.may_run_in(allocation.nodeset, allocation.stage is Stage.RUNNING)
-            and allocation.ledger.could_hold(job.shape, job.nodeset.options)
+            and place.may_run_in(allocation.nodeset, allocation.stage is Stage.RUNNING)
+            and allocation.ledger.could_hold(place.shape, place.nodeset.options)
             for allocation in self
+            for place in job.job_class.places
         )
 
     # From the plan to the start
@@ -196,6 +207,7 @@ class Allocations:
 
     def note_status(self, allocation: Allocation, status: Status) -> None:
         allocation.status = status
+        allocation.expected_at = None if status.starts_in is None else self._turn.now + status.starts_in
         allocation.missing_since = math.inf
 
     def note_still_queued(self, allocation: Allocation, asked_at: float) -> None:

@@ -20,13 +20,14 @@ from snakemake_gpu_executor.model.job import Job, JobClass, JobSpec, JobStage
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.results import CANCELLED, FailureCause, Need, Outcome, Result, RetryPolicy, Verdict
 from snakemake_gpu_executor.model.scheduling import Phase
-from snakemake_gpu_executor.model.shapes import Layout, NodeSet, Part, Shape
+from snakemake_gpu_executor.model.shapes import Candidate, Layout, NodeSet, Part, Shape
 from snakemake_gpu_executor.pool import actions, retries
 from snakemake_gpu_executor.pool.allocations import Allocations
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.events import AdoptedJob
 from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS, OUTAGE_DURATION, Queues
+from snakemake_gpu_executor.pool.runtimes import RuntimeStats
 from snakemake_gpu_executor.pool.sizing import Fit, Sizer, places_to_keep
 from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
 from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Memory, Started
@@ -65,6 +66,7 @@ class Jobs:
         dag: Dag,
         sizer: Sizer,
         health: Health,
+        stats: RuntimeStats,
     ) -> None:
         self._turn = turn
         self._allocations = allocations
@@ -72,6 +74,7 @@ class Jobs:
         self._dag = dag
         self._sizer = sizer
         self._health = health
+        self._stats = stats
         self.waiting: dict[JobClass, list[Job]] = {}  # Each line is sorted by rank.
         self._arrivals = itertools.count()
         self._expected_seconds: Callable[[JobClass], float] = lambda job_class: 0.0
@@ -81,7 +84,7 @@ class Jobs:
     def waiting_jobs(self, nodeset: NodeSet | None = None) -> list[Job]:
         found = []
         for job_class, line in self.waiting.items():
-            if nodeset is None or job_class.nodeset is nodeset:
+            if nodeset is None or job_class.in_place(nodeset):
                 found += line
         return found
 
@@ -96,7 +99,7 @@ class Jobs:
     def adopt(self, adopted: AdoptedJob, allocation: Allocation, share: Share, shape: Shape) -> None:
         """Take in a job that an earlier Snakemake started, in the share and shape that it really has."""
         job = self._admit(adopted.spec)
-        job.job_class = job.job_class.with_shape(shape, needs_full_time=False)
+        job.job_class = job.job_class.place_for(allocation.nodeset, nodes_are_known=True).with_shape(shape)
         job.starts = adopted.starts
         job.share = share
         job.retry_policy = adopted.retry_policy
@@ -124,7 +127,7 @@ class Jobs:
 
     def _join_line(self, job: Job) -> None:
         job.job_class = self._class_for_next_start(job)
-        self._queues.of(job.nodeset)
+        self._queues.add_for(job.job_class)
         self._rank(job)
         bisect.insort(self.waiting.setdefault(job.job_class, []), job, key=_BY_RANK)
         self._turn.try_placing()
@@ -140,18 +143,33 @@ class Jobs:
         # A job may start with less than its full time only while a rerun is left to make up for that.
         is_last_start = job.retries.reruns >= self._turn.config.reruns(job.spec.request)
         needs_full_time = is_last_start or Need.FULL_TIME in needs
-        job_class = job.spec.job_class.with_shape(self._shape_for_site(job.spec), needs_full_time)
-        if Need.OWN_ALLOCATION in needs:
-            return job_class.as_solo(retries.WHY_OWN_ALLOCATION)
-        return job_class
+        candidates = self._open_candidates(job) or self._candidates(job)
+        if is_last_start or Need.FIRST_CARDS in needs:  # Only a rerun can make up for a slower or smaller card.
+            candidates = [one for one in candidates if one.nodeset.has_only_cards_of(candidates[0].nodeset)]
+        return job.spec.job_class.placed(tuple(candidates), needs_full_time)
 
-    def _shape_for_site(self, spec: JobSpec) -> Shape:
-        """Return the job's shape, given what the site has refused so far."""
-        nodeset = spec.job_class.nodeset
-        shape = spec.job_class.shape
+    def _candidates(self, job: Job) -> list[Candidate]:
+        job_class = job.spec.job_class
+        if Need.OWN_ALLOCATION in job.retries.needs:
+            job_class = job_class.as_solo(retries.WHY_OWN_ALLOCATION)
+        tight_shapes = job.spec.tight_shapes or [shape for _, shape in job_class.candidates]
+        return [
+            Candidate(nodeset, self._shape_for_site(nodeset, shape, tight_shape))
+            for (nodeset, shape), tight_shape in zip(job_class.candidates, tight_shapes, strict=True)
+        ]
+
+    def _open_candidates(self, job: Job) -> list[Candidate]:
+        """Return the job's candidates, without those that the site has refused."""
+        return [one for one in self._candidates(job) if not self._why_refused(job, one.nodeset)]
+
+    def _why_refused(self, job: Job, nodeset: NodeSet) -> str:
+        return job.refused_in.get(nodeset) or self._queues.why_closed(nodeset)
+
+    def _shape_for_site(self, nodeset: NodeSet, shape: Shape, tight_shape: Shape) -> Shape:
+        """Return a job's shape, given what the site has refused so far."""
         mb_per_cpu = self._queues.default_memory(nodeset).per_cpu
-        if self._queues.of(nodeset).inferred.is_tight or mb_per_cpu:
-            shape = spec.tight_shape or shape
+        if self._queues.is_tight(nodeset) or mb_per_cpu:
+            shape = tight_shape
         if mb_per_cpu:  # Memory cannot be asked for here, and comes only with CPUs.
             with_more_cpus = shape.paid_in_cpus(mb_per_cpu)
             if nodeset.node.holds(with_more_cpus.largest):
@@ -190,7 +208,7 @@ class Jobs:
                 kept[job.job_class] -= 1
                 continue
             # A placed job keeps its share, and has the new shape only if it starts again.
-            job.spec = structs.replace(job.spec, job_class=fit.job_class, tight_shape=fit.tight_shape)
+            job.spec = structs.replace(job.spec, job_class=fit.job_class, tight_shapes=fit.tight_shapes)
             if is_waiting:
                 self._leave_line(job)
                 self._join_line(job)
@@ -217,8 +235,9 @@ class Jobs:
 
     # Starting
 
-    def start(self, job: Job, allocation: Allocation) -> None:
+    def start(self, job: Job, allocation: Allocation, place: JobClass) -> None:
         self._leave_line(job)
+        job.job_class = place
         self._move(job, JobStage.STARTING)
         job.share = self._allocations.place(allocation, job)
         job.placed_at = self._turn.now
@@ -229,6 +248,9 @@ class Jobs:
             earlier=job.retries,
             retry_on=self._sizer.retry_on(job),
             can_grow=bool(job.spec.sharing and job.spec.sharing.usage_key),
+            on_other_cards=place.on_other_cards,
+            min_headway=retries.min_headway(place),
+            max_work=retries.max_work(place),
         )
         self._turn.act(
             actions.StartAction(
@@ -237,7 +259,10 @@ class Jobs:
                 count=job.starts,
                 share=job.share.number,
                 layout=_layout(job.share, job.shape),
-                memory=Memory(job.spec.job_class.shape.seat.mem_mb, job.spec.request.names_memory),
+                runtime=place.stopped_after,
+                memory=Memory(
+                    job.spec.job_class.place_for(place.nodeset, True).shape.seat.mem_mb, job.spec.request.names_memory
+                ),
                 gpu=self._sizer.gpu_share(job, job.retry_policy),
                 retry_policy=job.retry_policy,
                 suspects=self._health.suspects(job, job.share),
@@ -315,7 +340,7 @@ class Jobs:
             elif job.stage is JobStage.STARTING:
                 result = Result(FailureCause.NOT_STARTED, message=message)
             else:
-                result = Result(cause, message=message)
+                result = Result(cause, job.age(allocation.stage_since), message)
             self._end_start(allocation, job, result)
         self._allocations.forget(allocation)
         return math.inf
@@ -360,7 +385,7 @@ class Jobs:
     def _finish(self, job: Job, verdict: Verdict) -> None:
         turn = self._turn
         self._retire(job)
-        turn.act(actions.FinishAction(job.key, verdict))
+        turn.act(actions.FinishAction(job.key, verdict, self._stats.whole_runtime(job, verdict.result.seconds)))
         if verdict.state == "succeeded":
             self._dag.succeeded(job, turn.now)
             return
@@ -396,6 +421,44 @@ class Jobs:
             self._turn.act(actions.RejectAction(job.key, reason, allocation))
         else:
             self._turn.act(actions.WithdrawAction(job.key))
+
+    def refuse(
+        self,
+        jobs: Iterable[Job],
+        nodeset: NodeSet,
+        stages: tuple[Stage, ...],
+        reason: str,
+        allocation: int | None = None,
+    ) -> None:
+        """Take a place from waiting jobs. Those with no other are rejected, as by `reject_unless_hosted`."""
+        for job in jobs:
+            job.refused_in[nodeset] = reason
+            if self._open_candidates(job):
+                self._leave_line(job)
+                self._join_line(job)
+                if len(nodeset.partitions) < 2:
+                    text = f"Leaving out {nodeset.label} for jobs that can run elsewhere. {reason}"
+                    self._turn.say_once(text, warning=True, topic=f"refused in {nodeset.label}")
+            else:
+                self.reject_unless_hosted([job], stages, self._refusals(job), allocation)
+
+    def _refusals(self, job: Job) -> str:
+        """Return why the site runs a job in none of its places."""
+        nodesets = [nodeset for nodeset, _ in self._candidates(job) if len(nodeset.partitions) < 2]
+        if len(nodesets) == 1:
+            return self._why_refused(job, nodesets[0])
+        return " ".join(f"In {nodeset.label}: {self._why_refused(job, nodeset)}" for nodeset in nodesets)
+
+    def move_coming_jobs(self) -> bool:
+        """Take the closed places from the jobs that are yet to come. Return whether any had one."""
+        classes = {job_class: self._queues.without_closed(job_class) for job_class in self._dag.coming}
+        changes = {old: new for old, new in classes.items() if new is not old}
+        for dag_node in self._dag.dag_nodes.values() if changes else ():
+            if dag_node.job_class in changes:
+                self._dag.set_class(dag_node, changes[dag_node.job_class])
+        for job_class in classes.values():
+            self._queues.add_for(job_class)
+        return bool(changes)
 
     def reject_unless_hosted(
         self, jobs: Iterable[Job], stages: tuple[Stage, ...], reason: str, allocation: int | None = None

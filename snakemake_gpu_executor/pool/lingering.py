@@ -73,7 +73,4 @@ class Lingering:
         return any(other.waits_for_us or self._is_over_submit_limit(other) for other in self._allocations)
 
     def _is_over_submit_limit(self, allocation: Allocation) -> bool:
-        if allocation.stage is not Stage.PLANNED:
-            return False
-        limit = self._queues.of(allocation.nodeset).limits.submitted_jobs
-        return self._allocations.count_submitted(allocation.nodeset) >= limit
+        return allocation.stage is Stage.PLANNED and self._allocations.is_at_submit_limit(allocation.nodeset)

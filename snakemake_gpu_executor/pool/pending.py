@@ -30,6 +30,7 @@ from snakemake_gpu_executor.model.limits import Limits, times_in
 from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.pool.allocations import Allocations
+from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.queues import Concurrency, Queues, QueueState
 from snakemake_gpu_executor.pool.submitting import Submitter
 from snakemake_gpu_executor.pool.turn import Turn
@@ -39,13 +40,16 @@ BUSY_AFTER = 10.0
 
 # The user is told why requests are pending once one has waited these seconds.
 NOTICE_AFTER = 60.0
+# The user is told of other partitions once a request has waited these seconds.
+ADVICE_AFTER = 180.0
 
 
 class PendingAllocations:
-    def __init__(self, turn: Turn, allocations: Allocations, queues: Queues, submitter: Submitter) -> None:
+    def __init__(self, turn: Turn, allocations: Allocations, queues: Queues, jobs: Jobs, submitter: Submitter) -> None:
         self._turn = turn
         self._allocations = allocations
         self._queues = queues
+        self._jobs = jobs
         self._submitter = submitter
 
     def check(self, allocation: Allocation, status: Status, waited: float) -> None:
@@ -54,12 +58,27 @@ class PendingAllocations:
         if not refusal:
             if waited > NOTICE_AFTER:
                 self._turn.say_once(f"Allocations are pending: {status.reason}. `snakemake-gpu status` lists them.")
+            if waited > ADVICE_AFTER:
+                self._advise_other_partitions(allocation.nodeset)
             return
         for other in self._allocations.of(allocation.nodeset):
             is_alike = other.spec == allocation.spec or other.wait_factor > 1
             if is_alike and other.stage in (Stage.PLANNED, Stage.PENDING) and not other.has_begun:
                 self._allocations.release(other, status.reason)
         self._submitter.reduce_or_reject(allocation, refusal)
+
+    def _advise_other_partitions(self, nodeset: NodeSet) -> None:
+        for job_class, line in self._jobs.waiting.items():
+            others = line[0].spec.other_partitions
+            if others and job_class.in_place(nodeset):
+                self._turn.say_once(
+                    f"Jobs of rule {job_class.rule} are waiting in {nodeset.label}, and {', '.join(others)} would suit "
+                    f"them too, though perhaps with other GPUs or prices. To use all that suit, set "
+                    "--gpu-partitions all, or list those that you want.",
+                    explains_wait=True,
+                    topic="other partitions",
+                )
+                return
 
     def _as_refusal(self, allocation: Allocation, status: Status) -> Refusal | None:
         """Return the refusal that the pending reason amounts to, or None if the request should wait."""

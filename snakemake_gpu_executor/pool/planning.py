@@ -15,10 +15,10 @@ from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.limits import NO_LIMITS
 from snakemake_gpu_executor.model.settings import flag
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
-from snakemake_gpu_executor.planner import fallback, simulation
+from snakemake_gpu_executor.planner import fallback, places, simulation
 from snakemake_gpu_executor.planner import plan as planner
 from snakemake_gpu_executor.planner.estimates import Runtimes
-from snakemake_gpu_executor.planner.snapshot import Plan, QueueEstimate, Snapshot
+from snakemake_gpu_executor.planner.snapshot import PlaceChoice, Plan, QueueEstimate, Snapshot
 from snakemake_gpu_executor.pool.allocations import Allocations
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.health import Health
@@ -63,6 +63,9 @@ class Replanner:
         # The estimates are costly, so turns between two reviews reuse them.
         self._runtimes: Estimates | None = None
         self._queue_estimates: dict[NodeSet, QueueEstimate] = {}
+        self._choices: dict[JobClass, PlaceChoice] = {}
+        self._basis_of_choices: object = None
+        self._choose_at = 0.0
         self._finished_since_ranking = 0
 
         self._reviewed_demand: object = None  # This is `_demand` as of the latest review.
@@ -74,7 +77,7 @@ class Replanner:
 
     def note_success(self, job: Job, seconds: float) -> None:
         """Learn a runtime. Each further job of a rule teaches less, so the costly steps grow rarer."""
-        self._stats.record(job.job_class, seconds)
+        self._stats.record(job, seconds, self._allocations.placed_jobs(), self._turn.now)
         self._finished_since_ranking += 1
         count = self._stats.successes[job.job_class.rule]
         has_work_left = self._jobs.waiting or self._dag.coming
@@ -107,6 +110,7 @@ class Replanner:
         review = self._is_review_due()
         if review:
             self._reject_jobs_of_broken_queues()
+            self._choose_places()
         # A plan that starts a job holds nothing else, since the start changes what is worth requesting.
         while review or turn.should_place:
             plan = self._ask(review)
@@ -119,6 +123,25 @@ class Replanner:
                 self._carry_out(plan)
                 review = False
         return min(self._check_demand_at, turn.review_at)
+
+    def _choose_places(self) -> None:
+        """Choose anew if a class is new, a queue has changed, an eighth of the jobs has started, or time has passed."""
+        counts = Counter({job_class: len(line) for job_class, line in self._jobs.waiting.items()}) + self._dag.coming
+        with_choice = {job_class for job_class in counts if len(job_class.places) > 1}
+        if not with_choice:
+            self._choices = {}
+            return
+        queues = self._estimate_queues()
+        facts = [(queue.is_slow, queue.crowded, queue.max_width, queue.max_jobs) for queue in queues.values()]
+        basis = (facts, round_up(counts.total(), steps_per_doubling=8))
+        is_fresh = all(job_class in self._choices for job_class in with_choice) and self._turn.now < self._choose_at
+        if is_fresh and basis == self._basis_of_choices:
+            return
+        self._runtimes = None
+        snapshot = self._snapshot(self._runtime_estimates(), queues, review=True)
+        self._choices = self._guarded(lambda: places.choose(snapshot)) or {}
+        self._basis_of_choices = basis
+        self._choose_at = self._turn.now + min((choice.holds_for for choice in self._choices.values()), default=0)
 
     def _is_review_due(self) -> bool:
         now = self._turn.now
@@ -145,7 +168,9 @@ class Replanner:
         running = self._allocations.in_stage(Stage.RUNNING)
         empty = [(allocation.number, allocation.placements) for allocation in running if not allocation.jobs]
         counts = {key: min(count, MAX_COUNTED_JOBS) for key, count in lacking.items() if count}
-        return empty, round_up(lacking.total(), steps_per_doubling=2), counts
+        # Each job with several places that starts may leave a spare request to withdraw.
+        with_choice = sum(len(line) for job_class, line in self._jobs.waiting.items() if len(job_class.places) > 1)
+        return empty, round_up(lacking.total(), steps_per_doubling=2), counts, with_choice
 
     def _ask(self, review: bool) -> Plan:
         if review or len(self._queue_estimates) < len(self._queues):
@@ -176,8 +201,10 @@ class Replanner:
             last = queue.last_failure
             if queue.is_broken and last:
                 reason = f"{queue.failed_in_a_row} allocations in a row ended before they ran a job."
-                jobs = self._jobs.waiting_jobs(queue.nodeset)
-                self._jobs.reject_unless_hosted(jobs, tuple(Stage), f"{reason} The last: {last.fault}.", last.number)
+                reason += f" The last: {last.fault}."
+                self._jobs.refuse(
+                    self._jobs.waiting_jobs(queue.nodeset), queue.nodeset, tuple(Stage), reason, last.number
+                )
 
     def forecast(self) -> simulation.Forecast | None:
         """Estimate the run's end. This changes nothing, so a replay need not know when it was called."""
@@ -219,6 +246,7 @@ class Replanner:
             is_capped=self.is_capped,
             dag_is_changing=self._dag.is_changing,
             avoided_nodes=frozenset(self._health.avoided_nodes()),
+            choices=self._choices,
             review=review,
         )
 
@@ -249,6 +277,7 @@ class Replanner:
         counts.update(self._dag.coming)
         counts.update({job_class: len(line) for job_class, line in self._jobs.waiting.items()})
         for job_class, count in counts.items():
-            if job_class.shape.weight:
-                unfinished[job_class.nodeset][job_class.shape] += count
+            for place in job_class.places:
+                if place.shape.weight:
+                    unfinished[place.nodeset][place.shape] += count
         return unfinished

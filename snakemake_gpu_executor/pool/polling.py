@@ -13,6 +13,7 @@ from snakemake_gpu_executor.model.scheduling import Phase, Status
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.pool.actions import CancelAction, PendingAction, QueryAction
 from snakemake_gpu_executor.pool.allocations import Allocations
+from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.pending import PendingAllocations
 from snakemake_gpu_executor.pool.queues import Queues
 from snakemake_gpu_executor.pool.submitting import Submitter
@@ -40,12 +41,12 @@ _POLLED_STAGES = (Stage.UNSURE, Stage.PENDING, Stage.RUNNING, Stage.RELEASED)
 
 
 class Poller:
-    def __init__(self, turn: Turn, allocations: Allocations, queues: Queues, submitter: Submitter) -> None:
+    def __init__(self, turn: Turn, allocations: Allocations, queues: Queues, jobs: Jobs, submitter: Submitter) -> None:
         self._turn = turn
         self._allocations = allocations
         self._queues = queues
         self._submitter = submitter
-        self._pending = PendingAllocations(turn, allocations, queues, submitter)
+        self._pending = PendingAllocations(turn, allocations, queues, jobs, submitter)
         self._asked_at = -math.inf
         self._asked_about: list[Allocation] = []  # This is empty unless a query is open.
         self._failures = 0

@@ -11,6 +11,7 @@ from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.gpu_memory import ObservedUsage
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import Grant
+from snakemake_gpu_executor.model.speed import Speed
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.planner.simulation import Forecast
 from snakemake_gpu_executor.pool import adoption, events
@@ -44,6 +45,7 @@ class SiteKnowledge(msgspec.Struct, frozen=True, omit_defaults=True):
     waits: dict[str, list[float]] = msgspec.field(default_factory=dict)  # The key is a node set's `queue_name`.
     cards: dict[str, int] = msgspec.field(default_factory=dict)  # See `Cards.seen`.
     usage_by_rule: dict[str, ObservedUsage] = msgspec.field(default_factory=dict)
+    speeds: dict[str, Speed] = msgspec.field(default_factory=dict)  # See `estimates.speed_key`.
 
 
 class Pool:
@@ -56,11 +58,11 @@ class Pool:
         self.allocations = allocations
         self.sizer = Sizer(turn, known.cards, known.usage_by_rule)
         self._dag = Dag()
-        self._stats = RuntimeStats()
+        self._stats = RuntimeStats(known.speeds)
         self._health = Health(turn, allocations, self._stats)
-        self.jobs = Jobs(turn, allocations, queues, self._dag, self.sizer, self._health)
+        self.jobs = Jobs(turn, allocations, queues, self._dag, self.sizer, self._health, self._stats)
         self._submitter = Submitter(turn, allocations, queues, self.jobs)
-        self.poller = Poller(turn, allocations, queues, self._submitter)
+        self.poller = Poller(turn, allocations, queues, self.jobs, self._submitter)
         self._lingering = Lingering(turn, allocations, queues, self.jobs)
         self._replanner = Replanner(
             turn, allocations, queues, self.jobs, self._dag, self._stats, self._health, self._lingering
@@ -100,6 +102,7 @@ class Pool:
             waits={queue.nodeset.queue_name: list(queue.waits) for queue in self._queues if queue.waits},
             cards={place: mb for place, mb in self.sizer.cards.seen.items() if mb},
             usage_by_rule=dict(self.sizer.usage_by_rule),
+            speeds=dict(self._stats.speeds),
         )
 
     def worth_keeping(self) -> dict[int, float]:
@@ -162,8 +165,7 @@ class Pool:
             self._stats.recall(rule, runs)
         self._dag.replace(event.dag_nodes, self.jobs.all(), self._turn.now)
         self.sizer.note_dag(event.dag_nodes)
-        for job_class in self._dag.coming:
-            self._queues.of(job_class.nodeset)
+        self.jobs.move_coming_jobs()
         self._replanner.rank_anew()
         self._turn.review_in(BATCH_DELAY)  # The DAG's first jobs are about to arrive.
 
@@ -177,6 +179,7 @@ class Pool:
         known_classes = [*self._dag.coming, *self.jobs.waiting]
         for adopted in event.allocations:
             known_classes += [job.spec.job_class for job in adopted.jobs]
+        known_classes = [place for job_class in known_classes for place in job_class.places]
         for adopted in event.allocations:
             allocation = adoption.adopt(adopted, known_classes, self.allocations, self.jobs, config)
             self._turn.try_placing()
@@ -263,10 +266,9 @@ class Pool:
 
     def _resize_sharers(self) -> None:
         is_stale = self.sizer.refresh()
-        if is_stale:
-            for job_class in self.sizer.resize_dag(self._dag):
-                self._queues.of(job_class.nodeset)
-                self._turn.review_within(0)
+        if is_stale and self.sizer.resize_dag(self._dag):
+            self.jobs.move_coming_jobs()
+            self._turn.review_within(0)
         self.jobs.resize_sharers(everyone=is_stale)
 
     def _release_unneeded(self) -> None:

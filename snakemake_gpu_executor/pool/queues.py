@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from snakemake_gpu_executor.model.allocation import Allocation, Balance, Stage
+from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Balance, Stage
 from snakemake_gpu_executor.model.config import PlannerConfig
+from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.limits import Amounts, Limits, each, times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, DefaultMemory
 from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet, Shape, need_per_width
@@ -44,6 +45,12 @@ OUTAGE_DURATION = 30.0
 
 # A refusal in unknown words is final once it has lasted these seconds.
 REFUSAL_TIMEOUT = 60.0
+
+# A queue is slow once a request has not started for these seconds, less a little, so that the review then sees it.
+SLOW_AFTER = 9.0
+
+# The scheduler's expected start assumes that every job takes all its time, so only this part of it is counted on.
+PART_OF_EXPECTED_START = 0.5
 
 
 class Concurrency(NamedTuple):
@@ -86,6 +93,8 @@ class QueueState:
         self.pends_at_limit = False  # A limit keeps a request pending.
         self.is_full = False  # A limit keeps a request from being submitted.
 
+        self.closed_because = ""  # The site refuses the queue at any size, so jobs that have other places go there.
+        self._closed_until = math.inf
         self._streak: RefusalStreak | None = None
         self.next_submission_at = -math.inf
         self.failed_in_a_row = 0  # So many allocations have ended since a job last started.
@@ -96,6 +105,8 @@ class QueueState:
     def expire(self, now: float) -> None:
         """Forget what was inferred too long ago."""
         self.inferred.expire(now)
+        if now > self._closed_until:
+            self.closed_because = ""
         # The user's other jobs may have filled the limit, so it is trusted for as long again as it has been seen.
         seen_for = self._last_limited_at - self._first_limited_at
         trusted_for = min(max(seen_for, MIN_LIMIT_LIFETIME), INFERENCE_LIFETIME)
@@ -174,6 +185,10 @@ class QueueState:
 
     # Refusals
 
+    def close(self, reason: str, now: float) -> None:
+        self.closed_because = reason
+        self._closed_until = now + INFERENCE_LIFETIME
+
     def note_refusal(self, allocation: Allocation, now: float) -> float:
         """Return for how many seconds submissions have been refused without a break."""
         if not self._streak or allocation.submitted_at > self.next_submission_at + REFUSAL_TIMEOUT:
@@ -242,6 +257,14 @@ class QueueState:
         capped_allocations = config.max_allocations if self.nodeset.node.gpus else None
         demand = _demand(unfinished, concurrency.width)
         pending = [allocation for allocation in allocations if allocation.stage is Stage.PENDING]
+        unstarted = [one for one in allocations if one.stage in BEFORE_START and not one.has_begun]
+        stalled_for = max((now - request.stage_since for request in unstarted), default=0)
+        if self._streak and unstarted:
+            stalled_for = max(stalled_for, now - self._streak.since)
+        expected_start = min((request.expected_at - now for request in pending if request.expected_at), default=0)
+        expected_start = min(max(expected_start, 0), MAX_WAIT)
+        # While our own allocations run here, a request may wait only for those, and the planner counts their work.
+        has_running = any(allocation.has_begun for allocation in allocations)
         return QueueEstimate(
             wait=self._wait(pending, now),
             crowded=self.is_crowded,
@@ -256,6 +279,9 @@ class QueueState:
             balance=reduce(Balance.plus, (allocation.balance(now) for allocation in allocations), self._balance),
             is_at_limit=self.pends_at_limit or self.is_full,
             needs_probe=min(self.max_width, self.max_jobs, capped_width, capped_allocations or math.inf) < math.inf,
+            is_slow=self.is_crowded or self.pends_at_limit or self.is_full or stalled_for > SLOW_AFTER,
+            expected_start=0 if has_running else expected_start,
+            min_wait=0 if has_running else max(stalled_for, PART_OF_EXPECTED_START * expected_start),
         )
 
     def _wait(self, pending: Sequence[Allocation], now: float) -> Duration:
@@ -330,7 +356,7 @@ class Queues:
         self._queues: dict[NodeSet, QueueState] = {}
         self._restored: dict[str, SavedLimits] = {}
         self._restored_at = -math.inf
-        # These partitions have turned out to refuse any request for memory. The key is a node set's `place`.
+        # These partitions have turned out to refuse any request for memory. The key is a `cluster_and_partition`.
         self._default_memory: dict[object, DefaultMemory] = {}
 
     def __iter__(self) -> Iterator[QueueState]:
@@ -347,18 +373,38 @@ class Queues:
             self._queues[nodeset] = queue
         return self._queues[nodeset]
 
+    def add_for(self, job_class: JobClass) -> None:
+        """Make the queues of all the places of a job."""
+        for place in job_class.places:
+            self.of(place.nodeset)
+
+    def is_tight(self, nodeset: NodeSet) -> bool:
+        """Whether requests go without padding. A queue that only stands by is not made for this question."""
+        return (nodeset in self._queues or bool(self._restored)) and self.of(nodeset).inferred.is_tight
+
+    def why_closed(self, nodeset: NodeSet) -> str:
+        queue = self._queues.get(nodeset)
+        return queue.closed_because if queue else ""
+
+    def without_closed(self, job_class: JobClass) -> JobClass:
+        """Return the class without the places that are closed. If all are, it tries them again."""
+        if len(job_class.candidates) == 1:
+            return job_class
+        candidates = tuple(one for one in job_class.candidates if not self.why_closed(one.nodeset))
+        return job_class.placed(candidates or job_class.candidates, job_class.needs_full_time)
+
     def served_by(self, allocation: Allocation) -> Iterable[QueueState]:
         if self._turn.config.is_single_allocation:
             return self._queues.values()
         return [self.of(allocation.nodeset)]
 
     def default_memory(self, nodeset: NodeSet) -> DefaultMemory:
-        return self._default_memory.get(nodeset.place, DefaultMemory())
+        return self._default_memory.get(nodeset.cluster_and_partition, DefaultMemory())
 
     def set_default_memory(self, nodeset: NodeSet, memory: DefaultMemory) -> None:
-        self._default_memory[nodeset.place] = memory
+        self._default_memory[nodeset.cluster_and_partition] = memory
         for queue in self:
-            if queue.nodeset.place == nodeset.place:
+            if queue.nodeset.cluster_and_partition == nodeset.cluster_and_partition:
                 queue.set_published_limits(memory.bounding(queue.limits))
 
     def saved_limits(self) -> tuple[SavedLimits, ...]:

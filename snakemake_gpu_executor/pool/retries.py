@@ -7,6 +7,7 @@ import enum
 
 from msgspec import structs
 
+from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.results import (
     CANCELLED,
     FailureCause,
@@ -17,6 +18,7 @@ from snakemake_gpu_executor.model.results import (
     RetryPolicy,
     Verdict,
 )
+from snakemake_gpu_executor.model.units import format_duration
 
 
 class Response(enum.Enum):
@@ -51,6 +53,15 @@ SHARING_MESSAGES = {
     FailureCause.GPU_FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
 }
 
+# A card may be too slow, too small or too old for a job. Elsewhere than in its first place, these earn a rerun there.
+MAY_COME_FROM_CARDS = (FailureCause.ERROR, FailureCause.TIME, FailureCause.GPU_MEMORY)
+
+# A start of a job that resumes counts as headway after these seconds, or after this part of a slice if that is less.
+MIN_HEADWAY = 300.0
+MIN_PART_OF_SLICE = 0.25
+# If such a job declares no runtime, it may run for these seconds in all before interruptions use up its reruns.
+MAX_UNDECLARED_WORK = 7 * 86400.0
+
 # The user is shown this as what gave a job `Need.OWN_ALLOCATION`. The message of the rerun has told the cause.
 WHY_OWN_ALLOCATION = "the way in which its earlier start ended"
 
@@ -79,6 +90,10 @@ def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had
         return failure(result, CANCELLED, earlier)
 
     response = _response(cause, policy)
+    if policy.max_work and response is Response.RERUN:
+        earlier = structs.replace(earlier, worked=earlier.worked + result.seconds)
+        if cause is FailureCause.ALLOCATION_LOST and _has_made_headway(result, earlier, policy):
+            return Verdict("waiting", Outcome.INTERRUPTED, result, earlier)
     if response is Response.FAIL:
         return failure(result, result.message, earlier)
     if response is Response.RERUN_UNCOUNTED:
@@ -86,11 +101,33 @@ def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had
 
     if cause in policy.retry_on:
         result = structs.replace(result, message=SHARING_MESSAGES[cause])
+    elif RESPONSES[cause] is Response.FAIL:
+        result = structs.replace(result, message=f"{result.message}, on a kind of GPU other than its first place's")
     if policy.is_last_start:
+        if earlier.worked > policy.max_work > 0:
+            had = f"it has run for {format_duration(earlier.worked)} in all, which is more than its runtime"
+            result = structs.replace(result, message=f"{result.message}; {had}")
         used_up = "its 1 rerun is" if policy.max_reruns == 1 else f"its {policy.max_reruns} reruns are"
         return failure(result, f"{result.message}, and {used_up} used up (--gpu-max-reruns, gpu_reruns)", earlier)
     needs = {*earlier.needs, *_needs(cause, policy, had_full_time)}
-    return Verdict("waiting", Outcome.INTERRUPTED, result, Retries(earlier.reruns + 1, tuple(sorted(needs))))
+    return Verdict(
+        "waiting", Outcome.INTERRUPTED, result, Retries(earlier.reruns + 1, tuple(sorted(needs)), earlier.worked)
+    )
+
+
+def min_headway(place: JobClass) -> float:
+    """Return how long a start must last to count as headway."""
+    return min(MIN_HEADWAY, MIN_PART_OF_SLICE * place.limit) if place.resumes else 0.0
+
+
+def max_work(place: JobClass) -> float:
+    """Return for how long a job may run in all before interruptions use up its reruns, or 0 if they always do."""
+    return (place.stopped_after or MAX_UNDECLARED_WORK) if place.resumes else 0.0
+
+
+def _has_made_headway(result: Result, retries: Retries, policy: RetryPolicy) -> bool:
+    """Checkpoints cannot be seen from here, so time stands for headway. A job that never gains any runs out of it."""
+    return result.seconds >= policy.min_headway and retries.worked <= policy.max_work
 
 
 def failure(result: Result, message: str, retries: Retries) -> Verdict:
@@ -98,7 +135,7 @@ def failure(result: Result, message: str, retries: Retries) -> Verdict:
 
 
 def _response(cause: FailureCause, policy: RetryPolicy) -> Response:
-    if cause in policy.retry_on:
+    if cause in policy.retry_on or (policy.on_other_cards and cause in MAY_COME_FROM_CARDS):
         return Response.RERUN
     return RESPONSES[cause]
 
@@ -110,6 +147,8 @@ def _needs(cause: FailureCause, policy: RetryPolicy, had_full_time: bool) -> lis
     if cause is FailureCause.ALLOCATION_CANCELLED:
         # A neighbour may have cancelled the allocation, or the site for an idle GPU. Either would happen again.
         needs.append(Need.OWN_ALLOCATION)
+    if policy.on_other_cards and not (policy.max_work and cause is FailureCause.ALLOCATION_LOST):
+        needs.append(Need.FIRST_CARDS)
     if cause in policy.retry_on:
         needs.append(Need.MORE_GPU_MEMORY if _may_share_again(cause, policy) else Need.OWN_GPU)
     return needs

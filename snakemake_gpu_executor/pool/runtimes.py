@@ -8,11 +8,13 @@ to take twice as long, by whichever of these fits its rule best.
 import math
 import statistics
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from snakemake_gpu_executor.model.job import Job, JobClass, PastRuntime
-from snakemake_gpu_executor.planner.estimates import Evidence, Runtimes
+from snakemake_gpu_executor.model.job import Job, PastRuntime
+from snakemake_gpu_executor.model.speed import Speed
+from snakemake_gpu_executor.planner.estimates import Evidence, Runtimes, speed_of
+from snakemake_gpu_executor.pool.speeds import SpeedStats
 
 # A rule's estimate rests on at most so many of its latest jobs.
 MAX_SAMPLES = 512
@@ -42,7 +44,9 @@ class Estimates(NamedTuple):
 
 
 class RuntimeStats:
-    def __init__(self) -> None:
+    def __init__(self, earlier_speeds: Mapping[str, Speed]) -> None:
+        self._speed_stats = SpeedStats(earlier_speeds)
+        self.speeds = self._speed_stats.estimate((), 0)  # These are as of the latest job that has succeeded.
         self.successes = Counter[str]()  # The key is the rule.
         self._earlier: dict[Key, list[float]] = {}
         self._seen: defaultdict[Key, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_SAMPLES))
@@ -56,25 +60,35 @@ class RuntimeStats:
             spread = min(statistics.pstdev(math.log(seconds + 1) for seconds, _ in runs), spread)
         self._earlier[rule, "remembered"] = [1 + step * spread for step in _even_steps()]
 
-    def record(self, job_class: JobClass, seconds: float) -> None:
-        """Learn from a job that has succeeded."""
+    def record(self, job: Job, seconds: float, running: Iterable[Job], now: float) -> None:
+        """Learn from a job whose last start has succeeded after these seconds."""
+        job_class = job.job_class
+        if not job.retries.worked:  # Its earlier starts may have been on other cards.
+            self._speed_stats.record(job_class, seconds)
+            self.speeds = self._speed_stats.estimate(running, now)
+        seconds = self.whole_runtime(job, seconds)
         for name, scale in job_class.scales:
             self._seen[job_class.rule, name].append(seconds / scale)
         self.successes[job_class.rule] += 1
+
+    def whole_runtime(self, job: Job, seconds: float) -> float:
+        """Return how long a job would have run in its first place, given the seconds of its latest start."""
+        return job.retries.worked + seconds * speed_of(job.job_class, self.speeds).mean
 
     def estimate(self, running: Iterable[Job], now: float) -> Estimates:
         """Running jobs count too, since the first jobs to end are the short ones."""
         ages = defaultdict(list)
         for job in running:
+            age = self.whole_runtime(job, job.age(now))
             for name, scale in job.job_class.scales:
-                ages[job.job_class.rule, name].append(job.age(now) / scale)
+                ages[job.job_class.rule, name].append(age / scale)
         observed = {key: Evidence.of(self._seen.get(key, ()), ages[key]) for key in {*self._seen, *ages}}
         expected = dict(observed)
         for key, earlier in self._earlier.items():
             repeats = (key[0], "remembered")
             if _are_as_before(self._seen.get(repeats, ()), ages[repeats]):
                 expected[key] = Evidence.of(latest(earlier, self._seen.get(key, ())), ages[key])
-        return Estimates(expected=Runtimes(expected), observed=Runtimes(observed))
+        return Estimates(expected=Runtimes(expected, self.speeds), observed=Runtimes(observed, self.speeds))
 
 
 def _are_as_before(ended: Sequence[float], ages: Sequence[float]) -> bool:

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from snakemake_gpu_executor.fit.candidates import fit
+from snakemake_gpu_executor.fit.candidates import fit, tight_shapes
 from snakemake_gpu_executor.fit.gpu_memory import cards_of
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.errors import GpuError
@@ -49,6 +49,7 @@ UNKNOWN_CARDS = (
     "The GPUs' memory is unknown, since NVML cannot be used on their node, so jobs that give a size get whole GPUs. "
     "To share them, set --gpu-device-memory."
 )
+UNCHECKED_CARDS = "NVML cannot be used on a node, so gpu_mem_mb goes only by the names of its GPUs, where they tell."
 WHOLE_GPUS = 'A rule with gpus="auto" keeps whole GPUs, since {}. To share, give a size: gpus="8GB".'
 MIXED_CARDS = (
     "The GPUs of {} differ in memory, and all count as the smallest. To use the large ones, name them in gpu_model, "
@@ -58,7 +59,7 @@ MIXED_CARDS = (
 
 class Fit(NamedTuple):
     job_class: JobClass
-    tight_shape: Shape
+    tight_shapes: tuple[Shape, ...]
 
 
 class _Question(NamedTuple):
@@ -71,7 +72,7 @@ class _Question(NamedTuple):
 
 class _Answer(NamedTuple):
     candidates: tuple[Candidate, ...]
-    tight_shape: Shape
+    tight_shapes: tuple[Shape, ...]
 
 
 class Sizer:
@@ -172,8 +173,10 @@ class Sizer:
         """Most nodes turn out to be like the others, and thousands of sizes take seconds to fit again."""
         if self.cards is self._cards_before:
             return False
-        sized = (question.sharing for question in self._answers if question.sharing.request.is_sized)
-        for options, listed in {(sharing.request.options, sharing.partitions) for sharing in sized}:
+        asked = (question.sharing for question in self._answers)
+        sized = (sharing for sharing in asked if sharing.request.is_sized or sharing.request.depends_on_cards)
+        # A rule may name several models, so the cards of all are compared.
+        for options, listed in {(replace(one.request.options, gpu_model=None), one.partitions) for one in sized}:
             for partition in listed.partitions:
                 before = cards_of(partition.nodes, options, partition.name, self._cards_before)
                 if before != cards_of(partition.nodes, options, partition.name, self.cards):
@@ -187,22 +190,22 @@ class Sizer:
         assert job.spec.sharing
         return self._fit(job.spec.job_class, job.spec.sharing, needs_own_gpu=Need.OWN_GPU in job.retries.needs)
 
-    def resize_dag(self, dag: Dag) -> list[JobClass]:
-        """Size the sharers of the DAG again, so that the planner requests ahead rightly. Return the new classes."""
-        new_classes = []
+    def resize_dag(self, dag: Dag) -> bool:
+        """Size the sharers of the DAG again, so that the planner requests ahead rightly. Return whether any changed."""
+        has_changed = False
         for dag_node in dag.dag_nodes.values():
             if dag_node.sharing:
                 found = self._fit(dag_node.job_class, dag_node.sharing, needs_own_gpu=False)
                 if isinstance(found, Fit) and found.job_class is not dag_node.job_class:
                     dag.set_class(dag_node, found.job_class)
-                    new_classes.append(found.job_class)
-        return new_classes
+                    has_changed = True
+        return has_changed
 
     def _fit(self, job_class: JobClass, sharing: SharingRequest, needs_own_gpu: bool) -> Fit | str:
         answer = self._answer(_Question(sharing, needs_own_gpu, self._concurrent_sharers[job_class.rule]))
         if isinstance(answer, str):
             return answer
-        return Fit(job_class.placed(answer.candidates), answer.tight_shape)
+        return Fit(job_class.placed(answer.candidates), answer.tight_shapes)
 
     def _answer(self, question: _Question) -> _Answer | str:
         if question not in self._answers:
@@ -219,7 +222,7 @@ class Sizer:
         # A part under "auto" is an estimate, so it is used only if a rerun can make up for a wrong one.
         if question.needs_own_gpu or (request.is_auto and not config.reruns(request)):
             return self._fit_request(replace(request, fraction=None), partitions)
-        if request.fraction:
+        if not request.is_sized:
             return self._fit_request(request, partitions)
 
         whole = self._fit_request(request, partitions)
@@ -238,13 +241,13 @@ class Sizer:
         return whole
 
     def _fit_request(self, request: Request, listed: PartitionList) -> _Answer:
-        return self._cached_fit(request, listed, self.cards if request.gpu_mb else NO_CARDS)
+        return self._cached_fit(request, listed, self.cards if request.depends_on_cards else NO_CARDS)
 
     def _fit_on_cards(self, request: Request, listed: PartitionList, cards: Cards) -> _Answer:
         config = self._turn.config
         candidates = fit(request, listed.partitions, config, cards=cards)
         tight = fit(request, listed.partitions, config, exact_memory=True, cards=cards)
-        return _Answer(candidates, tight[0].shape)
+        return _Answer(candidates, tight_shapes(candidates, tight))
 
     # Starting
 
@@ -268,10 +271,12 @@ class Sizer:
         shape = job.shape
         if request.gpu_mb and not shape.card_mb and not all(self.cards.seen.values()):
             self._turn.say_once(UNKNOWN_CARDS, warning=True)
+        if request.min_card_mb and not all(self.cards.seen.values()):
+            self._turn.say_once(UNCHECKED_CARDS, warning=True)
         if request.is_auto and not policy.max_reruns:
             why = "its jobs may not be run again (--gpu-max-reruns, gpu_reruns)"
             self._turn.say_once(WHOLE_GPUS.format(why), warning=True)
-        if not job.spec.sharing:
+        if not request.may_share:
             return GpuShare()
         own_mb = request.gpu_mb
         if request.is_auto and shape.fraction and shape.card_mb:

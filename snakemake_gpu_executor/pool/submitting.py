@@ -49,11 +49,11 @@ class Submitter:
         planned = list(self._allocations.in_stage(Stage.PLANNED))
         if not planned:
             return math.inf
-        submitted = functools.cache(self._allocations.count_submitted)
+        is_at_limit = functools.cache(self._allocations.is_at_submit_limit)
         due = math.inf
         for allocation in planned:
             queue = self._queues.of(allocation.nodeset)
-            if submitted(queue.nodeset) >= max(queue.limits.submitted_jobs, 1):
+            if is_at_limit(queue.nodeset):
                 continue
             allowed_at = max(self._paused_until, queue.next_submission_at)
             if allowed_at <= self._turn.now:
@@ -93,8 +93,7 @@ class Submitter:
             case SubmitFailure.QUEUE_FULL:
                 self._wait_for_room(queue, refusal)
             case SubmitFailure.WRONG_OPTIONS:
-                jobs = self._jobs.waiting_jobs(queue.nodeset)
-                self._reject(queue, jobs, f"The scheduler refused its allocation: {refusal.message}")
+                self._close(queue, f"The scheduler refused its allocation: {refusal.message}")
             case SubmitFailure.TOO_LARGE:
                 queue.note_refusal(allocation, self._turn.now)
                 self.reduce_or_reject(allocation, refusal)
@@ -147,7 +146,7 @@ class Submitter:
     def _try_again(self, queue: QueueState, allocation: Allocation, refusal: Refusal) -> None:
         lasted = queue.note_refusal(allocation, self._turn.now)
         timeout = BRIEF_REFUSAL if self.can_reduce(allocation, refusal) else REFUSAL_TIMEOUT
-        if lasted >= timeout:
+        if lasted >= timeout or _is_list(queue):
             self.reduce_or_reject(allocation, refusal)
             return
         queue.delay_submission(min(lasted + 1, REFUSAL_TIMEOUT / 2))
@@ -156,14 +155,17 @@ class Submitter:
 
     def reduce_or_reject(self, allocation: Allocation, refusal: Refusal) -> None:
         """Ask for less next time. If there is no less, reject the jobs that need at least as much."""
+        queue = self._queues.of(allocation.nodeset)
+        if _is_list(queue):  # The site may refuse lists, or one of the partitions may refuse the request.
+            self._close(queue, refusal.message)
+            return
         if self.can_reduce(allocation, refusal):
             self.reduce(allocation, refusal)
             return
-        queue = self._queues.of(allocation.nodeset)
         shapes = {job_class.shape for job_class in allocation.sized_for}
         longest = max((job_class.limit for job_class in allocation.sized_for), default=0)
-        waiting = self._jobs.waiting_jobs(queue.nodeset)
-        alike = [job for job in waiting if job.shape in shapes and job.job_class.limit >= longest]
+        places = {job: job.job_class.in_place(queue.nodeset) for job in self._jobs.waiting_jobs(queue.nodeset)}
+        alike = [job for job, place in places.items() if place and place.shape in shapes and place.limit >= longest]
         queue.inferred.start_expiring(self._turn.now)
         self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {refusal.message}")
         self._end_refusals(queue, accepted=None)
@@ -203,9 +205,19 @@ class Submitter:
         if queue.end_refusals(accepted):
             self._plan_anew(queue)
 
+    def _close(self, queue: QueueState, reason: str) -> None:
+        """Give up on a queue. For a list of partitions, each of them is tried by itself."""
+        queue.close(reason, self._turn.now)
+        has_moved_coming = self._jobs.move_coming_jobs()
+        jobs = self._jobs.waiting_jobs(queue.nodeset)
+        if jobs or not has_moved_coming:
+            self._reject(queue, jobs, reason)
+        else:
+            self._plan_anew(queue)
+
     def _reject(self, queue: QueueState, jobs: list[Job], reason: str) -> None:
         self._plan_anew(queue)
-        self._jobs.reject_unless_hosted(jobs, (Stage.RUNNING,), reason)
+        self._jobs.refuse(jobs, queue.nodeset, (Stage.RUNNING,), reason)
         # The planner may ask for the same again, and that must not become a tight loop.
         if self._jobs.waiting_jobs(queue.nodeset) or not jobs:
             self.back_off()
@@ -215,3 +227,7 @@ class Submitter:
             if allocation.stage is Stage.PLANNED:
                 self._allocations.release(allocation, "replanned")
         self._turn.review_within(0)
+
+
+def _is_list(queue: QueueState) -> bool:
+    return len(queue.nodeset.partitions) > 1

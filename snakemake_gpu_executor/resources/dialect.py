@@ -18,6 +18,7 @@ _COMMON_NAMES = (
     "gpu_model",
     "gpu_mem_mb",
     "gpu_pack",
+    "gpu_preemptible",
     "gpu_reruns",
     "gpu_signal",
     "gres",

@@ -30,6 +30,7 @@ from snakemake_gpu_executor.resources.declared import (
     Declared,
     Spelling,
     amount,
+    clean,
     count,
     count_or_off,
     flag,
@@ -123,9 +124,20 @@ def request_from(declared: Declared, threads: int, dialect: Dialect, why_solo: s
         why_solo=why_solo,
         reruns=declared.get("gpu_reruns", count),
         warning=declared.get("gpu_signal", _read_signal),
+        resumes=_read_resumes(declared),
         options=options,
     )
     return dialect.complete(request, declared)
+
+
+def _read_resumes(declared: Declared) -> bool:
+    resumes = bool(declared.get("gpu_preemptible", flag))
+    if resumes and declared.get("gpu_reruns", count) == 0:
+        if declared.is_set_by_rule("gpu_preemptible") == declared.is_set_by_rule("gpu_reruns"):
+            sources = declared.sources("gpu_preemptible", "gpu_reruns")
+            raise GpuError(f"{sources} disagree: a job that is preempted must run again. Keep one of them.")
+        return declared.is_set_by_rule("gpu_preemptible")
+    return resumes
 
 
 def _reason_not_to_pack(declared: Declared, other_reason: str) -> str:
@@ -273,7 +285,7 @@ def _read_submit_options(declared: Declared, dialect: Dialect, *, has_gpus: bool
         reservation=declared.get("reservation", text) or defaults.reservation,
         constraint=declared.get("constraint", text),
         cluster=declared.get("cluster", text) or defaults.cluster,
-        gpu_model=declared.get("gpu_model", raw_options.single_name) if has_gpus else None,
+        gpu_model=declared.get("gpu_model", _read_models) if has_gpus else None,
         exclude=defaults.exclude | _read_excluded_nodes(declared),
         gres=_read_other_gres(declared),
         gpu_options=gpu_options if has_gpus else (),
@@ -308,6 +320,15 @@ def _read_other_gres(declared: Declared) -> tuple[str, ...]:
 def _read_partitions(spelling: Spelling) -> str:
     """Read one or more partitions as a comma list. LSF separates its queues with blanks."""
     return re.sub("[ ,]+", ",", text(spelling))
+
+
+def _read_models(spelling: Spelling) -> str:
+    """Read one or more GPU models as a comma list, also from "[a|b]"."""
+    names = re.split(r"[,|]", re.sub(r"^\[(.*)\]$", r"\1", text(spelling)))
+    models = [raw_options.single_name(replace(spelling, value=clean(name))) for name in names if clean(name)]
+    if not models:
+        raise spelling.error("names no model. Name one, or remove it.")
+    return ",".join(dict.fromkeys(models))
 
 
 def _read_minutes(spelling: Spelling) -> int:

@@ -1,4 +1,4 @@
-"""gpu-memory.json: runtimes, queue waits and GPU usage of earlier runs in this directory. See docs/formats.md."""
+"""gpu-memory.json: the runtimes, speeds, waits and GPU usage of earlier runs here. See docs/formats.md."""
 
 import contextlib
 import itertools
@@ -11,6 +11,7 @@ import msgspec
 
 from snakemake_gpu_executor.model.gpu_memory import ObservedUsage
 from snakemake_gpu_executor.model.job import Fingerprint, PastRuntime
+from snakemake_gpu_executor.model.speed import Speed
 from snakemake_gpu_executor.protocol import versioned
 
 FORMAT = 1
@@ -33,6 +34,8 @@ Seconds = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 DeclaredSeconds = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
 Bytes = Annotated[int, msgspec.Meta(ge=0)]
 CardMegabytes = Annotated[int, msgspec.Meta(gt=0)]
+SpeedLog = Annotated[float, msgspec.Meta(gt=-50, lt=50)]
+SpeedError = Annotated[float, msgspec.Meta(ge=0, lt=50)]
 
 Value = TypeVar("Value")
 
@@ -44,6 +47,7 @@ class HistoryFile(msgspec.Struct, omit_defaults=True):
     cards: dict[str, CardMegabytes] | None = None
     usage_by_rule: dict[str, ObservedUsage] | None = msgspec.field(default=None, name="appetites")
     input_bytes: dict[str, Bytes] = msgspec.field(default_factory=dict)
+    speeds: dict[str, tuple[SpeedLog, SpeedError]] = msgspec.field(default_factory=dict)
 
 
 class History:
@@ -56,6 +60,7 @@ class History:
         self.waits: dict[str, list[float]] = {}  # By queue.
         self.cards: dict[str, int] = {}  # A GPU's total MiB, by cluster, node and model.
         self.usage_by_rule: dict[str, ObservedUsage] = {}  # Of rules with gpus="auto".
+        self.speeds: dict[str, Speed] = {}  # By rule and kinds of card.
         self._is_from_later_release = False
 
     def load(self, path: Path) -> str | None:
@@ -75,6 +80,7 @@ class History:
         self.waits = stored.waits
         self.cards = stored.cards or {}
         self.usage_by_rule = stored.usage_by_rule or {}
+        self.speeds = {key: Speed(*speed) for key, speed in stored.speeds.items()}
         return None
 
     def save(self, path: Path) -> None:
@@ -85,6 +91,7 @@ class History:
             jobs=_latest(self._jobs, MAX_JOBS),
             rules=_latest(self._rules, MAX_RULES),
             waits=_latest(self.waits, MAX_QUEUES),
+            speeds={key: (speed.log, speed.error) for key, speed in _latest(self.speeds, MAX_RULES).items()},
         )
         stored.input_bytes = {job: size for job, size in self._input_bytes.items() if job in stored.jobs}
         if self.cards or self.usage_by_rule:

@@ -18,7 +18,7 @@ PARTITION = Partition("p", (NodeType(frozenset("ab"), 16, 64000, (("a100", 4),))
 def job_spec(key, config, gpus=1, runtime=60, **more):
     request = Request(math.ceil(gpus), gpus if gpus % 1 else None, runtime=runtime, mem_mb=3000, **more)
     kind = job_class_of(f"rule{gpus}", fit(request, [PARTITION], config), runtime)
-    return JobSpec(key, kind, request, tight_shape=fit(request, [PARTITION], config, exact_memory=True)[0].shape)
+    return JobSpec(key, kind, request, tight_shapes=(fit(request, [PARTITION], config, exact_memory=True)[0].shape,))
 
 
 class Scripted:

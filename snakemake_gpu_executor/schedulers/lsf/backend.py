@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from dataclasses import replace
 from functools import cached_property
 
 from snakemake_gpu_executor.resources.dialect import Dialect
@@ -46,14 +45,12 @@ class Lsf(Backend):
             mem_mb=self.settings.lsf_mem_per_node,
         )
         if self.settings.client == "api":
-            return LsfApi(self._conventions, host_settings).checked()
-        return LsfCli(self._conventions, host_settings)
+            return LsfApi(self._conventions, host_settings, self.settings.partition_names).checked()
+        return LsfCli(self._conventions, host_settings, self.settings.partition_names)
 
     def dialect(self) -> Dialect:
-        # LSF itself chooses among a list of queues.
-        queues = ",".join(self.settings.partition_names)
         return LsfDialect(
-            defaults=replace(self.default_options(), partition=queues or None),
+            defaults=self.default_options(),
             unit_mb=self._conventions.reserve_unit_mb,
             mem_per_slot=self._conventions.mem_scope == "slot",
         )

@@ -128,8 +128,10 @@ def _last_output(attempts: tenacity.RetryCallState) -> Output:
 class LsfCli(Scheduler):
     """The client for `--gpu-client cli`."""
 
-    def __init__(self, conventions: Conventions, host_settings: HostSettings) -> None:
+    def __init__(self, conventions: Conventions, host_settings: HostSettings, named_queues: Sequence[str] = ()) -> None:
+        """`named_queues` are those of --gpu-partitions."""
         super().__init__()
+        self._named_queues = named_queues
         self.conventions = conventions
         self._host_settings = host_settings
         # The output of each query about the site, by its command line.
@@ -186,14 +188,17 @@ class LsfCli(Scheduler):
             model=options.gpu_model,
         )
         partitions = []
-        for name, queue in self._queues(options).items():
+        queues = self._queues(options)
+        for name, queue in queues.items():
             hosts = self._hosts_of(queue, all_hosts)
             limits = queue.limits(
                 self._quotas_in(queue),
                 project=options.account,
                 unit_mb=self.conventions.reserve_unit_mb,
             )
-            partitions.append(queue.partition(name, hosts, limits))
+            # LSF publishes no prices, and sites charge more for queues that are served first.
+            may_cost_more = queue.priority > queues.get(None, queue).priority
+            partitions.append(replace(queue.partition(name, hosts, limits), may_cost_more=may_cost_more))
         return partitions
 
     def free_gpus(self) -> Mapping[str, int]:
@@ -207,14 +212,19 @@ class LsfCli(Scheduler):
         return ""
 
     def _queues(self, options: SubmitOptions) -> dict[str | None, LsfQueue]:
-        """Return the queues that the options name, or else the default queue under None."""
+        """Return the queues that the options name. Or else return the default queue under None, and the others."""
         if options.partition:
-            names = options.partition.split(",")
-            return {name: LsfQueue(self._query("bqueues", "-l", name)) for name in names}
-        users_defaults = os.environ.get("LSB_DEFAULTQUEUE", "").split()
-        if users_defaults:
-            return {None: LsfQueue(self._query("bqueues", "-l", users_defaults[0]))}
-        return {None: LsfQueue.default_in(self._query("bqueues", "-l"))}
+            return {name: self._queue(name) for name in options.partition.split(",")}
+        listed = LsfQueue.all_in(self._query("bqueues", "-l"))
+        if users_defaults := os.environ.get("LSB_DEFAULTQUEUE", "").split():
+            default = self._queue(users_defaults[0])
+        else:
+            default = next((queue for queue in listed if queue.is_default), LsfQueue(""))
+        others = {queue.name: queue for queue in listed if queue.name != default.name}
+        return {None: default, **others, **{name: self._queue(name) for name in self._named_queues}}
+
+    def _queue(self, name: str) -> LsfQueue:
+        return LsfQueue(self._query("bqueues", "-l", name))
 
     def _hosts_of(self, queue: LsfQueue, all_hosts: Mapping[str, NodeType]) -> dict[str, NodeType]:
         """Return the hosts that the queue uses. One that names no known host is taken to use all."""

@@ -169,6 +169,7 @@ def node_types(
     if not any(gpu_counts.values()):
         gpu_counts = dict.fromkeys(names or ASSUMED_NODES, settings.gpus or 0)
 
+    listed_models = {host.name: "".join(host.rows[0][1:2]) for host in gpus_by_host(gpu_listing) if host.rows}
     found = {}
     for name, gpu_count in gpu_counts.items():
         size = sizes.get(name, HostSize())
@@ -183,6 +184,7 @@ def node_types(
             cpus=cpus,
             mem_mb=settings.mem_mb or mem_mb,
             gpus=((model or "", gpu_count),) if gpu_count else (),
+            listed_model=listed_models.get(name, ""),
         )
     return found
 
@@ -289,17 +291,40 @@ class LsfQueue:
         self.max_mem_mb = _memory_limit_mb(self._maxima)
 
     @staticmethod
-    def default_in(bqueues: str) -> "LsfQueue":
-        """Return the site's default queue from a listing of all, or a queue of which nothing is known."""
-        for text in re.split(r"^(?=QUEUE: )", bqueues, flags=re.MULTILINE):
-            if "default queue" in text:
-                return LsfQueue(text)
-        return LsfQueue("")
+    def all_in(bqueues: str) -> list["LsfQueue"]:
+        queues = map(LsfQueue, re.split(r"^(?=QUEUE: )", bqueues, flags=re.MULTILINE))
+        return [queue for queue in queues if queue.name]
+
+    @property
+    def is_default(self) -> bool:
+        return "default queue" in self._text
+
+    @property
+    def priority(self) -> int:
+        return int(self._statistics().get("PRIO", 0))
+
+    def _statistics(self) -> dict[str, str]:
+        """Return the table under PARAMETERS/STATISTICS, by column."""
+        table = re.search(r"^(PRIO .*)\n(.*)", self._text, re.MULTILINE)
+        return dict(zip(table[1].split(), table[2].split(), strict=False)) if table else {}
+
+    def _words_after(self, label: str) -> list[str]:
+        match = re.search(rf"^{label}[ \t]*[:=](.*)$", self._text, re.MULTILINE)
+        return match[1].split() if match else []
+
+    def _why_avoided(self) -> str | None:
+        """Return why the plugin should not pick the queue by itself. The members of a user group are not looked up."""
+        status = self._statistics().get("STATUS", "Open:Active")
+        if status != "Open:Active":
+            return f"is {status}"
+        users = self._words_after("USERS") or ["all"]
+        if {"all", getpass.getuser()}.isdisjoint(users) or f"~{getpass.getuser()}" in users:
+            return f"is for the users {' '.join(users)}"
+        return None
 
     def hosts(self) -> QueueHosts:
         """Read a line such as "HOSTS: fast/ slow+1 ~retired"."""
-        match = re.search(r"^HOSTS:[ \t]*(.*)$", self._text, re.MULTILINE)
-        entries = match[1].split() if match else []
+        entries = self._words_after("HOSTS")
         # A slash marks a group, and +N a preference.
         names = [re.sub(r"/?(\+\d+)?$", "", entry) for entry in entries]
         excluded = [name[1:] for name in names if re.fullmatch(r"~\w[\w.-]*", name)]
@@ -347,11 +372,10 @@ class LsfQueue:
 
         # MAX is for the whole queue, and JL/U for each of its users.
         slots = math.inf
-        if table := re.search(r"^(PRIO .*)\n(.*)", self._text, re.MULTILINE):
-            cells = dict(zip(table[1].split(), table[2].split(), strict=False))
-            for column in ("MAX", "JL/U"):
-                if cells.get(column, "").isdigit():
-                    slots = min(slots, int(cells[column]))
+        cells = self._statistics()
+        for column in ("MAX", "JL/U"):
+            if cells.get(column, "").isdigit():
+                slots = min(slots, int(cells[column]))
         return Limits(
             job=(math.inf, job_slots, self.max_mem_mb or math.inf),
             user=(math.inf, slots, math.inf),
@@ -376,6 +400,7 @@ class LsfQueue:
                 if node_type.gpus:
                     mb_per_gpu.append(mem_mb // node_type.gpu_count())
 
+        policies = self._words_after("SCHEDULING POLICIES")
         return Partition(
             name=name,
             nodes=tuple(nodes),
@@ -385,6 +410,12 @@ class LsfQueue:
             default_mem_per_cpu=int(UNDECLARED * min(mb_per_cpu, default=0)) or None,
             limits=limits,
             guesses_memory=not self.default_mem_mb,
+            default=name is None,
+            why_avoided=self._why_avoided() if name else None,
+            preemptible="PREEMPTABLE" in " ".join(self._words_after("PREEMPTION") + policies),
+            is_interactive="ONLY_INTERACTIVE" in policies,
+            # Of a list, bsub takes the first queue that admits the job, however long the wait is there.
+            takes_lists=False,
         )
 
 

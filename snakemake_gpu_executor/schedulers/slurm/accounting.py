@@ -26,6 +26,7 @@ _QOS_FIELDS = (
     "Name", "MaxSubmitJobsPerUser", "MaxJobsPerUser", "MaxTRESPerUser", "MaxTRESPerJob", "MaxWall", "GrpTRES", "Flags",
     "MaxTRESPerNode", "MaxTRESMins", "MaxTRESPerAccount", "MaxJobsPerAccount", "MaxSubmitJobsPerAccount",
     "MinTRESPerJob", "GrpJobs", "GrpSubmitJobs", "GrpTRESMins", "GrpTRESRunMins", "UsageFactor", "LimitFactor",
+    "Preempt", "PreemptMode",
 )  # fmt: skip
 _ASSOCIATION_FIELDS = (
     "Account", "User", "Partition", "ParentName", "QOS", "DefaultQOS", "MaxSubmitJobs", "MaxJobs", "MaxTRESPerJob",
@@ -37,7 +38,7 @@ _NAMES_IN_QOS = {
     "MaxSubmitJobs": "MaxSubmitJobsPerUser",
 }
 # Slurm compares the names in these fields in any case, so they are kept in lower case. It does not so for partitions.
-_CASELESS_FIELDS = ("Name", "Account", "User", "ParentName", "QOS", "DefaultQOS", "DefaultAccount")
+_CASELESS_FIELDS = ("Name", "Account", "User", "ParentName", "QOS", "DefaultQOS", "DefaultAccount", "Preempt")
 # A QOS's LimitFactor multiplies these limits of an association.
 _SCALED_FIELDS = ("GrpTRES", "MaxTRESPerJob")
 # The names of the fields that hold limits begin with these.
@@ -226,6 +227,19 @@ class SlurmAccounting:
             return []
         rows = self._show("qos", _QOS_FIELDS)
         return [row for row in rows if row["Name"] == name.lower() and "Relative" not in row.get("Flags", "")]
+
+    def allowed_qos(self, account: str | None, partition: str | None) -> list[str]:
+        """Return the QOS that the user may name."""
+        association = self.association(account, partition)
+        return list(text.names(association["QOS"])) if association else []
+
+    def is_preempted(self, name: str | None) -> bool | None:
+        """Return whether any QOS may preempt the jobs of this one, or None if that cannot be read."""
+        rows = self._show("qos", _QOS_FIELDS)
+        if not rows or not name:
+            return None
+        may_preempt_itself = any("within" in row.get("PreemptMode", "").lower() for row in self.qos(name))
+        return may_preempt_itself or any(name in text.names(row.get("Preempt")) for row in rows)
 
     def limit_records(
         self,

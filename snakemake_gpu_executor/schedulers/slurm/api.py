@@ -11,6 +11,7 @@ import resource
 import socket
 import sys
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -185,7 +186,8 @@ def _load_own_jobs(pyslurm: Any, job_ids: Sequence[str]) -> list[Any]:
 
 def _as_row(job: Any) -> list[str]:
     """Return the fields of `SqueueRow`."""
-    cells = (job.id, job.state, job.state_reason, job.account, job.qos, job.name)
+    start = job.start_time and datetime.fromtimestamp(job.start_time).isoformat()
+    cells = (job.id, job.state, job.state_reason, job.account, job.qos, start, job.name)
     return [str(cell or "") for cell in cells]
 
 

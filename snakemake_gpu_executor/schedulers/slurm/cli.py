@@ -2,17 +2,19 @@
 
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.limits import Limits
+from snakemake_gpu_executor.model.limits import Limits, across
 from snakemake_gpu_executor.model.request import SubmitOptions
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Status, SubmitFailure
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Phase, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.schedulers.commands import Commands, Output, Unavailable
 from snakemake_gpu_executor.schedulers.scheduler import Findings, JobRef, Scheduler, Submission, SubmitError, statuses
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
@@ -31,7 +33,7 @@ MAX_ACCOUNT_QOS_PAIRS = 8
 # Matches sbatch's line with the job id, with or without --parsable and a cluster's name.
 _JOB_ID_LINE = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", re.MULTILINE)
 # The fields of `SqueueRow`. The name comes last, since it may hold the separator.
-_SQUEUE_FORMAT = "%i|%T|%r|%a|%q|%j"
+_SQUEUE_FORMAT = "%i|%T|%r|%a|%q|%S|%j"
 
 
 class SqueueRow(NamedTuple):
@@ -42,6 +44,7 @@ class SqueueRow(NamedTuple):
     reason: str
     account: str
     qos: str
+    start: str  # The local time at which the job has started or is expected to, or a text such as N/A.
     name: str
 
 
@@ -303,7 +306,11 @@ class SlurmCli(Scheduler):
         rows_by_id = {row.job_id: row for row in rows}
         found = statuses(jobs, [(row.job_id, row.state, row.reason, row.name) for row in rows], states.status)
         return {
-            name: replace(status, limits=self._changed_limits(name, rows_by_id[status.job_id]))
+            name: replace(
+                status,
+                limits=self._changed_limits(name, rows_by_id[status.job_id]),
+                starts_in=_seconds_until(rows_by_id[status.job_id].start) if status.phase is Phase.PENDING else None,
+            )
             for name, status in found.items()
         }
 
@@ -318,7 +325,7 @@ class SlurmCli(Scheduler):
         actual = [partition.limits for partition in site.target_partitions(given)]
         if actual == expected or not site.accounting.qos(row.qos):
             return None
-        return reduce(Limits.or_else, actual)
+        return across(actual)
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         for cluster, cluster_jobs in _by_cluster(jobs).items():
@@ -333,6 +340,13 @@ class SlurmCli(Scheduler):
         output = self._run(["scancel", *selection], cluster)
         if text.UNREACHABLE.search(output.err):
             raise Unavailable(output.message)
+
+
+def _seconds_until(start: str) -> float | None:
+    try:
+        return round(datetime.fromisoformat(start).timestamp() - time.time())
+    except ValueError:
+        return None
 
 
 def _by_cluster(jobs: Sequence[JobRef]) -> dict[str | None, list[JobRef]]:

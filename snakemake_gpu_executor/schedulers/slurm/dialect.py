@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from snakemake_gpu_executor.model import units
-from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean
+from snakemake_gpu_executor.model.request import Request
+from snakemake_gpu_executor.resources.declared import Declared, Spelling, amount, clean
 from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON_RESOURCES, EXTRA, Dialect
 from snakemake_gpu_executor.resources.raw_options import (
     ONE_JOB,
@@ -39,6 +40,7 @@ _RESOURCES = COMMON_RESOURCES | {
     "clusters": "cluster",
     "cluster": "cluster",
     "slurm_cluster": "cluster",
+    "disk_mb": "disk_mb",
 }
 # Names that workflows have made up, which are read only where their meaning is certain.
 _ALIASES = ALIASES | {
@@ -116,6 +118,14 @@ class SlurmDialect(Dialect):
     spellings: ClassVar[Mapping[str, str]] = _RESOURCES
     aliases: ClassVar[Mapping[str, str]] = _ALIASES
     program: ClassVar[str] = "sbatch"
+
+    def complete(self, request: Request, declared: Declared) -> Request:
+        """Turn what sbatch has no option for into conditions on the nodes."""
+        # Snakemake gives every rule a disk_mb once there are any default resources, so only the rule's own counts.
+        disk_mb = declared.get("disk_mb", amount) if declared.is_set_by_rule("disk_mb") else None
+        min_card_mb = declared.get("gpu_mem_mb", amount) if request.gpus else None
+        options = replace(request.options, gpu_options=())
+        return replace(request, disk_mb=disk_mb or None, min_card_mb=min_card_mb or None, options=options)
 
     def without_replaced(self, words: Iterable[str]) -> tuple[list[str], str]:
         kept = []

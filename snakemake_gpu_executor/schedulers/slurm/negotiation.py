@@ -72,7 +72,9 @@ class SlurmNegotiator:
         Where no memory may be asked for, an allocation gets only the site's default. If that is for each CPU, jobs
         get their memory by asking for more CPUs.
         """
-        if self._form(options.partition or partition.name).memory != "none":
+        form = self._form(partition.name)
+        partition = replace(partition, is_routed=form.routing == "site")
+        if form.memory != "none" and self._form(options.partition or partition.name).memory != "none":
             return partition
         default = _default_memory([partition])
         if not default.per_cpu:

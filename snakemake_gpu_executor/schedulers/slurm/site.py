@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model import units
-from snakemake_gpu_executor.model.cluster import ASSUMED_NODES, UNLIMITED, NodeType, Partition
+from snakemake_gpu_executor.model.cluster import ASSUMED_NODES, UNLIMITED, NodeType, Partition, matching_models
 from snakemake_gpu_executor.model.limits import Limits, Scope, ScopedLimits
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
@@ -135,7 +135,46 @@ class SlurmSiteInfo:
         with_unseen_gpus = []
         if self._settings.gpus_per_node and (self._hides_nodes or not self.counts_gpus):
             with_unseen_gpus = _guess_gpu_partitions(listed, named)
-        return [self._describe(fields, options, has_unseen_gpus=fields in with_unseen_gpus) for fields in listed]
+        return [self._with_preemptible_qos(fields, options, fields in with_unseen_gpus) for fields in listed]
+
+    def _with_preemptible_qos(self, fields: ScontrolFields, options: SubmitOptions, has_unseen_gpus: bool) -> Partition:
+        """Describe a partition, and also how it would be under each preemptible QOS, unless the user has named one."""
+        partition = self._describe(fields, options, has_unseen_gpus)
+        charge = self._charge(fields, options)
+        # Where partitions preempt each other, another QOS helps only if the default one is not admitted.
+        is_by_qos = self._config.get("PreemptType") == "preempt/qos"
+        if charge.is_qos_requested or not (is_by_qos or (partition.preemptible and not charge.is_qos_allowed)):
+            return partition
+        found = []
+        for qos in self.accounting.allowed_qos(charge.account, partition.name):
+            if qos != charge.qos and _allows_qos(fields, qos) and self._is_preemptible(fields, qos):
+                under_qos = self._describe(fields, replace(options, qos=qos), has_unseen_gpus)
+                found.append(replace(under_qos, qos=qos, default=False))
+        return replace(partition, under_preemptible_qos=tuple(found if is_by_qos else found[:1]))
+
+    def _is_preemptible(self, fields: ScontrolFields, qos: str | None) -> bool:
+        """Return whether other jobs can take the nodes of a job with this QOS.
+
+        Every partition shows the cluster's PreemptMode, even one that nothing can preempt.
+        """
+        modes = [fields.get("PreemptMode", "OFF")]
+        match self._config.get("PreemptType"):
+            case "preempt/qos":
+                if self.accounting.is_preempted(qos) is False:
+                    return False
+                # A QOS's own mode replaces the cluster's.
+                own = (row.get("PreemptMode", "") for row in self.accounting.qos(qos))
+                modes = [mode for mode in own if mode.lower() not in ("", "cluster")] or modes
+            case "preempt/partition_prio":
+                if not self._hides_nodes and not self._has_higher_tier(fields):
+                    return False
+        return bool(re.search("cancel|requeue|suspend", modes[0], re.IGNORECASE))
+
+    def _has_higher_tier(self, fields: ScontrolFields) -> bool:
+        """Return whether any of the partition's nodes is also in one of a higher tier, or in one that is not shown."""
+        tiers = {other["PartitionName"]: text.number(other.get("PriorityTier")) or 0 for other in self._partitions}
+        neighbours = {name for node in self._nodes_of(fields) for name in node["Partitions"].split(",")}
+        return any(tiers.get(name, math.inf) > (text.number(fields.get("PriorityTier")) or 0) for name in neighbours)
 
     def _describe(self, fields: ScontrolFields, options: SubmitOptions, has_unseen_gpus: bool) -> Partition:
         """Describe one partition. With `has_unseen_gpus`, its nodes have the GPUs that the settings state."""
@@ -170,7 +209,7 @@ class SlurmSiteInfo:
             min_nodes=text.number(fields.get("MinNodes")) or 1,
             max_nodes=max_nodes,
             whole_nodes=self._is_exclusive(fields) and all(node_type.cpus < UNLIMITED for node_type in node_types),
-            preemptible=fields.get("PreemptMode", "OFF") != "OFF",
+            preemptible=self._is_preemptible(fields, charge.qos if charge.is_qos_allowed else None),
             restricted=access.restricted,
             tracks_memory=self._tracks_memory(fields),
             default_mem_per_gpu=text.number(job_defaults.get("DefMemPerGPU")),
@@ -183,6 +222,7 @@ class SlurmSiteInfo:
             limits=self._limits(fields, charge, node_types, models, max_time),
             hides_gpus=has_unseen_gpus and self.counts_gpus,
             billing=billing_of(fields.get("TRESBillingWeights", ""), self._config.get("PriorityFlags", ""), models),
+            usage_factor=SlurmLimitRecords(job_qos=job_qos).usage_factor,
         )
 
     # Nodes and memory
@@ -375,9 +415,10 @@ def _guess_gpu_partitions(partitions: Sequence[ScontrolFields], named: Sequence[
 
 def _gpu_models(node_types: Sequence[NodeType], named: str | None) -> set[str]:
     """Return the GPU models that a job may get."""
+    offered = {model for node_type in node_types for model, _ in node_type.gpus}
     if named:
-        return {named}
-    return {model for node_type in node_types for model, _ in node_type.gpus}
+        return set(matching_models(named, offered) or named.split(","))
+    return offered
 
 
 def _sole_gpu_model(fields: ScontrolFields) -> str:
@@ -460,6 +501,7 @@ def _group_nodes(nodes: Iterable[ScontrolFields], selecting_gres: Collection[str
             threads_per_core=int(node.get("ThreadsPerCore", 1)) if counts_threads else 1,
             features=frozenset(node.get("AvailableFeatures", "").split(",")),
             gres=text.other_gres(node.get("Gres", ""), selecting_gres),
+            disk_mb=text.number(node.get("TmpDisk")) or 0,
         )
         names_by_hardware[hardware].add(node["NodeName"])
     return [replace(hardware, names=frozenset(names)) for hardware, names in names_by_hardware.items()]
