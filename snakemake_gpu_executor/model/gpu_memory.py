@@ -76,6 +76,8 @@ def by_name(model: str) -> Card | None:
 
 def family(model: str) -> str | None:
     """Return the known model in a site's name for it, as "a100" in "NVIDIA_A100-SXM4", or None."""
+    if ada := _ADA.search(model.lower()):
+        return f"{ada[1] or ada[2]}ada"
     known = _MODEL.search(model.lower())
     return re.sub(_SEPARATOR, "", known[1]) if known else None
 
@@ -85,7 +87,7 @@ def _gigabytes_by_name(name: str) -> tuple[int, ...]:
     if is_slice(name):
         return _gigabytes_of_slice(name)
     known = _MODEL.search(name)
-    model = family(name)
+    model = re.sub(_SEPARATOR, "", known[1]) if known else None
     stated = re.findall(r"(?<![0-9])([1-9][0-9]{0,2}) ?gi?b", name)
     # The size in a name such as gh200_480gb is that of the CPU's memory.
     if stated and model != "gh200":

@@ -31,6 +31,7 @@ class Option:
     bill: float
     wait: float  # A request waits so long there.
     end_without_wait: float  # If it is long for its class, it and all that follows it end then.
+    overhang: float  # It then takes so much longer than the mean, and nothing tells beforehand which job that is.
 
     @property
     def end(self) -> float:
@@ -50,12 +51,12 @@ class Allowance:
 
     nodesets: Collection[NodeSet]
     width: float
-    wait: float  # Nothing more starts there for these seconds.
+    delay: float  # These seconds pass before work starts there and while the last long job runs alone.
     busy: float  # The jobs that run there have so many GPU-seconds left.
 
     def room(self, deadline: float) -> float:
         """Return the GPU-seconds of further work that fit before the deadline."""
-        return self.width * (deadline - self.wait) - self.busy
+        return self.width * (deadline - self.delay) - self.busy
 
 
 class Division(NamedTuple):
@@ -103,7 +104,7 @@ class Problem:
         for option, count in counts.items():
             for allowance in self._allowances_of[option.place.nodeset]:
                 work[allowance] += count * option.work
-        ends += [allowance.wait + (allowance.busy + amount) / allowance.width for allowance, amount in work.items()]
+        ends += [allowance.delay + (allowance.busy + amount) / allowance.width for allowance, amount in work.items()]
         return Division(counts, max(ends))
 
     def _greedy(self, deadline: float) -> Division | None:

@@ -113,7 +113,9 @@ class Duration:
 
     def samples(self, elapsed: float = 0.0) -> list[float]:
         """Return equally likely values of the time that is left after `elapsed`, shortest first."""
-        return [self.quantile((index + 0.5) / SAMPLES, elapsed) for index in range(SAMPLES)]
+        outlasts = self.exceeds(elapsed)
+        lengths = (self._exceeded_with(outlasts * (1 - (index + 0.5) / SAMPLES)) for index in range(SAMPLES))
+        return [max(length - elapsed, elapsed / 100) for length in lengths]
 
     def quantile(self, probability: float, elapsed: float = 0.0) -> float:
         """Return the time that is left after `elapsed`, such that less is left with this probability."""

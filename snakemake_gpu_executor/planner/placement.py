@@ -3,6 +3,8 @@
 Jobs are taken in order of rank. A job starts where it fits, has its time, and costs no more than in a new allocation.
 """
 
+from collections.abc import Collection
+
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Footprint, Job, JobClass
 from snakemake_gpu_executor.model.limits import times_in
@@ -56,7 +58,7 @@ def _next_start(snapshot: Snapshot, always_first_place: bool) -> Start | None:
 
         if suited:
             passed_over.add(kind)
-        if job.shape.gpus and position < MAX_LOOKAHEAD and hosts:
+        if job.shape.gpus and position < MAX_LOOKAHEAD and not all(hosts.values()):
             kept_free = kept_free_for(snapshot, job_class)
             hosts = {host: jobs for host, jobs in hosts.items() if jobs or host not in kept_free}
     return None
@@ -94,11 +96,12 @@ def _jobs_to_try(snapshot: Snapshot, intended: set[Footprint]) -> list[Job]:
 
 def kept_free_for(snapshot: Snapshot, job_class: JobClass) -> list[Allocation]:
     """Return the allocations that later jobs must leave alone, so that they do not starve this GPU job."""
-    live = [allocation for allocation in snapshot.allocations if allocation.for_gpus and allocation.takes_work]
+    allocations: Collection[Allocation] = snapshot.allocations
     if job_class in snapshot.choices:
         # Each place has its own limits, so the job has a claim only to the one that it is planned for.
         job_class = snapshot.choices[job_class].planned[0]
-        live = [allocation for allocation in live if allocation.nodeset is job_class.nodeset]
+        allocations = [allocation for allocation in allocations if allocation.nodeset is job_class.nodeset]
+    live = [allocation for allocation in allocations if allocation.for_gpus and allocation.takes_work]
     suited = [allocation for allocation in live if suits(snapshot, allocation, job_class)]
     running = [allocation for allocation in suited if allocation.stage is Stage.RUNNING]
     if emptiest := max(running, key=lambda allocation: allocation.ledger.free_gpus, default=None):

@@ -7,6 +7,7 @@ place. Whichever starts first takes the job, and the next review withdraws the o
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.job import Footprint, JobClass
@@ -22,8 +23,14 @@ MAX_REQUESTS = 2
 # A further place counts as this much dearer, so that a job leaves its first one only for a real gain.
 FIRST_PLACE_BONUS = 1.05
 
-# A job counts as long for its class at this quantile, or in a large class at that of its longest job.
+# A job counts as long for its class at this quantile, or in a large class at that of the longest job in one place.
 LONG_QUANTILE = 0.9
+
+# Where jobs queue behind a limit, the long ones that start late outlast the rest by about this part of their overhang.
+PART_OF_OVERHANG = 0.6
+
+# A place is held in reserve if a job would end there within this many times the deadline.
+RESERVE_LENGTH = 1.25
 
 # A choice is made anew once this part of the time to its deadline has passed.
 PART_OF_DEADLINE = 0.03
@@ -33,6 +40,15 @@ PREEMPTED_AND_RESUMED = 1.1
 PREEMPTED_AND_RESTARTED = 1.5
 
 
+@dataclass
+class _Load:
+    """The jobs that run in one node set."""
+
+    width: float = 0  # Their allocations have so many GPUs.
+    work: float = 0  # They have so many GPU-seconds left.
+    next_end: float = math.inf  # The first of them should end in these seconds.
+
+
 def choose(snapshot: Snapshot) -> dict[JobClass, PlaceChoice]:
     """Return a choice for each class of unstarted jobs that has several places."""
     counts = Counter({job_class: len(jobs) for job_class, jobs in snapshot.waiting.items()})
@@ -40,31 +56,29 @@ def choose(snapshot: Snapshot) -> dict[JobClass, PlaceChoice]:
     if all(len(job_class.places) == 1 for job_class in counts):
         return {}
 
-    around = _time_around(snapshot)
-    demands = {}
+    loads = defaultdict[NodeSet, _Load](_Load)
     ends = [0.0]
-    for job_class, jobs in counts.items():
-        options = tuple(_options(snapshot, job_class, jobs, around.get(job_class, 0)))
-        if job_class.shape.gpus:
-            demands[job_class] = Demand(jobs, options)
-        else:
-            ends.append(options[0].end)
-    busy = defaultdict[NodeSet, float](float)
-    for allocation in snapshot.allocations:
+    for allocation in (allocation for allocation in snapshot.allocations if allocation.jobs):
+        load = loads[allocation.nodeset]
+        load.width += allocation.width
         for job in allocation.jobs.values():
             left = snapshot.expected[job.job_class].quantile(0.5, job.age(snapshot.now))
+            load.work += left * job.shape.need[0]
+            load.next_end = min(load.next_end, left)
             ends.append(left + job.tail)
-            busy[allocation.nodeset] += left * job.shape.need[0]
 
-    allowances = list(_allowances(snapshot, list(demands.values()), busy))
+    around = _time_around(snapshot)
+    demands = {}
+    for job_class, jobs in counts.items():
+        if job_class.shape.gpus:
+            demands[job_class] = Demand(jobs, tuple(_options(snapshot, job_class, jobs, around[job_class], loads)))
+        else:
+            ends.append(around[job_class] + snapshot.expected[job_class].median)
+    allowances = list(_allowances(snapshot, list(demands.values()), loads))
     problem = Problem(list(demands.values()), allowances, max(ends), snapshot.config.prices.haste_under_limit)
     division = problem.solve(snapshot.config.use_solver)
-    held = Counter[NodeSet]()
-    for allocation in snapshot.allocations:
-        if allocation.jobs:
-            held[allocation.nodeset] += allocation.width
     return {
-        job_class: _choice(snapshot, demand, division, held)
+        job_class: _choice(snapshot, demand, division, loads)
         for job_class, demand in demands.items()
         if len(job_class.places) > 1
     }
@@ -72,23 +86,26 @@ def choose(snapshot: Snapshot) -> dict[JobClass, PlaceChoice]:
 
 def _time_around(snapshot: Snapshot) -> dict[JobClass, float]:
     """Return for each class the most seconds that pass before one of its jobs is ready, and after it has ended."""
-    around = {job_class: max(job.tail for job in jobs) for job_class, jobs in snapshot.waiting.items()}
+    around = dict.fromkeys(snapshot.coming, 0.0)
+    around |= {job_class: max(job.tail for job in jobs) for job_class, jobs in snapshot.waiting.items()}
     for dag_node, ready_in in outlook.ready_in(snapshot).items():
-        around[dag_node.job_class] = max(around.get(dag_node.job_class, 0), ready_in + dag_node.tail)
+        around[dag_node.job_class] = max(around[dag_node.job_class], ready_in + dag_node.tail)
     return around
 
 
-def _options(snapshot: Snapshot, job_class: JobClass, jobs: int, around: float) -> Iterator[Option]:
+def _options(
+    snapshot: Snapshot, job_class: JobClass, jobs: int, around: float, loads: Mapping[NodeSet, _Load]
+) -> Iterator[Option]:
     """Yield what a job would take in each place, except where a long one might not finish in the time that it gets."""
     runtime = snapshot.expected[job_class]
-    long = runtime.quantile(max(LONG_QUANTILE, jobs / (jobs + 1)))
+    in_each_place = jobs / len(job_class.places)
+    long = runtime.quantile(max(LONG_QUANTILE, in_each_place / (in_each_place + 1)))
     first = job_class.candidates[0]
     for place in job_class.places:
         speed = snapshot.expected.speed(place)
         if place.on_other_cards and not place.resumes and long / speed.low > place.limit:
             continue
-        queue = snapshot.queues[place.nodeset]
-        wait = max(queue.wait.mean, queue.min_wait)
+        wait = _wait(snapshot, place.nodeset)
         slowdown = 1.0
         if place.nodeset.preemptible:
             slowdown = PREEMPTED_AND_RESUMED if place.resumes else PREEMPTED_AND_RESTARTED
@@ -96,6 +113,10 @@ def _options(snapshot: Snapshot, job_class: JobClass, jobs: int, around: float) 
         longest = slowdown * long / speed.low
         if place.resumes and longest > place.limit:  # Each further slice waits in the queue again.
             longest += wait * (math.ceil(longest / place.limit) - 1)
+
+        load = loads[place.nodeset]
+        if load.width and load.width + place.shape.weight > snapshot.queues[place.nodeset].max_width:
+            wait = max(wait, load.next_end)
 
         price = job_class.candidates[place.position].price_over(first)
         bill = price * seconds
@@ -108,18 +129,32 @@ def _options(snapshot: Snapshot, job_class: JobClass, jobs: int, around: float) 
             bill *= FIRST_PLACE_BONUS
         # Even a free place has some cost, so that bills can be compared by their ratio.
         bill = max(bill, runtime.mean / 100)
-        yield Option(place, seconds * place.shape.need[0], job_class.price * bill, wait, around + longest)
+        yield Option(
+            place,
+            seconds * place.shape.need[0],
+            job_class.price * bill,
+            wait,
+            around + longest,
+            slowdown * (long - runtime.mean) / speed.mean,
+        )
 
 
-def _allowances(snapshot: Snapshot, demands: Sequence[Demand], busy: Mapping[NodeSet, float]) -> Iterator[Allowance]:
+def _wait(snapshot: Snapshot, nodeset: NodeSet) -> float:
+    queue = snapshot.queues[nodeset]
+    return max(queue.wait.mean, queue.min_wait)
+
+
+def _allowances(snapshot: Snapshot, demands: Sequence[Demand], loads: Mapping[NodeSet, _Load]) -> Iterator[Allowance]:
     """Yield each queue's own limit, those that the site counts over several, and the user's caps over all."""
-    options = {option.place.nodeset: option for demand in demands for option in demand.options}
+    by_overhang = sorted((option for demand in demands for option in demand.options), key=lambda one: one.overhang)
+    options = {option.place.nodeset: option for option in by_overhang}  # Each node set keeps its largest.
     widest = max(option.place.shape.need[0] for demand in demands for option in demand.options)
 
     def allowance(nodesets: Iterable[NodeSet], width: float) -> Allowance:
         nodesets = frozenset(nodesets)
-        left = math.fsum(busy.get(nodeset, 0) for nodeset in nodesets)
-        return Allowance(nodesets, max(width, 1), min(options[nodeset].wait for nodeset in nodesets), left)
+        left = math.fsum(loads[nodeset].work for nodeset in nodesets)
+        delay = min(_wait(snapshot, nodeset) + PART_OF_OVERHANG * options[nodeset].overhang for nodeset in nodesets)
+        return Allowance(nodesets, max(width, 1), delay, left)
 
     sharing = defaultdict[ScopedLimits, list[NodeSet]](list)
     for nodeset in options:
@@ -136,11 +171,14 @@ def _allowances(snapshot: Snapshot, demands: Sequence[Demand], busy: Mapping[Nod
         yield allowance(options, most)
 
 
-def _choice(snapshot: Snapshot, demand: Demand, division: Division, held: Counter[NodeSet]) -> PlaceChoice:
+def _choice(snapshot: Snapshot, demand: Demand, division: Division, loads: Mapping[NodeSet, _Load]) -> PlaceChoice:
     planned = {option: division.counts[option] for option in demand.options if option in division.counts}
     # The next job goes where the smallest part of what may run at once is taken.
     fullness = [
-        ((held[option.place.nodeset] + index * option.place.shape.weight) / _max_width(snapshot, option), option.place)
+        (
+            (loads[option.place.nodeset].width + index * option.place.shape.weight) / _max_width(snapshot, option),
+            option.place,
+        )
         for option, count in planned.items()
         for index in range(min(count, outlook.MAX_JOBS_IN_SIGHT))
     ]
@@ -150,13 +188,16 @@ def _choice(snapshot: Snapshot, demand: Demand, division: Division, held: Counte
     haste = snapshot.config.prices.haste_under_limit
     dearest = max(option.bill for option in planned)
     allowed = []
+    in_reserve = []
     for option in demand.options:
         sooner = max(other.end for other in planned) - option.end_without_wait
         max_bill = dearest * (1 + haste * max(sooner, 0) / division.deadline)
         if option in planned or (option.end_without_wait <= division.deadline and option.bill <= max_bill):
             allowed.append(option.place)
+        elif option.end_without_wait <= RESERVE_LENGTH * division.deadline and option.bill <= dearest * (1 + haste):
+            in_reserve.append(option.place)
     why = {option.place.nodeset: _why(option, demand.options[0], option in planned) for option in demand.options}
-    return PlaceChoice(tuple(in_turn), tuple(allowed), why, division.deadline * PART_OF_DEADLINE)
+    return PlaceChoice(tuple(in_turn), tuple(allowed), tuple(in_reserve), why, division.deadline * PART_OF_DEADLINE)
 
 
 def _max_width(snapshot: Snapshot, option: Option) -> float:
@@ -211,13 +252,21 @@ def _requests_of_job(
     def is_slow(place: JobClass) -> bool:
         return snapshot.queues[place.nodeset].is_slow
 
-    def next_start(place: JobClass) -> tuple[bool, bool, float]:
+    def next_start(place: JobClass) -> tuple[bool, bool, bool, float]:
         queue = snapshot.queues[place.nodeset]
-        return place is not job_class, is_slow(place), (1 + requested[place.nodeset]) * queue.wait.mean
+        is_in_reserve = place in snapshot.choices[job_class].in_reserve
+        return place is not job_class, is_slow(place), is_in_reserve, (1 + requested[place.nodeset]) * queue.wait.mean
 
-    # A request keeps its place in the queue for as long as the job would start there.
-    usable = dict.fromkeys([planned, job_class, *snapshot.choices[job_class].allowed])
-    own = [place for place in usable if queued[place.footprint] > 0][:MAX_REQUESTS]
+    def is_worth_queueing_early(place: JobClass) -> bool:
+        """A request in a crowded queue must age, so it cannot wait until it is needed. One request shows if that is so."""
+        queue = snapshot.queues[place.nodeset]
+        return queue.crowded or (queue.wait.is_guess and not requested[place.nodeset])
+
+    choice = snapshot.choices[job_class]
+    usable = dict.fromkeys([planned, job_class, *choice.allowed, *filter(is_worth_queueing_early, choice.in_reserve)])
+    # A request keeps its place in the queue. Taking first from where most are left lets the jobs use them all.
+    with_request = [place for place in usable if queued[place.footprint] > 0]
+    own = sorted(with_request, key=lambda place: -queued[place.footprint])[:MAX_REQUESTS]
     if planned not in own and (len(own) < MAX_REQUESTS or not is_slow(planned)):
         own = [planned, *own][:MAX_REQUESTS]
     others = [place for place in usable if place not in own]

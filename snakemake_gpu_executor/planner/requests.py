@@ -25,6 +25,8 @@ MAX_WAIT_FOR_SPARE_CORES = 300.0
 
 def planned_width(snapshot: Snapshot, nodeset: NodeSet) -> int:
     """Return the width of new allocations where a limit on their number keeps jobs out, and elsewhere 1."""
+    if math.isinf(snapshot.queues[nodeset].max_jobs):
+        return 1
     unstarted = snapshot.unstarted(nodeset)
     running = sum(len(allocation.jobs) for allocation in snapshot.allocations if allocation.nodeset is nodeset)
     at_once = min(unstarted.total() + running, snapshot.config.max_jobs, snapshot.queues[nodeset].max_width)
@@ -32,6 +34,8 @@ def planned_width(snapshot: Snapshot, nodeset: NodeSet) -> int:
         return 1
     if not all(snapshot.config.allows_idle_gpu(job_class.limit) for job_class in unstarted if job_class.shape.gpus):
         return 1
+    if snapshot.keeps_widths:
+        return snapshot.queues[nodeset].width
     return simulation.best_width(snapshot, nodeset, grouping.widths(snapshot, nodeset, unstarted))
 
 
@@ -84,9 +88,11 @@ def _work_left(snapshot: Snapshot, host: Allocation) -> list[tuple[float, float]
 def _spare_cores_will_do(snapshot: Snapshot, jobs: Sequence[JobClass], live: Sequence[Allocation]) -> bool:
     """Return whether CPU jobs that would pay for a whole node can soon follow those that run beside GPU jobs."""
     nodeset = jobs[0].nodeset
+    if not nodeset.whole_nodes:
+        return False
     running = sum(job.nodeset is nodeset for host in live if host.nodeset is not nodeset for job in host.jobs.values())
     seconds = sum(snapshot.observed[job_class].mean for job_class in jobs)
-    return nodeset.whole_nodes and seconds < running * MAX_WAIT_FOR_SPARE_CORES
+    return seconds < running * MAX_WAIT_FOR_SPARE_CORES
 
 
 class _QueueOrders:

@@ -3,12 +3,14 @@
 The model is coarse. It counts only width, takes jobs as they become ready, and knows no pending request.
 """
 
+import functools
 import itertools
 import math
 import random
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
@@ -25,6 +27,9 @@ MAX_SAMPLES = 30
 
 # A width must end the rest of the run at least this part sooner.
 MIN_GAIN = 0.01
+
+_WIDTH = attrgetter("width")
+_EMPTY_AT = attrgetter("empty_at")
 
 
 class Forecast(NamedTuple):
@@ -113,21 +118,23 @@ class _Host:
     starts_at: float
     ends_at: float  # Its wall time is up then.
     jobs: list[tuple[float, float]]  # These are the end and the width of each of its jobs, latest first.
+    empty_at: float = 0.0
 
-    def room_at(self, job_class: JobClass, ready_at: float) -> float:
+    def room_at(self, weight: float, min_time: float, ready_at: float) -> float:
         """Return when the job could start here, or infinity if the allocation is gone by then or short of time."""
-        start = max(ready_at, self.starts_at)
-        used = job_class.shape.weight
+        start = ready_at if ready_at > self.starts_at else self.starts_at  # This runs too often for a call of `max`.
+        left = self.width + EPSILON - weight
         for end, width in self.jobs:
-            used += width
-            if used > self.width + EPSILON:
-                start = max(start, end)
+            left -= width
+            if left < 0:
+                start = end if end > start else start
                 break
-        return start if start <= self.empty_at and start + job_class.min_time() <= self.ends_at else math.inf
+        return start if start <= self.empty_at and start + min_time <= self.ends_at else math.inf
 
-    @property
-    def empty_at(self) -> float:
-        return self.jobs[0][0]
+    def add(self, end: float, width: float) -> None:
+        self.jobs.append((end, width))
+        self.jobs.sort(reverse=True)
+        self.empty_at = self.jobs[0][0]
 
 
 def _simulate(
@@ -142,7 +149,16 @@ def _simulate(
     for allocation in (allocation for allocation in snapshot.allocations if allocation.jobs):
         running = sorted(((lengths[job], job.shape.weight) for job in allocation.jobs.values()), reverse=True)
         time_left = placement.time_left(snapshot, allocation)
-        hosts[allocation.nodeset].append(_Host(allocation.width, allocation.price, 0, time_left, running))
+        hosts[allocation.nodeset].append(
+            _Host(allocation.width, allocation.price, 0, time_left, running, running[0][0])
+        )
+
+    @functools.cache
+    def terms(job_class: JobClass) -> tuple[int, float, float]:
+        """Return the width of a new allocation, the most width at once, and the time that the job needs."""
+        queue = snapshot.queues[job_class.nodeset]
+        width = max(widths.get(job_class.nodeset, queue.width), Proposal.for_one(job_class).width)
+        return width, min(queue.max_width, snapshot.config.max_jobs * job_class.shape.width), job_class.min_time()
 
     given_back: list[_Host] = []
     ends: dict[Task, float] = {}
@@ -154,34 +170,36 @@ def _simulate(
         nodeset = job_class.nodeset
         queue = snapshot.queues[nodeset]
         own = hosts[nodeset]
-        width = max(widths.get(nodeset, queue.width), Proposal.for_one(job_class).width)
-        ready_at = max((ends[other] for other in needed), default=0.0)
+        weight = job_class.shape.weight
+        width, max_width, min_time = terms(job_class)
+        ready_at = max(map(ends.__getitem__, needed)) if needed else 0.0
 
         # A new allocation can start at once, or where the limits are reached, when the first of the others is empty.
-        max_width = min(queue.max_width, snapshot.config.max_jobs * job_class.shape.width)
-        is_at_limit = len(own) >= queue.max_jobs or sum(host.width for host in own) + width > max_width
-        replaced = min(own, key=lambda host: host.empty_at, default=None) if is_at_limit else None
-        start = max(ready_at, replaced.empty_at if replaced else 0) + queue.wait.mean
-        start = max(start, queue.expected_start)
+        is_at_limit = len(own) >= queue.max_jobs or sum(map(_WIDTH, own)) + width > max_width
+        replaced = min(own, key=_EMPTY_AT, default=None) if is_at_limit else None
+        start = max(max(ready_at, replaced.empty_at if replaced else 0) + queue.wait.mean, queue.expected_start)
 
         # A narrower allocation makes way for one of the planned width.
-        host = min(
-            (host for host in own if host.width >= width),
-            key=lambda host: host.room_at(job_class, ready_at),
-            default=None,
-        )
-        if host and host.room_at(job_class, ready_at) <= start:
-            start = host.room_at(job_class, ready_at)
+        host = None
+        soonest = math.inf
+        for other in own:
+            if other.width >= width and other.empty_at >= ready_at:
+                room_at = other.room_at(weight, min_time, ready_at)
+                if room_at < soonest:
+                    host = other
+                    soonest = room_at
+        if host and soonest <= start:
+            start = soonest
         else:
             if replaced:
                 own.remove(replaced)
                 given_back.append(replaced)
             walltime = min(nodeset.max_time, queue.limits.seconds) if job_class.runtime else 0
-            price = width * job_class.price / (job_class.shape.weight or 1)
+            price = width * job_class.price / (weight or 1)
             host = _Host(width, price, start, start + max(walltime, job_class.limit), [])
             own.append(host)
         ends[task] = start + lengths[task]
-        host.jobs = sorted([(ends[task], job_class.shape.weight), *host.jobs], reverse=True)
+        host.add(ends[task], weight)
 
     all_hosts = itertools.chain(given_back, *hosts.values())
     bill = sum(host.price * (host.empty_at - host.starts_at) + snapshot.config.prices.fee for host in all_hosts)

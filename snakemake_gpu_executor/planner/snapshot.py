@@ -48,6 +48,7 @@ class PlaceChoice:
 
     planned: tuple[JobClass, ...]  # There is one entry for each job, the next job's first.
     allowed: tuple[JobClass, ...]  # A job starts in any of these once a share is free there.
+    in_reserve: tuple[JobClass, ...]  # These would be allowed if the planned places turned out much slower.
     why: Mapping[NodeSet, str]  # The user is shown these reasons.
     holds_for: float  # The choice is good for so many seconds, unless something happens.
 
@@ -73,6 +74,7 @@ class Snapshot:
     dag_is_changing: bool  # A checkpoint has ended, and nobody knows yet what follows.
     avoided_nodes: frozenset[str]  # New requests exclude these, if enough other nodes are left.
     choices: Mapping[JobClass, PlaceChoice]  # A class that is not here has only its first place.
+    keeps_widths: bool  # Too little has changed to simulate the run anew for the width of allocations.
     review: bool  # Also decide what to request and give back, which takes far longer than what to start.
 
     def first_waiting(self, count: int) -> list[Job]:

@@ -327,6 +327,8 @@ class Allocations:
             self._remove(allocation)
         elif allocation.stage in (Stage.PENDING, Stage.RUNNING):
             self._turn.act(actions.ReleaseAction(allocation.number, reason, is_faulty=bool(allocation.fault)))
+            if allocation.stage is Stage.PENDING:
+                self._queues.of(allocation.nodeset).note_withdrawal(allocation, self._turn.now)
             # A healthy agent exits by itself, and the site's accounting then shows a completed job.
             if allocation.stage is Stage.PENDING or allocation.fault:
                 self._turn.act(actions.CancelAction(allocation.number))

@@ -34,6 +34,9 @@ MAX_COUNTED_JOBS = 8
 # Ranking costs a pass over the DAG, so it waits until one job has finished for every so many that are left.
 RANKING_INTERVAL = 20
 
+# If nothing else happens, widths are simulated anew once the running jobs are older by this part.
+AGING_FOR_NEW_WIDTHS = 0.25
+
 Value = TypeVar("Value")
 
 
@@ -66,6 +69,8 @@ class Replanner:
         self._choices: dict[JobClass, PlaceChoice] = {}
         self._basis_of_choices: object = None
         self._choose_at = 0.0
+        self._basis_of_widths: object = None
+        self._widths_hold_until = 0.0
         self._finished_since_ranking = 0
 
         self._reviewed_demand: object = None  # This is `_demand` as of the latest review.
@@ -110,13 +115,17 @@ class Replanner:
         review = self._is_review_due()
         if review:
             self._reject_jobs_of_broken_queues()
+            self._runtimes = None
+            self._queue_estimates = self._estimate_queues()
             self._choose_places()
         # A plan that starts a job holds nothing else, since the start changes what is worth requesting.
+        has_started = False
         while review or turn.should_place:
-            plan = self._ask(review)
+            plan = self._ask(review, has_stale_estimates=review and has_started)
             if plan.start:
                 self._jobs.start(*plan.start)
                 turn.try_placing()
+                has_started = True
                 continue
             turn.stop_placing()
             if review:
@@ -131,13 +140,12 @@ class Replanner:
         if not with_choice:
             self._choices = {}
             return
-        queues = self._estimate_queues()
+        queues = self._queue_estimates
         facts = [(queue.is_slow, queue.crowded, queue.max_width, queue.max_jobs) for queue in queues.values()]
         basis = (facts, round_up(counts.total(), steps_per_doubling=8))
         is_fresh = all(job_class in self._choices for job_class in with_choice) and self._turn.now < self._choose_at
         if is_fresh and basis == self._basis_of_choices:
             return
-        self._runtimes = None
         snapshot = self._snapshot(self._runtime_estimates(), queues, review=True)
         self._choices = self._guarded(lambda: places.choose(snapshot)) or {}
         self._basis_of_choices = basis
@@ -168,12 +176,30 @@ class Replanner:
         running = self._allocations.in_stage(Stage.RUNNING)
         empty = [(allocation.number, allocation.placements) for allocation in running if not allocation.jobs]
         counts = {key: min(count, MAX_COUNTED_JOBS) for key, count in lacking.items() if count}
-        # Each job with several places that starts may leave a spare request to withdraw.
-        with_choice = sum(len(line) for job_class, line in self._jobs.waiting.items() if len(job_class.places) > 1)
-        return empty, round_up(lacking.total(), steps_per_doubling=2), counts, with_choice
+        return empty, round_up(lacking.total(), steps_per_doubling=2), counts, self._with_spare_requests()
 
-    def _ask(self, review: bool) -> Plan:
-        if review or len(self._queue_estimates) < len(self._queues):
+    def _with_spare_requests(self) -> dict[str, int]:
+        """Count the waiting jobs of each rule that has more requests than jobs, since a start leaves one to withdraw."""
+        if not self._choices:
+            return {}
+        waiting = Counter[str]()
+        for job_class, line in self._jobs.waiting.items():
+            waiting[job_class.rule] += len(line)
+        requests = (request for stage in BEFORE_START for request in self._allocations.in_stage(stage))
+        requested = Counter(job_class.rule for request in requests for job_class in request.sized_for)
+        return {rule: waiting[rule] for rule in requested - waiting}
+
+    def _width_basis(self) -> object:
+        """Sum up what the width of allocations depends on, apart from the time that passes."""
+        queues = [
+            (queue.max_jobs, queue.max_width, queue.widest, queue.crowded, queue.limits)
+            for queue in self._queue_estimates.values()
+        ]
+        counts = [len(allocation.jobs) for allocation in self._allocations if allocation.jobs]
+        return queues, counts, len(self._dag.dag_nodes), list(self._jobs.waiting), list(self._choices.values())
+
+    def _ask(self, review: bool, has_stale_estimates: bool) -> Plan:
+        if has_stale_estimates or len(self._queue_estimates) < len(self._queues):
             self._runtimes = None
             self._queue_estimates = self._estimate_queues()
         snapshot = self._snapshot(self._runtime_estimates(), self._queue_estimates, review)
@@ -181,6 +207,10 @@ class Replanner:
 
     def _carry_out(self, plan: Plan) -> None:
         turn = self._turn
+        if not self._keeps_widths():
+            self._basis_of_widths = self._width_basis()
+            youngest = min((job.age(turn.now) for job in self._allocations.placed_jobs()), default=0)
+            self._widths_hold_until = turn.now + AGING_FOR_NEW_WIDTHS * youngest
         for allocation, reason in plan.releases:
             self._lingering.keep_or_release(allocation, reason)
         self._allocations.clear_outdated()
@@ -247,8 +277,12 @@ class Replanner:
             dag_is_changing=self._dag.is_changing,
             avoided_nodes=frozenset(self._health.avoided_nodes()),
             choices=self._choices,
+            keeps_widths=review and self._keeps_widths(),
             review=review,
         )
+
+    def _keeps_widths(self) -> bool:
+        return self._turn.now < self._widths_hold_until and self._width_basis() == self._basis_of_widths
 
     def _runtime_estimates(self) -> Estimates:
         if self._runtimes is None:

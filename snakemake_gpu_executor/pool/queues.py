@@ -81,6 +81,7 @@ class QueueState:
 
         self._earlier_waits = earlier_waits
         self.waits: deque[float] = deque(maxlen=MAX_WAITS)
+        self._withdrawn_after = 0.0  # The longest-waiting request that was withdrawn had waited so long.
         self.is_crowded = False  # Other users are in the way, so a larger request waits longer.
 
         self.limits = nodeset.limits  # The site publishes these. The budget shrinks as the run spends it.
@@ -130,6 +131,11 @@ class QueueState:
         self.inferred.start_expiring(now)
         # The agent has taken some seconds to start, so its time left is rounded up to the minute.
         self.inferred.note_granted_time(min(allocation.spec.walltime, granted_seconds + 60) // 60 * 60)
+
+    def note_withdrawal(self, allocation: Allocation, now: float) -> None:
+        """Remember a request that never started, or a queue that was left for its long wait would look quick again."""
+        if not allocation.has_skewed_wait:
+            self._withdrawn_after = max(self._withdrawn_after, self._wait_of(allocation, now))
 
     def note_crowded(self) -> None:
         self.is_crowded = True
@@ -286,6 +292,9 @@ class QueueState:
 
     def _wait(self, pending: Sequence[Allocation], now: float) -> Duration:
         ages = [self._wait_of(allocation, now) for allocation in pending if not allocation.has_skewed_wait]
+        if self.is_crowded and not self.waits and not self._earlier_waits:
+            # Only the oldest request says anything yet. Many new ones would make the queue look quick.
+            ages = [max([self._withdrawn_after, *ages])]
         evidence = Evidence.of(latest(self._earlier_waits, self.waits), ages)
         if evidence.ends:
             longest = MAX_WAIT
