@@ -258,7 +258,7 @@ def _requests_of_job(
         return place is not job_class, is_slow(place), is_in_reserve, (1 + requested[place.nodeset]) * queue.wait.mean
 
     def is_worth_queueing_early(place: JobClass) -> bool:
-        """A request in a crowded queue must age, so it cannot wait until it is needed. One request shows if that is so."""
+        """A request in a crowded queue must age before it is needed. One request shows whether a queue is crowded."""
         queue = snapshot.queues[place.nodeset]
         return queue.crowded or (queue.wait.is_guess and not requested[place.nodeset])
 

@@ -179,7 +179,7 @@ class Replanner:
         return empty, round_up(lacking.total(), steps_per_doubling=2), counts, self._with_spare_requests()
 
     def _with_spare_requests(self) -> dict[str, int]:
-        """Count the waiting jobs of each rule that has more requests than jobs, since a start leaves one to withdraw."""
+        """Count the waiting jobs of each rule that has more requests than jobs, as a start leaves one to withdraw."""
         if not self._choices:
             return {}
         waiting = Counter[str]()

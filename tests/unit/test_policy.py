@@ -16,7 +16,9 @@ from benchmarks import planners, scenes
 from benchmarks.simulate import after_one_run, history_of, trace_of
 from benchmarks.simulator import EXIT, Packed
 from snakemake_gpu_executor.model.billing import Billing
-from snakemake_gpu_executor.model.job import job_class_of
+from snakemake_gpu_executor.model.job import Job, JobSpec, job_class_of
+from snakemake_gpu_executor.model.request import Request
+from snakemake_gpu_executor.model.results import Retries
 from snakemake_gpu_executor.planner import milp
 from snakemake_gpu_executor.planner import plan as planner
 from snakemake_gpu_executor.planner.estimates import Duration, Evidence
@@ -125,13 +127,17 @@ def test_the_largest_input_goes_first_even_if_it_is_handed_over_last():
     assert [run.task for run in trace.runs] == [11, 10, 9, 8, 7, 6]
 
 
+def record(stats, job_class, seconds):
+    stats.record(Job(JobSpec("1.1", job_class, Request()), job_class, Retries(), 0, 0), seconds, [], 0)
+
+
 @pytest.mark.parametrize(
     ("seconds", "expected"), [(lambda size: size / 10, 6400), (lambda _: 500, 500)], ids=["by size", "alike"]
 )
 def test_input_sizes_inform_the_estimates_where_they_fit(seconds, expected):
-    stats = RuntimeStats()
+    stats = RuntimeStats({})
     for size in (1024, 2048, 4096, 8192) * 5:
-        stats.record(job_class_of("fold", runtime=DAY, input_bytes=size), seconds(size))
+        record(stats, job_class_of("fold", runtime=DAY, input_bytes=size), seconds(size))
     large = job_class_of("fold", runtime=DAY, input_bytes=65536)
     assert stats.estimate([], 0).observed[large].median == pytest.approx(expected, rel=0.05)
 
@@ -140,14 +146,14 @@ def test_input_sizes_inform_the_estimates_where_they_fit(seconds, expected):
     ("took", "expected"), [([100, 400, 1600, 6400], 3200), ([900] * 4, 900)], ids=["agrees", "differs"]
 )
 def test_a_jobs_earlier_runtime_counts_as_observed_only_where_this_run_agrees(took, expected):
-    stats = RuntimeStats()
+    stats = RuntimeStats({})
     stats.recall("work", [(100, DAY), (6400, DAY)])
     job = job_class_of("work", runtime=DAY, remembered=3200)
     before = stats.estimate([], 0)
     assert before.observed[job].is_guess
     assert before.expected[job].median == pytest.approx(3200, rel=0.1)
     for remembered, seconds in zip([100, 400, 1600, 6400], took, strict=True):
-        stats.record(job_class_of("work", runtime=DAY, remembered=remembered), seconds)
+        record(stats, job_class_of("work", runtime=DAY, remembered=remembered), seconds)
     assert stats.estimate([], 0).observed[job].median == pytest.approx(expected, rel=0.1)
 
 
@@ -393,7 +399,7 @@ def test_the_solver_finds_the_cheapest_mix_that_trying_all_would(prices, of_a, o
 def test_a_long_job_among_short_ones_gets_an_allocation_to_itself_unless_the_solver_fails(monkeypatch):
     tasks = [Task("short", 10, 60)] * 14 + [Task("long", 90, 540)]
     assert sorted(widths(run(tasks))) == [1, 3, 4]
-    monkeypatch.setattr(milp, "_solve", lambda *_: 1 / 0)
+    monkeypatch.setattr(milp, "_solver", lambda *_: 1 / 0)
     trace = run(tasks)
     assert len(trace.runs) == 15
     assert sorted(widths(trace)) != [1, 3, 4]

@@ -194,7 +194,7 @@ def test_the_official_lsf_plugins_resources():
         ({"nodes": 2, "gpus": 1}, "without a GPU"),
         ({"mem_mb": -5}, "negative"),
         ({"slurm_account": "a\n#SBATCH --x"}, "control character"),
-        ({"gpu_model": "a,shard"}, "single name"),
+        ({"gpu_model": "a:1,shard"}, "single name"),
         ({"gpu_signal": "KILL@5"}, "SIGNAL@MINUTES"),
         ({"slurm_extra": "--comment='open"}, "never closed"),
         ({"slurm_extra": "script.sh"}, "not an option"),

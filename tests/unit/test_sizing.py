@@ -283,5 +283,5 @@ def test_a_list_of_partitions_whose_whole_gpus_differ_beside_slices():
     first = Partition("p", (NodeType(frozenset("a"), 16, 256000, (("a100", 2), ("a100_3g.20gb", 2))),))
     second = Partition("q", (NodeType(frozenset("b"), 64, 256000, (("h100", 2),)),), default_cpus_per_gpu=32)
     request = replace(parse(gpus=1, slurm_partition="p,q"), names_cpus=False)
-    ((nodeset, shape),) = fit(request, [first, second], PlannerConfig())
-    assert (nodeset.options.gpu_model, nodeset.node_names, shape.gpus) == ("a100", {"a"}, 1)
+    found = [(one.options.gpu_model, one.node_names) for one, _ in fit(request, [first, second], PlannerConfig())]
+    assert found == [("a100", {"a"}), (None, {"b"})]

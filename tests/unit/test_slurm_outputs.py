@@ -2,6 +2,7 @@
 
 import getpass
 import math
+import time
 
 import pytest
 
@@ -176,7 +177,7 @@ def test_allowances_that_slurm_counts_apart_have_different_names():
     assert (Scope.ACCOUNT, "other under QOS team") in sources_of(described, account="other")["q"]
 
 
-@pytest.mark.parametrize(("version", "chosen"), [("24.05.3", "theirs"), ("22.05.8", "open")])
+@pytest.mark.parametrize(("version", "chosen"), [("24.05.3", "theirs,open"), ("22.05.8", "open")])
 def test_allowed_accounts_include_those_below_them_from_23_02(version, chosen):
     listed = [node("n0", partitions="theirs,denied,open"), node("n1", partitions="theirs,denied")]
     partitions = {"denied": "DenyAccounts=lab", "open": "", "theirs": "AllowAccounts=dept"}
@@ -288,9 +289,24 @@ def test_a_filters_words_are_not_read(words):
 
 def test_a_revoked_copy_in_a_federation_ends_nothing():
     rows = [
-        SqueueRow("7", "RUNNING", "None", "", "", "a"),
-        SqueueRow("7", "REVOKED", "None", "", "", "a"),
-        SqueueRow("8", "REVOKED", "", "", "", "b"),
+        SqueueRow("7", "RUNNING", "None", "", "", "", "a"),
+        SqueueRow("7", "REVOKED", "None", "", "", "", "a"),
+        SqueueRow("8", "REVOKED", "", "", "", "", "b"),
     ]
     found = SlurmCli(SchedulerSettings()).read_rows([JobRef("a", "7"), JobRef("b", "8")], rows)
     assert {name: status.phase for name, status in found.items()} == {"a": Phase.RUNNING}
+
+
+@pytest.mark.parametrize(("ahead", "starts_in"), [(3240, pytest.approx(3240, abs=600)), (None, None)])
+def test_the_expected_start_of_a_pending_job_is_read(ahead, starts_in):
+    start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() + ahead)) if ahead else "N/A"
+    rows = [SqueueRow("7", "PENDING", "Resources", "", "", start, "a")]
+    assert SlurmCli(SchedulerSettings()).read_rows([JobRef("a", "7")], rows)["a"].starts_in == starts_in
+
+
+def test_a_partition_is_preemptible_only_below_another_on_its_nodes():
+    tiers = {"low": 1, "high": 2, "apart": 1}
+    partitions = {name: f"PriorityTier={tier} PreemptMode=REQUEUE" for name, tier in tiers.items()}
+    listed = [node("n1", partitions="low,high"), node("n2", partitions="apart")]
+    described = site(partitions, listed, config=f"{CONFIG}PreemptType = preempt/partition_prio")
+    assert [one.name for one in described.partitions(SubmitOptions()) if one.preemptible] == ["low"]
