@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from snakemake_gpu_executor.sandbox.config import Cluster
+from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
 from tests.harness import Project, SlurmSite, wait_for
 
@@ -27,11 +27,20 @@ for gpu in ${CUDA_VISIBLE_DEVICES//,/ }; do
     flock -n $lock || echo "GPU $gpu of $SLURMD_NODENAME was held twice" >> violations
 done
 echo "$1" >> starts
+echo "$SLURM_JOB_PARTITION" >> partitions
 echo -n "begun " >> "$2"
 sleep 0.5
 echo -n "$1" >> "$2"
 """
 
+# The two partitions have different cards, so each job has two places, and gets a spare request while they are full.
+TWO_PARTITIONS = Cluster(
+    nodes=[Node(), Node(gpus=[("h100", 4)])],
+    partitions=[
+        "PartitionName=main Nodes=n1 Default=YES MaxTime=24:00:00",
+        "PartitionName=other Nodes=n2 MaxTime=24:00:00",
+    ],
+)
 
 # Each command misbehaves for as long as a file says so.
 WRAPPERS = {
@@ -116,7 +125,8 @@ def soak(project, jobs, seed, cleanup):
         then=(half, "gpus=lambda w: 1 + (int(w.i) % 5 == 0), runtime=5", "job then-{wildcards.i} {output}", "first"),
     )
     with during(project.bin / "hide"):
-        run = project.start("--gpu-max-reruns", "20", "--gpu-setup", f"{fuse or ''}\ntest ! -e $FAULTS/outage")
+        setup = f"{fuse or ''}\ntest ! -e $FAULTS/outage"
+        run = project.start("--gpu-partitions", "all", "--gpu-max-reruns", "20", "--gpu-setup", setup)
         run.wait_for_text("The site cannot be read")
     draw, faults = random.Random(seed), collections.Counter()
     rounds = (fault for _ in itertools.count() for fault in draw.sample(FAULTS, len(FAULTS)))
@@ -136,6 +146,8 @@ def soak(project, jobs, seed, cleanup):
     assert states <= {"COMPLETING"} or "has not confirmed the end" in run.output, "an allocation was leaked"
     wait_for(lambda: not project.site.live(), "an empty queue")
     starts = len((project.path / "starts").read_text().split())
+    partitions = collections.Counter((project.path / "partitions").read_text().split())
+    assert set(partitions) == {"main", "other"}, f"jobs ran only in {set(partitions)}"
     placed = [start for job in project.journal().jobs.values() for start in job.starts]
     assert sum(start.outcome == "succeeded" for start in placed) == len(outputs), "a job succeeded twice"
     lost = sum(start.outcome != "succeeded" for start in placed)
@@ -143,6 +155,7 @@ def soak(project, jobs, seed, cleanup):
     assert "Nothing to be done" in project.start("--dry-run").finish()
     project.assert_replays()
     print(f"{len(outputs)} outputs right after {starts} starts and {dict(faults)}, {'on' if fuse else 'without'} FUSE.")
+    print(f"The starts by partition were {dict(partitions)}.")
     print("No GPU was held twice, the queue is empty, and the pool's events replay.")
 
 
@@ -151,5 +164,5 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    with Sandbox(Cluster()) as sandbox, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+    with Sandbox(TWO_PARTITIONS) as sandbox, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         soak(Project(Path(folder), SlurmSite(sandbox)), arguments.jobs, arguments.seed, cleanup)

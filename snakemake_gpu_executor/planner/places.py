@@ -145,7 +145,7 @@ def _wait(snapshot: Snapshot, nodeset: NodeSet) -> float:
 
 
 def _allowances(snapshot: Snapshot, demands: Sequence[Demand], loads: Mapping[NodeSet, _Load]) -> Iterator[Allowance]:
-    """Yield each queue's own limit, those that the site counts over several, and the user's caps over all."""
+    """Yield each queue's own limit, those that hold over several, such as their common nodes, and the user's caps."""
     by_overhang = sorted((option for demand in demands for option in demand.options), key=lambda one: one.overhang)
     options = {option.place.nodeset: option for option in by_overhang}  # Each node set keeps its largest.
     widest = max(option.place.shape.need[0] for demand in demands for option in demand.options)
@@ -166,6 +166,10 @@ def _allowances(snapshot: Snapshot, demands: Sequence[Demand], loads: Mapping[No
         width = max(widest, *(snapshot.queues[nodeset].width for nodeset in nodesets))
         if len(nodesets) > 1 and (most := min(source.limits.user[0], source.limits.running_jobs * width)) < math.inf:
             yield allowance(nodesets, most)
+    for nodeset in options:
+        within = [other for other in options if other.node_names <= nodeset.node_names and not other.options.gpu_model]
+        if len(within) > 1 and nodeset in within:
+            yield allowance(within, nodeset.capacity)
     config = snapshot.config
     if (most := min(config.max_gpus or math.inf, config.max_jobs * widest)) < math.inf:
         yield allowance(options, most)
@@ -269,11 +273,20 @@ def _requests_of_job(
     own = sorted(with_request, key=lambda place: -queued[place.footprint])[:MAX_REQUESTS]
     if planned not in own and (len(own) < MAX_REQUESTS or not is_slow(planned)):
         own = [planned, *own][:MAX_REQUESTS]
-    others = [place for place in usable if place not in own]
+    others = [place for place in usable if place not in own and _may_start_sooner(snapshot, place, own[0])]
     if others and len(own) < MAX_REQUESTS and is_slow(own[0]):
         own.append(min(others, key=next_start))
     queued.subtract(place.footprint for place in own)
     return own
+
+
+def _may_start_sooner(snapshot: Snapshot, place: JobClass, requested: JobClass) -> bool:
+    """Return whether a spare request could win. It cannot on the very nodes that our own allocations fill."""
+    has_same_gpus = (
+        place.nodeset.node_names <= requested.nodeset.node_names
+        and place.nodeset.options.gpu_model == requested.nodeset.options.gpu_model
+    )
+    return not (has_same_gpus and snapshot.queues[requested.nodeset].is_filled_by_us)
 
 
 def _has_room_for_spares(snapshot: Snapshot, jobs: Sequence[JobClass]) -> bool:

@@ -286,6 +286,7 @@ class QueueState:
             is_at_limit=self.pends_at_limit or self.is_full,
             needs_probe=min(self.max_width, self.max_jobs, capped_width, capped_allocations or math.inf) < math.inf,
             is_slow=self.is_crowded or self.pends_at_limit or self.is_full or stalled_for > SLOW_AFTER,
+            is_filled_by_us=sum(one.width for one in allocations if one.has_begun) >= self.nodeset.capacity,
             expected_start=0 if has_running else expected_start,
             min_wait=0 if has_running else max(stalled_for, PART_OF_EXPECTED_START * expected_start),
         )

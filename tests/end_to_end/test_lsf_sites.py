@@ -48,12 +48,13 @@ def test_long_names_groups_slots_and_the_users_default_queue_are_read(lsf):
     project = lsf(hosts=hosts, groups=groups, slots=2, queue_hosts={"long": "all ~old"}, quotas={"JOBS": 5})
     project.environment["LSB_DEFAULTQUEUE"] = "long"
     found = json.loads(project.tool("doctor", "--backend", "lsf", "--json"))
-    (node_type,) = found["nodes"]
+    node_type, of_normal = found["nodes"]
+    assert (of_normal["partition"], of_normal["nodes"]) == ("normal", 3)
     assert node_type["nodes"] == 1
-    assert node_type["gpus"] == "4"
+    assert node_type["gpus"] == "4 NVIDIAA100_SXM4"
     assert node_type["free_gpus"] == 4
     assert node_type["cpus"] == 2
-    assert found["limits"] == {"": ["5 running jobs"]}
+    assert found["limits"] == {"": ["5 running jobs"], "normal": ["5 running jobs"]}
     project.rules(work=(4, SHORT, "probe first=2")).run()
     assert {job.node for job in project.seen()} == {hosts[2]}
 

@@ -1,6 +1,7 @@
 """Several partitions, models and preemptible queues at once, judged by where the jobs ran."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -17,8 +18,8 @@ BY_MODEL = {
     "nodes": [Node(gpus=[]), Node(gpus=[("rtx_4090", 4)]), Node(gpus=[("a100_80gb", 4)])],
     "partitions": [
         "PartitionName=cpu Nodes=n1 Default=YES MaxTime=600",
-        "PartitionName=short Nodes=n2 MaxTime=60 TRESBillingWeights=GRES/gpu=10",
-        "PartitionName=long Nodes=n3 MaxTime=600 TRESBillingWeights=GRES/gpu=12",
+        "PartitionName=short Nodes=n2 MaxTime=60 TRESBillingWeights=CPU=2.5",
+        "PartitionName=long Nodes=n3 MaxTime=600 TRESBillingWeights=CPU=3",
     ],
     "conf": ["NodeName=DEFAULT TmpDisk=400000"],
 }
@@ -136,7 +137,9 @@ def test_a_job_gets_the_cards_that_its_memory_or_models_ask_for(slurm):
 
 
 def test_a_card_that_turns_out_too_small_is_left_before_the_job_starts(slurm):
-    project = gpu_stand_in.install(slurm(nodes=[ONE_GPU, ONE_GPU]), total_mb={"n1": 40960, "n2": 81920})
+    project = gpu_stand_in.install(
+        slurm(nodes=[ONE_GPU, replace(ONE_GPU, memory=128000)]), total_mb={"n1": 40960, "n2": 81920}
+    )
     project.rules(work=(1, "gpus=1, gpu_mem_mb=60000, runtime=10", "probe")).run()
     assert nodes(project) == {"n2"}
     assert [job["NodeList"] for job in ours(project)] == ["n1", "n2"]
@@ -152,7 +155,7 @@ def test_one_partitions_refusal_removes_only_that_partition(slurm):
 
 @pytest.mark.parametrize("flags", [(), ("--gpu-partitions", "missing,normal,long")], ids=["no setting", "named"])
 def test_on_lsf_jobs_use_several_queues_at_once(lsf, flags):
-    project = lsf(gpus=1, queue_hosts={"normal": "n1", "long": "n2"})
+    project = lsf(gpus=1, priorities={}, queue_hosts={"normal": "n1", "long": "n2"})
     project.rules(work=(2, "gpus=1, runtime=10", "probe meet=2")).run(*flags)
     assert nodes(project) == {"n1", "n2"}
     assert not any(" " in job["options"].get("-q", "") for job in project.site.jobs())

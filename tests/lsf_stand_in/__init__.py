@@ -22,6 +22,7 @@ DEFAULTS = {
     "cpus": 16,
     "model": "NVIDIAA100_SXM4_80GB",
     "queues": ["normal", "long"],
+    "priorities": {"long": 40},  # The other queues have 30.
     "run_limit": 1440,
     "cpu_factor": 1,  # Without ABS_RUNLIMIT, a job's run limit is divided by this.
     "unit_mb": 1,

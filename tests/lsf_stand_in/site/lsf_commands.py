@@ -129,6 +129,7 @@ def bqueues(words, state):
         if name not in state["site"]["queues"]:
             fail(f"{name}: No such queue")
         print(f"QUEUE: {name}\n  -- For GPU jobs.{'  This is the default queue.' * (name == 'normal')}\n")
+        print(f"PRIO NICE STATUS      MAX JL/U\n {state['site']['priorities'].get(name, 30)} 0 Open:Active - -\n")
         if limit := state["site"]["default_mem_limit"]:
             print(f"DEFAULT LIMITS:\n MEMLIMIT\n    {limit} M\n")
         print(f"MAXIMUM LIMITS:\n RUNLIMIT\n {state['site']['run_limit']}.0 min\n")
