@@ -203,6 +203,7 @@ def _job_entry(job: TrackedJob) -> journal.JobEntry:
         is_auto=request.is_auto,
         reruns=spec.retries.reruns,
         next_needs=spec.retries.needs,
+        worked=spec.retries.worked,
     )
 
 

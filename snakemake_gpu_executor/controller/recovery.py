@@ -238,7 +238,7 @@ def recover(record: RunRecord) -> Recovery:
 
 
 def retries_of(job: JobRecord) -> Retries:
-    return Retries(job.reruns, tuple(need for need in sorted(Need) if need in job.next_needs))
+    return Retries(job.reruns, tuple(need for need in sorted(Need) if need in job.next_needs), job.worked)
 
 
 # Which allocations are left

@@ -78,10 +78,14 @@ def _survey(
     fits, misfits = fitter.fit_each(request, partitions_to_try(request, partitions, config))
     fits, unasked = choice.without_unasked_preemption(request, fits, partitions, config)
     misfits += unasked
-    if not fits and request.disk_mb:
-        # The rule may mean a shared file system, and plain submissions ignore disk_mb, so it refuses no job.
+    if request.disk_mb:
+        # The rule may mean a shared file system, and plain submissions ignore disk_mb. So it only
+        # chooses among the partitions that the job would use anyway, and refuses no job.
         found = _survey(replace(request, disk_mb=None), partitions, config, exact_memory, cards)
-        return found._replace(warning=_disk_warning(found.candidates, partitions))
+        usual = {name for nodeset, _ in found.candidates for name in nodeset.partitions}
+        fits = [fitted for fitted in fits if fitted.partition.name in usual or not usual]
+        if not fits:
+            return found._replace(warning=_disk_warning(found.candidates, partitions))
     if not fits:
         raise _no_partition_error(request, misfits, partitions, config)
 
@@ -99,7 +103,8 @@ def _disk_warning(candidates: Sequence[Candidate], partitions: Sequence[Partitio
     )
     return (
         f"disk_mb is more than the {largest} MB of local disk on the nodes that hold the job. It runs there anyway, "
-        "which works only if it writes to a shared file system. If it does, remove disk_mb."
+        "which works only if it writes to a shared file system. "
+        "If it does, remove disk_mb. If not, name another partition."
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from snakemake_gpu_executor.fit.nodesets import candidate_of
 from snakemake_gpu_executor.fit.partition_fit import Fitter, Misfit, PartitionFit
-from snakemake_gpu_executor.model.cluster import Partition, is_slice
+from snakemake_gpu_executor.model.cluster import Partition, is_slice, matching_models
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import Card, by_name
@@ -58,6 +58,8 @@ def candidates(
 ) -> tuple[tuple[Candidate, ...], list[Misfit]]:
     """Return the job's candidates, best first, and why other partitions that hold the job are not among them."""
     config = fitter.config
+    if not request.gpus and not request.options.partition:
+        fits = _no_less_than_named(request, fits, fitter)
     first, *others = _in_order(request, fits, config)
     is_named = bool(request.options.partition or config.partitions)
     chosen = {first: candidate_of([first], config, any_partition=not is_named)}
@@ -74,6 +76,19 @@ def candidates(
 
 
 # The first place
+
+
+def _no_less_than_named(request: Request, fits: list[PartitionFit], fitter: Fitter) -> list[PartitionFit]:
+    """Let a CPU job leave the partitions of --gpu-partitions only for one that gives it as much time and memory."""
+    named = [fitted for fitted in fits if fitted.partition.name in fitter.config.partitions]
+    if not named:
+        return fits
+    others = []
+    for fitted in (fitted for fitted in fits if fitted not in named):
+        with contextlib.suppress(GpuError):
+            _check_time(request, fitted, named[0])
+            others.append(_with_amounts_of(named[0], fitted, request, fitter))
+    return named + others
 
 
 def _in_order(request: Request, fits: list[PartitionFit], config: PlannerConfig) -> list[PartitionFit]:
@@ -158,10 +173,18 @@ def _further_place(
     further = _with_amounts_of(first, fitted, request, fitter)
     candidate = candidate_of([further], config)
     if names_cards:
-        is_another_model = not candidate.nodeset.has_only_cards_of(first_candidate.nodeset)
+        # The rule has accepted the price of each model that it names, but not that of a variant which its name finds.
+        is_another_model = _entry_of_model(further, request) != _entry_of_model(first, request)
         return further if is_another_model or candidate.price_over(first_candidate) <= SAME_PRICE else None
     is_alike = candidate.nodeset.has_only_cards_of(first_candidate.nodeset) and _sizes_of(further) <= _sizes_of(first)
     return further if is_alike and candidate.price_over(first_candidate) <= SAME_PRICE else None
+
+
+def _entry_of_model(fitted: PartitionFit, request: Request) -> str:
+    """Return the name in the rule's list that has found the fit's model, or else that model."""
+    model = fitted.request.options.gpu_model or ""
+    wanted = sorted((request.options.gpu_model or "").split(","), key=lambda name: name.lower() != model.lower())
+    return next((name for name in wanted if name and matching_models(name, [model])), model)
 
 
 def _check_time(request: Request, fitted: PartitionFit, first: PartitionFit) -> None:
@@ -185,13 +208,11 @@ def _default_time(partition: Partition) -> float:
 def _with_amounts_of(first: PartitionFit, fitted: PartitionFit, request: Request, fitter: Fitter) -> PartitionFit:
     """Fit the job again, with the CPUs and memory of its first place for those that it does not declare."""
     changed = replace(fitted.request, fraction=request.fraction)
-    # A sized job's amounts follow from its part of each card.
-    if not request.is_sized:
-        if not request.names_cpus:
-            changed = replace(changed, cpus_per_task=first.shape.cpus_per_task, names_cpus=True)
-        if not request.names_memory and first.shape.seat.mem_mb:
-            changed = replace(changed, mem_mb=first.shape.seat.mem_mb)
-            fitter = replace(fitter, exact_memory=True)
+    if not request.names_cpus:
+        changed = replace(changed, cpus_per_task=first.shape.cpus_per_task, names_cpus=True)
+    if not request.names_memory and first.shape.seat.mem_mb:
+        changed = replace(changed, mem_mb=first.shape.seat.mem_mb)
+        fitter = replace(fitter, exact_memory=True)
     return fitter.fit(changed, fitted.partition)
 
 

@@ -240,6 +240,8 @@ def with_shared_gres(request: Request, node_types: Sequence[NodeType]) -> Submit
     They can if each resource only selects nodes, or comes with each GPU. Any other is
     used up by each job, so the options stay as they are and the job is not packed.
     """
+    if not request.options.gres:  # They may have been moved already.
+        return request.options
     has_whole_gpus = request.gpus > 0 and not request.fraction and not request.max_sharers
     selecting = []
     per_gpu = []

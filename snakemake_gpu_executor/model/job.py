@@ -53,6 +53,7 @@ class JobClass:
         input_bytes: int | None,
         resumes: bool,
         position: int,
+        reference: NodeSet,
     ) -> None:
         self.rule: Final = rule
         self.candidates: Final = candidates  # These are all that the site has not refused, best first.
@@ -64,9 +65,12 @@ class JobClass:
         # The price is for what the job itself uses, without the rest of a whole node or a shared GPU.
         self.price: Final = self.nodeset.price(self.shape.need, len(self.shape.parts))
 
-        first = candidates[0].nodeset
-        self.on_other_cards: Final = not self.nodeset.has_only_cards_of(first)
-        self.guessed_speed: Final = guess_speed(self.nodeset.cards, first.cards) if self.on_other_cards else SAME_SPEED
+        # Times are for the cards of this node set. It is the first candidate, unless the site has refused that.
+        self.reference: Final = reference
+        self.on_other_cards: Final = not self.nodeset.has_only_cards_of(reference)
+        self.guessed_speed: Final = (
+            guess_speed(self.nodeset.cards, reference.cards) if self.on_other_cards else SAME_SPEED
+        )
 
         self.resumes: Final = resumes  # The job may be preempted, and may run in slices.
         self.declared: Final = declared  # The rule declares these seconds.
@@ -111,7 +115,7 @@ class JobClass:
         """
         candidates = self.candidates if self.shape.gpus else self.candidates[:1]
         return tuple(
-            self._changed(self.candidates, self.needs_full_time, position)
+            self._changed(self.candidates, self.needs_full_time, position, self.reference)
             for position, candidate in enumerate(candidates)
             if not any(other.nodeset.includes(candidate.nodeset) for other in candidates)
         )
@@ -184,16 +188,22 @@ class JobClass:
         )
         return remaining == held.options
 
-    def placed(self, candidates: tuple[Candidate, ...], needs_full_time: bool = False) -> "JobClass":
-        """Return the class of the same job with other candidates."""
-        return self._changed(candidates, needs_full_time, position=0)
+    def placed(self, candidates: tuple[Candidate, ...]) -> "JobClass":
+        """Return the class of the same job after it was fitted anew."""
+        return self._changed(candidates, self.needs_full_time, 0, candidates[0].nodeset)
+
+    def narrowed(self, candidates: tuple[Candidate, ...], needs_full_time: bool) -> "JobClass":
+        """Return the class of the same job with only some of its places, perhaps in other shapes."""
+        return self._changed(candidates, needs_full_time, 0, self.reference)
 
     def with_shape(self, shape: Shape) -> "JobClass":
         candidates = list(self.candidates)
         candidates[self.position] = Candidate(self.nodeset, shape)
-        return self._changed(tuple(candidates), self.needs_full_time, self.position)
+        return self._changed(tuple(candidates), self.needs_full_time, self.position, self.reference)
 
-    def _changed(self, candidates: tuple[Candidate, ...], needs_full_time: bool, position: int) -> "JobClass":
+    def _changed(
+        self, candidates: tuple[Candidate, ...], needs_full_time: bool, position: int, reference: NodeSet
+    ) -> "JobClass":
         return _shared_job_class(
             self.rule,
             candidates,
@@ -204,12 +214,13 @@ class JobClass:
             self.input_bytes,
             self.resumes,
             position,
+            reference,
         )
 
     def as_solo(self, why: str) -> "JobClass":
         """Return the class of the same job in an allocation of its own."""
         candidates = tuple(Candidate(_solo(nodeset, why), shape) for nodeset, shape in self.candidates)
-        return self.placed(candidates, self.needs_full_time)
+        return self.narrowed(candidates, self.needs_full_time)
 
     def rank(self, ready_at: float, path: float, input_bytes: int, arrival: int) -> Rank:
         """Order jobs by priority, then GPU jobs before others, then by when each should have started.
@@ -258,7 +269,9 @@ def job_class_of(
         remembered = round_up(remembered, steps_per_doubling=16)
     if input_bytes:
         input_bytes = round_up(input_bytes, steps_per_doubling=4)
-    return _shared_job_class(rule, candidates, runtime, remembered, priority, needs_full_time, input_bytes, resumes, 0)
+    return _shared_job_class(
+        rule, candidates, runtime, remembered, priority, needs_full_time, input_bytes, resumes, 0, candidates[0].nodeset
+    )
 
 
 class Fingerprint(NamedTuple):

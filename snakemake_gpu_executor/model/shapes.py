@@ -219,7 +219,7 @@ _nodesets: dict[tuple[object, ...], NodeSet] = {}
 
 def shared_nodeset(nodeset: NodeSet) -> NodeSet:
     """Return the one object that stands for all node sets with these fields."""
-    key = tuple(getattr(nodeset, each.name) for each in fields(nodeset))
+    key = (*(getattr(nodeset, each.name) for each in fields(nodeset)), nodeset.options.any_partition)
     return _nodesets.setdefault(key, nodeset)
 
 
@@ -242,8 +242,10 @@ class Candidate(NamedTuple):
     def rate(self, by_default: Billing) -> float:
         """Return the site's charge for the job by itself, by these weights if the partition has none."""
         nodeset = self.nodeset
-        nodes = len(self.shape.parts)
-        amounts = nodeset.hardware.times(nodes) if nodeset.whole_nodes else self.shape.need
+        nodes = max(len(self.shape.parts), nodeset.min_nodes)
+        amounts: Sequence[float] = nodeset.hardware.times(nodes)
+        if not nodeset.whole_nodes:
+            amounts = [amount * nodes / len(self.shape.parts) for amount in self.shape.need]
         return nodeset.usage_factor * (nodeset.billing or by_default).rate(amounts, nodes)
 
 

@@ -141,10 +141,10 @@ class Duration:
         return float(self._tail_from / beyond ** (1 / self._exponent))
 
 
-def speed_key(job_class: JobClass) -> str:
+def speed_key(job_class: JobClass, in_first_place: bool = False) -> str:
     """Return the key of a rule's speed in a place. It is the same from run to run."""
-    reference = job_class.candidates[0].nodeset.cards
-    cards = job_class.nodeset.cards if job_class.on_other_cards else reference
+    reference = job_class.reference.cards
+    cards = job_class.nodeset.cards if job_class.on_other_cards and not in_first_place else reference
     return f"{job_class.rule}/{'|'.join(sorted(cards))}/{'|'.join(sorted(reference))}"
 
 

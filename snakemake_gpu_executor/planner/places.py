@@ -13,6 +13,7 @@ from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.job import Footprint, JobClass
 from snakemake_gpu_executor.model.limits import ScopedLimits
 from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.model.speed import SAME_SPEED
 from snakemake_gpu_executor.planner import outlook
 from snakemake_gpu_executor.planner.assignment import Allowance, Demand, Division, Option, Problem
 from snakemake_gpu_executor.planner.snapshot import PlaceChoice, Snapshot
@@ -101,9 +102,11 @@ def _options(
     in_each_place = jobs / len(job_class.places)
     long = runtime.quantile(max(LONG_QUANTILE, in_each_place / (in_each_place + 1)))
     first = job_class.candidates[0]
+    first_speed = snapshot.expected.speed(job_class)
     for place in job_class.places:
         speed = snapshot.expected.speed(place)
-        if place.on_other_cards and not place.resumes and long / speed.low > place.limit:
+        speed = SAME_SPEED if place is job_class else speed._replace(log=speed.log - first_speed.log)
+        if place is not job_class and place.on_other_cards and not place.resumes and long / speed.low > place.limit:
             continue
         wait = _wait(snapshot, place.nodeset)
         slowdown = 1.0
@@ -262,9 +265,12 @@ def _requests_of_job(
         return place is not job_class, is_slow(place), is_in_reserve, (1 + requested[place.nodeset]) * queue.wait.mean
 
     def is_worth_queueing_early(place: JobClass) -> bool:
-        """A request in a crowded queue must age before it is needed. One request shows whether a queue is crowded."""
+        """A request in a crowded queue must age before it is needed. One request shows whether a queue is crowded.
+
+        Once one has started, further ones would too, only to be given back.
+        """
         queue = snapshot.queues[place.nodeset]
-        return queue.crowded or (queue.wait.is_guess and not requested[place.nodeset])
+        return not queue.has_started and (queue.crowded or not requested[place.nodeset])
 
     choice = snapshot.choices[job_class]
     usable = dict.fromkeys([planned, job_class, *choice.allowed, *filter(is_worth_queueing_early, choice.in_reserve)])

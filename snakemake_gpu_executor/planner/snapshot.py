@@ -37,6 +37,7 @@ class QueueEstimate:
     # Only one more request can show that an inferred limit has risen, or that a cap of the user's keeps jobs waiting.
     needs_probe: bool
     is_slow: bool  # Requests do not start at once here, for whatever reason.
+    has_started: bool  # One of this run's requests has started here.
     is_filled_by_us: bool  # Our own allocations hold all of its nodes.
     expected_start: float  # The scheduler expects the next request to start in these seconds, or 0 if it has not said.
     # A new request waits at least these seconds, by what the scheduler expects and by how long nothing has started.

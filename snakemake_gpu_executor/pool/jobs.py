@@ -145,8 +145,9 @@ class Jobs:
         needs_full_time = is_last_start or Need.FULL_TIME in needs
         candidates = self._open_candidates(job) or self._candidates(job)
         if is_last_start or Need.FIRST_CARDS in needs:  # Only a rerun can make up for a slower or smaller card.
-            candidates = [one for one in candidates if one.nodeset.has_only_cards_of(candidates[0].nodeset)]
-        return job.spec.job_class.placed(tuple(candidates), needs_full_time)
+            reference = job.spec.job_class.reference
+            candidates = [one for one in candidates if one.nodeset.has_only_cards_of(reference)] or candidates
+        return job.spec.job_class.narrowed(tuple(candidates), needs_full_time)
 
     def _candidates(self, job: Job) -> list[Candidate]:
         job_class = job.spec.job_class
@@ -248,7 +249,7 @@ class Jobs:
             earlier=job.retries,
             retry_on=self._sizer.retry_on(job),
             can_grow=bool(job.spec.sharing and job.spec.sharing.usage_key),
-            on_other_cards=place.on_other_cards,
+            on_other_cards=place.on_other_cards and Need.FIRST_CARDS not in job.retries.needs,
             min_headway=retries.min_headway(place),
             max_work=retries.max_work(place),
         )
@@ -433,14 +434,13 @@ class Jobs:
         """Take a place from waiting jobs. Those with no other are rejected, as by `reject_unless_hosted`."""
         for job in jobs:
             job.refused_in[nodeset] = reason
-            if self._open_candidates(job):
-                self._leave_line(job)
-                self._join_line(job)
-                if len(nodeset.partitions) < 2:
-                    text = f"Leaving out {nodeset.label} for jobs that can run elsewhere. {reason}"
-                    self._turn.say_once(text, warning=True, topic=f"refused in {nodeset.label}")
-            else:
+            self._leave_line(job)
+            self._join_line(job)
+            if not self._open_candidates(job):
                 self.reject_unless_hosted([job], stages, self._refusals(job), allocation)
+            elif len(nodeset.partitions) < 2:
+                text = f"Leaving out {nodeset.label} for jobs that can run elsewhere. {reason}"
+                self._turn.say_once(text, warning=True, topic=f"refused in {nodeset.label}")
 
     def _refusals(self, job: Job) -> str:
         """Return why the site runs a job in none of its places."""

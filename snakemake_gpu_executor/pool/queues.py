@@ -82,6 +82,7 @@ class QueueState:
         self._earlier_waits = earlier_waits
         self.waits: deque[float] = deque(maxlen=MAX_WAITS)
         self._withdrawn_after = 0.0  # The longest-waiting request that was withdrawn had waited so long.
+        self._has_started = False
         self.is_crowded = False  # Other users are in the way, so a larger request waits longer.
 
         self.limits = nodeset.limits  # The site publishes these. The budget shrinks as the run spends it.
@@ -126,6 +127,7 @@ class QueueState:
 
     def note_start(self, allocation: Allocation, granted_seconds: float, now: float) -> None:
         """Learn from an allocation that is about to run."""
+        self._has_started = True
         if not allocation.has_skewed_wait:
             self.waits.append(self._wait_of(allocation, now))
         self.inferred.start_expiring(now)
@@ -207,6 +209,9 @@ class QueueState:
         if self._streak:
             self._streak.last_reduced = dimension
 
+    def pause_until(self, time: float) -> None:
+        self.next_submission_at = time
+
     def delay_submission(self, seconds: float) -> None:
         self.next_submission_at += seconds
 
@@ -286,6 +291,7 @@ class QueueState:
             is_at_limit=self.pends_at_limit or self.is_full,
             needs_probe=min(self.max_width, self.max_jobs, capped_width, capped_allocations or math.inf) < math.inf,
             is_slow=self.is_crowded or self.pends_at_limit or self.is_full or stalled_for > SLOW_AFTER,
+            has_started=self._has_started,
             is_filled_by_us=sum(one.width for one in allocations if one.has_begun) >= self.nodeset.capacity,
             expected_start=0 if has_running else expected_start,
             min_wait=0 if has_running else max(stalled_for, PART_OF_EXPECTED_START * expected_start),
@@ -401,7 +407,7 @@ class Queues:
         if len(job_class.candidates) == 1:
             return job_class
         candidates = tuple(one for one in job_class.candidates if not self.why_closed(one.nodeset))
-        return job_class.placed(candidates or job_class.candidates, job_class.needs_full_time)
+        return job_class.narrowed(candidates or job_class.candidates, job_class.needs_full_time)
 
     def served_by(self, allocation: Allocation) -> Iterable[QueueState]:
         if self._turn.config.is_single_allocation:

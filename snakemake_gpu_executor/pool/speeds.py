@@ -56,7 +56,7 @@ class SpeedStats:
 
         for key, job_class in self._on_other_cards.items():
             name, scale_name = key
-            reference = (speed_key(job_class.places[0]), scale_name)
+            reference = (speed_key(job_class, in_first_place=True), scale_name)
             here = Evidence.of(self._seen[key], ages[key])
             there = Evidence.of(self._seen[reference], ages[reference])
             if measured := _compare(here, there, are_repeats=scale_name == "remembered"):

@@ -20,6 +20,9 @@ from snakemake_gpu_executor.pool.turn import Turn
 FIRST_BACKOFF = 5.0
 MAX_BACKOFF = 120.0
 
+# Where jobs have other places, only the queue that is full pauses, for these seconds.
+PAUSE_OF_ONE_QUEUE = 60.0
+
 # A refusal in unknown words may pass by itself. After these seconds, the request's size is taken for its cause.
 BRIEF_REFUSAL = 3.0
 
@@ -134,7 +137,11 @@ class Submitter:
         if accepted:
             self._allocations.note_limit(queue.nodeset, max_jobs=accepted)
         queue.set_full(True)
-        self.back_off()
+        if any(len(job_class.places) > 1 for job_class in self._jobs.waiting):
+            queue.pause_until(self._turn.now + PAUSE_OF_ONE_QUEUE)
+            self._turn.review_within(0)
+        else:
+            self.back_off()
 
     def _plan_for_new_spelling(self, queue: QueueState, refusal: Refusal) -> None:
         self._end_refusals(queue, accepted=None)

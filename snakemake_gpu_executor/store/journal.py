@@ -194,6 +194,7 @@ class JobEntry(BaseEntry, frozen=True):
     # A job that a resume hands over anew brings these from its last `DoneEntry`.
     reruns: int = 0
     next_needs: tuple[str, ...] = ()
+    worked: float = 0.0
 
 
 class PlacedEntry(BaseEntry, frozen=True):
@@ -230,6 +231,7 @@ class DoneEntry(BaseEntry, frozen=True):
     reruns: int = 0  # So many reruns have counted toward --gpu-max-reruns.
     # What the next start must have: any of "own_allocation", "own_gpu", "full_time" and "more_gpu_memory".
     next_needs: tuple[str, ...] = ()
+    worked: float = 0.0  # A job with gpu_preemptible=1 has run for these seconds in its earlier starts.
 
 
 class ConcludedEntry(BaseEntry, frozen=True):
@@ -286,6 +288,7 @@ def done_entry(job: str, verdict: Verdict) -> DoneEntry:
         failure=result.cause or "",
         reruns=verdict.retries.reruns,
         next_needs=verdict.retries.needs,
+        worked=verdict.retries.worked,
     )
 
 

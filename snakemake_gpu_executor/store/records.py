@@ -173,6 +173,7 @@ class JobRecord:
         self.failure = ""
         self.reruns = event.reruns
         self.next_needs = event.next_needs
+        self.worked = event.worked
         self.describe(event)
 
     def describe(self, event: journal.JobEntry) -> None:
@@ -227,6 +228,7 @@ class JobRecord:
                 self.failure = event.failure
                 self.reruns = event.reruns
                 self.next_needs = event.next_needs
+                self.worked = event.worked
                 if start:
                     start.end(event)
             case _:

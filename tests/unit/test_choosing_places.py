@@ -7,7 +7,7 @@ import pytest
 
 from snakemake_gpu_executor.fit.candidates import survey
 from snakemake_gpu_executor.model.billing import Billing
-from snakemake_gpu_executor.model.cluster import NodeType, Partition, matching_models
+from snakemake_gpu_executor.model.cluster import Gres, NodeType, Partition, matching_models
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import job_class_of
@@ -53,6 +53,12 @@ def places(*arguments, **resources):
         (partition("small", "a100", features=["a100-40gb"]), ["main"]),
         (partition("dear", "a100", usage_factor=2), ["main"]),
         (partition("whole", "a100", whole_nodes=True), ["main"]),
+        (
+            replace(
+                MAIN, name="large", default=False, min_nodes=2, nodes=(replace(MAIN.nodes[0], names=frozenset("ab")),)
+            ),
+            ["main"],
+        ),
         (partition("scavenge", "a100", preemptible=True), ["main"]),
         (partition("gpu_devel", "a100"), ["main"]),
         (partition("gputest", "a100"), ["main"]),
@@ -176,8 +182,10 @@ def test_gpu_mem_mb_takes_whole_cards_that_are_large_enough():
 
 
 def test_disk_mb_picks_nodes_only_where_it_is_the_rules_own():
-    sites = [partition("main", "a100", disk_mb=400_000), partition("roomy", "h100", disk_mb=2_000_000)]
+    sites = [partition("main", "a100", disk_mb=400_000), partition("roomy", "a100", disk_mb=2_000_000)]
     assert places(sites, disk_mb=900_000) == ["roomy"]
+    # It is no reason for a partition that the job would not otherwise use.
+    assert places([sites[0], partition("debug", "t4")], disk_mb=900_000) == ["main"]
     assert parse_request({"disk_mb": 900_000}, 1, SlurmDialect(), defaults=["disk_mb"]).disk_mb is None
 
 
@@ -207,6 +215,10 @@ def test_separate_caps_add_up_and_a_shared_one_does_not():
         ("USERS: physics/", False),
         ("PREEMPTION = PREEMPTABLE[urgent]", False),
         ("SCHEDULING POLICIES:  FAIRSHARE  ONLY_INTERACTIVE", False),
+        ("RUN_WINDOW:  19:00-7:00", False),
+        ("STOP_COND: select[it < 1]", False),
+        (" loadStop    -     -     2.5     -", False),
+        (" loadStop    -     -     -     -", True),
         ("PRIO NICE STATUS\n 30 0 Closed:Active", False),
     ],
 )
@@ -214,3 +226,36 @@ def test_lsf_queues_say_whether_they_are_open(lines, is_used):
     hosts = {"n1": NodeType(frozenset(), 16, 64000, (("", 4),), listed_model="A100")}
     queues = [LsfQueue("").partition(None, hosts, Limits()), LsfQueue(lines).partition("other", hosts, Limits())]
     assert places(queues) == ["the default queue", "other"][: 1 + is_used]
+
+
+@pytest.mark.parametrize("gpus", ["30GB", "auto", "1/2", 1])
+def test_a_list_keeps_the_memory_of_the_first_place(gpus):
+    lean = partition("twin", "a100", default_mem_per_cpu=1000)
+    assert job([MAIN, lean], gpus=gpus).shape.seat == job([MAIN], gpus=gpus).shape.seat
+
+
+def test_every_place_asks_for_the_jobs_gres():
+    sites = [replace(one, nodes=(replace(one.nodes[0], gres=(Gres("gpumem", 320_000),)),)) for one in SITE]
+    found = job(sites, {"all_partitions": True}, gres="gpumem:30000").candidates
+    assert [nodeset.options.gres_per_gpu for nodeset, _ in found] == [(("gpumem", 30000),)] * 2
+
+
+def test_a_variant_of_the_named_model_must_be_no_dearer():
+    assert places([MAIN, partition("big", "a100_80gb")], gpu_model="a100") == ["main (a100)", "big (a100_80gb)"]
+    dear = [MAIN, partition("big", "a100_80gb", usage_factor=4)]
+    assert places(dear, gpu_model="a100") == ["main (a100)"]
+    assert places(dear, gpu_model="a100,a100_80gb") == ["main (a100)", "big (a100_80gb)"]
+
+
+def test_the_site_may_route_each_rules_first_place_whatever_was_fitted_before():
+    sites = [replace(MAIN, max_time=4 * HOUR), partition("week", "a100", max_time=7 * DAY)]
+    assert not job(sites, runtime=60).candidates[-1].nodeset.options.any_partition
+    assert job(sites, runtime=600).nodeset.options.any_partition
+
+
+def test_a_cpu_job_leaves_the_named_gpu_partition_only_for_as_much_time_and_memory():
+    lean = partition("cpu", default_mem_per_cpu=1000, default_time=HOUR)
+    named = {"partitions": ("main",)}
+    assert places([MAIN, lean], named, gpus=0, runtime=0) == ["main"]
+    moved = job([MAIN, lean], named, gpus=0)
+    assert (moved.nodeset.partition, moved.shape) == ("cpu", job([MAIN], named, gpus=0).shape)

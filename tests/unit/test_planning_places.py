@@ -206,3 +206,35 @@ def test_interruptions_use_up_reruns_only_without_headway_or_beyond_the_runtime(
     assert len(states) == starts
     assert Need.FIRST_CARDS not in retries.needs
     assert math.isclose(retries.worked, starts * seconds)
+
+
+def test_spare_requests_that_start_too_dear_are_not_made_again_and_again():
+    site = PartitionedSite(0, [A100, Hardware("dear", "a100", 4, price=1.5)], users_per_gpu=1.2)
+    assert len(run([Task("work", 2 * HOUR, 4 * HOUR)] * 8, site, all_partitions=True).bookings) <= 3 * 8
+
+
+def test_a_job_that_every_partition_refuses_waits_for_a_running_allocation():
+    accepted = iter([None])
+    site = scripted(
+        TWO, 2, refusal=lambda _: next(accepted, Refusal(SubmitFailure.QUEUE_FULL, "")), partitions=("main", "new")
+    )
+    site.start(1)
+    site.refusal = lambda _: Refusal(SubmitFailure.WRONG_OPTIONS, "no budget")
+    assert not site.wait(200).done(actions.RejectAction)
+    assert site.pool.jobs.waiting
+
+
+def test_slower_cards_give_more_time_even_once_the_first_place_has_refused():
+    def by_main(spec):
+        return spec.options.partition == "main" and Refusal(SubmitFailure.WRONG_OPTIONS, "no")
+
+    site = scripted([MAIN, partition("old", "v100")], refusal=by_main, all_partitions=True).wait(1)
+    site.start(site.pending()[0])
+    assert site.done(actions.StartAction)[0].runtime > 1200
+
+
+def test_a_full_queue_does_not_hold_up_the_others():
+    def by_main(spec):
+        return spec.options.partition == "main" and Refusal(SubmitFailure.QUEUE_FULL, "full")
+
+    assert pending_in(scripted(TWO, 3, refusal=by_main, partitions=("main", "new")).wait(30)) == ["new"] * 3

@@ -312,6 +312,10 @@ class LsfQueue:
         match = re.search(rf"^{label}[ \t]*[:=](.*)$", self._text, re.MULTILINE)
         return match[1].split() if match else []
 
+    def _suspends_jobs(self) -> bool:
+        """Return whether jobs are stopped for other jobs, outside some hours, or under load."""
+        return bool(re.search(r"PREEMPTABLE|^(RUN_WINDOWS?|STOP_COND)\b|^ *loadStop .*\d", self._text, re.MULTILINE))
+
     def _why_avoided(self) -> str | None:
         """Return why the plugin should not pick the queue by itself. The members of a user group are not looked up."""
         status = self._statistics().get("STATUS", "Open:Active")
@@ -400,7 +404,6 @@ class LsfQueue:
                 if node_type.gpus:
                     mb_per_gpu.append(mem_mb // node_type.gpu_count())
 
-        policies = self._words_after("SCHEDULING POLICIES")
         return Partition(
             name=name,
             nodes=tuple(nodes),
@@ -412,8 +415,8 @@ class LsfQueue:
             guesses_memory=not self.default_mem_mb,
             default=name is None,
             why_avoided=self._why_avoided() if name else None,
-            preemptible="PREEMPTABLE" in " ".join(self._words_after("PREEMPTION") + policies),
-            is_interactive="ONLY_INTERACTIVE" in policies,
+            preemptible=self._suspends_jobs(),
+            is_interactive="ONLY_INTERACTIVE" in self._words_after("SCHEDULING POLICIES"),
             # Of a list, bsub takes the first queue that admits the job, however long the wait is there.
             takes_lists=False,
         )
