@@ -8,7 +8,7 @@ USUAL := -m 'not (software or frameworks or guest)'
 SNAKEMAKES ?= 8.20.0 8.30.0 9.0.0 9.11.9 9.16.3
 OLDEST := .venv-snakemake-$(firstword $(SNAKEMAKES))
 
-.PHONY: demo test lint benchmark simulate soak test-quick test-oldest test-snakemake-versions test-slurm-versions test-guest test-software test-frameworks slurm fuse oldest
+.PHONY: demo test lint benchmark simulate simulate-places soak test-quick test-oldest test-snakemake-versions test-slurm-versions test-guest test-software test-frameworks slurm fuse oldest
 
 demo: $(VENV)/.example
 	cd example_workflow && rm -rf results && \
@@ -54,6 +54,9 @@ benchmark: $(VENV)/.dev .venv-official/.installed slurm
 
 simulate: $(VENV)/.dev
 	python -m benchmarks.simulate $(ARGS)
+
+simulate-places: $(VENV)/.dev
+	python -m benchmarks.places $(ARGS)
 
 soak: $(VENV)/.dev slurm
 	python -m tests.soak $(ARGS)

@@ -53,6 +53,9 @@ WORKFLOWS = ("train", "fold", "sweep")
 # Each seed's jobs reach a power of each card's speed between these, which the planner is not told.
 GPU_BOUND = (0.5, 1.2)
 
+# In the earlier run, each queue's waits were up to this many times longer or shorter.
+OTHER_WAITS = 2
+
 COLUMNS = ("one partition", "all, first run", "all, second run", "preemptible")
 
 
@@ -75,7 +78,6 @@ def measure(options: argparse.Namespace, scene: str, seed: int) -> list[float]:
     plain = OnePerJob(tasks, baseline_site, scenes.JOBS).run()
     history = History()
     traces = [run(tasks, partitions=(LAYOUTS[layout][0].name,)), run(tasks, history, all_partitions=True)]
-    # The first run is the second's earlier one, with each job's runtime off as in `--second-run`.
     traces.append(run(tasks, _blurred(history, tasks, draw), all_partitions=True))
     traces.append(run([replace(task, resumes=task.gpus > 0) for task in tasks]))
     figures = [
@@ -87,7 +89,10 @@ def measure(options: argparse.Namespace, scene: str, seed: int) -> list[float]:
 
 
 def _blurred(history: History, tasks: list[Task], draw: random.Random) -> History:
-    """Return the history as if each job had taken somewhat more or less time in that run."""
+    """Return the history as if that run had been on another day, with other waits and somewhat other runtimes."""
+    for waits in history.waits.values():
+        factor = OTHER_WAITS ** draw.uniform(-1, 1)
+        waits[:] = [factor * wait for wait in waits]
     for index, task in enumerate(tasks):
         fingerprint = Packed.fingerprint(task, index)
         seconds = history.of_job(fingerprint) * (1 + draw.uniform(-1, 1) * EARLIER_RUN_DIFFERS_BY)

@@ -28,6 +28,7 @@ Each piece of state has one module that writes it. Other modules read it, and ca
 These modules decide, and keep at most their own timers.
     pool.py             Hands each event to its module. Start reading here.
     retries.py          What follows the end of a job.
+    open_places.py      Which of its places a job may still use.
     submitting.py       When to submit, and what follows a refusal.
     polling.py          When to ask the scheduler, and what follows a status.
     pending.py          What follows a pending reason.

@@ -20,12 +20,13 @@ from snakemake_gpu_executor.model.job import Job, JobClass, JobSpec, JobStage
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.results import CANCELLED, FailureCause, Need, Outcome, Result, RetryPolicy, Verdict
 from snakemake_gpu_executor.model.scheduling import Phase
-from snakemake_gpu_executor.model.shapes import Candidate, Layout, NodeSet, Part, Shape
+from snakemake_gpu_executor.model.shapes import Layout, NodeSet, Part, Shape
 from snakemake_gpu_executor.pool import actions, retries
 from snakemake_gpu_executor.pool.allocations import Allocations
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.events import AdoptedJob
 from snakemake_gpu_executor.pool.health import Health
+from snakemake_gpu_executor.pool.open_places import OpenPlaces
 from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS, OUTAGE_DURATION, Queues
 from snakemake_gpu_executor.pool.runtimes import RuntimeStats
 from snakemake_gpu_executor.pool.sizing import Fit, Sizer, places_to_keep
@@ -75,6 +76,7 @@ class Jobs:
         self._sizer = sizer
         self._health = health
         self._stats = stats
+        self._places = OpenPlaces(turn.config, queues)
         self.waiting: dict[JobClass, list[Job]] = {}  # Each line is sorted by rank.
         self._arrivals = itertools.count()
         self._expected_seconds: Callable[[JobClass], float] = lambda job_class: 0.0
@@ -126,7 +128,7 @@ class Jobs:
         self._join_line(job)
 
     def _join_line(self, job: Job) -> None:
-        job.job_class = self._class_for_next_start(job)
+        job.job_class = self._places.class_for_next_start(job)
         self._queues.add_for(job.job_class)
         self._rank(job)
         bisect.insort(self.waiting.setdefault(job.job_class, []), job, key=_BY_RANK)
@@ -137,45 +139,6 @@ class Jobs:
         del line[bisect.bisect_left(line, job.rank, key=_BY_RANK)]
         if not line:
             del self.waiting[job.job_class]
-
-    def _class_for_next_start(self, job: Job) -> JobClass:
-        needs = job.retries.needs
-        # A job may start with less than its full time only while a rerun is left to make up for that.
-        is_last_start = job.retries.reruns >= self._turn.config.reruns(job.spec.request)
-        needs_full_time = is_last_start or Need.FULL_TIME in needs
-        candidates = self._open_candidates(job) or self._candidates(job)
-        if is_last_start or Need.FIRST_CARDS in needs:  # Only a rerun can make up for a slower or smaller card.
-            reference = job.spec.job_class.reference
-            candidates = [one for one in candidates if one.nodeset.has_only_cards_of(reference)] or candidates
-        return job.spec.job_class.narrowed(tuple(candidates), needs_full_time)
-
-    def _candidates(self, job: Job) -> list[Candidate]:
-        job_class = job.spec.job_class
-        if Need.OWN_ALLOCATION in job.retries.needs:
-            job_class = job_class.as_solo(retries.WHY_OWN_ALLOCATION)
-        tight_shapes = job.spec.tight_shapes or [shape for _, shape in job_class.candidates]
-        return [
-            Candidate(nodeset, self._shape_for_site(nodeset, shape, tight_shape))
-            for (nodeset, shape), tight_shape in zip(job_class.candidates, tight_shapes, strict=True)
-        ]
-
-    def _open_candidates(self, job: Job) -> list[Candidate]:
-        """Return the job's candidates, without those that the site has refused."""
-        return [one for one in self._candidates(job) if not self._why_refused(job, one.nodeset)]
-
-    def _why_refused(self, job: Job, nodeset: NodeSet) -> str:
-        return job.refused_in.get(nodeset) or self._queues.why_closed(nodeset)
-
-    def _shape_for_site(self, nodeset: NodeSet, shape: Shape, tight_shape: Shape) -> Shape:
-        """Return a job's shape, given what the site has refused so far."""
-        mb_per_cpu = self._queues.default_memory(nodeset).per_cpu
-        if self._queues.is_tight(nodeset) or mb_per_cpu:
-            shape = tight_shape
-        if mb_per_cpu:  # Memory cannot be asked for here, and comes only with CPUs.
-            with_more_cpus = shape.paid_in_cpus(mb_per_cpu)
-            if nodeset.node.holds(with_more_cpus.largest):
-                return with_more_cpus
-        return shape
 
     def reshape(self, nodeset: NodeSet | None = None) -> None:
         """Work out the waiting jobs' shapes anew, after a refusal."""
@@ -262,7 +225,8 @@ class Jobs:
                 layout=_layout(job.share, job.shape),
                 runtime=place.stopped_after,
                 memory=Memory(
-                    job.spec.job_class.place_for(place.nodeset, True).shape.seat.mem_mb, job.spec.request.names_memory
+                    job.spec.job_class.place_for(place.nodeset, nodes_are_known=True).shape.seat.mem_mb,
+                    job.spec.request.names_memory,
                 ),
                 gpu=self._sizer.gpu_share(job, job.retry_policy),
                 retry_policy=job.retry_policy,
@@ -436,18 +400,11 @@ class Jobs:
             job.refused_in[nodeset] = reason
             self._leave_line(job)
             self._join_line(job)
-            if not self._open_candidates(job):
-                self.reject_unless_hosted([job], stages, self._refusals(job), allocation)
+            if not self._places.open_candidates(job):
+                self.reject_unless_hosted([job], stages, self._places.refusals(job), allocation)
             elif len(nodeset.partitions) < 2:
                 text = f"Leaving out {nodeset.label} for jobs that can run elsewhere. {reason}"
                 self._turn.say_once(text, warning=True, topic=f"refused in {nodeset.label}")
-
-    def _refusals(self, job: Job) -> str:
-        """Return why the site runs a job in none of its places."""
-        nodesets = [nodeset for nodeset, _ in self._candidates(job) if len(nodeset.partitions) < 2]
-        if len(nodesets) == 1:
-            return self._why_refused(job, nodesets[0])
-        return " ".join(f"In {nodeset.label}: {self._why_refused(job, nodeset)}" for nodeset in nodesets)
 
     def move_coming_jobs(self) -> bool:
         """Take the closed places from the jobs that are yet to come. Return whether any had one."""

@@ -214,14 +214,12 @@ def test_spare_requests_that_start_too_dear_are_not_made_again_and_again():
 
 
 def test_a_job_that_every_partition_refuses_waits_for_a_running_allocation():
-    accepted = iter([None])
-    site = scripted(
-        TWO, 2, refusal=lambda _: next(accepted, Refusal(SubmitFailure.QUEUE_FULL, "")), partitions=("main", "new")
-    )
+    site = scripted(TWO, 2, partitions=("main", "new"))
     site.start(1)
     site.refusal = lambda _: Refusal(SubmitFailure.WRONG_OPTIONS, "no budget")
+    site.end(2)
     assert not site.wait(200).done(actions.RejectAction)
-    assert site.pool.jobs.waiting
+    assert [action.spec.options.partition for action in site.done(actions.SubmitAction)][2:4] == ["main", "new"]
 
 
 def test_slower_cards_give_more_time_even_once_the_first_place_has_refused():
