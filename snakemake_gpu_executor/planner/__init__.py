@@ -30,7 +30,8 @@ Modules:
 - `snapshot`: the input and the output.
 - `estimates`: runtimes and queue waits, as distributions.
 - `cost`: what each choice costs.
-- `places`: where jobs with several places should run, and their spare requests.
+- `places`: where jobs with several places should run.
+- `spares`: in which places each job has requests.
 - `assignment`: the division of jobs among places, under limits, prices and speeds.
 - `placement`: which job starts where.
 - `outlook`: when coming jobs should be ready.

@@ -1,28 +1,23 @@
-"""Where the jobs that have several places should run, where else they may start, and where they get requests.
-
-A job has a request in its planned place. If that is slow to start, the job gets a spare request in one other
-place. Whichever starts first takes the job, and the next review withdraws the other.
-"""
+"""Where the jobs that have several places should run, and where else they may start."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from snakemake_gpu_executor.model.allocation import Allocation
-from snakemake_gpu_executor.model.job import Footprint, JobClass
+from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.limits import ScopedLimits
 from snakemake_gpu_executor.model.shapes import NodeSet
-from snakemake_gpu_executor.model.speed import SAME_SPEED
+from snakemake_gpu_executor.model.speed import SAME_SPEED, Speed
 from snakemake_gpu_executor.planner import outlook
 from snakemake_gpu_executor.planner.assignment import Allowance, Demand, Division, Option, Problem
 from snakemake_gpu_executor.planner.snapshot import PlaceChoice, Snapshot
 
-# A job has requests in at most so many places at once.
-MAX_REQUESTS = 2
-
 # A further place counts as this much dearer, so that a job leaves its first one only for a real gain.
 FIRST_PLACE_BONUS = 1.05
+
+# Even a free place counts as this part of the first one's bill, so that bills can be compared by their ratio.
+MIN_BILL_FACTOR = 0.01
 
 # A job counts as long for its class at this quantile, or in a large class at that of the longest job in one place.
 LONG_QUANTILE = 0.9
@@ -54,8 +49,6 @@ def choose(snapshot: Snapshot) -> dict[JobClass, PlaceChoice]:
     """Return a choice for each class of unstarted jobs that has several places."""
     counts = Counter({job_class: len(jobs) for job_class, jobs in snapshot.waiting.items()})
     counts.update(snapshot.coming)
-    if all(len(job_class.places) == 1 for job_class in counts):
-        return {}
 
     loads = defaultdict[NodeSet, _Load](_Load)
     ends = [0.0]
@@ -101,45 +94,49 @@ def _options(
     runtime = snapshot.expected[job_class]
     in_each_place = jobs / len(job_class.places)
     long = runtime.quantile(max(LONG_QUANTILE, in_each_place / (in_each_place + 1)))
-    first = job_class.candidates[0]
     first_speed = snapshot.expected.speed(job_class)
     for place in job_class.places:
-        speed = snapshot.expected.speed(place)
-        speed = SAME_SPEED if place is job_class else speed._replace(log=speed.log - first_speed.log)
-        if place is not job_class and place.on_other_cards and not place.resumes and long / speed.low > place.limit:
-            continue
-        wait = _wait(snapshot, place.nodeset)
+        speed = SAME_SPEED
+        if place is not job_class:
+            own_speed = snapshot.expected.speed(place)
+            speed = Speed(own_speed.log - first_speed.log, own_speed.error)
+            if place.on_other_cards and not place.resumes and long / speed.low > place.limit:
+                continue
         slowdown = 1.0
         if place.nodeset.preemptible:
             slowdown = PREEMPTED_AND_RESUMED if place.resumes else PREEMPTED_AND_RESTARTED
-        seconds = slowdown * runtime.mean / speed.mean
+        time_factor = slowdown / speed.mean
+
+        wait = _wait(snapshot, place.nodeset)
         longest = slowdown * long / speed.low
         if place.resumes and longest > place.limit:  # Each further slice waits in the queue again.
             longest += wait * (math.ceil(longest / place.limit) - 1)
-
         load = loads[place.nodeset]
         if load.width and load.width + place.shape.weight > snapshot.queues[place.nodeset].max_width:
             wait = max(wait, load.next_end)
 
-        price = job_class.candidates[place.position].price_over(first)
-        bill = price * seconds
-        # Neither a guessed speed nor, against the user's order, a lower price is a reason to leave the first place.
-        if snapshot.config.partitions and not place.nodeset.preemptible:
-            bill = max(bill, runtime.mean)
-        elif not speed.is_known:
-            bill = max(bill, min(price, 1) * runtime.mean)
-        if place is not job_class:
-            bill *= FIRST_PLACE_BONUS
-        # Even a free place has some cost, so that bills can be compared by their ratio.
-        bill = max(bill, runtime.mean / 100)
         yield Option(
-            place,
-            seconds * place.shape.need[0],
-            job_class.price * bill,
-            wait,
-            around + longest,
-            slowdown * (long - runtime.mean) / speed.mean,
+            place=place,
+            work=time_factor * runtime.mean * place.shape.need[0],
+            bill=job_class.price * runtime.mean * _bill_factor(snapshot, place, time_factor, speed),
+            wait=wait,
+            end_without_wait=around + longest,
+            overhang=time_factor * (long - runtime.mean),
         )
+
+
+def _bill_factor(snapshot: Snapshot, place: JobClass, time_factor: float, speed: Speed) -> float:
+    """Return how many times as much a job counts as billed in a place as for its plain runtime in the first one."""
+    price = place.candidates[place.position].price_over(place.candidates[0])
+    factor = price * time_factor
+    # Neither a lower price against the user's order, nor a guessed speed, is a reason to leave the first place.
+    if snapshot.config.partitions and not place.nodeset.preemptible:
+        factor = max(factor, 1)
+    elif not speed.is_known:
+        factor = max(factor, min(price, 1))
+    if place.position:
+        factor *= FIRST_PLACE_BONUS
+    return max(factor, MIN_BILL_FACTOR)
 
 
 def _wait(snapshot: Snapshot, nodeset: NodeSet) -> float:
@@ -180,17 +177,6 @@ def _allowances(snapshot: Snapshot, demands: Sequence[Demand], loads: Mapping[No
 
 def _choice(snapshot: Snapshot, demand: Demand, division: Division, loads: Mapping[NodeSet, _Load]) -> PlaceChoice:
     planned = {option: division.counts[option] for option in demand.options if option in division.counts}
-    # The next job goes where the smallest part of what may run at once is taken.
-    fullness = [
-        (
-            (loads[option.place.nodeset].width + index * option.place.shape.weight) / _max_width(snapshot, option),
-            option.place,
-        )
-        for option, count in planned.items()
-        for index in range(min(count, outlook.MAX_JOBS_IN_SIGHT))
-    ]
-    in_turn = [place for _, place in sorted(fullness, key=lambda entry: entry[0])]
-
     # A share that is free now saves the wait, and that may be worth a higher bill.
     haste = snapshot.config.prices.haste_under_limit
     dearest = max(option.bill for option in planned)
@@ -204,11 +190,21 @@ def _choice(snapshot: Snapshot, demand: Demand, division: Division, loads: Mappi
         elif option.end_without_wait <= RESERVE_LENGTH * division.deadline and option.bill <= dearest * (1 + haste):
             in_reserve.append(option.place)
     why = {option.place.nodeset: _why(option, demand.options[0], option in planned) for option in demand.options}
-    return PlaceChoice(tuple(in_turn), tuple(allowed), tuple(in_reserve), why, division.deadline * PART_OF_DEADLINE)
+    return PlaceChoice(
+        _in_turn(snapshot, planned, loads), tuple(allowed), tuple(in_reserve), why, division.deadline * PART_OF_DEADLINE
+    )
 
 
-def _max_width(snapshot: Snapshot, option: Option) -> float:
-    return max(snapshot.queues[option.place.nodeset].max_width, 1)
+def _in_turn(snapshot: Snapshot, planned: Mapping[Option, int], loads: Mapping[NodeSet, _Load]) -> tuple[JobClass, ...]:
+    """Return a place for each job. The next goes where the smallest part of what may run at once is taken."""
+    turns = []
+    for option, count in planned.items():
+        place = option.place
+        max_width = max(snapshot.queues[place.nodeset].max_width, 1)
+        for index in range(min(count, outlook.MAX_JOBS_IN_SIGHT)):
+            taken = loads[place.nodeset].width + index * place.shape.weight
+            turns.append((taken / max_width, place))
+    return tuple(place for _, place in sorted(turns, key=lambda turn: turn[0]))
 
 
 def _why(option: Option, first: Option, is_planned: bool) -> str:
@@ -226,87 +222,6 @@ def _why(option: Option, first: Option, is_planned: bool) -> str:
     if option.end < first.end:
         return f"It goes to {here}, where the job should run faster than in {there}."
     return f"It goes to {here}, since not all jobs can run at once in {there}."
-
-
-def requests(snapshot: Snapshot, jobs: Sequence[JobClass], pending: Sequence[Allocation]) -> list[JobClass]:
-    """Return each job's class in every place where it should have a request. The spare ones come last."""
-    if not snapshot.choices:
-        return list(jobs)
-    queued = Counter(job_class.footprint for request in pending for job_class in request.sized_for)
-    has_room = _has_room_for_spares(snapshot, jobs)
-    requested = Counter[NodeSet]()
-    main = []
-    spares = []
-    for job_class, planned in zip(jobs, snapshot.planned(jobs), strict=True):
-        if job_class not in snapshot.choices:
-            own = [job_class]
-        elif has_room:
-            own = _requests_of_job(snapshot, job_class, planned, queued, requested)
-        else:
-            # The one request moves only to a place that has not been found crowded, or it might never age in a queue.
-            own = [job_class if snapshot.queues[planned.nodeset].crowded else planned]
-        main.append(own[0])
-        spares += own[1:]
-        requested.update(place.nodeset for place in own)
-    return main + spares
-
-
-def _requests_of_job(
-    snapshot: Snapshot, job_class: JobClass, planned: JobClass, queued: Counter[Footprint], requested: Counter[NodeSet]
-) -> list[JobClass]:
-    """Return the places for one job's requests, and take those that it keeps from `queued`."""
-
-    def is_slow(place: JobClass) -> bool:
-        return snapshot.queues[place.nodeset].is_slow
-
-    def next_start(place: JobClass) -> tuple[bool, bool, bool, float]:
-        queue = snapshot.queues[place.nodeset]
-        is_in_reserve = place in snapshot.choices[job_class].in_reserve
-        return place is not job_class, is_slow(place), is_in_reserve, (1 + requested[place.nodeset]) * queue.wait.mean
-
-    def is_worth_queueing_early(place: JobClass) -> bool:
-        """A request in a crowded queue must age before it is needed. One request shows whether a queue is crowded.
-
-        Once one has started, further ones would too, only to be given back.
-        """
-        queue = snapshot.queues[place.nodeset]
-        return not queue.has_started and (queue.crowded or not requested[place.nodeset])
-
-    choice = snapshot.choices[job_class]
-    usable = dict.fromkeys([planned, job_class, *choice.allowed, *filter(is_worth_queueing_early, choice.in_reserve)])
-    # A request keeps its place in the queue. Taking first from where most are left lets the jobs use them all.
-    with_request = [place for place in usable if queued[place.footprint] > 0]
-    own = sorted(with_request, key=lambda place: -queued[place.footprint])[:MAX_REQUESTS]
-    if planned not in own and (len(own) < MAX_REQUESTS or not is_slow(planned)):
-        own = [planned, *own][:MAX_REQUESTS]
-    others = [place for place in usable if place not in own and _may_start_sooner(snapshot, place, own[0])]
-    if others and len(own) < MAX_REQUESTS and is_slow(own[0]):
-        own.append(min(others, key=next_start))
-    queued.subtract(place.footprint for place in own)
-    return own
-
-
-def _may_start_sooner(snapshot: Snapshot, place: JobClass, requested: JobClass) -> bool:
-    """Return whether a spare request could win. It cannot on the very nodes that our own allocations fill."""
-    has_same_gpus = (
-        place.nodeset.node_names <= requested.nodeset.node_names
-        and place.nodeset.options.gpu_model == requested.nodeset.options.gpu_model
-    )
-    return not (has_same_gpus and snapshot.queues[requested.nodeset].is_filled_by_us)
-
-
-def _has_room_for_spares(snapshot: Snapshot, jobs: Sequence[JobClass]) -> bool:
-    """Return whether spare requests would leave room under the caps, which count what is queued too."""
-    config = snapshot.config
-    running = [allocation for allocation in snapshot.allocations if allocation.jobs]
-    gpus = sum(one.held_gpus for one in running) + MAX_REQUESTS * sum(job_class.shape.need[0] for job_class in jobs)
-    cpus = sum(one.held_cpus for one in running) + MAX_REQUESTS * sum(job_class.shape.need[1] for job_class in jobs)
-    return (
-        gpus <= (config.max_gpus or math.inf)
-        and cpus <= (config.max_cpus or math.inf)
-        and len(running) + MAX_REQUESTS * len(jobs) <= (config.max_allocations or math.inf)
-        and MAX_REQUESTS * len(jobs) <= (config.max_pending or math.inf)
-    )
 
 
 def why(snapshot: Snapshot, place: JobClass) -> str:

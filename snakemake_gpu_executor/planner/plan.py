@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.job import DagNode, JobClass
-from snakemake_gpu_executor.planner import caps, cost, fallback, outlook, placement, places, requests
+from snakemake_gpu_executor.planner import caps, cost, fallback, outlook, placement, requests, spares
 from snakemake_gpu_executor.planner.snapshot import Order, Plan, Snapshot
 
 # The seconds of pause after a review for each job that it looked at, so that planning takes a small part of one core.
@@ -74,8 +74,8 @@ def _review(snapshot: Snapshot) -> Plan:
     leads = {job_class: cost.lead(snapshot, job_class) for job_class in snapshot.coming}
     due, nearly_due = outlook.asked_ahead(snapshot, ready_in, leads)
     kept = [request for request in pending if request not in releases]
-    lacking, unused = _match(snapshot, kept, places.requests(snapshot, waiting + due, kept))
-    _, unused = _match(snapshot, unused, places.requests(snapshot, nearly_due, unused))
+    lacking, unused = _match(snapshot, kept, spares.with_spares(snapshot, waiting + due, kept))
+    _, unused = _match(snapshot, unused, spares.with_spares(snapshot, nearly_due, unused))
     releases |= dict.fromkeys(unused, _NOT_NEEDED)
 
     live = [one for one in snapshot.allocations if (one.takes_work or one.jobs) and one not in releases]

@@ -216,6 +216,7 @@ class Jobs:
             min_headway=retries.min_headway(place),
             max_work=retries.max_work(place),
         )
+        as_fitted = job.spec.job_class.place_for(place.nodeset, nodes_are_known=True)
         self._turn.act(
             actions.StartAction(
                 job=job.key,
@@ -225,7 +226,7 @@ class Jobs:
                 layout=_layout(job.share, job.shape),
                 runtime=place.stopped_after,
                 memory=Memory(
-                    job.spec.job_class.place_for(place.nodeset, nodes_are_known=True).shape.seat.mem_mb,
+                    as_fitted.shape.seat.mem_mb,
                     job.spec.request.names_memory,
                 ),
                 gpu=self._sizer.gpu_share(job, job.retry_policy),
