@@ -38,7 +38,7 @@ PREEMPTIBLE = {
     "conf": ["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"],
     "partitions": [
         f"{Cluster.partitions[0]} GraceTime=60 PriorityTier=1",
-        "PartitionName=owner Nodes=ALL PriorityTier=2",
+        "PartitionName=owner Nodes=ALL PriorityTier=2 Hidden=YES",  # Otherwise our jobs would go there too.
     ],
 }
 needs_pyslurm = pytest.mark.skipif(not importlib.util.find_spec("pyslurm"), reason="pyslurm cannot be imported")
