@@ -43,15 +43,28 @@ def with_spares(snapshot: Snapshot, jobs: Sequence[JobClass], pending: Sequence[
 def _requests_of_job(
     snapshot: Snapshot, job_class: JobClass, planned: JobClass, queued: Counter[Footprint], requested: Counter[NodeSet]
 ) -> list[JobClass]:
-    """Return the places for one job's requests, and take those that it keeps from `queued`."""
+    """Return the places for one job's requests, and take those that it keeps from `queued`.
 
-    def is_slow(place: JobClass) -> bool:
-        return snapshot.queues[place.nodeset].is_slow
+    A job that has to wait always has one in its first place, so it starts no later than a plain submission would.
+    """
+    further = _further_place(snapshot, job_class, planned, queued, requested)
+    if not further:
+        own = [job_class]
+    elif planned is job_class or queued[job_class.footprint] > 0:
+        own = [job_class, further]
+    elif snapshot.queues[further.nodeset].is_slow:
+        own = [further, job_class]
+    else:
+        own = [further]
+    queued.subtract(place.footprint for place in own)
+    return own
 
-    def next_start(place: JobClass) -> tuple[bool, bool, bool, float]:
-        queue = snapshot.queues[place.nodeset]
-        is_in_reserve = place in snapshot.choices[job_class].in_reserve
-        return place is not job_class, is_slow(place), is_in_reserve, (1 + requested[place.nodeset]) * queue.wait.mean
+
+def _further_place(
+    snapshot: Snapshot, job_class: JobClass, planned: JobClass, queued: Counter[Footprint], requested: Counter[NodeSet]
+) -> JobClass | None:
+    """Return the one place beside its first where the job should have a request, if any."""
+    choice = snapshot.choices[job_class]
 
     def is_worth_queueing_early(place: JobClass) -> bool:
         """A request in a crowded queue must age before it is needed. One request shows whether a queue is crowded.
@@ -61,18 +74,25 @@ def _requests_of_job(
         queue = snapshot.queues[place.nodeset]
         return not queue.has_started and (queue.crowded or not requested[place.nodeset])
 
-    choice = snapshot.choices[job_class]
-    usable = dict.fromkeys([planned, job_class, *choice.allowed, *filter(is_worth_queueing_early, choice.in_reserve)])
-    # A request keeps its place in the queue. Taking first from where most are left lets the jobs use them all.
-    with_request = [place for place in usable if queued[place.footprint] > 0]
-    own = sorted(with_request, key=lambda place: -queued[place.footprint])[:MAX_REQUESTS]
-    if planned not in own and (len(own) < MAX_REQUESTS or not is_slow(planned)):
-        own = [planned, *own][:MAX_REQUESTS]
-    others = [place for place in usable if place not in own and _may_start_sooner(snapshot, place, own[0])]
-    if others and len(own) < MAX_REQUESTS and is_slow(own[0]):
-        own.append(min(others, key=next_start))
-    queued.subtract(place.footprint for place in own)
-    return own
+    def next_start(place: JobClass) -> tuple[bool, bool, float]:
+        queue = snapshot.queues[place.nodeset]
+        return queue.is_slow, place in choice.in_reserve, (1 + requested[place.nodeset]) * queue.wait.mean
+
+    is_planned_elsewhere = planned is not job_class
+    if is_planned_elsewhere and (queued[planned.footprint] > 0 or not snapshot.queues[planned.nodeset].is_slow):
+        return planned
+    places = (*choice.allowed, *filter(is_worth_queueing_early, choice.in_reserve))
+    usable = [place for place in places if place is not job_class]
+    # A request that is there already keeps its place in the queue.
+    if with_request := [place for place in usable if queued[place.footprint] > 0]:
+        return max(with_request, key=lambda place: queued[place.footprint])
+    if is_planned_elsewhere:
+        return planned
+    if not snapshot.queues[job_class.nodeset].is_slow:
+        return None
+    return min(
+        (place for place in usable if _may_start_sooner(snapshot, place, job_class)), key=next_start, default=None
+    )
 
 
 def _may_start_sooner(snapshot: Snapshot, place: JobClass, requested: JobClass) -> bool:

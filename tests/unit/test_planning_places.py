@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +18,8 @@ from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.model.results import FailureCause, Need, Result, Retries, RetryPolicy
 from snakemake_gpu_executor.model.scheduling import PendingReason, Refusal, SubmitFailure
 from snakemake_gpu_executor.planner.assignment import Allowance, Demand, Option, Problem
+from snakemake_gpu_executor.planner.snapshot import PlaceChoice
+from snakemake_gpu_executor.planner.spares import with_spares
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.retries import next_attempt
 from snakemake_gpu_executor.protocol import messages
@@ -236,3 +239,18 @@ def test_a_full_queue_does_not_hold_up_the_others():
         return spec.options.partition == "main" and Refusal(SubmitFailure.QUEUE_FULL, "full")
 
     assert pending_in(scripted(TWO, 3, refusal=by_main, partitions=("main", "new")).wait(30)) == ["new"] * 3
+
+
+def test_a_waiting_job_keeps_a_request_in_its_first_place_beside_those_in_two_others():
+    three = [MAIN, partition("new", "h100"), partition("newer", "h200")]
+    job_class = job_class_of("work", fit(Request(1), three, PlannerConfig(all_partitions=True)))
+    main, new, newer = job_class.places
+    snapshot = SimpleNamespace(
+        config=PlannerConfig(),
+        allocations=[],
+        choices={job_class: PlaceChoice((new,), job_class.places, (), {}, 0)},
+        queues={place.nodeset: SimpleNamespace(is_slow=True) for place in job_class.places},
+        planned=lambda jobs: [new] * len(jobs),
+    )
+    pending = [SimpleNamespace(sized_for=(place,)) for place in (new, newer)]
+    assert set(with_spares(snapshot, [job_class], pending)) == {main, new}
