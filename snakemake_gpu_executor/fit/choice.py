@@ -15,11 +15,9 @@ from snakemake_gpu_executor.model.cluster import Partition, is_slice, matching_m
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import Card, by_name
+from snakemake_gpu_executor.model.job import TIME_MARGIN
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.shapes import SAME_PRICE, Candidate, NodeSet
-
-# A further partition must allow a job these seconds beyond its runtime, for start-up and the grace when it overruns.
-SPARE_TIME = 120.0
 
 # Partitions share a request if they allow this many times the job's runtime, or else the same time.
 # A list can ask only for the least of their times, and an allocation needs more to serve a second job.
@@ -196,7 +194,7 @@ def _check_time(request: Request, fitted: PartitionFit, first: PartitionFit) -> 
             f"It gives a job less time than {first.partition.name or 'the default'} does. Declare a runtime."
         )
     if request.runtime and fitted.partition.longest_time < min(
-        request.runtime + SPARE_TIME, first.partition.longest_time
+        request.runtime + TIME_MARGIN, first.partition.longest_time
     ):
         raise GpuError("Its time limit leaves the job no time to start. Lower the runtime by two minutes.")
 
@@ -290,7 +288,7 @@ def _are_alike(request: Request, one: Candidate, other: Candidate) -> bool:
     def terms(nodeset: NodeSet) -> object:
         time = nodeset.default_time
         if request.runtime:
-            time = min(nodeset.longest_time, RUNTIMES_IN_A_LIST * (request.runtime + SPARE_TIME))
+            time = min(nodeset.longest_time, RUNTIMES_IN_A_LIST * (request.runtime + TIME_MARGIN))
         return time, nodeset.preemptible, nodeset.whole_nodes, nodeset.min_nodes
 
     return (

@@ -27,6 +27,9 @@ Footprint = tuple[NodeSet, int, float]
 # A job that no allocation could have time to spare for may start with this part of its time.
 TIME_FLOOR = 0.9
 
+# The seconds added to a job's runtime, for start-up and for the grace that an overrunning job gets.
+TIME_MARGIN = 120.0
+
 # The seconds that a job took, and the runtime that it declared.
 PastRuntime = tuple[float, float | None]
 

@@ -134,6 +134,11 @@ class NodeSet:
         return tuple(self.partition.split(",")) if self.partition else ()
 
     @property
+    def is_list(self) -> bool:
+        """Whether one request waits in several partitions."""
+        return len(self.partitions) > 1
+
+    @property
     def longest_time(self) -> float:
         """The most wall time that an allocation can have."""
         return min(self.max_time, self.limits.seconds or math.inf)
@@ -148,7 +153,7 @@ class NodeSet:
     def includes(self, other: "NodeSet") -> bool:
         """Return whether this is a list of partitions, and `other` is one of them alone."""
         return (
-            len(self.partitions) > 1
+            self.is_list
             and other.partition in self.partitions
             and (other.options.gpu_model, other.options.qos) == (self.options.gpu_model, self.options.qos)
         )

@@ -229,6 +229,6 @@ def why(snapshot: Snapshot, place: JobClass) -> str:
     reasons = []
     if choice := snapshot.choices.get(place.places[0]):
         reasons.append(choice.why[place.nodeset])
-    if len(place.nodeset.partitions) > 1:
+    if place.nodeset.is_list:
         reasons.append(f"It lists {', '.join(place.nodeset.partitions)}, and starts in the first that has room.")
     return " ".join(reasons)

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache, reduce
 
 from snakemake_gpu_executor.fit.shape import within_site_limits
 from snakemake_gpu_executor.model.cluster import Size
-from snakemake_gpu_executor.model.job import JobClass
+from snakemake_gpu_executor.model.job import TIME_MARGIN, JobClass
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.limits import times_in
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, GrantedNode
@@ -16,9 +16,6 @@ from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
 
 # After so many jobs that do not fit an allocation, no further ones are tried.
 MAX_LOOKAHEAD = 32
-
-# The seconds added to a job's runtime, for start-up and for the grace that an overrunning job gets.
-TIME_MARGIN = 120.0
 
 # Among other users, a request waits in proportion to this power of its width.
 WIDTH_POWER = 0.8

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation
-from snakemake_gpu_executor.model.job import Footprint, JobClass
+from snakemake_gpu_executor.model.job import TIME_MARGIN, Footprint, JobClass
 from snakemake_gpu_executor.model.shapes import EPSILON, NodeSet
 from snakemake_gpu_executor.planner import grouping, outlook, placement, places, simulation
-from snakemake_gpu_executor.planner.proposals import TIME_MARGIN, Proposal
+from snakemake_gpu_executor.planner.proposals import Proposal
 from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
 
 # Among other users, a request asks for at most this many times what its first jobs need, since longer ones wait longer.

@@ -403,7 +403,7 @@ class Jobs:
             self._join_line(job)
             if not self._places.open_candidates(job):
                 self.reject_unless_hosted([job], stages, self._places.refusals(job), allocation)
-            elif len(nodeset.partitions) < 2:
+            elif not nodeset.is_list:
                 text = f"Leaving out {nodeset.label} for jobs that can run elsewhere. {reason}"
                 self._turn.say_once(text, warning=True, topic=f"refused in {nodeset.label}")
 

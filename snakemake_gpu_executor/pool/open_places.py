@@ -55,7 +55,7 @@ class OpenPlaces:
 
     def refusals(self, job: Job) -> str:
         """Return why the site runs a job in none of its places."""
-        nodesets = [nodeset for nodeset, _ in self._candidates(job) if len(nodeset.partitions) < 2]
+        nodesets = [nodeset for nodeset, _ in self._candidates(job) if not nodeset.is_list]
         if len(nodesets) == 1:
             return self._why_refused(job, nodesets[0])
         return " ".join(f"In {nodeset.label}: {self._why_refused(job, nodeset)}" for nodeset in nodesets)

@@ -153,7 +153,7 @@ class Submitter:
     def _try_again(self, queue: QueueState, allocation: Allocation, refusal: Refusal) -> None:
         lasted = queue.note_refusal(allocation, self._turn.now)
         timeout = BRIEF_REFUSAL if self.can_reduce(allocation, refusal) else REFUSAL_TIMEOUT
-        if lasted >= timeout or _is_list(queue):
+        if lasted >= timeout or queue.nodeset.is_list:
             self.reduce_or_reject(allocation, refusal)
             return
         queue.delay_submission(min(lasted + 1, REFUSAL_TIMEOUT / 2))
@@ -163,7 +163,7 @@ class Submitter:
     def reduce_or_reject(self, allocation: Allocation, refusal: Refusal) -> None:
         """Ask for less next time. If there is no less, reject the jobs that need at least as much."""
         queue = self._queues.of(allocation.nodeset)
-        if _is_list(queue):  # The site may refuse lists, or one of the partitions may refuse the request.
+        if queue.nodeset.is_list:  # The site may refuse lists, or one of the partitions may refuse the request.
             self._close(queue, refusal.message)
             return
         if self.can_reduce(allocation, refusal):
@@ -234,7 +234,3 @@ class Submitter:
             if allocation.stage is Stage.PLANNED:
                 self._allocations.release(allocation, "replanned")
         self._turn.review_within(0)
-
-
-def _is_list(queue: QueueState) -> bool:
-    return len(queue.nodeset.partitions) > 1
