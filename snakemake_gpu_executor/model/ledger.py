@@ -20,6 +20,7 @@ class HeldNode:
     size: Size
     free: Size
     gpu_model: str | None = None
+    gpu_mb: int | None = None  # The memory of its smallest GPU, where the agent can tell.
     closed: bool = False  # The pool suspects the node, and starts no more jobs on it.
 
     def suits(self, options: SubmitOptions) -> bool:
@@ -55,7 +56,7 @@ class Ledger:
     """Counts what the jobs in one allocation hold. Which devices they get is the agent's matter."""
 
     def __init__(self, nodes: Iterable[GrantedNode]) -> None:
-        self.nodes = [HeldNode(node.name, node.size, node.size, node.gpu_model) for node in nodes]
+        self.nodes = [HeldNode(node.name, node.size, node.size, node.gpu_model, node.gpu_mb) for node in nodes]
         # These totals are as granted. They do not shrink when a share is lost.
         self.total = reduce(Size.plus, (node.size for node in self.nodes), Size())
         self.gpus = self.total.gpus

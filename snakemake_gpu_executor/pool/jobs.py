@@ -26,7 +26,7 @@ from snakemake_gpu_executor.pool.allocations import Allocations
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.events import AdoptedJob
 from snakemake_gpu_executor.pool.health import Health
-from snakemake_gpu_executor.pool.open_places import OpenPlaces
+from snakemake_gpu_executor.pool.open_places import OpenPlaces, may_have_smaller_cards
 from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS, OUTAGE_DURATION, Queues
 from snakemake_gpu_executor.pool.runtimes import RuntimeStats
 from snakemake_gpu_executor.pool.sizing import Fit, Sizer, places_to_keep
@@ -207,12 +207,13 @@ class Jobs:
         job.placed_at = self._turn.now
         job.started_at = None
         job.starts += 1
+        on_other_cards = place.on_other_cards or may_have_smaller_cards(job, job.share.nodes)
         job.retry_policy = RetryPolicy(
             max_reruns=self._turn.config.reruns(job.spec.request),
             earlier=job.retries,
             retry_on=self._sizer.retry_on(job),
             can_grow=bool(job.spec.sharing and job.spec.sharing.usage_key),
-            on_other_cards=place.on_other_cards and Need.FIRST_CARDS not in job.retries.needs,
+            on_other_cards=on_other_cards and Need.FIRST_CARDS not in job.retries.needs,
             min_headway=retries.min_headway(place),
             max_work=retries.max_work(place),
         )

@@ -1,11 +1,51 @@
 """What is left of a job's places, and its shapes there, after the site's refusals and the job's earlier starts."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from snakemake_gpu_executor.model.config import PlannerConfig
+from snakemake_gpu_executor.model.gpu_memory import by_name
 from snakemake_gpu_executor.model.job import Job, JobClass
+from snakemake_gpu_executor.model.ledger import HeldNode
 from snakemake_gpu_executor.model.results import Need
 from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape
 from snakemake_gpu_executor.pool import retries
 from snakemake_gpu_executor.pool.queues import Queues
+
+# A card is a smaller variant of its model if it has at most this part of the memory of the largest.
+SMALLER_VARIANT = 0.9
+
+
+def may_have_smaller_cards(job: Job, nodes: Iterable[HeldNode]) -> bool:
+    """Return whether a job's nodes lie outside its first partition, and have the smaller variant of their model.
+
+    A site may call both its 40 and its 80 GB cards a100, and only an agent can tell them apart.
+    """
+    if not job.shape.gpus or job.spec.request.options.partition:
+        return False
+    first = _first_partition(job)
+    for node in nodes:
+        card = by_name(node.gpu_model or "")
+        if card and node.gpu_mb and node.gpu_mb <= SMALLER_VARIANT * card.most and node.name not in first.node_names:
+            return True
+    return False
+
+
+def _first_partition(job: Job) -> NodeSet:
+    return next(nodeset for nodeset, _ in job.spec.job_class.candidates if not nodeset.is_list)
+
+
+def _in_first_partition(job: Job, candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Return the candidates on the nodes of the job's first partition, unless its rule names a list."""
+    if job.spec.request.options.partition:
+        return []
+    names = _first_partition(job).node_names
+    # A shape with a `card_mb` does not move into the held allocations of other partitions.
+    return [
+        Candidate(nodeset, replace(shape, card_mb=shape.card_mb or 0))
+        for nodeset, shape in candidates
+        if nodeset.node_names <= names
+    ]
 
 
 class OpenPlaces:
@@ -23,6 +63,8 @@ class OpenPlaces:
         if is_last_start or Need.FIRST_CARDS in needs:  # Only a rerun can make up for a slower or smaller card.
             reference = job.spec.job_class.reference
             candidates = [one for one in candidates if one.nodeset.has_only_cards_of(reference)] or candidates
+        if Need.FIRST_CARDS in needs:
+            candidates = _in_first_partition(job, candidates) or candidates
         return job.spec.job_class.narrowed(tuple(candidates), needs_full_time)
 
     def _candidates(self, job: Job) -> list[Candidate]:

@@ -16,7 +16,15 @@ from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.job import JobSpec, job_class_of
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.model.results import FailureCause, Need, Result, Retries, RetryPolicy
-from snakemake_gpu_executor.model.scheduling import PendingReason, Refusal, SubmitFailure
+from snakemake_gpu_executor.model.scheduling import (
+    Grant,
+    GrantedNode,
+    PendingReason,
+    Phase,
+    Refusal,
+    Status,
+    SubmitFailure,
+)
 from snakemake_gpu_executor.planner.assignment import Allowance, Demand, Option, Problem
 from snakemake_gpu_executor.planner.snapshot import PlaceChoice
 from snakemake_gpu_executor.planner.spares import with_spares
@@ -254,3 +262,17 @@ def test_a_waiting_job_keeps_a_request_in_its_first_place_beside_those_in_two_ot
     )
     pending = [SimpleNamespace(sized_for=(place,)) for place in (new, newer)]
     assert set(with_spares(snapshot, [job_class], pending)) == {main, new}
+
+
+@pytest.mark.parametrize(("gpu_mb", "next_requests"), [(40960, ["main"]), (81920, [])])
+def test_a_failure_on_a_like_partitions_smaller_card_earns_a_rerun_in_the_first(gpu_mb, next_requests):
+    site = scripted([MAIN, partition("twin", "a100")]).wait(1)
+    assert pending_in(site) == ["main,twin"]
+    site.statuses[1] = Status("1", Phase.RUNNING)
+    site.speaking.add(1)
+    node = GrantedNode("twin-a100", site.accepted[1].size, "a100", gpu_mb)
+    site.tell(events.ReportedEvent(1, messages.Hello(Grant("1", (node,)))))
+    site.tell(events.ReportedEvent(1, messages.Ended("0.1", Result(FailureCause.ERROR, 5))))
+    assert pending_in(site.wait(5)) == next_requests
+    assert len(site.done(actions.StartAction)) == 1
+    assert bool(site.done(actions.FinishAction)) == (not next_requests)
