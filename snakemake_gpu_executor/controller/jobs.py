@@ -204,6 +204,7 @@ def _job_entry(job: TrackedJob) -> journal.JobEntry:
         reruns=spec.retries.reruns,
         next_needs=spec.retries.needs,
         worked=spec.retries.worked,
+        input_bytes=spec.input_bytes,
     )
 
 

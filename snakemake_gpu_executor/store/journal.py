@@ -195,6 +195,7 @@ class JobEntry(BaseEntry, frozen=True):
     reruns: int = 0
     next_needs: tuple[str, ...] = ()
     worked: float = 0.0
+    input_bytes: int | None = None  # The size of its input files together, if that is known.
 
 
 class PlacedEntry(BaseEntry, frozen=True):

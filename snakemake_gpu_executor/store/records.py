@@ -138,6 +138,7 @@ class StartRecord:
     devices: tuple[Device, ...] = ()
     outcome: str | None = None
     message: str = ""
+    failure: str = ""  # See `DoneEntry`.
     usage: dict[str, float] = field(default_factory=dict)
 
     def seconds(self, now: float) -> float:
@@ -149,6 +150,7 @@ class StartRecord:
     def end(self, event: journal.DoneEntry) -> None:
         self.outcome = event.outcome
         self.message = event.message
+        self.failure = event.failure
         self.usage = event.usage
         self.devices = event.devices or self.devices
         if self.began and event.seconds:
@@ -193,6 +195,7 @@ class JobRecord:
         self.rule_logs = event.rule_logs
         self.members = event.members
         self.signature = event.signature
+        self.input_bytes = event.input_bytes
 
     @property
     def start_count(self) -> int:
