@@ -183,6 +183,7 @@ def _job_entry(job: TrackedJob) -> journal.JobEntry:
     spec = job.spec
     request = spec.request
     shape = spec.job_class.shape
+    overrides = {"mem_mb_per_cpu": request.mem_mb_per_cpu, "mem_mb_per_gpu": request.mem_mb_per_gpu}
     return journal.JobEntry(
         job=spec.key,
         jobid=spec.jobid,
@@ -205,6 +206,8 @@ def _job_entry(job: TrackedJob) -> journal.JobEntry:
         next_needs=spec.retries.needs,
         worked=spec.retries.worked,
         input_bytes=spec.input_bytes,
+        held_mem_mb=shape.parts[0].mem_mb // shape.seats or None,
+        mem_overrides=tuple(name for name, mem_mb in overrides.items() if mem_mb),
     )
 
 

@@ -196,6 +196,8 @@ class JobEntry(BaseEntry, frozen=True):
     next_needs: tuple[str, ...] = ()
     worked: float = 0.0
     input_bytes: int | None = None  # The size of its input files together, if that is known.
+    held_mem_mb: int | None = None  # Its memory on its fullest node, with the site's default and our padding.
+    mem_overrides: tuple[str, ...] = ()  # Those of mem_mb_per_cpu and mem_mb_per_gpu that it declares.
 
 
 class PlacedEntry(BaseEntry, frozen=True):

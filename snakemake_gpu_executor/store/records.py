@@ -196,6 +196,8 @@ class JobRecord:
         self.members = event.members
         self.signature = event.signature
         self.input_bytes = event.input_bytes
+        self.held_mem_mb = event.held_mem_mb
+        self.mem_overrides = event.mem_overrides
 
     @property
     def start_count(self) -> int:
