@@ -121,6 +121,12 @@ def _add_report_arguments(parser: ArgumentParser) -> None:
     _add_json_argument(parser)
     _add_run_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-report.html"), help="default: %(default)s")
+    parser.add_argument(
+        "--resources",
+        type=Path,
+        metavar="FILE",
+        help="write a profile with the memory and runtime that rules need, such as profiles/measured/config.yaml",
+    )
 
 
 def _add_cancel_arguments(parser: ArgumentParser) -> None:

@@ -1,9 +1,9 @@
-"""`snakemake-gpu report`: writes a run's HTML report, and prints its totals and advice."""
+"""`snakemake-gpu report`: writes a run's HTML report, prints its totals and advice, and may write a profile."""
 
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.report import advice, page
+from snakemake_gpu_executor.report import advice, page, proposals
 from snakemake_gpu_executor.store import baseline
 
 
@@ -16,12 +16,19 @@ def main(arguments: Namespace) -> int:
     arguments.output.write_text(html, encoding="utf-8")
 
     idleness = advice.advice_on_idleness(record, now)
-    lines = list(record.summary(now))
+    lines: list[common.Block] = list(record.summary(now))
     lines += baseline.in_words(record, now)
     lines += idleness
     for summary in rules:
         lines += [f"{summary.rule}: {sentence}" for sentence in summary.advice]
     lines.append(f"Wrote {arguments.output}.")
+
+    proposed = proposals.propose(record, now)
+    if arguments.resources:
+        rows = [(proposal.rule, proposal.resource, proposal.value, proposal.reason) for proposal in proposed]
+        lines += [common.Table(("rule", "resource", "proposed", "why"), rows), ""]
+        lines += proposals.savings_in_words(proposed)
+        lines += proposals.write_profile(arguments.resources, proposed)
 
     estimate = baseline.estimate(record, now)
     data = {
@@ -30,6 +37,9 @@ def main(arguments: Namespace) -> int:
         "report": str(arguments.output),
         "rules": [summary._asdict() | {"advice": summary.advice} for summary in rules],
         "advice": idleness,
+        "proposals": [proposal._asdict() for proposal in proposed],
+        "savings": proposals.savings(proposed),
+        "profile": str(arguments.resources) if arguments.resources else None,
         "one_allocation_for_each_job": estimate._asdict() if estimate else None,
         "totals": record.totals(now),
     }

@@ -17,6 +17,7 @@ Invariants
 
 Modules
 -------
-advice    What each rule declared and used, why GPUs were idle, and the advice.
-page      Fills in report.html, with the lanes and bars that report.js draws.
+advice     What each rule declared and used, why GPUs were idle, and the advice.
+proposals  The memory and runtime that each rule should declare, their margins, and the profile that sets them.
+page       Fills in report.html, with the lanes and bars that report.js draws.
 """

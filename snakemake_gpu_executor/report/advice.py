@@ -1,6 +1,5 @@
 """Compares what each rule declared with what it used, finds why GPUs were idle, and gives advice."""
 
-import math
 import statistics
 from collections import defaultdict
 from typing import NamedTuple
@@ -8,12 +7,9 @@ from typing import NamedTuple
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, USAGE_MARGIN
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
+from snakemake_gpu_executor.report.proposals import MEMORY, ROUNDING_STEPS, RUNTIME, TOLERANCE, suggest
 from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
 
-# The suggested mem_mb is this many times the peak.
-MEMORY_HEADROOM = 1.5
-# Suggested sizes are rounded up to one of this many values for each doubling.
-ROUNDING_STEPS = 4
 # A rule that keeps its GPU busier than this is not advised to share it.
 MAX_BUSY_PERCENT_TO_SHARE = 50
 # A shorter job may do all its work between two samples, so it is never called idle.
@@ -45,6 +41,9 @@ class RuleSummary(NamedTuple):
     gpu_mem_mb_requested: int | None
     gpus_auto: bool
     gpu_mem_mb_total: float | None  # of the smallest card
+    # These two are None also if the measurements do not speak for all of the rule's jobs.
+    runtime_suggested: float | None
+    mem_mb_suggested: int | None
 
     @property
     def advice(self) -> list[str]:
@@ -73,40 +72,46 @@ def _summarise_rule(rule: str, jobs: list[JobRecord], now: float) -> RuleSummary
 
     runtimes = [start.seconds(now) for start in successes]
     busy_percents = measured("gpu_percent")
+    suggested_minutes = suggest(RUNTIME, jobs, now)
+    # A retry may be given more than the rule declares.
+    first_attempt = min(job.attempt for job in jobs)
+    first_jobs = [job for job in jobs if job.attempt == first_attempt]
     return RuleSummary(
         rule=rule,
         jobs=len(jobs),
         failed=len(failed_jobs),
         gpus=max(job.gpus for job in jobs),
         gpu_hours=sum(start.gpus * start.seconds(now) for start in starts) / 3600,
-        runtime_requested=max((job.runtime for job in jobs if job.runtime), default=None),
+        runtime_requested=max((job.runtime for job in first_jobs if job.runtime), default=None),
         runtime_median=statistics.median(runtimes) if runtimes else None,
         runtime_longest=max(runtimes, default=None),
-        mem_mb_requested=max((job.mem_mb for job in jobs if job.mem_mb), default=None),
+        mem_mb_requested=max((job.mem_mb for job in first_jobs if job.mem_mb), default=None),
         mem_mb_peak=max(measured("mem_mb"), default=None),
         gpu_percent=statistics.mean(busy_percents) if busy_percents else None,
         gpu_mem_mb_peak=max(measured("gpu_mem_mb"), default=None),
         gpu_mem_mb_requested=max((job.gpu_mb for job in jobs if job.gpu_mb), default=None),
         gpus_auto=any(job.is_auto for job in jobs),
         gpu_mem_mb_total=min(measured("gpu_total_mb"), default=None),
+        runtime_suggested=60 * suggested_minutes if suggested_minutes else None,
+        mem_mb_suggested=suggest(MEMORY, jobs, now),
     )
 
 
 def _advice_on_runtime(rule: RuleSummary) -> str | None:
-    """Suggest twice the longest run, if the runtime is missing, far too long or too tight."""
+    """Suggest a runtime, if the declared one is missing, far too long or too tight."""
     declared = rule.runtime_requested
     longest = rule.runtime_longest
-    if longest is None:
+    if longest is None or rule.runtime_suggested is None:
         return None
-    minutes = max(math.ceil(2 * longest / 60), 1)
+    minutes = round(rule.runtime_suggested / 60)
     observed = f"longest run {format_duration(longest)}"
     if declared is None and rule.gpus:
         return f"{observed}, and no runtime declared: try runtime={minutes}, which queues sooner."
     if not declared:
         return None
-    # A runtime cannot be under a minute, so the suggestion must also be an improvement.
+    # A floor or a failed job can raise the suggestion, so it must also be an improvement.
     is_too_long = declared > 4 * longest and declared > 60 * minutes
-    is_too_tight = declared < 1.1 * longest
+    is_too_tight = declared < TOLERANCE * longest
     if is_too_long or is_too_tight:
         return f"{observed} of {format_duration(declared)} declared: try runtime={minutes}."
     return None
@@ -116,11 +121,11 @@ def _advice_on_memory(rule: RuleSummary) -> str | None:
     """Suggest a mem_mb, if the declared one is far above the peak or below it."""
     declared = rule.mem_mb_requested
     peak = rule.mem_mb_peak
-    if not declared or not peak:
+    suggested = rule.mem_mb_suggested
+    if not declared or not peak or not suggested:
         return None
-    is_too_large = declared > 3 * peak and declared > 2000
+    is_too_large = declared > max(3 * peak, 2000, suggested)
     if is_too_large or declared < peak:
-        suggested = round_up(MEMORY_HEADROOM * peak, ROUNDING_STEPS)
         return f"peak memory {peak:.0f} MB of {declared}: try mem_mb={suggested}."
     return None
 

@@ -28,7 +28,7 @@ def record_of_run(folder, jobs, rule="train", gpus=1, usage=None, runtime=60, **
         key = str(number)
         held = (("n1", str(number % 4)),)
         records += [
-            journal.JobEntry(key, key, rule, {"w": rule}, 1, gpus, 1, 1, 1000, runtime, **declared, time=0),
+            journal.JobEntry(key, key, rule, {"w": rule + key}, 1, gpus, 1, 1, 1000, runtime, **declared, time=0),
             journal.PlacedEntry(key, 1, ["n1"], "log", time=at),
             journal.RunningEntry(key, held, "", time=at),
             journal.DoneEntry(key, "succeeded", Outcome.SUCCEEDED, "", 10, held, usage or {}, time=at + 10),
@@ -96,7 +96,7 @@ def test_a_job_too_short_to_be_sampled_is_not_called_idle(tmp_path):
 
 def test_a_short_declared_runtime_that_is_far_too_long_gets_advice(tmp_path):
     (summary,) = advice.summarise_rules(record_of_run(tmp_path, 2, runtime=300), 15)
-    assert summary.advice == ["longest run 10 s of 5 min declared: try runtime=1."]
+    assert summary.advice == ["longest run 10 s of 5 min declared: try runtime=2."]
 
 
 @pytest.mark.parametrize(("jobs", "now", "cause"), [(5, 25, "other jobs"), (4, 25, "were empty"), (4, 15, None)])
