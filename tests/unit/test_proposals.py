@@ -213,7 +213,7 @@ def test_a_value_that_differed_between_jobs_is_pointed_out(report):
     [
         growing()[:4],
         growing(noise=(3000, -900, 2000, 0, -2500, 0)),
-        growing(sizes=(100, 102, 104, 106, 108, 110), noise=(0,) * 6),
+        growing(sizes=(100, 110, 120, 130, 140, 150), noise=(0,) * 6),
         growing(sizes=(20, 21, 22, 23, 24, 400), noise=(90, -80, 60, -90, 0, 0)),
         [Job(1000 + size, size=size) for size in (10, 20, 30, 40, 50)],
         [Job(1000 * size, size=size / 1000) for size in (1, 2, 3, 4, 5)],
