@@ -50,7 +50,7 @@ class Packed(Snakemake):
         config = PlannerConfig(PRICES[prefer], max_jobs=jobs, **settings)
         self.history = history or History()
         self._samples = samples
-        known = SiteKnowledge(self.history.waits, usage_by_rule=self.history.usage_by_rule, speeds=self.history.speeds)
+        known = SiteKnowledge(self.history.waits, samples=self.history.samples, speeds=self.history.speeds)
         self.pool = Pool(config, known)
         self._work_left = [task.seconds for task in tasks]
         self._partitions = PartitionList(tuple(site.partitions))
@@ -74,7 +74,7 @@ class Packed(Snakemake):
         trace = super().run()
         known = self.pool.knowledge()
         self.history.note_waits(known.waits)
-        self.history.usage_by_rule = known.usage_by_rule
+        self.history.note_samples(known.samples)
         self.history.speeds = known.speeds
         return trace
 
@@ -225,7 +225,7 @@ class Packed(Snakemake):
         if gpu.mb and task.auto_gpu_mb > gpu.mb:
             result = Result(FailureCause.GPU_MEMORY, seconds)
         elif gpu.is_measured:
-            usage = {"gpu_processes": 1, "gpu_mem_mb": task.auto_gpu_mb, "gpu_percent_at_work": 10}
+            usage = {"gpu_processes": 1, "gpu_mem_mb": task.auto_gpu_mb, "gpu_percent": 10, "gpu_total_mb": 81920}
             result = Result(None, seconds, usage=usage | {"mem_mb": task.mem_mb, "cpu_seconds": seconds})
         else:
             result = Result(None, seconds)

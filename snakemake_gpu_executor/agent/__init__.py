@@ -37,7 +37,8 @@ Modules. Those marked with * also run as programs, so what they import adds to a
 - `wrappers`*: the programs on a job's PATH that stand for the scheduler's commands.
 - `launch`*, `task`*: jobs of several tasks. `exec_session`*: a command beside a job.
 - `gpu_share`: a job's part of a GPU, and the failures that sharing causes. `mps`*: NVIDIA's MPS.
-- `monitor`: a job's use of memory and GPUs. `processes`: channels, signals and process trees.
+- `memory`: a job's memory limit. `usage`: what it uses. `log_evidence`: what its logs show of a failure.
+- `processes`: channels, signals and process trees.
 - `sweeper`*: ends what a dead worker has left.
 """
 

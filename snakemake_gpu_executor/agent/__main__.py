@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from snakemake_gpu_executor.agent import monitor, scratch, wrappers
+from snakemake_gpu_executor.agent import scratch, usage, wrappers
 from snakemake_gpu_executor.agent.agent import Agent, Clock
 from snakemake_gpu_executor.agent.connection import RunConnection
 from snakemake_gpu_executor.agent.steps import TokensByNode
@@ -103,7 +103,7 @@ def _with_gpu_memory(grant: Grant, tokens: TokensByNode | None) -> Grant:
     """Add the GPU memory of the first node. The agent runs there, and cannot see the other nodes' cards."""
     first_node, *other_nodes = grant.nodes
     assigned = tokens[first_node.name] if tokens else None
-    with monitor.opened_gpus(devices.held(os.environ, assigned)) as gpus:
+    with usage.opened_gpus(devices.held(os.environ, assigned)) as gpus:
         sizes = [gpu.total_mb for gpu in gpus] or [0]
     first_node = replace(
         first_node,

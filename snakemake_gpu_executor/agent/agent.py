@@ -18,6 +18,7 @@ from snakemake_gpu_executor.agent.connection import RunConnection
 from snakemake_gpu_executor.agent.processes import KILL_TIMEOUT, TERM_GRACE, Wakeup, describe_exit
 from snakemake_gpu_executor.agent.start_failures import StartFailures
 from snakemake_gpu_executor.agent.steps import Step, Steps, Sweep, TokensByNode
+from snakemake_gpu_executor.model.gpu_memory import size_by_name
 from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.units import format_duration
@@ -34,6 +35,9 @@ SLOW_STEP = 60.0
 MAX_LEFTOVER_MB = 50
 # The most seconds between two readings of the clock by an agent that runs. A longer gap means it was suspended.
 MAX_CLOCK_GAP = 2.0
+
+# A broken GPU, or one that a stuck process fills, shows in these failures.
+_MAY_COME_FROM_GPU = (FailureCause.ERROR, FailureCause.GPU_MEMORY, FailureCause.GPU_REFUSED, FailureCause.HARDWARE)
 
 OUT_OF_STEPS = "it has used up the steps that the site allows"
 FIXED_PATHS_WARNING = (
@@ -205,7 +209,13 @@ class Agent:
         if order.id in self._accepted_starts or order.session < self._session:
             return
         self._accepted_starts.add(order.id)
-        self._jobs[order.job] = Assignment(order, leftovers_mb=self._leftovers_mb)
+        self._jobs[order.job] = Assignment(order, card_mb=self._card_mb(order), leftovers_mb=self._leftovers_mb)
+
+    def _card_mb(self, order: messages.RunJob) -> int | None:
+        """Return the memory of the job's smallest GPU, as measured or as its model's name tells beyond doubt."""
+        nodes = (node for node in self._grant.nodes if node.name in order.layout.nodes and order.layout.gpus)
+        sizes = (node.gpu_mb or size_by_name(node.gpu_model or "") for node in nodes)
+        return min(filter(None, sizes), default=None)
 
     def _handle_self_cancel(self, request: messages.SelfCancel) -> None:
         """Treat a job that has cancelled its own id as the scheduler would: send TERM, and kill it after a while."""
@@ -407,10 +417,13 @@ class Agent:
         step = assignment.step
         result = assignment.result(self._clock.awake(), self._is_at_fault)
         on_suspect_gpu = any(device in order.suspects for _, device in result.devices)
-        failed_on_suspect_gpu = result.cause is FailureCause.ERROR and on_suspect_gpu
+        failed_on_suspect_gpu = result.cause in _MAY_COME_FROM_GPU and on_suspect_gpu
         if failed_on_suspect_gpu and step and not step.retired and len(self._jobs_in(step)) == 1:
             step.parked = True
             result = structs.replace(result, parked=True)
+            if result.cause is FailureCause.ERROR:
+                message = f"{result.message}, on a GPU that fails one job after the other"
+                result = structs.replace(result, cause=FailureCause.HARDWARE, message=message)
         self._remove_job(assignment)
         has_several_nodes = len(order.layout.parts) > 1
         was_ended_from_outside = result.cause in (FailureCause.ALLOCATION_LOST, FailureCause.STOPPED)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from snakemake_gpu_executor.agent.gpu_share import suspicion
 from snakemake_gpu_executor.agent.processes import describe_exit
 from snakemake_gpu_executor.agent.steps import Step
 from snakemake_gpu_executor.model.results import FailureCause, Result
@@ -14,6 +15,14 @@ _ABOUT_OWN_ID = (
     ". Its log has {}, the id that it got in place of its allocation's, which the scheduler and the site's folders do "
     "not know. If that is the cause, give the rule the resource gpu_pack=0, or use $SNAKEMAKE_GPU_ALLOCATION_ID"
 )
+
+# Each further cause that `log_evidence` can find has its words.
+_LOGGED_CAUSES = {
+    FailureCause.MAIN_MEMORY: "out of main memory (raise mem_mb)",
+    FailureCause.HARDWARE: "after an error of its GPU's hardware",
+    FailureCause.GPU_REFUSED: "its GPU admitted no further process",
+    FailureCause.GPU_FAULT: "after a GPU fault, its own or a neighbour's, which under MPS ends every job on the GPU",
+}
 
 # A diagnosis is a cause, or None for success, and the message for the user.
 Diagnosis = tuple[FailureCause | None, str]
@@ -32,6 +41,7 @@ class Assignment:
     overran: bool = False
     was_stopped: bool = False  # The controller or a command has asked for its end.
     has_cancelled_itself: bool = False
+    card_mb: int | None = None  # The memory of its GPUs, as far as the agent knows it.
     leftovers_mb: int = 0  # Earlier jobs left so much in shared memory, under the same limit.
     end: Exited | str | None = None  # This is its supervisor's report, or why there will be none.
     killed_with_step: Blame | None = None  # The scheduler says that its whole step was killed for memory.
@@ -59,17 +69,19 @@ class Assignment:
             usage=end.usage,
             outputs=end.outputs,
             launched_tasks=end.launched_tasks,
+            card_mb=self._card_mb(end),
         )
 
     def _diagnose(self, end: Exited | str, allocation_is_ending: bool) -> Diagnosis:
-        """The first rule that applies wins. Only a supervisor's report of exit code 0 is a success."""
+        """The first rule that applies wins. Only a supervisor's report of exit code 0 can be a success."""
         if self.has_cancelled_itself:
             return FailureCause.ERROR, "it cancelled itself, through its own job id"
         if isinstance(end, Exited) and end.out_of_memory is Blame.OWN:
             # Even exit code 0 is no success here, since the kernel may have killed only a part of the job.
             return FailureCause.MAIN_MEMORY, self._describe_lack_of_memory(end)
         if isinstance(end, Exited) and end.code == 0:
-            return None, ""
+            doubt = suspicion(end, self.order.gpu)
+            return (FailureCause.SUSPECT_RESULT if doubt else None), doubt
         if self.was_stopped:
             return FailureCause.STOPPED, "it was stopped on request"
         if self.overran:
@@ -86,7 +98,7 @@ class Assignment:
         if end.out_of_memory is Blame.NEIGHBOUR:
             message = "it was within its memory, but was killed when that which it shares ran out"
             return FailureCause.NEIGHBOUR_MEMORY, message
-        return _diagnose_exit_code(end)
+        return self._diagnose_exit_code(end)
 
     def _diagnose_crash(self, message: str) -> Diagnosis:
         if self.killed_with_step is Blame.OWN:
@@ -103,13 +115,24 @@ class Assignment:
             message += f"; earlier jobs had left {self.leftovers_mb} MB in /dev/shm"
         return message
 
+    def _diagnose_exit_code(self, end: Exited) -> Diagnosis:
+        ending = describe_exit(end.code)
+        if end.out_of_memory is Blame.MACHINE:
+            return FailureCause.MAIN_MEMORY, f"{ending}, killed when its machine ran out of memory"
+        if end.logged_cause is FailureCause.GPU_MEMORY:
+            return FailureCause.GPU_MEMORY, f"{ending}, {self._describe_lack_of_gpu_memory(end)}"
+        if end.logged_cause:
+            return end.logged_cause, f"{ending}, {_LOGGED_CAUSES[end.logged_cause]}"
+        if end.logged_id:
+            return FailureCause.ERROR, ending + _ABOUT_OWN_ID.format(end.logged_id)
+        return FailureCause.ERROR, ending
 
-def _diagnose_exit_code(end: Exited) -> Diagnosis:
-    message = describe_exit(end.code)
-    if end.out_of_memory is Blame.MACHINE:
-        message += ", killed when its machine ran out of memory"
-    if end.gpu_cause is FailureCause.GPU_MEMORY:
-        message += ", out of its part of the GPU's memory (raise gpus)"
-    elif end.logged_id:
-        message += _ABOUT_OWN_ID.format(end.logged_id)
-    return end.gpu_cause or FailureCause.ERROR, message
+    def _describe_lack_of_gpu_memory(self, end: Exited) -> str:
+        card_mb = self._card_mb(end)
+        on_card = f" on a {card_mb / 1024:.0f} GB card" if card_mb else ""
+        if self.order.layout.fraction:
+            return f"out of its part of the GPU's memory{on_card} (raise gpus)"
+        return f"out of GPU memory{on_card}"
+
+    def _card_mb(self, end: Exited) -> int | None:
+        return int(end.usage.get("gpu_total_mb", 0)) or self.card_mb

@@ -1,13 +1,13 @@
-"""Holds a job to its part of a GPU, and reads from a failed job's log whether it failed for sharing that GPU."""
+"""Holds a job to its part of a GPU, and keeps its end from harming its neighbours there."""
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 
-from snakemake_gpu_executor.agent import monitor
+from snakemake_gpu_executor.agent import log_evidence, processes, usage
 from snakemake_gpu_executor.agent.mps import MpsClient, MpsDaemon, WarnUser
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, RESERVED_MB
 from snakemake_gpu_executor.model.results import FailureCause
-from snakemake_gpu_executor.protocol.messages import RunJob
+from snakemake_gpu_executor.model.units import format_gpu_memory
+from snakemake_gpu_executor.protocol.messages import Exited, GpuShare, RunJob
 from snakemake_gpu_executor.schedulers import devices
 
 # The part of a job's fraction that its framework may allocate. Each process's CUDA context needs memory too.
@@ -51,7 +51,7 @@ class SharedGpu:
             self._client.add_variables(environ, mps_limit_mb)
 
     def _card_mb(self) -> int | None:
-        with monitor.opened_gpus(self._tokens) as gpus:
+        with usage.opened_gpus(self._tokens) as gpus:
             return gpus[0].total_mb if gpus else None
 
     def _limit_torch(self, environ: dict[str, str], usable_part: float) -> None:
@@ -67,48 +67,30 @@ class SharedGpu:
         if self._client:
             self._client.check_connected(pids_on_gpu, self._job.rule)
 
-    def disconnect(self) -> None:
-        """Call this before the job's processes are killed, so that neighbours under MPS survive it."""
+    def disconnect(self, find: processes.Finder) -> None:
+        """Call this before processes of the job are killed, so that neighbours under MPS survive it."""
         if self._client:
-            self._client.disconnect()
+            self._client.disconnect(find)
 
-    def logged_cause(self, log_tails: Iterable[str]) -> FailureCause | None:
-        """Return how sharing the GPU made the job fail, or None if nothing shows that it did."""
-        if not self._job.layout.fraction:
-            return None
+    def cause_of_failure(self, log_tails: Iterable[str]) -> FailureCause | None:
+        """Return what MPS or the logs show of why the job has failed, or None if they show nothing."""
         if self._client and self._client.saw_fault():
             return FailureCause.GPU_FAULT
-        return cause_in_log(log_tails, is_under_mps=bool(self._client))
+        return log_evidence.cause_of_failure(log_tails, is_under_mps=bool(self._client))
 
 
-_GPU = r"(?:cuda|cupy|gpu|\bhip|device)"
-_OUT_OF = r"out.?of.?memory"
-# These are the out-of-memory errors of CUDA, ROCm, PyTorch, CuPy, JAX and TensorFlow.
-_NO_MEMORY = re.compile(
-    rf"{_GPU}.{{0,80}}{_OUT_OF}|{_OUT_OF}.{{0,80}}{_GPU}|torch\.OutOfMemoryError|cudaErrorMemoryAllocation"
-    r"|(?:RESOURCE_EXHAUSTED|ResourceExhaustedError).{0,200}(?:memory|OOM)|OOM when allocating"
-    r"|CU\w+_ALLOC_FAILED|cudaMalloc.{0,40}failed|Failed to allocate memory for requested buffer",
-    re.IGNORECASE,
-)
-# These come from a GPU that admits one process, and from an MPS server that takes no more.
-_REFUSED = re.compile(
-    r"devices?(?:\(s\))? (?:is/are|are) busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE"
-    r"|cudaErrorMps|CUDA_ERROR_MPS|error(?: \d+)?:.{0,80}\bMPS (?:client|server)",
-    re.IGNORECASE,
-)
-# Under MPS every client gets these, whichever of them was at fault.
-_FATAL = re.compile(
-    r"illegal (?:memory access|instruction)|CUDA_ERROR_ILLEGAL|misaligned address|unspecified launch failure",
-    re.IGNORECASE,
-)
+def suspicion(end: Exited, share: GpuShare) -> str:
+    """Return why a job that has exited with 0 may have another result on a GPU of its own, or "" if nothing says so.
 
-
-def cause_in_log(tails: Iterable[str], is_under_mps: bool) -> FailureCause | None:
-    text = "\n".join(tails)
-    if is_under_mps and _FATAL.search(text):
-        return FailureCause.GPU_FAULT
-    if _REFUSED.search(text):
-        return FailureCause.GPU_REFUSED
-    if _NO_MEMORY.search(text):
-        return FailureCause.GPU_MEMORY
-    return None
+    Programs fall back to the CPU when memory runs out, or fit their batches to what is free, and say nothing.
+    """
+    if end.logged_gpu_shortage:
+        return "its log shows that it ran out of GPU memory and went on"
+    if "gpu_total_mb" not in end.usage:  # Nothing could be measured.
+        return "NVML could not show what it used" if share.max_mb else ""
+    peak_mb = end.usage.get("gpu_mem_mb", 0)
+    if peak_mb < share.min_mb:
+        return "it left the GPU unused, unlike its rule's other jobs"
+    if share.max_mb and peak_mb > share.max_mb:
+        return f"it took {format_gpu_memory(peak_mb)} of GPU memory, far more than its part was reckoned from"
+    return ""

@@ -12,6 +12,7 @@ import gzip
 import importlib
 import inspect
 import io
+import json
 import lzma
 import os
 import signal
@@ -21,7 +22,7 @@ import tempfile
 import threading
 import time
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from snakemake_gpu_executor.compat import in_job
@@ -83,7 +84,7 @@ def run(command: Command, log: str, environ: dict[str, str]) -> NoReturn:
     if _package_folder_times() != _PACKAGE_FOLDER_TIMES_AT_START:
         os.execv(sys.executable, _new_interpreter_argv(command))
     importlib.invalidate_caches()  # The worker may have listed a folder before a rule built modules there.
-    _run_snakemake(command.arguments, library_threads=command.library_threads, is_solo=command.is_solo)
+    _run_snakemake(command.arguments, **_options(command))
 
 
 def _redirect(descriptor: int, path: str, flags: int) -> None:
@@ -112,11 +113,20 @@ def _wait_for_inputs(paths: Sequence[str], timeout: float) -> None:
 
 def _new_interpreter_argv(command: Command) -> list[str]:
     """Return the command line that the end of this module reads."""
-    is_solo = "1" if command.is_solo else "0"
-    return [sys.executable, "-m", __name__, str(command.library_threads), is_solo, *command.arguments]
+    return [sys.executable, "-m", __name__, json.dumps(_options(command)), *command.arguments]
 
 
-def _run_snakemake(arguments: Sequence[str], *, library_threads: int, is_solo: bool) -> NoReturn:
+def _options(command: Command) -> dict[str, Any]:
+    return {
+        "library_threads": command.library_threads,
+        "is_solo": command.is_solo,
+        "resource_factors": command.resource_factors,
+    }
+
+
+def _run_snakemake(
+    arguments: Sequence[str], *, library_threads: int, is_solo: bool, resource_factors: Mapping[str, float]
+) -> NoReturn:
     def to_private(folder: str) -> str:
         return folder if is_solo else job_ids.private(folder, os.environ)
 
@@ -131,6 +141,8 @@ def _run_snakemake(arguments: Sequence[str], *, library_threads: int, is_solo: b
         main = in_job.entry_point()
         in_job.disable_retries()
         in_job.move_folders(to_private)
+        if resource_factors:
+            in_job.scale_resources(resource_factors)
         if library_threads:
             in_job.set_thread_counts(library_threads)
 
@@ -188,4 +200,4 @@ def _may_still_write(leftovers: list[Any]) -> bool:
 
 
 if __name__ == "__main__":
-    _run_snakemake(sys.argv[3:], library_threads=int(sys.argv[1]), is_solo=sys.argv[2] == "1")
+    _run_snakemake(sys.argv[2:], **json.loads(sys.argv[1]))

@@ -79,7 +79,7 @@ class TaskFolder:
         for reports in self.reports():
             yield from reports
 
-    def _exits(self) -> list[TaskExited]:
+    def exits(self) -> list[TaskExited]:
         return [report for report in self._all_reports() if isinstance(report, TaskExited)]
 
     def were_warned(self) -> bool:
@@ -104,18 +104,18 @@ class TaskFolder:
 
     def blame(self) -> Blame | None:
         """Return whose lack of memory got a task killed, if any was."""
-        for report in self._exits():
+        for report in self.exits():
             if report.out_of_memory:
                 return report.out_of_memory
         return None
 
     def unkillable(self) -> str | None:
         """Name the processes of a task that could not be killed, if any task has left some."""
-        return next((report.unkillable for report in self._exits() if report.unkillable), None)
+        return next((report.unkillable for report in self.exits() if report.unkillable), None)
 
     def left_mb(self) -> int:
         """Return the most that a task has left in shared memory."""
-        return max((report.left_mb for report in self._exits()), default=0)
+        return max((report.left_mb for report in self.exits()), default=0)
 
     def end_tasks(self, job: str) -> None:
         """Kill the tasks, which on other nodes may have outlived their launcher, and wait for their reports.

@@ -14,13 +14,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from snakemake_gpu_executor.agent import monitor, processes
+from snakemake_gpu_executor.agent import processes, usage
 from snakemake_gpu_executor.agent.scratch import JobScratch
 from snakemake_gpu_executor.schedulers import devices, job_ids
 
@@ -34,6 +35,8 @@ DEFAULT_PID_FILE = Path("/tmp/nvidia-mps/nvidia-cuda-mps-control.pid")
 COMMAND_TIMEOUT = 5.0
 # Seconds that the daemon gets to start.
 START_TIMEOUT = 30
+# Seconds that a terminated client's last kernel gets, which includes waiting for those of its neighbours.
+LAST_KERNEL_SECONDS = 5.0
 
 WarnUser = Callable[[str], None]
 
@@ -137,7 +140,7 @@ class MpsService:
             return "the site runs its own"
         if not shutil.which(CONTROL):
             return f"{CONTROL} is not on the node's PATH"
-        with monitor.opened_gpus(tokens) as gpus:
+        with usage.opened_gpus(tokens) as gpus:
             if not gpus:
                 return "NVML does not show the GPU"
             uuid = gpus[0].uuid()
@@ -190,16 +193,42 @@ class MpsClient:
                 f"memory limit. A container must keep ${PIPE_DIRECTORY} and see that folder, which is in $TMPDIR."
             )
 
-    def disconnect(self) -> None:
-        """Detach the job's processes before they are killed. One that dies with work on the GPU can end the others."""
-        own_pids = {process.pid for process in processes.descendants()}
-        for pid, server in self._daemon.clients().items():
-            if pid in own_pids:
-                ask(self._daemon.folder, f"terminate_client {server} {pid}")
+    def disconnect(self, find: processes.Finder) -> None:
+        """Take processes off the GPU before they are killed. One that ends with work there ends all its neighbours.
+
+        The server answers `terminate_client` while the client's last kernel still runs, and nothing shows when that is
+        over. So the processes are stopped for a while, which also keeps them from exiting of the error that they get.
+        """
+        stopped: list[psutil.Process] = []
+        terminated: set[psutil.Process] = set()
+        while True:
+            servers = self._daemon.clients()
+            clients = {process for process in find() if process.pid in servers} - terminated
+            if not clients:
+                break
+            processes.send_signal(clients, signal.SIGCONT)  # A client must run to be terminated.
+            for client in clients:
+                ask(self._daemon.folder, f"terminate_client {servers[client.pid]} {client.pid}")
+                processes.send_signal([client], signal.SIGSTOP)
+            terminated |= clients
+            stopped = find()
+            processes.send_signal(stopped, signal.SIGSTOP)
+        until = time.monotonic() + LAST_KERNEL_SECONDS
+        while terminated and time.monotonic() < until and any(map(_is_at_work, self._daemon.clients())):
+            time.sleep(0.2)
+        processes.send_signal(stopped, signal.SIGCONT)
 
     def saw_fault(self) -> bool:
         """Return whether the GPU had a fatal fault, or the daemon has ended, since the job began."""
         return self._daemon.fault_count() > self._faults_at_start or self._daemon.servers() is None
+
+
+def _is_at_work(pid: int) -> bool:
+    """Return whether a client needs protecting, which one that is itself stopped to be killed does not."""
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
 
 
 # The keeper

@@ -35,6 +35,9 @@ CANNOT_RUN = 127
 _PR_SET_CHILD_SUBREAPER = 36  # from <linux/prctl.h>
 _WAKEUP_SIGNALS = (*CANCELLING_SIGNALS, signal.SIGCHLD)
 
+# Finds some processes anew at each call.
+Finder = Callable[[], list[psutil.Process]]
+
 Outgoing = TypeVar("Outgoing")
 Incoming = TypeVar("Incoming")
 
@@ -159,11 +162,12 @@ class ProcessTree:
         self,
         pid: int,
         next_orders: Callable[[], Iterable[Order]],
-        before_killing: Callable[[], None] = lambda: None,
+        before_killing: Callable[[Finder], None] = lambda find: None,
     ) -> int:
         """Return the exit code of the child `pid`, once all descendants are gone.
 
         `next_orders` sets the loop's pace. It should block, by way of `wakeup`, for up to a second.
+        `before_killing` gets the processes that we are about to end while the allocation's other jobs go on.
         """
         code = None
         check_fence_at = time.monotonic() + FENCE_POLL_INTERVAL
@@ -180,9 +184,13 @@ class ProcessTree:
                 check_fence_at = time.monotonic() + FENCE_POLL_INTERVAL
                 self._check_fence()
             self._forward_warning()
-            self._forward_term()
+            self._forward_term(before_killing)
         if code is None or has_children:
-            before_killing()
+            if not self.fenced:  # A fence ends every job, and the run counts on that being quick.
+                before_killing(descendants)
+                self._check_fence()
+                if self.fenced:  # The time for TERM has gone by meanwhile.
+                    send_signal(descendants(), signal.SIGKILL)
             self.unkillable = end_all(descendants)
             reap()
         return -signal.SIGKILL if code is None else code
@@ -216,12 +224,14 @@ class ProcessTree:
                 send_signal([process], self._warning)
                 self._warned.add(process)
 
-    def _forward_term(self) -> None:
+    def _forward_term(self, before_killing: Callable[[Finder], None]) -> None:
         if self._forward_term_at is None or time.monotonic() < self._forward_term_at:
             return
         self._forward_term_at = None
         if self.wakeup.ending:  # The scheduler's signal has reached the command too, and once is enough.
             return
+        # A process with a handler may need its GPU to save a checkpoint.
+        before_killing(lambda: [process for process in descendants() if not _has_handler(process, signal.SIGTERM)])
         # The scheduler's launcher would kill its tasks, which have had the signal and need their grace time.
         receivers = (process for process in _own_descendants() if _name(process) not in self._launchers)
         send_signal(receivers, signal.SIGTERM)
@@ -260,13 +270,20 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
+def is_descendant(pid: int) -> bool:
+    try:
+        return any(parent.pid == os.getpid() for parent in psutil.Process(pid).parents())
+    except psutil.Error:
+        return False
+
+
 def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
 
 
-def end_all(find: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
+def end_all(find: Finder) -> list[psutil.Process]:
     """End the processes that `find` returns, until it finds no more. Return those that outlast `KILL_TIMEOUT`.
 
     TERM comes first, since an srun that is killed outright leaves its tasks behind.

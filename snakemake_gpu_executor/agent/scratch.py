@@ -342,7 +342,15 @@ def _remove_path(path: str, cleanup: Cleanup) -> None:
             os.unlink(path)
         else:
             os.rmdir(path)
-    if cleanup is Cleanup.KEPT or os.path.islink(path):
+    if cleanup is not Cleanup.KEPT:
+        remove_whole(path)
+
+
+def remove_whole(path: str) -> None:
+    """Remove a file, a link, or a folder with all that is in it, as far as that can be done."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
         return
     shutil.rmtree(path, ignore_errors=True)
     _make_folders_writable(path)  # Whatever is left lies in read-only folders.

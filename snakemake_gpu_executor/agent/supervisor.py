@@ -15,11 +15,22 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+import psutil
 from msgspec import structs
 
-from snakemake_gpu_executor.agent import environment, exec_session, interpreter, launch, scratch
-from snakemake_gpu_executor.agent.gpu_share import SharedGpu
-from snakemake_gpu_executor.agent.monitor import MEMORY_POLL_INTERVAL, MemoryGuard, UsageSampler
+from snakemake_gpu_executor.agent import (
+    LAUNCH,
+    environment,
+    exec_session,
+    interpreter,
+    launch,
+    log_evidence,
+    processes,
+    scratch,
+    usage,
+)
+from snakemake_gpu_executor.agent.gpu_share import SharedGpu, suspicion
+from snakemake_gpu_executor.agent.memory import MEMORY_POLL_INTERVAL, MemoryGuard
 from snakemake_gpu_executor.agent.mps import MpsDaemon
 from snakemake_gpu_executor.agent.processes import FENCE_POLL_INTERVAL, Channel, ProcessTree, describe_unkillable
 from snakemake_gpu_executor.model.results import Device
@@ -81,7 +92,9 @@ class Supervisor:
 
         shares_gpu = bool(job.layout.fraction)
         fills_step = 0 < part.mem_mb <= job.memory.mb
-        self._usage = UsageSampler(self._tokens, shares_gpu=shares_gpu)
+        self._usage = usage.UsageSampler(
+            [] if self._tasks else self._tokens, shares_gpu=shares_gpu, further_processes=self._unsupervised_tasks
+        )
         self._gpu = SharedGpu(job, self._tokens, daemon, warn=lambda text: worker.send(Remark(text)))
         self._memory = MemoryGuard(host, job.memory, shares_step=shares_gpu and not fills_step)
 
@@ -168,7 +181,7 @@ class Supervisor:
         """Wait a moment for orders, check on the job, and return what its process tree and its tasks must do."""
         timeout = MEMORY_POLL_INTERVAL if self._memory.is_watching else FENCE_POLL_INTERVAL / 2
         orders: list[Order] = []
-        if self._tree.wakeup.wait([self._worker], timeout):
+        if self._tree.wakeup.wait([self._worker], min(timeout, self._usage.seconds_to_next_sample())):
             for order in self._worker.receive():
                 if isinstance(order, Exec):
                     self._start_exec_session(order, environ)
@@ -176,13 +189,20 @@ class Supervisor:
                     orders.append(order)
             if self._worker.closed:
                 orders.append(Kill(self._job.job))
-        if self._memory.enforce(before_killing=self._gpu.disconnect):
+        if self._memory.enforce(before_killing=lambda: self._gpu.disconnect(processes.descendants)):
             orders.append(Kill(self._job.job))
         if self._tasks and orders:
             jsonl.append(self._tasks.orders, *orders)
-        if self._usage.sample_if_due():
-            self._gpu.check_mps(self._usage.pids_on_gpu)
+        self._usage.sample_if_due()
+        self._gpu.check_mps(self._usage.pids_on_gpu)
         return orders
+
+    def _unsupervised_tasks(self) -> list[psutil.Process]:
+        """Return the processes that srun, blaunch or mpirun have started on this node. They inherit the start's id."""
+        if not self._tasks:
+            return []
+        marked = (one for one in psutil.process_iter() if processes.variable(one, job_ids.START_ID) == self._job.id)
+        return [one for one in marked if not processes.variable(one, LAUNCH) and not processes.is_descendant(one.pid)]
 
     def _start_exec_session(self, order: Exec, environ: dict[str, str]) -> None:
         """Run the command beside the job. While tasks run they hold the GPUs, so the first of them starts it."""
@@ -205,8 +225,9 @@ class Supervisor:
             os.utime(job.log)
 
         log_tails = []
-        if code:
+        if code or job.gpu.checks_logs:
             log_tails = [_read_tail(log) for log in (job.log, *job.command.logs)]
+        if code:
             code = _command_exit_code(log_tails[0], code)
         report = Exited(
             job=job.job,
@@ -216,18 +237,24 @@ class Supervisor:
             was_ended=was_ended,
             allocation_is_ending=False,
             out_of_memory=self._memory.blame(code),
-            usage={} if self._tasks else self._usage.summary(),  # Tasks run out of the supervisor's sight.
+            usage=self._usage.summary(),
             outputs=visibility.stamps(job.command.outputs),
             launched_tasks=None,
             left_mb=self._memory.left_mb(),
-            gpu_cause=self._gpu.logged_cause(log_tails) if code else None,
-            logged_id=self._own_id_in(log_tails),
+            logged_cause=self._gpu.cause_of_failure(log_tails) if code else None,
+            logged_gpu_shortage=not code and log_evidence.mentions_lack_of_gpu_memory(log_tails),
+            logged_id=self._own_id_in(log_tails) if code else None,
             fixed_paths=scratch.fixed_paths_left(self._share),
             unkillable=describe_unkillable(self._tree.unkillable),
         )
         if self._tasks:
             report = self._add_task_reports(report, self._tasks)
-        self._settle_dependents(has_succeeded=not (code or was_ended or report.out_of_memory))
+        is_suspect = not code and suspicion(report, job.gpu)
+        if is_suspect:  # The job's Snakemake has marked its outputs as complete, and the run may be dead.
+            for output in job.command.outputs:
+                scratch.remove_whole(output)
+        has_failed = code or was_ended or report.out_of_memory or is_suspect
+        self._settle_dependents(has_succeeded=not has_failed)
         if self._tasks:
             shutil.rmtree(self._tasks.path, ignore_errors=True)
         return report
@@ -240,11 +267,18 @@ class Supervisor:
             devices=tasks.devices() or report.devices,
             allocation_is_ending=is_unexplained_failure and self._host.is_ending(),
             out_of_memory=report.out_of_memory or tasks.blame(),
+            usage=self._usage_with_tasks(report.usage, tasks),
             launched_tasks=len(tasks.reports()),
             is_out_of_steps=is_unexplained_failure and self._host.is_out_of_steps(),
             left_mb=report.left_mb + tasks.left_mb(),
             unkillable=report.unkillable or tasks.unkillable(),
         )
+
+    def _usage_with_tasks(self, own: usage.Usage, tasks: launch.TaskFolder) -> usage.Usage:
+        """Return no figures if no task was measured, since those of the command alone would be far too low."""
+        if exits := tasks.exits():
+            return usage.with_tasks(own, exits, self._node)
+        return {"mem_mb": own["mem_mb"]} if self._usage.has_seen_further_processes else {}
 
     def _remove_scratch(self) -> None:
         self._scratch.remove()

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from snakemake_gpu_executor.agent import LAUNCH, environment, exec_session, processes
 from snakemake_gpu_executor.agent.launch import TaskFolder, task_variables
-from snakemake_gpu_executor.agent.monitor import MemoryGuard
+from snakemake_gpu_executor.agent.memory import MemoryGuard
 from snakemake_gpu_executor.agent.processes import Channel, ProcessTree
+from snakemake_gpu_executor.agent.usage import UsageSampler
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.messages import (
@@ -49,6 +50,8 @@ class TaskSupervisor:
         self._tokens = self._node_tokens
         if count := share.layout.gpus_per_task:
             self._tokens = self._node_tokens[local_rank * count : (local_rank + 1) * count]
+
+        self._usage = UsageSampler(self._tokens, shares_gpu=not share.layout.gpus_per_task and self._part.tasks > 1)
 
         tasks = TaskFolder(Path(share.tasks))
         self._orders = jsonl.Reader[ToJob](tasks.orders, ToJob)
@@ -90,6 +93,9 @@ class TaskSupervisor:
                 was_ended=tree.ending,
                 out_of_memory=memory.blame(code),
                 left_mb=memory.left_in_files_mb(),
+                launch=self._launch.name,
+                node=node,
+                usage=self._usage.summary(),
                 unkillable=processes.describe_unkillable(tree.unkillable),
             )
             jsonl.append(self._report_file, report)
@@ -106,6 +112,7 @@ class TaskSupervisor:
 
     def _next_orders(self, tree: ProcessTree, memory: MemoryGuard, environ: dict[str, str]) -> list[Order]:
         """Wait a moment, and return the orders from the parent or else those in the job's folder."""
+        self._usage.sample_if_due()
         if memory.has_lost_a_process():
             return [Kill(self._share.job)]
         if tree.wakeup.wait([self._parent], ORDER_POLL_INTERVAL):

@@ -86,7 +86,7 @@ class Worker:
         if not order.layout.fraction:
             self._mps.stop()
             return None
-        if not self._host.config.mps:
+        if not self._host.config.mps or not order.gpu.uses_mps:
             return None
         tokens = devices.held(os.environ, order.layout.parts[0].devices)
         return self._mps.daemon_for(tokens)

@@ -203,6 +203,8 @@ class StatusView:
             fields["devices"] = start.devices
             fields["where"] = describe_devices(start.devices, start.nodes)
             fields["seconds"] = start.seconds(self._now)
+        if job.cause:
+            fields["cause"] = job.cause
         if state == "running":
             fields["last_line"] = _last_log_line(self._record, job)
         return fields

@@ -80,6 +80,17 @@ def as_if_ready(job: Any) -> Iterator[None]:
         job._params_and_resources_resetted = was_reset
 
 
+@contextlib.contextmanager
+def at_first_attempt(job: Any) -> Iterator[None]:
+    """Let a job or group evaluate its resources as it did for its first attempt. Setting the attempt resets them."""
+    attempt = job.attempt
+    job.attempt = 1
+    try:
+        yield
+    finally:
+        job.attempt = attempt
+
+
 def resources(job: Any) -> dict[str, Any]:
     """Return the job's evaluated resources, with `mem_mb` following `mem_mib` on every release."""
     values = dict(job.resources.items())

@@ -6,13 +6,17 @@
 import contextlib
 import importlib
 import io
+import math
 import os
+import re
 import subprocess
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+from snakemake_gpu_executor.model.units import clock_seconds
 
 # Snakemake imports these modules only once it has a job. No release of Snakemake uses all of them.
 _LAZY_IMPORTS = (
@@ -123,6 +127,50 @@ def move_folders(to_private: Callable[[str], str]) -> None:
 
     cli.parse_args = parse_with_private_prefixes
     Rule.expand_resources = expand_with_private_tmpdir
+
+
+def scale_resources(factors: Mapping[str, float]) -> None:
+    """Multiply resources, so that `{resources.mem_mb}` and its like show what the job was really granted."""
+    from snakemake.rules import Rule
+
+    expand_resources = Rule.expand_resources
+
+    def expand_and_scale(*arguments: Any, **options: Any) -> Any:
+        resources = expand_resources(*arguments, **options)
+        values = {
+            name: _scaled(value, factors[name]) if name in factors else value for name, value in resources.items()
+        }
+        return type(resources)(fromdict=values)
+
+    Rule.expand_resources = expand_and_scale
+
+
+# Each unit has the next smaller one, and how many of those it is.
+_SMALLER_UNITS = {
+    "TB": ("GB", 1000),
+    "GB": ("MB", 1000),
+    "G": ("M", 1000),
+    "GiB": ("MiB", 1024),
+    "d": ("h", 24),
+    "h": ("m", 60),
+}
+
+
+def _scaled(value: object, factor: float) -> object:
+    """Multiply a number, a number with a unit or a clock time. It is rounded down, since a program may take it all."""
+    if isinstance(value, int):
+        return math.floor(round(value * factor, 6))
+    if with_unit := re.fullmatch(r"\s*(\d+(?:\.\d+)?)(\s*)([A-Za-z]*)\s*", str(value)):
+        number, space, unit = with_unit.groups()
+        amount = round(float(number) * factor, 6)
+        while amount % 1 and unit in _SMALLER_UNITS:
+            unit, size = _SMALLER_UNITS[unit]
+            amount = round(amount * size, 6)
+        return f"{math.floor(amount) or amount}{space}{unit}"
+    if re.fullmatch(r"\d+:\d\d:\d\d|\d+-\d+(:\d\d){0,2}", str(value)):
+        minutes, seconds = divmod(int(factor * clock_seconds(str(value))), 60)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+    return value
 
 
 def set_thread_counts(cpus: int) -> None:

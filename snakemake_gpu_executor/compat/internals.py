@@ -182,6 +182,11 @@ def is_plain_file(path: Any) -> bool:
     return not any(io.is_flagged(path, flag) for flag in ("pipe", "service", "nodelocal"))
 
 
+def updates_outputs(job: Any) -> bool:
+    """Return whether a job changes existing outputs in place, so that a success cannot be undone."""
+    return any(io.is_flagged(path, "update") for member in members(job) for path in member.output)
+
+
 def stable_name(path: Any) -> str:
     """Return a name that is the same in another process, unlike the local copy of a source file or storage object."""
     if getattr(path, "is_storage", False):

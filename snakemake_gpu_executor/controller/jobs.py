@@ -7,9 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import assert_never
 
+from msgspec import structs
+
 from snakemake_gpu_executor.controller.connection import AgentConnection
 from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob
 from snakemake_gpu_executor.controller.threads import CallQueue, OutputWatch
+from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.job import JobSpec
 from snakemake_gpu_executor.model.results import CANCELLED, Outcome, Result
 from snakemake_gpu_executor.model.shapes import describe_devices
@@ -18,6 +21,7 @@ from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.protocol import jsonl, visibility
 from snakemake_gpu_executor.protocol.messages import RunJob, start_id
 from snakemake_gpu_executor.protocol.paths import RunFolder
+from snakemake_gpu_executor.resources.dialect import Dialect
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.store import journal
 from snakemake_gpu_executor.store.history import History
@@ -90,6 +94,7 @@ class JobRunner:
                 if verdict.state == "succeeded":
                     self._report_success(job, verdict.result, action.whole_runtime)
                 else:
+                    job.retries = verdict.retries
                     self._reports.add(partial(self._report_failure, job, verdict.result))
             case actions.RejectAction(key, reason, allocation):
                 del self._jobs[key]
@@ -111,13 +116,23 @@ class JobRunner:
         log = self._log_folder.job_log(spec.key, spec.job_class.rule, start.count)
         job.log = str(log)
         job.nodes = start.layout.nodes
+        job.quantities = start.quantities
         job.allocation_id = connection.job_id or ""
         run.retrying(jsonl.append, log)  # NFS remembers a miss, so the log exists before anything looks for it.
 
         part = (start.layout.fraction or 1) if spec.request.may_share else None
         relative_log = os.path.relpath(log, run.folder.path)
         run.journal.add(
-            journal.PlacedEntry(spec.key, start.allocation, start.layout.nodes, relative_log, part, start.count)
+            journal.PlacedEntry(
+                job=spec.key,
+                allocation=start.allocation,
+                nodes=start.layout.nodes,
+                log=relative_log,
+                gpus=part,
+                count=start.count,
+                quantities=start.quantities,
+                held_mem_mb=start.memory.mb if start.quantities else None,
+            )
         )
         run.flush_journal()  # A crash must not leave a job that the journal does not know.
         self._reports.add(partial(self._owner.placed, job, job.allocation_id))
@@ -128,7 +143,7 @@ class JobRunner:
                 rule=spec.job_class.rule,
                 share=start.share,
                 layout=start.layout,
-                command=job.command,
+                command=structs.replace(job.command, resource_factors=_resource_factors(job, run.site.dialect)),
                 log=job.log,
                 runtime=start.runtime,
                 warning=spec.request.warning,
@@ -156,7 +171,8 @@ class JobRunner:
         spec = job.spec
         # The pool adds up the starts only of a job that is known to resume.
         if spec.fingerprint and whole_runtime is not None and (spec.request.resumes or not job.may_have_resumed):
-            self._history.note_run(spec.fingerprint, whole_runtime, spec.request.runtime, spec.input_bytes)
+            runtime = job.quantities.get(quantities.RUNTIME, spec.request.runtime)
+            self._history.note_run(spec.fingerprint, whole_runtime, runtime, spec.input_bytes)
 
     def _report_failure(self, job: TrackedJob, result: Result) -> None:
         where = describe_devices(result.devices, job.nodes)
@@ -179,9 +195,19 @@ def _make_log_folder(run: LiveRun) -> RunFolder:
     return folder
 
 
+def _resource_factors(job: TrackedJob, dialect: Dialect) -> dict[str, float]:
+    """Return by how much the latest start differs from what the rule gives, for each resource that may say so."""
+    granted = quantities.of(job.spec.request) | job.quantities
+    factors: dict[str, float] = {}
+    for name, declared in job.spec.declared_quantities.items():
+        if granted[name] != declared:
+            factors |= dict.fromkeys(dialect.resources_for_quantity(name), granted[name] / declared)
+    return factors
+
+
 def _job_entry(job: TrackedJob) -> journal.JobEntry:
     spec = job.spec
-    request = spec.request
+    request = quantities.applied(spec.request, spec.asked)
     shape = spec.job_class.shape
     overrides = {"mem_mb_per_cpu": request.mem_mb_per_cpu, "mem_mb_per_gpu": request.mem_mb_per_gpu}
     return journal.JobEntry(
@@ -205,6 +231,7 @@ def _job_entry(job: TrackedJob) -> journal.JobEntry:
         reruns=spec.retries.reruns,
         next_needs=spec.retries.needs,
         worked=spec.retries.worked,
+        lacked=spec.retries.lacked,
         input_bytes=spec.input_bytes,
         held_mem_mb=shape.parts[0].mem_mb // shape.seats or None,
         mem_overrides=tuple(name for name, mem_mb in overrides.items() if mem_mb),

@@ -235,10 +235,10 @@ class Controller:
         self._save_history_at = time.monotonic() + HISTORY_INTERVAL
         known = self._pool.knowledge()
         self._history.note_waits(known.waits)
-        self._history.usage_by_rule = known.usage_by_rule
+        self._history.note_samples(known.samples)
         self._history.speeds = known.speeds
         if self._run.site.scheduler.has_queue:
-            self._history.cards.update(known.cards)
+            self._history.note_cards(known.cards)
         self._history.save(self._run.folder.workdir / HISTORY_FILE)
 
     def _shut_down(self, unhandled: list[events.Event]) -> None:

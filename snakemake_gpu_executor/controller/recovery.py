@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
+from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.results import FailureCause, Need, Result, Retries, RetryPolicy
@@ -238,7 +239,9 @@ def recover(record: RunRecord) -> Recovery:
 
 
 def retries_of(job: JobRecord) -> Retries:
-    return Retries(job.reruns, tuple(need for need in sorted(Need) if need in job.next_needs), job.worked)
+    needs = tuple(need for need in sorted(Need) if need in job.next_needs)
+    lacked = {name: amount for name, amount in job.lacked.items() if name in quantities.NAMES}
+    return Retries(job.reruns, needs, job.worked, lacked)
 
 
 # Which allocations are left

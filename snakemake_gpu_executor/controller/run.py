@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ import tenacity
 from snakemake_gpu_executor.controller.site import Site
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import JobSpec
-from snakemake_gpu_executor.model.results import Result
+from snakemake_gpu_executor.model.results import Result, Retries
 from snakemake_gpu_executor.model.units import format_moment, plural
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Command
@@ -48,6 +48,8 @@ class TrackedJob:
     nodes: Sequence[str] = ()
     allocation_id: str = ""  # This is the scheduler's job id.
     may_have_resumed: bool = False  # It may have gone on from a checkpoint, so its runtime says little.
+    quantities: dict[str, int] = field(default_factory=dict)  # See `StartAction`.
+    retries: Retries = field(default_factory=Retries)  # This is set when the job has failed.
 
 
 class Owner(Protocol):

@@ -76,8 +76,8 @@ class Site:
         """Take in the cards that earlier runs have seen, and return what a pool should start with."""
         # Without a queue the agent reports the cards at once, so remembering them would gain nothing.
         cards = dict(history.cards) if self.scheduler.has_queue else {}
-        self.cards = replace(self.cards, seen=cards)
-        return SiteKnowledge(dict(history.waits), cards, dict(history.usage_by_rule), dict(history.speeds))
+        self.cards = replace(self.cards, seen=cards, remembered=frozenset(cards))
+        return SiteKnowledge(dict(history.waits), cards, dict(history.samples), dict(history.speeds))
 
     def localise(self, request: Request) -> Request:
         """Drop the choices of partition, account and so on, if the allocation is already there."""
@@ -111,7 +111,7 @@ class Site:
         """Return what the pool needs to fit the request again, or None if what it learns cannot change the fit."""
         if not request.may_share and not request.min_card_mb:
             return None
-        usage_key = fingerprint.rule if fingerprint and request.is_auto else None
+        usage_key = fingerprint.rule if fingerprint and (request.is_auto or request.fraction) else None
         return SharingRequest(request, self.partitions(request.options), usage_key)
 
     def _survey(self, request: Request, exact_memory: bool, cards: Cards) -> Survey:

@@ -53,6 +53,17 @@ def survey(
     cards: Cards = NO_CARDS,
 ) -> Survey:
     """Do as `fit` does, and also say what was left out."""
+    try:
+        return _survey_within_caps(request, partitions, config, exact_memory, cards)
+    except GpuError:
+        if not cards.seen:
+            raise
+        return _survey_within_caps(request, partitions, config, exact_memory, cards.certain)
+
+
+def _survey_within_caps(
+    request: Request, partitions: Sequence[Partition], config: PlannerConfig, exact_memory: bool, cards: Cards
+) -> Survey:
     if config.is_single_allocation and (config.max_gpus or config.max_cpus):
         return Survey(_fit_capped_allocation(request, partitions, config, exact_memory, cards), {})
     return _survey(request, partitions, config, exact_memory, cards)

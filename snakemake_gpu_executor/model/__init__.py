@@ -13,13 +13,14 @@ Terms:
 - A **seat** is the place of one job in a step whose GPU is shared.
 - **Width** counts GPUs, or CPUs where there are no GPUs.
 - A **price** says how many GPUs would be billed as much as some GPUs, CPUs and memory together.
+- A **quantity** is a figure of a request that a retry may get more of: its memory, its time or its card.
 - A **limit** is set by the site, and a **cap** by the user, as with --gpu-max-gpus.
 
 Invariants: nothing here does I/O, reads a clock or imports another package of ours. Times are in seconds.
 
 Modules:
 
-- `request`: what one job needs.
+- `request`, `quantities`: what one job needs. `usage`: what a rule's jobs were seen to use.
 - `cluster`, `limits`, `billing`, `gpu_memory`: what a site has, what it allows, and what it charges.
 - `speed`: how fast one kind of GPU is beside another.
 - `shapes`: shapes, node sets, candidates, and the layout of a placed job.

@@ -1,4 +1,4 @@
-"""How much memory a site's GPUs have, and what jobs were seen to use. Amounts are in MiB, as NVML counts.
+"""How much memory a site's GPUs have. Amounts are in MiB, as NVML counts.
 
 The figure comes from the first of these that knows it: --gpu-device-memory, what an
 agent has measured in this run or an earlier one, and the model's name.
@@ -9,11 +9,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
-
-import msgspec
-from msgspec import structs
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from snakemake_gpu_executor.model.cluster import NodeType, is_slice
 from snakemake_gpu_executor.model.request import SubmitOptions
@@ -23,6 +20,12 @@ CONTEXT_MB = 768
 
 # What jobs cannot use of each GPU. On an H200, the driver takes 616 and an MPS server 66.
 RESERVED_MB = 1024
+
+# A card is a smaller variant of its model if it has at most this part of the memory of the largest.
+SMALLER_VARIANT = 0.9
+
+# A job is refused for the cards of unseen nodes only once this run has measured so many nodes of their type.
+MIN_NODES_TO_REFUSE = 3
 
 # The gigabytes with which each model is sold.
 _MODELS = {
@@ -72,6 +75,12 @@ def by_name(model: str) -> Card | None:
     min_mb = min(gigabytes) * 10**9 // 2**20
     max_mb = max(gigabytes) * 1024
     return Card(min_mb - RESERVED_MB, max_mb)
+
+
+def size_by_name(model: str) -> int | None:
+    """Return a model's memory, if it comes in only one size."""
+    gigabytes = _gigabytes_by_name(model.lower())
+    return gigabytes[0] * 1024 if len(gigabytes) == 1 else None
 
 
 def family(model: str) -> str | None:
@@ -132,6 +141,25 @@ class Cards:
     given: int | None = None
     # The measured total for each `place`, or 0 where an agent could not tell.
     seen: Mapping[str, int] = field(default_factory=dict)
+    # These places of `seen` are only known from earlier runs, and their cards may have been replaced since.
+    remembered: frozenset[str] = frozenset()
+    # So many nodes of a type must have been seen before the others are taken to be like them.
+    min_nodes_seen: int = 1
+
+    @property
+    def measured(self) -> dict[str, int]:
+        """What the agents of this run have reported."""
+        return {key: total for key, total in self.seen.items() if key not in self.remembered}
+
+    def with_measured(self, measured: Mapping[str, int]) -> "Cards":
+        """Take in what agents have reported. One that could not tell leaves a remembered size standing."""
+        news = {key: total for key, total in measured.items() if total or key not in self.remembered}
+        return replace(self, seen={**self.seen, **news}, remembered=self.remembered - news.keys())
+
+    @functools.cached_property
+    def certain(self) -> "Cards":
+        """What is sure enough to refuse a job for."""
+        return replace(self, seen=self.measured, remembered=frozenset(), min_nodes_seen=MIN_NODES_TO_REFUSE)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019
     def of(self, node_type: NodeType, model: str, options: SubmitOptions, partition: str | None) -> NodesByCard:
@@ -143,7 +171,8 @@ class Cards:
             return {Card(self.given, self.given): node_type.names}
         seen = self._seen_by_node(node_type, model, options.cluster)
         hidden = [self.seen[key] for key in hidden_places(options, partition) if key in self.seen]
-        assumed = _assumed_card(model, [*seen.values(), *hidden])
+        alike = list(seen.values()) if len(seen) >= self.min_nodes_seen else []
+        assumed = _assumed_card(model, [*alike, *hidden])
         nodes = defaultdict(list)
         for node in node_type.names:
             total = seen.get(node)
@@ -180,17 +209,3 @@ NO_CARDS = Cards()
 
 # Observed memory is multiplied by this, since samples miss peaks and the next job may be larger.
 USAGE_MARGIN = 1.25
-
-Amount = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
-
-
-class ObservedUsage(msgspec.Struct, frozen=True):
-    """The most that one job needed, with a margin. The history stores these fields, and `pool/sizing.py` fills them."""
-
-    gpu_mb: Amount
-    gpu_percent: Amount  # This is the GPU's utilisation while a job that had it alone was at work.
-    mem_mb: Amount
-    cpus: Amount
-
-    def at_least(self, other: "ObservedUsage") -> "ObservedUsage":
-        return ObservedUsage(*map(max, structs.astuple(self), structs.astuple(other)))

@@ -9,6 +9,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 
+from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.cluster import Partition, Size
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
@@ -299,7 +300,7 @@ class SharingRequest(msgspec.Struct, frozen=True):
 
     request: Request
     partitions: PartitionList
-    usage_key: str | None = None  # A rule with gpus="auto" has its observed usage under this key.
+    usage_key: str | None = None  # A rule with gpus="auto" or a fraction has its samples under this key.
 
 
 class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -313,14 +314,25 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     tight_shapes: tuple[Shape, ...] = ()
     other_partitions: tuple[str, ...] = ()  # These would suit the job too, with --gpu-partitions all.
     sharing: SharingRequest | None = None
-    retries: Retries = msgspec.field(default_factory=Retries)  # Only a resumed job arrives with any.
+    retries: Retries = msgspec.field(default_factory=Retries)  # Only a retry or a resumed job arrives with any.
     will_retry: bool = False  # If the job fails, Snakemake makes another attempt.
     stops_run: bool = False  # If the job fails, Snakemake starts no further job.
+    updates_outputs: bool = False  # The job must not run again after a success.
     attempt: int = 1
     wildcards: dict[str, str] = msgspec.field(default_factory=dict)
     fingerprint: Fingerprint | None = None
     input_bytes: int | None = None  # The size of its input files together, if that is known.
     new_jobid: str = ""  # An adopted job keeps its key, although the new Snakemake numbers jobs anew.
+
+    # With these, the pool can fit the job anew with larger amounts. See `pool/shortages.py`.
+    partitions: PartitionList | None = None
+    # The rule asks for these amounts at this attempt. `request` has those of the first, since these may be too large.
+    asked: dict[str, int] = msgspec.field(default_factory=dict)
+    ceilings: dict[str, int] = msgspec.field(default_factory=dict)  # These come from --resources.
+
+    @property
+    def declared_quantities(self) -> dict[str, int]:
+        return quantities.of(self.request) | self.asked
 
     @property
     def jobid(self) -> str:
@@ -346,11 +358,12 @@ class JobStage(enum.Enum):
 class Job:
     """A job in the pool. Only `pool/jobs.py` assigns to these fields."""
 
-    spec: JobSpec
+    spec: JobSpec  # This has the amounts and the part of a GPU that the job's next start gets.
     job_class: JobClass  # This is the spec's class, adjusted to the site's refusals and the job's `retries`.
     retries: Retries
     arrival: int  # Arrivals are numbered to break ties in rank.
     ready_at: float
+    arrived_as: JobSpec = field(init=False)  # This is `spec` before the pool changed it.
     stage: JobStage = JobStage.NEW
     tail: float = 0.0  # This is the longest `tail` of its DAG nodes.
     rank: Rank = field(init=False)
@@ -358,6 +371,7 @@ class Job:
     is_cancelled: bool = False
     was_interrupted: bool = False  # An earlier start may have left partial outputs.
     refused_in: dict[NodeSet, str] = field(default_factory=dict)  # These places will not run it, each for its reason.
+    refused_above: dict[str, int] = field(default_factory=dict)  # The site has refused more of these quantities.
     no_step_at: tuple[float, ...] = ()  # At these times an allocation gave up on starting its step.
 
     # These describe the latest start.
@@ -366,6 +380,9 @@ class Job:
     placed_at: float = 0.0  # This moves to `started_at` once that is known.
     started_at: float | None = None
     interruption: Result | None = None  # This is set in the stage INTERRUPTED only.
+
+    def __post_init__(self) -> None:
+        self.arrived_as = self.spec
 
     @property
     def key(self) -> str:

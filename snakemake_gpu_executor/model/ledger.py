@@ -131,6 +131,10 @@ class Ledger:
             self.take(share, shape)
         return share is not None
 
+    def close(self, share: Share) -> None:
+        """Let no further job join a share."""
+        self.shared.remove(share)
+
     def give_back(self, share: Share, shape: Shape, for_good: bool = False) -> None:
         """Take a job out of its share. The last job frees the share.
 

@@ -3,7 +3,7 @@
 The agent reports a `Result`: facts and a cause. `pool/retries.py` turns that into a `Verdict`.
 
 A *rerun* is another start of the same attempt, after an end that need not happen again.
-Snakemake never hears of it, so it costs none of Snakemake's `retries`.
+Snakemake never hears of it, so it costs none of Snakemake's `retries`. A *retry* is Snakemake's next attempt.
 """
 
 import enum
@@ -25,18 +25,22 @@ class FailureCause(enum.StrEnum):
     2. Return it, with the user's message, from `Assignment._diagnose` in `agent/assignment.py`.
        The facts are in `Exited` of `protocol/messages.py`. For a new one, have the supervisor fill a new field.
     3. Give it a row in `RESPONSES` of `pool/retries.py`, and a line in `_needs` if the next start must differ.
+       Unless it counts as its allocation's, add it to `_CAUSES_FOR_USERS` below.
     4. Add the value to docs/formats.md, its effect to docs/reliability.md, and a case to tests/unit/test_retries.py.
     5. Raise `PROTOCOL`, as tests/unit/test_protocol.py will ask.
     """
 
     ERROR = "error"  # The job failed, and nothing shows a more precise cause.
-    MAIN_MEMORY = "main_memory"  # The job was killed for using more than its own memory.
+    MAIN_MEMORY = "main_memory"  # The job was killed for using more than its own memory, or died for want of more.
     TIME = "time"  # The job overran its runtime.
 
-    # These three are read from the job's log, and only for a job that shares a GPU.
+    # These four are read from the job's log.
     GPU_MEMORY = "gpu_memory"
-    GPU_REFUSED = "gpu_refused"  # The GPU or MPS admitted no further process.
+    GPU_REFUSED = "gpu_refused"  # The GPU admitted no further process.
     GPU_FAULT = "gpu_fault"  # Under MPS, a fault of one job ends all jobs on the GPU.
+    HARDWARE = "hardware"  # The job's GPU is broken. This also stands for a node that failed at the job's last start.
+
+    SUSPECT_RESULT = "suspect_result"  # A sharer exited with 0, but may have another result on a GPU of its own.
 
     NEIGHBOUR_MEMORY = "neighbour_memory"  # The job was killed for another job's use of memory.
     ALLOCATION_LOST = "allocation_lost"  # The allocation ended, is ending, or can start no further step.
@@ -44,6 +48,38 @@ class FailureCause(enum.StrEnum):
     STOPPED = "stopped"  # `snakemake-gpu cancel` or `resume` had the job killed.
     NOT_STARTED = "not_started"
     NO_STEP = "no_step"  # The job did not start, since its step kept failing to.
+
+
+# Users are told these few causes. Any failure that is not listed is the allocation's.
+_CAUSES_FOR_USERS = {
+    FailureCause.ERROR: "own_error",
+    FailureCause.MAIN_MEMORY: "main_memory",
+    FailureCause.NEIGHBOUR_MEMORY: "main_memory",
+    FailureCause.GPU_MEMORY: "gpu_memory",
+    FailureCause.TIME: "time",
+    FailureCause.HARDWARE: "node_or_gpu",
+    FailureCause.GPU_REFUSED: "node_or_gpu",
+    FailureCause.GPU_FAULT: "node_or_gpu",
+    FailureCause.SUSPECT_RESULT: "gpu_memory",
+}
+CAUSES_IN_WORDS = {
+    "own_error": "own error",
+    "main_memory": "main memory",
+    "gpu_memory": "GPU memory",
+    "time": "time",
+    "node_or_gpu": "node or GPU",
+    "allocation": "allocation",
+    "cancelled": "cancelled",
+}
+
+
+def cause_for_users(failure: str, message: str) -> str | None:
+    """Return a key of `CAUSES_IN_WORDS`, or None for a journal of a release that has other causes or none."""
+    if message == CANCELLED:
+        return "cancelled"
+    if failure not in set(FailureCause):
+        return None
+    return _CAUSES_FOR_USERS.get(FailureCause(failure), "allocation")
 
 
 class Result(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -57,6 +93,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     usage: dict[str, int | float] = msgspec.field(default_factory=dict)
     outputs: dict[str, float] = msgspec.field(default_factory=dict)  # Each path has its mtime on the job's node.
     launched_tasks: int | None = None  # This is None unless the job's command was to start its tasks.
+    card_mb: int | None = None  # The memory of the job's GPUs, where that is known.
 
     @property
     def succeeded(self) -> bool:
@@ -79,7 +116,7 @@ class Need(enum.StrEnum):
     OWN_ALLOCATION = "own_allocation"
     OWN_GPU = "own_gpu"
     FULL_TIME = "full_time"
-    MORE_GPU_MEMORY = "more_gpu_memory"
+    NO_MPS = "no_mps"  # The job shares its GPU by taking turns, so that no neighbour's fault can end it.
     FIRST_CARDS = "first_cards"  # The job runs only on the kinds of GPU that its first place has.
 
 
@@ -89,6 +126,14 @@ class Retries(msgspec.Struct, frozen=True, omit_defaults=True):
     reruns: int = 0
     needs: tuple[Need, ...] = ()
     worked: float = 0.0  # A job that resumes from checkpoints has run for these seconds.
+    # The largest amounts that were too little for the job, by the names in `model/quantities.py`.
+    lacked: dict[str, int] = msgspec.field(default_factory=dict)
+
+    def for_next_attempt(self) -> "Retries":
+        """Return what still holds when Snakemake makes another attempt, which has all its reruns again."""
+        return Retries(
+            needs=tuple(need for need in self.needs if need in (Need.OWN_GPU, Need.NO_MPS)), lacked=self.lacked
+        )
 
 
 class RetryPolicy(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -101,7 +146,8 @@ class RetryPolicy(msgspec.Struct, frozen=True, omit_defaults=True):
     max_reruns: int
     earlier: Retries = msgspec.field(default_factory=Retries)
     retry_on: tuple[FailureCause, ...] = ()  # These failures may come from sharing a GPU, and so earn a rerun.
-    can_grow: bool = False  # The job's part of the GPU is our estimate, which a lack of GPU memory doubles.
+    quantities: dict[str, int] = msgspec.field(default_factory=dict)  # The start has these, as in `Retries.lacked`.
+    has_whole_gpus: bool = True
     on_other_cards: bool = False  # The GPUs may be slower or smaller than those of the job's first place.
     # These two are for a job that resumes from checkpoints. A start that lasts `min_headway` seconds uses up no
     # rerun, until the starts together have had `max_work` seconds.

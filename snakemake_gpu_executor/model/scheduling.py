@@ -139,6 +139,10 @@ class Excess(enum.StrEnum):
     NOTHING = enum.auto()
 
 
+# A back end puts these words into the reason of an allocation that a node's failure has ended.
+NODE_FAILED = "a node failed"
+
+
 @dataclass(frozen=True)
 class Status:
     """The scheduler's answer about one allocation."""

@@ -9,7 +9,7 @@ from snakemake_gpu_executor.compat import hooks, internals
 from snakemake_gpu_executor.controller.run import TrackedJob
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import label
-from snakemake_gpu_executor.model.results import CANCELLED, Result
+from snakemake_gpu_executor.model.results import CANCELLED, Result, Retries
 from snakemake_gpu_executor.plugin.fingerprints import identities
 from snakemake_gpu_executor.plugin.rule_checks import OTHER_LAUNCHERS
 from snakemake_gpu_executor.store.lease import RunLease
@@ -22,6 +22,8 @@ class Reporter:
         self._executor = executor
         self._workflow = executor.workflow
         self._already_said: set[str] = set()
+        # Snakemake will hand these jobs over again, and each then brings what its earlier starts have left.
+        self.earlier_retries: dict[Any, Retries] = {}
         # The lease is None until the run has a folder.
         self.lease: RunLease | None = None
 
@@ -64,6 +66,8 @@ class Reporter:
         self._warn_of_unused_tasks(job, result)
         if self.is_cancelled(job.handle):
             hooks.keep_going_after(self._workflow, job.handle)
+        if job.spec.will_retry:
+            self.earlier_retries[job.handle] = job.retries.for_next_attempt()
         # The message is logged here, since Snakemake's own report leaves it out for a group.
         self._log_error(f"Error in {job.spec.label}. {message}")
         info = SubmittedJobInfo(job.handle, job.allocation_id)

@@ -7,6 +7,7 @@ from typing import Any
 
 from snakemake_gpu_executor.compat import declarations, internals
 from snakemake_gpu_executor.controller.site import Site
+from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB
 from snakemake_gpu_executor.model.request import Request
@@ -34,12 +35,30 @@ class Requests:
         self._rule_checks = RuleChecks(site, reporter.warn_once)
         self._template = SubmitTemplate(submit_command, site.dialect, reporter)
         self._cache: dict[tuple[object, ...], Request] = {}
+        # Snakemake lowers a job's resources to these, so no retry may pass them either.
+        self.ceilings = {name: caps[name] for name in quantities.MAIN_MEMORY if name in caps}
+        if "runtime" in caps:
+            self.ceilings[quantities.RUNTIME] = 60 * caps["runtime"]
 
     def of(self, job: Any) -> Request:
         """Return the request of a job or group. Raises `GpuError` if its resources make no sense."""
         if job.is_group():
             return self._of_group(job)
         return self._of_job(job)
+
+    def with_first_quantities(self, job: Any, request: Request) -> Request:
+        """Return a retry's request with no more memory or time than its first attempt had, which the site has granted.
+
+        The pool raises those amounts again, as far as the site allows.
+        """
+        if job.attempt == 1:
+            return request
+        with declarations.at_first_attempt(job):
+            first = quantities.of(self.of(job))
+        lower = {
+            name: first[name] for name, amount in quantities.of(request).items() if first.get(name, amount) < amount
+        }
+        return quantities.applied(request, lower)
 
     def gpus_of_local_job(self, job: Any) -> int:
         """Return the GPUs that a local job asks for. Snakemake runs that job, so its resources get no warnings."""

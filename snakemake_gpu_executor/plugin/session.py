@@ -12,11 +12,13 @@ from msgspec import structs
 from snakemake_gpu_executor.compat import declarations, hooks, internals, locks, required_names
 from snakemake_gpu_executor.controller import cleanup, takeover
 from snakemake_gpu_executor.controller.loop import Controller
+from snakemake_gpu_executor.controller.recovery import retries_of
 from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob, new_run_folder
 from snakemake_gpu_executor.controller.site import Site, Unreadable
 from snakemake_gpu_executor.controller.takeover import Takeover
 from snakemake_gpu_executor.fit.candidates import tight_shapes
 from snakemake_gpu_executor.fit.gpu_memory import NoCard
+from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import JobClass, JobSpec
 from snakemake_gpu_executor.model.request import Request
@@ -64,7 +66,6 @@ class Session:
         self._checked_local_rules: set[str] = set()
         self._left_out: set[tuple[str, str]] = set()  # The user has been told of these rules and partitions.
         self._other_partitions: dict[str, tuple[str, ...]] = {}  # The key is the rule.
-        self._earlier_retries: dict[Any, Retries] = {}  # These jobs were waiting to run again when the run died.
 
         self._new_folder = new_run_folder()
         # The lock is marked first, since any error below makes Snakemake unlock.
@@ -132,7 +133,7 @@ class Session:
         `adopted` has Snakemake's job for each of the run's jobs that still runs or has ended. `retries` is for the jobs
         that Snakemake will hand over anew.
         """
-        self._earlier_retries = dict(retries)
+        self.reporter.earlier_retries.update(retries)
         record = takeover.record
         specs = {
             old: structs.replace(self.describe(job), key=old.key, new_jobid=_short_jobid(job))
@@ -162,6 +163,7 @@ class Session:
             tracked.log = os.path.normpath(record.folder.path / start.log)
             tracked.nodes = start.nodes
             tracked.allocation_id = record.allocations[start.allocation].job_id or ""
+            tracked.retries = retries_of(old)
             tracked.may_have_resumed = len(old.starts) > 1
             if old.state == "failed" and not spec.will_retry:
                 controller.post(JobUnfitEvent(spec.members))
@@ -226,7 +228,8 @@ class Session:
 
     def describe(self, job: Any) -> JobSpec:
         """Return what the pool needs to know of a ready job. Raises `GpuError` if the job cannot run on this site."""
-        request = self._requests.of(job)
+        asked = self._requests.of(job)
+        request = self._requests.with_first_quantities(job, asked)
         input_bytes = size_of_inputs(job)
         job_class, fingerprint = self.dag.classify(job, request, input_bytes)
         self._report_places(job_class, request)
@@ -241,13 +244,17 @@ class Session:
             tight_shapes=tight_shapes(job_class.candidates, self.site.fit(request, exact_memory=True)),
             other_partitions=self._other_partitions[job_class.rule],
             sharing=self.site.sharing(request, fingerprint),
-            retries=self._earlier_retries.pop(job, Retries()),
+            retries=self.reporter.earlier_retries.pop(job, Retries()),
             will_retry=will_retry,
             stops_run=not will_retry and not self._workflow.execution_settings.keep_going,
+            updates_outputs=internals.updates_outputs(job),
             attempt=job.attempt,
             wildcards=internals.wildcards_of(job),
             fingerprint=fingerprint,
             input_bytes=input_bytes,
+            partitions=self.site.partitions(request.options) if will_retry or job.attempt > 1 else None,
+            asked=quantities.of(asked) if asked != request else {},
+            ceilings=self._requests.ceilings,
         )
 
     def _report_places(self, job_class: JobClass, request: Request) -> None:

@@ -94,6 +94,8 @@ class StartAction(BaseAction, frozen=True):
     gpu: GpuShare
     retry_policy: RetryPolicy
     suspects: tuple[str, ...] = ()  # If the job fails on one of these devices, the agent parks its step.
+    # The start has these amounts in place of those that its spec's request has. See `model/quantities.py`.
+    quantities: dict[str, int] = msgspec.field(default_factory=dict)
 
 
 class RunningAction(BaseAction, frozen=True):

@@ -42,6 +42,9 @@ UNCONFIRMED = (Stage.SUBMITTING, Stage.UNSURE)
 # No site is taken to cancel a job whose GPU has been idle for fewer seconds than these.
 MIN_SITE_IDLE_LIMIT = 600.0
 
+# Replacing a step leaves its GPU partly idle for a while, so the new one must have this many times the seats.
+MIN_GROWTH_OF_STEP = 1.5
+
 
 class Allocations:
     """Every allocation that is not gone, oldest first."""
@@ -299,6 +302,23 @@ class Allocations:
             self._note_idle_gpu(allocation)
         if is_parked and self._has_idle_limit:  # To the site, the parked GPU is idle from now on.
             self.drain(allocation)
+
+    def close_small_shares(self, job_classes: Collection[JobClass]) -> None:
+        """Let the steps run empty in which a rule's jobs have far fewer seats than they now should.
+
+        A step cannot grow, and jobs that keep joining it would hold its GPU to the old number for good.
+        """
+        for allocation in self:
+            ledger = allocation.ledger
+            for job in allocation.jobs.values():
+                if not job.share or job.share not in ledger.shared or not job.spec.request.is_auto:
+                    continue
+                larger = (one for one in job_classes if one.shape.seats >= MIN_GROWTH_OF_STEP * job.share.shape.seats)
+                if any(
+                    one.rule == job.job_class.rule and ledger.could_hold(one.shape, one.nodeset.options)
+                    for one in larger
+                ):
+                    ledger.close(job.share)
 
     def close_node(self, name: str) -> None:
         """Place no further job on the node, in any allocation."""

@@ -10,16 +10,17 @@ A job passes through INTERRUPTED only if the scheduler has yet to say why its al
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
 from msgspec import structs
 
+from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Job, JobClass, JobSpec, JobStage
 from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.results import CANCELLED, FailureCause, Need, Outcome, Result, RetryPolicy, Verdict
-from snakemake_gpu_executor.model.scheduling import Phase
+from snakemake_gpu_executor.model.scheduling import Excess, Phase
 from snakemake_gpu_executor.model.shapes import Layout, NodeSet, Part, Shape
 from snakemake_gpu_executor.pool import actions, retries
 from snakemake_gpu_executor.pool.allocations import Allocations
@@ -29,6 +30,7 @@ from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.open_places import OpenPlaces, may_have_smaller_cards
 from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS, OUTAGE_DURATION, Queues
 from snakemake_gpu_executor.pool.runtimes import RuntimeStats
+from snakemake_gpu_executor.pool.shortages import Inputs, Shortages, lowered_after_refusal, quantities_of_start
 from snakemake_gpu_executor.pool.sizing import Fit, Sizer, places_to_keep
 from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
 from snakemake_gpu_executor.protocol.messages import SCHEDULER_ENDS_IT, Memory, Started
@@ -77,6 +79,7 @@ class Jobs:
         self._health = health
         self._stats = stats
         self._places = OpenPlaces(turn.config, queues)
+        self._shortages = Shortages(turn, sizer)
         self.waiting: dict[JobClass, list[Job]] = {}  # Each line is sorted by rank.
         self._arrivals = itertools.count()
         self._expected_seconds: Callable[[JobClass], float] = lambda job_class: 0.0
@@ -96,6 +99,7 @@ class Jobs:
     # Arriving and waiting
 
     def add(self, spec: JobSpec) -> None:
+        self._raise_waiting(spec.job_class.rule, self._shortages.note_arrival(spec))
         self._enqueue(self._admit(spec))
 
     def adopt(self, adopted: AdoptedJob, allocation: Allocation, share: Share, shape: Shape) -> None:
@@ -113,6 +117,7 @@ class Jobs:
         else:
             self._move(job, JobStage.STARTING)
         self._allocations.put_in_share(allocation, job, share)
+        self._sizer.note_start(job, share)
         self._rank(job)
 
     def _admit(self, spec: JobSpec) -> Job:
@@ -125,7 +130,37 @@ class Jobs:
 
     def _enqueue(self, job: Job) -> None:
         self._move(job, JobStage.WAITING)
+        self._set_spec(job, self._shortages.spec_for(job))
         self._join_line(job)
+
+    def _raise_waiting(self, rule: str, concerned: Sequence[Inputs]) -> None:
+        """Work out anew how much those of a rule's waiting jobs get that have these inputs."""
+        for inputs in concerned:
+            lines = (line for job_class, line in self.waiting.items() if job_class.rule == rule)
+            for job in [job for line in lines for job in line if inputs.include(job)]:
+                self._raise(job)
+
+    def _raise(self, job: Job) -> bool:
+        """Give a waiting job the amounts that now follow. Return whether they have changed."""
+        spec = self._shortages.spec_for(job)
+        if spec is job.spec:
+            return False
+        self._leave_line(job)
+        self._set_spec(job, spec)
+        self._join_line(job)
+        self._turn.review_within(0)
+        return True
+
+    def _set_spec(self, job: Job, spec: JobSpec) -> None:
+        if spec is job.spec:
+            return
+        if job.spec.sharing:
+            self._sizer.note_departure(job)
+        job.spec = spec
+        job.refused_in.clear()  # The site may have refused the job for its old amounts.
+        if spec.sharing:
+            self._sizer.note_arrival(job)
+            self._to_resize.append(job)
 
     def _join_line(self, job: Job) -> None:
         job.job_class = self._places.class_for_next_start(job)
@@ -156,7 +191,8 @@ class Jobs:
                 continue
             fit = self._sizer.fit_job(job)
             if isinstance(fit, str):
-                if job.stage is JobStage.WAITING:
+                # A raised amount is capped anew, now that the cards are better known.
+                if job.stage is JobStage.WAITING and not self._raise(job):
                     self.drop(job, fit)
             elif fit.job_class is not job.spec.job_class:
                 fits[job] = fit
@@ -166,9 +202,10 @@ class Jobs:
     def _apply_fits(self, fits: dict[Job, Fit]) -> None:
         changes = {job.job_class: fit.job_class for job, fit in fits.items() if job.stage is JobStage.WAITING}
         kept = places_to_keep(self._allocations, changes)
+        self._allocations.close_small_shares(set(changes.values()))
         for job, fit in fits.items():
             is_waiting = job.stage is JobStage.WAITING
-            if is_waiting and kept[job.job_class]:
+            if is_waiting and kept[job.job_class] and Need.OWN_GPU not in job.retries.needs:
                 kept[job.job_class] -= 1
                 continue
             # A placed job keeps its share, and has the new shape only if it starts again.
@@ -207,12 +244,14 @@ class Jobs:
         job.placed_at = self._turn.now
         job.started_at = None
         job.starts += 1
+        self._sizer.note_start(job, job.share)
         on_other_cards = place.on_other_cards or may_have_smaller_cards(job, job.share.nodes)
         job.retry_policy = RetryPolicy(
             max_reruns=self._turn.config.reruns(job.spec.request),
             earlier=job.retries,
             retry_on=self._sizer.retry_on(job),
-            can_grow=bool(job.spec.sharing and job.spec.sharing.usage_key),
+            quantities=quantities_of_start(job),
+            has_whole_gpus=not job.shape.fraction,
             on_other_cards=on_other_cards and Need.FIRST_CARDS not in job.retries.needs,
             min_headway=retries.min_headway(place),
             max_work=retries.max_work(place),
@@ -233,6 +272,7 @@ class Jobs:
                 gpu=self._sizer.gpu_share(job, job.retry_policy),
                 retry_policy=job.retry_policy,
                 suspects=self._health.suspects(job, job.share),
+                quantities={} if job.spec.request == job.arrived_as.request else quantities.of(job.spec.request),
             )
         )
 
@@ -320,7 +360,7 @@ class Jobs:
         self._turn.try_placing()
         if not job.is_cancelled:
             self._health.record(job, share, result, retries.outcome_of(result, policy))
-        self._sizer.learn(job, result, policy)
+        self._sizer.note_end(job, share, result, self._stats.whole_runtime(job, result.seconds))
         had_full_time = job.placed_at + job.job_class.limit <= allocation.ends_at
         verdict = retries.next_attempt(result, policy, is_cancelled=job.is_cancelled, had_full_time=had_full_time)
         job.share = None
@@ -355,9 +395,11 @@ class Jobs:
         turn.act(actions.FinishAction(job.key, verdict, self._stats.whole_runtime(job, verdict.result.seconds)))
         if verdict.state == "succeeded":
             self._dag.succeeded(job, turn.now)
+            self._raise_waiting(job.job_class.rule, self._shortages.note_success(job, verdict.result))
             return
         if job.spec.will_retry and not job.is_cancelled:
             self._dag.expect_retry(job, turn.now)
+            self._raise_waiting(job.job_class.rule, self._shortages.note_failure(job))
         else:
             self._dag.give_up(job.spec.members)
         turn.review_within(BATCH_DELAY)
@@ -396,6 +438,7 @@ class Jobs:
         stages: tuple[Stage, ...],
         reason: str,
         allocation: int | None = None,
+        excess: Excess = Excess.UNCLEAR,
     ) -> None:
         """Take a place from waiting jobs. Those with no other are rejected, as by `reject_unless_hosted`."""
         for job in jobs:
@@ -403,6 +446,9 @@ class Jobs:
             self._leave_line(job)
             self._join_line(job)
             if not self._places.open_candidates(job):
+                job.refused_above = lowered_after_refusal(job, excess)
+                if self._raise(job):  # It tries again with less.
+                    continue
                 self.reject_unless_hosted([job], stages, self._places.refusals(job), allocation)
             elif not nodeset.is_list:
                 text = f"Leaving out {nodeset.label} for jobs that can run elsewhere. {reason}"

@@ -4,16 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from snakemake_gpu_executor.model.config import PlannerConfig
-from snakemake_gpu_executor.model.gpu_memory import by_name
+from snakemake_gpu_executor.model.gpu_memory import SMALLER_VARIANT, by_name
 from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.ledger import HeldNode
 from snakemake_gpu_executor.model.results import Need
 from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape
 from snakemake_gpu_executor.pool import retries
 from snakemake_gpu_executor.pool.queues import Queues
-
-# A card is a smaller variant of its model if it has at most this part of the memory of the largest.
-SMALLER_VARIANT = 0.9
 
 
 def may_have_smaller_cards(job: Job, nodes: Iterable[HeldNode]) -> bool:

@@ -8,11 +8,11 @@ import msgspec
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.config import PlannerConfig
-from snakemake_gpu_executor.model.gpu_memory import ObservedUsage
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.speed import Speed
 from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.model.usage import Sample
 from snakemake_gpu_executor.planner.simulation import Forecast
 from snakemake_gpu_executor.pool import adoption, events
 from snakemake_gpu_executor.pool.actions import Action, GrantedAction, LearnedAction
@@ -44,7 +44,7 @@ class SiteKnowledge(msgspec.Struct, frozen=True, omit_defaults=True):
 
     waits: dict[str, list[float]] = msgspec.field(default_factory=dict)  # The key is a node set's `queue_name`.
     cards: dict[str, int] = msgspec.field(default_factory=dict)  # See `Cards.seen`.
-    usage_by_rule: dict[str, ObservedUsage] = msgspec.field(default_factory=dict)
+    samples: dict[str, tuple[Sample, ...]] = msgspec.field(default_factory=dict)  # The key is a `usage_key`.
     speeds: dict[str, Speed] = msgspec.field(default_factory=dict)  # See `estimates.speed_key`.
 
 
@@ -56,7 +56,7 @@ class Pool:
         self._turn = turn
         self._queues = queues
         self.allocations = allocations
-        self.sizer = Sizer(turn, known.cards, known.usage_by_rule)
+        self.sizer = Sizer(turn, known.cards, known.samples)
         self._dag = Dag()
         self._stats = RuntimeStats(known.speeds)
         self._health = Health(turn, allocations, self._stats)
@@ -97,11 +97,11 @@ class Pool:
         return self._replanner.forecast()
 
     def knowledge(self) -> SiteKnowledge:
-        """Return what later runs should start with."""
+        """Return what later runs should start with. Of the cards, that is only those which this run has measured."""
         return SiteKnowledge(
             waits={queue.nodeset.queue_name: list(queue.waits) for queue in self._queues if queue.waits},
-            cards={place: mb for place, mb in self.sizer.cards.seen.items() if mb},
-            usage_by_rule=dict(self.sizer.usage_by_rule),
+            cards={place: mb for place, mb in self.sizer.cards.measured.items() if mb},
+            samples=dict(self.sizer.samples),
             speeds=dict(self._stats.speeds),
         )
 

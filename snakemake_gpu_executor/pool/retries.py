@@ -7,7 +7,8 @@ import enum
 
 from msgspec import structs
 
-from snakemake_gpu_executor.model.job import JobClass
+from snakemake_gpu_executor.model import quantities
+from snakemake_gpu_executor.model.job import TIME_FLOOR, JobClass
 from snakemake_gpu_executor.model.results import (
     CANCELLED,
     FailureCause,
@@ -18,6 +19,7 @@ from snakemake_gpu_executor.model.results import (
     RetryPolicy,
     Verdict,
 )
+from snakemake_gpu_executor.model.scheduling import NODE_FAILED
 from snakemake_gpu_executor.model.units import format_duration
 
 
@@ -35,6 +37,8 @@ RESPONSES = {
     FailureCause.GPU_MEMORY: Response.FAIL,
     FailureCause.GPU_REFUSED: Response.FAIL,
     FailureCause.GPU_FAULT: Response.FAIL,
+    FailureCause.HARDWARE: Response.FAIL,
+    FailureCause.SUSPECT_RESULT: Response.FAIL,  # Only a sharer that may run again is ever suspected.
     FailureCause.NEIGHBOUR_MEMORY: Response.RERUN,
     FailureCause.ALLOCATION_LOST: Response.RERUN,
     FailureCause.ALLOCATION_CANCELLED: Response.RERUN,
@@ -43,11 +47,10 @@ RESPONSES = {
     FailureCause.NO_STEP: Response.RERUN_UNCOUNTED,  # `pool/jobs.py` has a limit of its own for these.
 }
 
-# The agent's message advises raising a resource. A failure that we blame on sharing gets one of these instead.
-# Each cause that `Sizer.retry_on` can return has a row.
+# The agent's message may advise raising a resource. A failure that we blame on sharing gets one of these instead.
 SHARING_MESSAGES = {
     FailureCause.GPU_MEMORY: "it ran out of memory on a shared GPU",
-    FailureCause.MAIN_MEMORY: "it ran out of its part of the main memory that comes with a shared GPU",
+    FailureCause.MAIN_MEMORY: "it ran out of main memory on a shared GPU",
     FailureCause.TIME: "it overran its runtime on a shared GPU",
     FailureCause.GPU_REFUSED: "its shared GPU admitted no further process",
     FailureCause.GPU_FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
@@ -89,30 +92,32 @@ def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had
     if is_cancelled:
         return failure(result, CANCELLED, earlier)
 
+    if cause in policy.retry_on:
+        return _after_sharing(result, earlier)
+
     response = _response(cause, policy)
     if policy.max_work and response is Response.RERUN:
         earlier = structs.replace(earlier, worked=earlier.worked + result.seconds)
         if cause is FailureCause.ALLOCATION_LOST and _has_made_headway(result, earlier, policy):
             return Verdict("waiting", Outcome.INTERRUPTED, result, earlier)
     if response is Response.FAIL:
-        return failure(result, result.message, earlier)
+        return failure(result, result.message, _with_shortage(earlier, result, policy))
     if response is Response.RERUN_UNCOUNTED:
         return Verdict("waiting", outcome_of(result, policy), result, earlier)
 
-    if cause in policy.retry_on:
-        result = structs.replace(result, message=SHARING_MESSAGES[cause])
-    elif RESPONSES[cause] is Response.FAIL:
+    if RESPONSES[cause] is Response.FAIL:
         result = structs.replace(result, message=f"{result.message}, on a kind of GPU other than its first place's")
     if policy.is_last_start:
         if earlier.worked > policy.max_work > 0:
             had = f"it has run for {format_duration(earlier.worked)} in all, which is more than its runtime"
             result = structs.replace(result, message=f"{result.message}; {had}")
         used_up = "its 1 rerun is" if policy.max_reruns == 1 else f"its {policy.max_reruns} reruns are"
-        return failure(result, f"{result.message}, and {used_up} used up (--gpu-max-reruns, gpu_reruns)", earlier)
+        result = _final_cause(result, policy)
+        message = f"{result.message}, and {used_up} used up (--gpu-max-reruns, gpu_reruns)"
+        return failure(result, message, _with_shortage(earlier, result, policy))
     needs = {*earlier.needs, *_needs(cause, policy, had_full_time)}
-    return Verdict(
-        "waiting", Outcome.INTERRUPTED, result, Retries(earlier.reruns + 1, tuple(sorted(needs)), earlier.worked)
-    )
+    retries = structs.replace(earlier, reruns=earlier.reruns + 1, needs=tuple(sorted(needs)))
+    return Verdict("waiting", Outcome.INTERRUPTED, result, retries)
 
 
 def min_headway(place: JobClass) -> float:
@@ -149,16 +154,43 @@ def _needs(cause: FailureCause, policy: RetryPolicy, had_full_time: bool) -> lis
         needs.append(Need.OWN_ALLOCATION)
     if policy.on_other_cards and not (policy.max_work and cause is FailureCause.ALLOCATION_LOST):
         needs.append(Need.FIRST_CARDS)
-    if cause in policy.retry_on:
-        needs.append(Need.MORE_GPU_MEMORY if _may_share_again(cause, policy) else Need.OWN_GPU)
     return needs
 
 
-def _may_share_again(cause: FailureCause, policy: RetryPolicy) -> bool:
-    """Each start may lose hours, so a job gets a larger part only once, and only if a further rerun is left."""
-    return (
-        cause is FailureCause.GPU_MEMORY
-        and policy.can_grow
-        and policy.max_reruns - policy.earlier.reruns > 1
-        and Need.MORE_GPU_MEMORY not in policy.earlier.needs
-    )
+def _after_sharing(result: Result, retries: Retries) -> Verdict:
+    """Run a sharer again, which uses up no rerun, since each of the two needs can be added only once."""
+    assert result.cause
+    message = SHARING_MESSAGES.get(result.cause, f"{result.message} on a shared GPU")
+    if result.cause is FailureCause.SUSPECT_RESULT:
+        message = f"it succeeded on a shared GPU, but {result.message}"
+    # Without MPS, the jobs that a fault has ended can run side by side again, and the one at fault fails alone.
+    need = Need.NO_MPS if result.cause is FailureCause.GPU_FAULT else Need.OWN_GPU
+    retries = structs.replace(retries, needs=tuple(sorted({*retries.needs, need})))
+    return Verdict("waiting", Outcome.INTERRUPTED, structs.replace(result, message=message), retries)
+
+
+def _with_shortage(retries: Retries, result: Result, policy: RetryPolicy) -> Retries:
+    """Add the amount that a failed job had too little of, if its cause shows one."""
+    had = policy.quantities
+    lacked: dict[str, int] = {}
+    if result.cause is FailureCause.MAIN_MEMORY:
+        lacked = {name: had[name] for name in quantities.MAIN_MEMORY if name in had}
+    elif result.cause is FailureCause.TIME and quantities.RUNTIME in had:
+        lacked = {quantities.RUNTIME: had[quantities.RUNTIME]}
+    elif result.cause is FailureCause.GPU_MEMORY and quantities.GPU_SIZE in had:
+        lacked = {quantities.GPU_SIZE: had[quantities.GPU_SIZE]}
+    elif result.cause is FailureCause.GPU_MEMORY and result.card_mb and policy.has_whole_gpus:
+        lacked = {quantities.CARD: result.card_mb}
+    largest = {name: max(amount, retries.lacked.get(name, 0)) for name, amount in lacked.items()}
+    return structs.replace(retries, lacked=retries.lacked | largest)
+
+
+def _final_cause(result: Result, policy: RetryPolicy) -> Result:
+    """Blame the time if a job with no rerun left has lost its allocation after nearly all that it may take."""
+    limit = policy.quantities.get(quantities.RUNTIME)
+    is_lost = result.cause is FailureCause.ALLOCATION_LOST
+    if is_lost and limit and not policy.max_work and result.seconds >= TIME_FLOOR * limit:
+        return structs.replace(result, cause=FailureCause.TIME)
+    if is_lost and NODE_FAILED in result.message:
+        return structs.replace(result, cause=FailureCause.HARDWARE)
+    return result

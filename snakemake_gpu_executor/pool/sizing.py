@@ -3,7 +3,8 @@
     gpus="0.5"    The part is as stated.
     gpus="20GB"   The part is that size over the smallest card that the job may get. A card's
                   memory is guessed from its name until an agent has seen it.
-    gpus="auto"   The rule's first jobs get whole GPUs. Their observed usage then serves as a size.
+    gpus="auto"   The rule's first jobs get whole GPUs. Their samples then give a size, and a number of
+                  sharers, as `model/usage.py` explains.
 
 A part is never smaller than the number of sharers calls for, since a step holds CPUs and memory
 for each of its seats. A job whose `Retries` need a GPU of its own gets a whole one.
@@ -11,6 +12,7 @@ for each of its seats. A job whose `Retries` need a GPU of its own gets a whole 
 
 import contextlib
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -20,20 +22,14 @@ from snakemake_gpu_executor.fit.candidates import fit, tight_shapes
 from snakemake_gpu_executor.fit.gpu_memory import cards_of
 from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.gpu_memory import (
-    CONTEXT_MB,
-    NO_CARDS,
-    USAGE_MARGIN,
-    Cards,
-    ObservedUsage,
-    hidden_places,
-    place,
-)
+from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, NO_CARDS, Cards, hidden_places, place
 from snakemake_gpu_executor.model.job import Job, JobClass, PartitionList, SharingRequest
+from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.request import MAX_SHARERS, Request
 from snakemake_gpu_executor.model.results import FailureCause, Need, Result, RetryPolicy
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
-from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape, round_up
+from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape
+from snakemake_gpu_executor.model.usage import ObservedUsage, Sample, kept, observed_usage
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.events import DagNodeSpec
 from snakemake_gpu_executor.pool.turn import Turn
@@ -42,8 +38,8 @@ from snakemake_gpu_executor.protocol.messages import GpuShare
 # An MPS server takes at most so many clients on one GPU.
 MAX_MPS_CLIENTS = 48
 
-# Observed memory is rounded to so many steps for each doubling, so that a slightly higher peak resizes no job.
-USAGE_STEPS = 16
+# Sizing thousands of jobs anew takes seconds, so that waits until a rule has this many times as many samples.
+SAMPLES_GROWTH = 1.2
 
 UNKNOWN_CARDS = (
     "The GPUs' memory is unknown, since NVML cannot be used on their node, so jobs that give a size get whole GPUs. "
@@ -51,6 +47,7 @@ UNKNOWN_CARDS = (
 )
 UNCHECKED_CARDS = "NVML cannot be used on a node, so gpu_mem_mb goes only by the names of its GPUs, where they tell."
 WHOLE_GPUS = 'A rule with gpus="auto" keeps whole GPUs, since {}. To share, give a size: gpus="8GB".'
+TOO_MANY_RERUNS = "Many jobs of rule {} had to run again on a GPU of their own, so for a while all get one."
 MIXED_CARDS = (
     "The GPUs of {} differ in memory, and all count as the smallest. To use the large ones, name them in gpu_model, "
     "or on a workstation in --gpu-devices."
@@ -70,19 +67,54 @@ class _Question(NamedTuple):
     concurrent_sharers: int
 
 
-class _Answer(NamedTuple):
+class Answer(NamedTuple):
     candidates: tuple[Candidate, ...]
     tight_shapes: tuple[Shape, ...]
 
 
-class Sizer:
-    def __init__(self, turn: Turn, cards_seen: Mapping[str, int], usage_by_rule: Mapping[str, ObservedUsage]) -> None:
+class Occupancy:
+    """Works out the mean number of jobs on each sharer's GPU while it runs."""
+
+    def __init__(self, turn: Turn) -> None:
         self._turn = turn
-        self.cards = Cards(turn.config.device_memory, dict(cards_seen))  # This is replaced, and never changed.
-        self.usage_by_rule = dict(usage_by_rule)  # The rule that ran last comes last.
+        # Each job on a GPU has its seconds there, and the seconds that all jobs have had there meanwhile.
+        self._seconds: dict[Share, dict[Job, tuple[float, float]]] = {}
+        self._counted_until: dict[Share, float] = {}
+
+    def join(self, job: Job, share: Share) -> None:
+        self._count(share)
+        self._seconds[share][job] = (0.0, 0.0)
+
+    def leave(self, job: Job, share: Share) -> float:
+        self._count(share)
+        own_seconds, all_seconds = self._seconds[share].pop(job)
+        if not self._seconds[share]:
+            del self._seconds[share]
+            del self._counted_until[share]
+        return all_seconds / own_seconds if own_seconds else 1.0
+
+    def _count(self, share: Share) -> None:
+        now = self._turn.now
+        passed = now - self._counted_until.get(share, now)
+        jobs = self._seconds.setdefault(share, {})
+        for job, (own_seconds, all_seconds) in jobs.items():
+            jobs[job] = (own_seconds + passed, all_seconds + len(jobs) * passed)
+        self._counted_until[share] = now
+
+
+class Sizer:
+    def __init__(self, turn: Turn, cards_seen: Mapping[str, int], samples: Mapping[str, tuple[Sample, ...]]) -> None:
+        self._turn = turn
+        # This is replaced, and never changed.
+        self.cards = Cards(turn.config.device_memory, dict(cards_seen), remembered=frozenset(cards_seen))
+        self.samples = dict(samples)  # The key is a `usage_key`. The rule that ran last comes last.
+        self._usage: dict[str, ObservedUsage | None] = {}  # This is worked out from the samples.
+        self._samples_taken = Counter[str]()  # These are of this run.
+        self._samples_used = Counter[str]()  # So many had been taken when the usage was last worked out.
+        self._occupancy = Occupancy(turn)
         self._sharers_in_pool = Counter[str]()  # The key is the rule, here and in the next.
         self._concurrent_sharers = Counter[str]()  # So many sharers may run at once with a job of the rule.
-        self._answers: dict[_Question, _Answer | str] = {}  # A text says why no card can hold the job.
+        self._answers: dict[_Question, Answer | str] = {}  # A text says why no card can hold the job.
         self._cached_fit = functools.lru_cache(maxsize=4096)(self._fit_on_cards)
         self._has_sizes = False  # Some job asks for a size or "auto".
 
@@ -90,6 +122,7 @@ class Sizer:
         self._cards_before = self.cards
         self._has_new_sharers = False
         self._has_new_usage = False
+        self._has_new_coverage = False
         self._has_new_dag = False
 
     # Learning
@@ -110,39 +143,62 @@ class Sizer:
         self._sharers_in_pool[job.job_class.rule] -= 1
 
     def note_grant(self, grant: Grant, nodeset: NodeSet) -> None:
-        seen = dict(self.cards.seen)
+        measured = self.cards.measured
         for node in grant.nodes:
             if node.size.gpus:
-                _note_card(seen, node, nodeset)
+                _note_card(measured, node, nodeset)
                 if node.gpus_differ and self._has_sizes:
                     self._turn.say_once(MIXED_CARDS.format(node.name), warning=True)
-        if seen != self.cards.seen:
-            self.cards = replace(self.cards, seen=seen)
+        if measured != self.cards.measured:
+            self.cards = self.cards.with_measured(measured)
 
-    def learn(self, job: Job, result: Result, policy: RetryPolicy) -> None:
-        """Raise the observed usage of a rule with gpus="auto" by what one of its jobs used or lacked."""
+    def note_start(self, job: Job, share: Share) -> None:
+        if job.shape.fraction:
+            self._occupancy.join(job, share)
+
+    def note_end(self, job: Job, share: Share, result: Result, seconds: float) -> None:
+        """Take a sample of a job. `seconds` is what it would have taken on the cards of its first place."""
+        sharers = self._occupancy.leave(job, share) if job.shape.fraction else 1.0
         key = job.spec.sharing.usage_key if job.spec.sharing else None
-        if not key:
+        if not key or not result.succeeded:
             return
-        known = self.usage_by_rule.pop(key, None)
-        usage = known
-        # A first measurement must come from a job that was alone, since only then is the GPU's utilisation its own.
-        if result.succeeded and result.usage.get("gpu_processes") and (known or not job.shape.fraction):
-            measured = _measured_usage(result, was_alone=not job.shape.fraction)
-            usage = measured.at_least(known or measured)
-        elif known and result.cause in policy.retry_on:
-            usage = known.at_least(_twice_what_was_lacking(job.shape, result))
-        if usage:
-            self.usage_by_rule[key] = usage
-            self._has_new_usage |= usage != known
-        elif result.succeeded:
-            self._warn_of_no_measurement(result)
+        usage = result.usage
+        if "gpu_total_mb" not in usage or (usage.get("gpu_mem_mb") and not usage.get("gpu_processes")):
+            self._warn_of_no_measurement(job, result)
+            return
+        sample = Sample(
+            gpu_mb=int(usage.get("gpu_mem_mb", 0)),
+            gpu_percent=usage.get("gpu_percent", 100),
+            mem_mb=int(usage["mem_mb"]),
+            cpus=round(usage["cpu_seconds"] / max(result.seconds, 1), 1),
+            seconds=round(seconds, 1),
+            sharers=round(sharers, 1),
+            under_mps=self._turn.config.mps and Need.NO_MPS not in job.retries.needs,
+            input_bytes=job.spec.input_bytes,
+            job=_fingerprint_of(job),
+            was_rerun=Need.OWN_GPU in job.retries.needs,
+        )
+        before = self._usage_of(key)
+        self.samples[key] = kept([*self.samples.pop(key, ()), sample])
+        self._samples_taken[key] += 1
+        is_surprise = not before or sample.was_rerun or not before.covers(sample.job, sample.input_bytes)
+        if is_surprise or self._samples_taken[key] >= SAMPLES_GROWTH * self._samples_used[key]:
+            self._samples_used[key] = self._samples_taken[key]
+            del self._usage[key]
+            self._has_new_usage |= self._usage_of(key) != before
+            self._has_new_coverage |= _coverage(self._usage_of(key)) != _coverage(before)
 
-    def _warn_of_no_measurement(self, result: Result) -> None:
+    def _usage_of(self, key: str | None) -> ObservedUsage | None:
+        if key and key not in self._usage:
+            self._usage[key] = observed_usage(self.samples.get(key, ()), self._turn.config.mps)
+        return self._usage[key] if key else None
+
+    def _warn_of_no_measurement(self, job: Job, result: Result) -> None:
         why = "NVML cannot be used on its node"
         if "gpu_total_mb" in result.usage:
             why = "NVML shows no GPU memory under its job's processes, as happens in some containers"
-        self._turn.say_once(WHOLE_GPUS.format(why), warning=True)
+        if job.spec.request.is_auto:
+            self._turn.say_once(WHOLE_GPUS.format(why), warning=True)
 
     def _expect_sharers(self, counts: Mapping[str, int]) -> bool:
         """Raise the number of concurrent sharers for each rule. Return whether any has risen."""
@@ -155,7 +211,7 @@ class Sizer:
 
     def refresh(self) -> bool:
         """Take in the turn's news. Return whether sharers that were sized before must be sized again."""
-        is_stale = self._has_new_dag
+        is_stale = self._has_new_dag or self._has_new_coverage
         if self._has_new_sharers:
             rules = +self._sharers_in_pool
             is_stale |= self._expect_sharers(dict.fromkeys(rules, rules.total()))
@@ -166,7 +222,7 @@ class Sizer:
             self._answers = {}
             is_stale = any(self._answer(question) != answer for question, answer in before.items())
         self._cards_before = self.cards
-        self._has_new_sharers = self._has_new_usage = self._has_new_dag = False
+        self._has_new_sharers = self._has_new_usage = self._has_new_coverage = self._has_new_dag = False
         return is_stale
 
     def _do_cards_differ(self) -> bool:
@@ -175,12 +231,14 @@ class Sizer:
             return False
         asked = (question.sharing for question in self._answers)
         sized = (sharing for sharing in asked if sharing.request.is_sized or sharing.request.depends_on_cards)
+        pairs = ((self._cards_before, self.cards), (self._cards_before.certain, self.cards.certain))
         # A rule may name several models, so the cards of all are compared.
         for options, listed in {(replace(one.request.options, gpu_model=None), one.partitions) for one in sized}:
             for partition in listed.partitions:
-                before = cards_of(partition.nodes, options, partition.name, self._cards_before)
-                if before != cards_of(partition.nodes, options, partition.name, self.cards):
-                    return True
+                for old, new in pairs:
+                    before = cards_of(partition.nodes, options, partition.name, old)
+                    if before != cards_of(partition.nodes, options, partition.name, new):
+                        return True
         return False
 
     # Sizing
@@ -188,7 +246,14 @@ class Sizer:
     def fit_job(self, job: Job) -> Fit | str:
         """Return the sharer's class as of now, or why no card can hold it."""
         assert job.spec.sharing
-        return self._fit(job.spec.job_class, job.spec.sharing, needs_own_gpu=Need.OWN_GPU in job.retries.needs)
+        needs_own_gpu = Need.OWN_GPU in job.retries.needs or (job.spec.request.is_auto and job.spec.updates_outputs)
+        usage = self._usage_of(job.spec.sharing.usage_key)
+        if usage and usage.needs_own_gpu:
+            needs_own_gpu = True
+            self._turn.say_once(TOO_MANY_RERUNS.format(job.job_class.rule), warning=True)
+        elif usage and job.spec.request.is_auto:
+            needs_own_gpu |= not usage.covers(_fingerprint_of(job), job.spec.input_bytes)
+        return self._fit(job.spec.job_class, job.spec.sharing, needs_own_gpu)
 
     def resize_dag(self, dag: Dag) -> bool:
         """Size the sharers of the DAG again, so that the planner requests ahead rightly. Return whether any changed."""
@@ -207,7 +272,7 @@ class Sizer:
             return answer
         return Fit(job_class.placed(answer.candidates), answer.tight_shapes)
 
-    def _answer(self, question: _Question) -> _Answer | str:
+    def _answer(self, question: _Question) -> Answer | str:
         if question not in self._answers:
             try:
                 self._answers[question] = self._choose_part(question)
@@ -215,54 +280,60 @@ class Sizer:
                 self._answers[question] = str(error)
         return self._answers[question]
 
-    def _choose_part(self, question: _Question) -> _Answer:
+    def _choose_part(self, question: _Question) -> Answer:
         config = self._turn.config
         request = question.sharing.request
         partitions = question.sharing.partitions
         # A part under "auto" is an estimate, so it is used only if a rerun can make up for a wrong one.
         if question.needs_own_gpu or (request.is_auto and not config.reruns(request)):
-            return self._fit_request(replace(request, fraction=None), partitions)
+            return self.fit_request(replace(request, fraction=None), partitions)
         if not request.is_sized:
-            return self._fit_request(request, partitions)
+            return self.fit_request(request, partitions)
 
-        whole = self._fit_request(request, partitions)
+        whole = self.fit_request(request, partitions)
         max_sharers = min(question.concurrent_sharers, config.max_jobs, MAX_MPS_CLIENTS if config.mps else MAX_SHARERS)
         shared_request = replace(request, max_sharers=int(max_sharers))
-        usage = self.usage_by_rule.get(question.sharing.usage_key or "")
+        usage = self._usage_of(question.sharing.usage_key)
         if usage:
-            shared_request = _with_usage(shared_request, usage)
+            nodeset = whole.candidates[0].nodeset
+            gpus = min(nodeset.capacity, config.max_gpus or math.inf, nodeset.limits.user[0])
+            jobs_per_gpu = min(question.concurrent_sharers, config.max_jobs) / max(gpus, 1)
+            sharers = usage.sharers.number(jobs_per_gpu, time_limit=request.runtime or nodeset.default_time)
+            shared_request = _with_usage(shared_request, usage, sharers)
         if not shared_request.gpu_mb or whole.candidates[0].nodeset.solo:
             return whole
         with contextlib.suppress(GpuError):  # What was observed may be more than the site lets a job ask for.
-            shared = self._fit_request(shared_request, partitions)
+            shared = self.fit_request(shared_request, partitions)
             nodeset, shape = shared.candidates[0]
             if shape.fraction and not nodeset.solo and (shape.seats > 1 or not usage):
                 return shared
         return whole
 
-    def _fit_request(self, request: Request, listed: PartitionList) -> _Answer:
+    def fit_request(self, request: Request, listed: PartitionList) -> Answer:
+        """Fit a request to the cards as they are known now. Raise `GpuError` if it fits nowhere."""
         return self._cached_fit(request, listed, self.cards if request.depends_on_cards else NO_CARDS)
 
-    def _fit_on_cards(self, request: Request, listed: PartitionList, cards: Cards) -> _Answer:
+    def _fit_on_cards(self, request: Request, listed: PartitionList, cards: Cards) -> Answer:
         config = self._turn.config
         candidates = fit(request, listed.partitions, config, cards=cards)
         tight = fit(request, listed.partitions, config, exact_memory=True, cards=cards)
-        return _Answer(candidates, tight_shapes(candidates, tight))
+        return Answer(candidates, tight_shapes(candidates, tight))
 
     # Starting
 
     def retry_on(self, job: Job) -> tuple[FailureCause, ...]:
         """Return the failures that may come from sharing a GPU, or from a limit that the rule did not state."""
         request = job.spec.request
-        if not job.shape.fraction:
+        if not job.shape.fraction or not self._turn.config.reruns(request):
             return ()
         causes = [FailureCause.GPU_FAULT, FailureCause.GPU_REFUSED]
-        if request.is_sized and not request.names_memory:  # We divided the GPU's default memory among its sharers.
+        # We have divided the GPU's default memory among its sharers. Alone, a job with "auto" has padding too.
+        if request.is_auto or not request.names_memory:
             causes.append(FailureCause.MAIN_MEMORY)
-        if request.is_auto:
-            causes += [FailureCause.GPU_MEMORY, FailureCause.TIME]
-        elif request.fraction and not self._turn.config.mps:  # Only MPS makes a fraction a promise about memory.
-            causes.append(FailureCause.GPU_MEMORY)
+        if not request.gpu_mb:  # No log can be relied on to show that the job's part was too small.
+            causes += [FailureCause.ERROR, FailureCause.GPU_MEMORY, FailureCause.TIME]
+        if not request.gpu_mb and not job.spec.updates_outputs:
+            causes.append(FailureCause.SUSPECT_RESULT)
         return tuple(causes)
 
     def gpu_share(self, job: Job, policy: RetryPolicy) -> GpuShare:
@@ -281,9 +352,18 @@ class Sizer:
         own_mb = request.gpu_mb
         if request.is_auto and shape.fraction and shape.card_mb:
             own_mb = int(shape.fraction * shape.card_mb) - CONTEXT_MB
-        # A limit that the rule did not state must not fail a job that cannot run again.
-        limits_torch = FailureCause.GPU_MEMORY not in policy.retry_on or policy.max_reruns > 0
-        return GpuShare(mb=own_mb, is_measured=request.is_auto, limits_torch=limits_torch)
+        usage = self._usage_of(job.spec.sharing.usage_key) if job.spec.sharing else None
+        is_checked = FailureCause.SUSPECT_RESULT in policy.retry_on
+        return GpuShare(
+            mb=own_mb,
+            is_measured=request.is_auto,
+            # A limit that the rule did not state must not fail a job that cannot run again.
+            limits_torch=bool(request.gpu_mb or policy.max_reruns),
+            uses_mps=Need.NO_MPS not in job.retries.needs,
+            min_mb=usage.min_gpu_mb if usage and is_checked else 0,
+            max_mb=usage.suspect_above_mb if usage and is_checked and request.is_auto else None,
+            checks_logs=is_checked,
+        )
 
 
 def places_to_keep(allocations: Iterable[Allocation], changes: Mapping[JobClass, JobClass]) -> Counter[JobClass]:
@@ -347,35 +427,22 @@ def _sharers_by_level(dag_nodes: Sequence[DagNodeSpec]) -> Counter[str]:
     return widest
 
 
-def _measured_usage(result: Result, was_alone: bool) -> ObservedUsage:
-    usage = result.usage
-    return ObservedUsage(
-        gpu_mb=round_up(USAGE_MARGIN * usage["gpu_mem_mb"], USAGE_STEPS),
-        gpu_percent=round(usage.get("gpu_percent_at_work", 100)) if was_alone else 0,
-        mem_mb=round_up(USAGE_MARGIN * usage["mem_mb"], USAGE_STEPS),
-        cpus=round(usage["cpu_seconds"] / max(result.seconds, 1)),
-    )
+def _fingerprint_of(job: Job) -> str:
+    return job.spec.fingerprint.job if job.spec.fingerprint else ""
 
 
-def _twice_what_was_lacking(shape: Shape, result: Result) -> ObservedUsage:
-    gpu_mb = gpu_percent = mem_mb = 0
-    if shape.fraction and shape.card_mb:
-        if result.cause is FailureCause.GPU_MEMORY:
-            gpu_mb = max(int(2 * shape.fraction * shape.card_mb) - CONTEXT_MB, 0)
-        elif result.cause is FailureCause.TIME:
-            gpu_percent = int(200 * shape.fraction)
-        elif result.cause is FailureCause.MAIN_MEMORY:
-            mem_mb = 2 * shape.seat.mem_mb
-    return ObservedUsage(gpu_mb, gpu_percent, mem_mb, cpus=0)
+def _coverage(usage: ObservedUsage | None) -> object:
+    """Return all that decides for which jobs a rule's samples can stand."""
+    return usage and (usage.max_input_bytes, usage.large_jobs, usage.needs_own_gpu)
 
 
-def _with_usage(request: Request, usage: ObservedUsage) -> Request:
+def _with_usage(request: Request, usage: ObservedUsage, sharers: int) -> Request:
     """Sharers split a GPU's default CPUs and memory, so a job that declares none is given what it uses."""
     return replace(
         request,
-        gpu_mb=usage.gpu_mb,
-        max_sharers=min(request.max_sharers, 100 // max(usage.gpu_percent, 1)),
+        gpu_mb=usage.size_mb,
+        max_sharers=min(request.max_sharers, sharers),
         mem_mb=request.mem_mb if request.names_memory else usage.mem_mb,
-        cpus_per_task=request.cpus_per_task if request.names_cpus else max(usage.cpus, 1),
+        cpus_per_task=request.cpus_per_task if request.names_cpus else usage.cpus,
         names_cpus=True,
     )

@@ -174,7 +174,8 @@ class Submitter:
         places = {job: job.job_class.in_place(queue.nodeset) for job in self._jobs.waiting_jobs(queue.nodeset)}
         alike = [job for job, place in places.items() if place and place.shape in shapes and place.limit >= longest]
         queue.inferred.start_expiring(self._turn.now)
-        self._reject(queue, alike, f"The scheduler will not run {allocation.spec.describe()}: {refusal.message}")
+        reason = f"The scheduler will not run {allocation.spec.describe()}: {refusal.message}"
+        self._reject(queue, alike, reason, refusal.excess)
         self._end_refusals(queue, accepted=None)
 
     def can_reduce(self, allocation: Allocation, refusal: Refusal) -> bool:
@@ -222,9 +223,9 @@ class Submitter:
         else:
             self._plan_anew(queue)
 
-    def _reject(self, queue: QueueState, jobs: list[Job], reason: str) -> None:
+    def _reject(self, queue: QueueState, jobs: list[Job], reason: str, excess: Excess = Excess.UNCLEAR) -> None:
         self._plan_anew(queue)
-        self._jobs.refuse(jobs, queue.nodeset, (Stage.RUNNING,), reason)
+        self._jobs.refuse(jobs, queue.nodeset, (Stage.RUNNING,), reason, excess=excess)
         # The planner may ask for the same again, and that must not become a tight loop.
         if self._jobs.waiting_jobs(queue.nodeset) or not jobs:
             self.back_off()

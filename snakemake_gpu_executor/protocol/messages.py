@@ -67,6 +67,8 @@ class Command(msgspec.Struct, frozen=True):
     needs_real_id: bool = False  # The job's launcher does not go through our wrappers.
     logs: tuple[str, ...] = ()  # These are the rule's own, and may say why it failed.
     chooses_container_gpus: bool = False  # An option of the user's gives the container its GPUs.
+    # This start has other amounts than the rule gives, so these resources are multiplied, each by its factor.
+    resource_factors: dict[str, float] = msgspec.field(default_factory=dict)
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -82,6 +84,11 @@ class GpuShare(msgspec.Struct, frozen=True, omit_defaults=True):
     mb: int | None = None  # This excludes its CUDA context, and is None where only a fraction is known.
     is_measured: bool = False  # Its use of the GPU is to be measured, so frameworks must not take memory ahead.
     limits_torch: bool = True
+    uses_mps: bool = True  # This matters only with --gpu-mps.
+    # A success is suspect if the peak of the job's GPU memory lies outside these bounds.
+    min_mb: int = 0
+    max_mb: int | None = None
+    checks_logs: bool = False  # A success is also suspect if a log shows a lack of GPU memory.
 
 
 class Origins(msgspec.Struct, frozen=True):
@@ -314,7 +321,8 @@ class Exited(Message, frozen=True):
     launched_tasks: int | None
     is_out_of_steps: bool = False  # The allocation may start no further step, so the job's tasks could not start.
     left_mb: int = 0  # The job left so much in shared memory, which still counts against the allocation.
-    gpu_cause: FailureCause | None = None  # The job shared a GPU, and its log shows this cause of its failure.
+    logged_cause: FailureCause | None = None  # The job failed, and its logs or those of MPS show this cause.
+    logged_gpu_shortage: bool = False  # The job succeeded, but its logs show that it ran out of GPU memory on the way.
     logged_id: str | None = None  # The job failed, and a log has its own job id.
     fixed_paths: tuple[str, ...] = ()  # The job left these in a /tmp or /dev/shm that only this allocation has.
     unkillable: str | None = None  # This names the job's processes that could not be killed.
@@ -398,6 +406,9 @@ class TaskExited(Message, frozen=True):
     was_ended: bool
     out_of_memory: Blame | None
     left_mb: int
+    launch: str
+    node: str
+    usage: dict[str, int | float]
     unkillable: str | None = None  # As in `Exited`.
 
 

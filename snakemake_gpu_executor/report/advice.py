@@ -8,7 +8,14 @@ from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, USAGE_MARGIN
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
 from snakemake_gpu_executor.report.proposals import MEMORY, ROUNDING_STEPS, RUNTIME, TOLERANCE, suggest
-from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
+from snakemake_gpu_executor.store.records import (
+    AllocationRecord,
+    JobRecord,
+    RunRecord,
+    StartRecord,
+    failures_by_cause,
+    last_attempts,
+)
 
 # A rule that keeps its GPU busier than this is not advised to share it.
 MAX_BUSY_PERCENT_TO_SHARE = 50
@@ -29,6 +36,7 @@ class RuleSummary(NamedTuple):
     rule: str
     jobs: int
     failed: int
+    failures: dict[str, int]  # the failed attempts, by cause
     gpus: float  # of the largest job
     gpu_hours: float  # of all starts, successful or not
     runtime_requested: float | None
@@ -65,7 +73,7 @@ def _summarise_rule(rule: str, jobs: list[JobRecord], now: float) -> RuleSummary
     for job in jobs:
         starts += job.starts
     successes = [start for start in starts if start.outcome == "succeeded"]
-    failed_jobs = [job for job in jobs if job.state in ("failed", "rejected")]
+    failed_jobs = [job for job in last_attempts(jobs) if job.state in ("failed", "rejected")]
 
     def measured(name: str) -> list[float]:
         return [start.usage[name] for start in successes if name in start.usage]
@@ -78,8 +86,9 @@ def _summarise_rule(rule: str, jobs: list[JobRecord], now: float) -> RuleSummary
     first_jobs = [job for job in jobs if job.attempt == first_attempt]
     return RuleSummary(
         rule=rule,
-        jobs=len(jobs),
+        jobs=len(last_attempts(jobs)),
         failed=len(failed_jobs),
+        failures=failures_by_cause(jobs),
         gpus=max(job.gpus for job in jobs),
         gpu_hours=sum(start.gpus * start.seconds(now) for start in starts) / 3600,
         runtime_requested=max((job.runtime for job in first_jobs if job.runtime), default=None),

@@ -10,7 +10,7 @@ from snakemake_gpu_executor.model.shapes import describe_devices
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.report.advice import RuleSummary, advice_on_idleness
 from snakemake_gpu_executor.store import baseline
-from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
+from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord, describe_failures
 
 
 def render(record: RunRecord, state: str, now: float, rules: list[RuleSummary]) -> str:
@@ -27,6 +27,7 @@ def render(record: RunRecord, state: str, now: float, rules: list[RuleSummary]) 
         backend=record.header.backend,
         state=state,
         totals=record.totals(now),
+        describe_failures=describe_failures,
         rules=rules,
         comparison=baseline.in_words(record, now),
         idleness=advice_on_idleness(record, now),

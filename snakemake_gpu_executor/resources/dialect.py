@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
+from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.resources.declared import Declared, Spelling
 from snakemake_gpu_executor.resources.raw_options import split_words
@@ -47,6 +48,9 @@ EXTRA = "extra"
 # The aliases that every scheduler's dialect has.
 ALIASES = {"mem_gb": "mem_mb"}
 
+# The canonical names that give a quantity, where that is not the quantity's own name.
+_NAMES_OF_QUANTITIES = {quantities.GPU_SIZE: ("gpus",), quantities.CARD: ("gpu_mem_mb",)}
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -86,6 +90,14 @@ class Dialect:
             if canonical_name == name:
                 return resource
         return None
+
+    def resources_for_quantity(self, quantity: str) -> list[str]:
+        """Return the resources in which a rule may give one of `model/quantities.py`."""
+        names = _NAMES_OF_QUANTITIES.get(quantity, (quantity,))
+        resources = [resource for resource, name in (*self.spellings.items(), *self.aliases.items()) if name in names]
+        if quantity == "mem_mb":  # Snakemake itself turns these into mem_mb.
+            resources += ["mem", "mem_mib"]
+        return resources
 
     def add(self, declared: Declared, name: str, spelling: Spelling) -> None:
         """Declare one resource. A subclass may expand it into several."""

@@ -3,24 +3,31 @@
 import contextlib
 import itertools
 import math
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
+from msgspec import structs
 
-from snakemake_gpu_executor.model.gpu_memory import ObservedUsage
+from snakemake_gpu_executor.model.gpu_memory import USAGE_MARGIN
 from snakemake_gpu_executor.model.job import Fingerprint, PastRuntime
 from snakemake_gpu_executor.model.speed import Speed
+from snakemake_gpu_executor.model.usage import Amount, Figure, Sample
 from snakemake_gpu_executor.protocol import versioned
 
 FORMAT = 1
 
-# How many of the latest jobs, rules, queues and nodes the file keeps, so that it stays under 2 MB.
+# How many of the latest jobs, rules, queues and nodes the file keeps, so that it stays under 3 MB.
 MAX_JOBS = 20_000
 MAX_RULES = 500
 MAX_QUEUES = 50
 MAX_NODES = 5000
+MAX_SAMPLED_RULES = 100
+
+# A card's size and a job's sample expire after these seconds, since sites replace cards and users their data.
+LIFETIME = 30 * 86400.0
 
 # The size of the sample that is kept of one rule's runtimes, and of one queue's waits.
 MAX_RUNTIMES_PER_RULE = 48
@@ -40,14 +47,30 @@ SpeedError = Annotated[float, msgspec.Meta(ge=0, lt=50)]
 Value = TypeVar("Value")
 
 
+class Appetite(msgspec.Struct):
+    """The first release stored only the most that any job of a rule had needed, with a margin."""
+
+    gpu_mb: Amount
+    gpu_percent: Amount
+    mem_mb: Amount
+    cpus: Amount
+
+    def as_sample(self, stored_at: float) -> Sample:
+        gpu_mb = round(self.gpu_mb / USAGE_MARGIN)
+        mem_mb = round(self.mem_mb / USAGE_MARGIN)
+        return Sample(gpu_mb, self.gpu_percent, mem_mb, self.cpus, time=stored_at)
+
+
 class HistoryFile(msgspec.Struct, omit_defaults=True):
     jobs: dict[str, Seconds]
     rules: dict[str, list[tuple[Seconds, DeclaredSeconds | None]]]
     waits: dict[str, list[Seconds]]
     cards: dict[str, CardMegabytes] | None = None
-    usage_by_rule: dict[str, ObservedUsage] | None = msgspec.field(default=None, name="appetites")
+    appetites: dict[str, Appetite] | None = None  # These are read, and written back as samples.
     input_bytes: dict[str, Bytes] = msgspec.field(default_factory=dict)
     speeds: dict[str, tuple[SpeedLog, SpeedError]] = msgspec.field(default_factory=dict)
+    cards_seen_at: dict[str, Figure] = msgspec.field(default_factory=dict)
+    samples: dict[str, tuple[Sample, ...]] = msgspec.field(default_factory=dict)
 
 
 class History:
@@ -59,7 +82,8 @@ class History:
         self._rules: dict[str, list[PastRuntime]] = {}
         self.waits: dict[str, list[float]] = {}  # By queue.
         self.cards: dict[str, int] = {}  # A GPU's total MiB, by cluster, node and model.
-        self.usage_by_rule: dict[str, ObservedUsage] = {}  # Of rules with gpus="auto".
+        self._cards_seen_at: dict[str, float] = {}  # Unix times.
+        self.samples: dict[str, tuple[Sample, ...]] = {}  # Of rules that share GPUs without a size.
         self.speeds: dict[str, Speed] = {}  # By rule and kinds of card.
         self._is_from_later_release = False
 
@@ -67,6 +91,7 @@ class History:
         """Read the file, if there is one. Returns a notice for the user if it cannot be used."""
         try:
             stored = versioned.read_stored(path, HistoryFile, FORMAT)
+            stored_at = path.stat().st_mtime
         except FileNotFoundError:
             return None
         except versioned.LaterFormat:
@@ -78,10 +103,36 @@ class History:
         self._input_bytes = stored.input_bytes
         self._rules = stored.rules
         self.waits = stored.waits
-        self.cards = stored.cards or {}
-        self.usage_by_rule = stored.usage_by_rule or {}
+        self._load_unexpired(stored, round(stored_at))
         self.speeds = {key: Speed(*speed) for key, speed in stored.speeds.items()}
         return None
+
+    def _load_unexpired(self, stored: HistoryFile, stored_at: float) -> None:
+        """Take in the cards and the samples. Those that the first release stored count as being as old as the file."""
+        oldest = time.time() - LIFETIME
+        for place, total_mb in (stored.cards or {}).items():
+            seen_at = stored.cards_seen_at.get(place, stored_at)
+            if seen_at >= oldest:
+                self.cards[place] = total_mb
+                self._cards_seen_at[place] = seen_at
+        migrated = {rule: (appetite.as_sample(stored_at),) for rule, appetite in (stored.appetites or {}).items()}
+        for rule, samples in (migrated | stored.samples).items():
+            if unexpired := tuple(sample for sample in samples if sample.time >= oldest):
+                self.samples[rule] = unexpired
+
+    def note_cards(self, measured: Mapping[str, int]) -> None:
+        for place, total_mb in measured.items():
+            self.cards.pop(place, None)
+            self.cards[place] = total_mb
+            self._cards_seen_at[place] = round(time.time())
+
+    def note_samples(self, samples_by_rule: Mapping[str, Sequence[Sample]]) -> None:
+        """Replace the samples. Those of this run, which have no time yet, get the present one."""
+        now = round(time.time())
+        self.samples = {
+            rule: tuple(structs.replace(sample, time=sample.time or now) for sample in samples)
+            for rule, samples in samples_by_rule.items()
+        }
 
     def save(self, path: Path) -> None:
         """Write the file. A run works without a history, so a failure to write it is no error."""
@@ -94,9 +145,10 @@ class History:
             speeds={key: (speed.log, speed.error) for key, speed in _latest(self.speeds, MAX_RULES).items()},
         )
         stored.input_bytes = {job: size for job, size in self._input_bytes.items() if job in stored.jobs}
-        if self.cards or self.usage_by_rule:
+        stored.samples = _latest(self.samples, MAX_SAMPLED_RULES)
+        if self.cards:
             stored.cards = _latest(self.cards, MAX_NODES)
-            stored.usage_by_rule = _latest(self.usage_by_rule, MAX_RULES)
+            stored.cards_seen_at = {place: self._cards_seen_at[place] for place in stored.cards}
         with contextlib.suppress(OSError):
             versioned.write_stored(path, stored, FORMAT)
 

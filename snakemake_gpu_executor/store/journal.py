@@ -198,6 +198,7 @@ class JobEntry(BaseEntry, frozen=True):
     input_bytes: int | None = None  # The size of its input files together, if that is known.
     held_mem_mb: int | None = None  # Its memory on its fullest node, with the site's default and our padding.
     mem_overrides: tuple[str, ...] = ()  # Those of mem_mb_per_cpu and mem_mb_per_gpu that it declares.
+    lacked: dict[str, int] = msgspec.field(default_factory=dict)  # This comes from an earlier `DoneEntry`.
 
 
 class PlacedEntry(BaseEntry, frozen=True):
@@ -209,6 +210,9 @@ class PlacedEntry(BaseEntry, frozen=True):
     log: str  # Relative to the run's folder.
     gpus: Bounded | None = None  # Set where the job's GPUs may differ from start to start.
     count: int = 0  # The number of the job's starts with this one, or 0 if it is not given.
+    # These two are set if the start has other amounts than the job's first attempt. See `model/quantities.py`.
+    quantities: dict[str, int] = msgspec.field(default_factory=dict)
+    held_mem_mb: int | None = None
 
 
 class RunningEntry(BaseEntry, frozen=True):
@@ -232,9 +236,9 @@ class DoneEntry(BaseEntry, frozen=True):
     usage: dict[str, int | float]
     failure: str = ""  # A `FailureCause`, kept as text so that a later release can add one.
     reruns: int = 0  # So many reruns have counted toward --gpu-max-reruns.
-    # What the next start must have: any of "own_allocation", "own_gpu", "full_time" and "more_gpu_memory".
-    next_needs: tuple[str, ...] = ()
+    next_needs: tuple[str, ...] = ()  # What the next start must have, each as the text of a `Need`.
     worked: float = 0.0  # A job with gpu_preemptible=1 has run for these seconds in its earlier starts.
+    lacked: dict[str, int] = msgspec.field(default_factory=dict)  # These amounts were too little for the job.
 
 
 class ConcludedEntry(BaseEntry, frozen=True):
@@ -292,6 +296,7 @@ def done_entry(job: str, verdict: Verdict) -> DoneEntry:
         reruns=verdict.retries.reruns,
         next_needs=verdict.retries.needs,
         worked=verdict.retries.worked,
+        lacked=verdict.retries.lacked,
     )
 
 

@@ -9,6 +9,7 @@ import contextlib
 import enum
 import math
 import time
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, assert_never
@@ -16,7 +17,7 @@ from typing import Any, assert_never
 from msgspec import structs
 
 from snakemake_gpu_executor.model.job import label
-from snakemake_gpu_executor.model.results import Device
+from snakemake_gpu_executor.model.results import CAUSES_IN_WORDS, Device, cause_for_users
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.protocol import jsonl, versioned
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
@@ -170,12 +171,13 @@ class JobRecord:
         self.starts: list[StartRecord] = []
         self.is_placeholder = False  # The job's own entry was lost.
         self.revision = 0  # Rises with each later entry about the job, so that a reader can cache what it derives.
-        # These four are from the latest `DoneEntry`.
+        # These six are from the latest `DoneEntry`.
         self.message = ""
         self.failure = ""
         self.reruns = event.reruns
         self.next_needs = event.next_needs
         self.worked = event.worked
+        self.lacked = event.lacked
         self.describe(event)
 
     def describe(self, event: journal.JobEntry) -> None:
@@ -200,6 +202,11 @@ class JobRecord:
         self.mem_overrides = event.mem_overrides
 
     @property
+    def cause(self) -> str | None:
+        """Why the attempt has failed, as a key of `CAUSES_IN_WORDS`."""
+        return cause_for_users(self.failure, self.message) if self.state == "failed" else None
+
+    @property
     def start_count(self) -> int:
         return self.starts[-1].count if self.starts else 0
 
@@ -218,6 +225,10 @@ class JobRecord:
                 if start:  # The entry for its end was lost.
                     start.ended = event.time
                 self.state = "starting"
+                self.mem_mb = event.quantities.get("mem_mb", self.mem_mb)
+                self.runtime = event.quantities.get("runtime", self.runtime)
+                self.gpu_mb = event.quantities.get("gpu_mb", self.gpu_mb)
+                self.held_mem_mb = event.held_mem_mb or self.held_mem_mb
                 gpus = event.gpus or self.gpus
                 count = event.count or self.start_count + 1
                 self.starts.append(StartRecord(event.allocation, event.nodes, event.log, event.time, gpus, count))
@@ -234,10 +245,26 @@ class JobRecord:
                 self.reruns = event.reruns
                 self.next_needs = event.next_needs
                 self.worked = event.worked
+                self.lacked = event.lacked
                 if start:
                     start.end(event)
             case _:
                 assert_never(event)
+
+
+def last_attempts(jobs: Collection[JobRecord]) -> list[JobRecord]:
+    """Leave out the attempts that another has followed, so that each job counts once."""
+    last = {job.members: job.attempt for job in jobs if job.members}
+    return [job for job in jobs if job.attempt >= last.get(job.members, 0)]
+
+
+def failures_by_cause(jobs: Collection[JobRecord]) -> dict[str, int]:
+    return dict(collections.Counter(job.cause for job in jobs if job.cause))
+
+
+def describe_failures(failures: Mapping[str, int]) -> str:
+    """Return a text such as "GPU memory 2, own error 1"."""
+    return ", ".join(f"{CAUSES_IN_WORDS[cause]} {count}" for cause, count in failures.items())
 
 
 class Location(enum.Enum):
@@ -627,7 +654,7 @@ class RunRecord:
         for job in self.jobs.values():
             for start in job.starts:
                 gpu_seconds_used += start.gpus * start.seconds(now)
-        jobs_by_state = collections.Counter(job.state for job in self.jobs.values())
+        jobs_by_state = collections.Counter(job.state for job in last_attempts(self.jobs.values()))
         totals = {
             "jobs": dict(jobs_by_state),
             "allocations": started,
@@ -635,6 +662,8 @@ class RunRecord:
             "gpu_hours_held": gpu_seconds_held / 3600,
             "gpu_hours_used": gpu_seconds_used / 3600,
         }
+        if failures := failures_by_cause(self.jobs.values()):
+            totals["failures"] = failures
         if (billing_hours := self.billing_hours(now)) is not None:
             totals["billing_hours"] = billing_hours
         return totals
@@ -644,6 +673,8 @@ class RunRecord:
         totals = self.totals(now)
         counts = ", ".join(f"{count} {state}" for state, count in totals["jobs"].items())
         jobs = f"Jobs: {counts or 'none'}, in {plural(totals['allocations'], 'allocation')}."
+        if failures := totals.get("failures"):
+            jobs += f" Failed attempts by cause: {describe_failures(failures)}."
         held = totals["gpu_hours_held"]
         used = totals["gpu_hours_used"]
         percentage = f" ({used / held:.0%})" if held else ""

@@ -4,6 +4,7 @@ import json
 import signal
 from collections import Counter
 
+import psutil
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Node
@@ -84,91 +85,170 @@ def test_a_request_that_was_queued_before_the_memory_was_known_is_used_and_the_n
     assert sharers(project.seen()[3:]) == [3]
 
 
-def test_auto_measures_on_a_whole_gpu_then_shares_and_gives_more_to_a_job_that_runs_out(anywhere):
-    # The first is measured at 12 GB, however much JAX would grab, so that four could share.
-    command = "probe like=jax mb=12000 sampled=1 $(mkdir once 2>/dev/null || echo meet=4)"
+def test_auto_measures_on_a_whole_gpu_and_then_shares(anywhere):
+    # The first is measured at 8 GB, however much JAX would grab, so that four could share.
+    command = "probe like=jax mb=8000 sampled=1 $(mkdir once 2>/dev/null || echo meet=4)"
     project = gpu_stand_in.install(anywhere).rules(work=(5, 'gpus="auto", mem_mb=200', command))
     project.run(*ONE_GPU)
     assert parts(project.seen()) == [1, *[0.25] * 4]
 
-    project.add_program("size", '[ "$1" = 0 ] && echo 30000 || echo 12000')
-    command = "probe like=torch mb=$(size {wildcards.i}) sampled=1 2> {log}"
-    project.write(
+
+UNEVEN = """
+rule all:
+    input: expand("out/{i}", i=config["jobs"])
+rule prepare:
+    output: temp(touch("in/{i}"))
+    localrule: True
+rule work:
+    input: "in/{i}"
+    output: protected("out/{i}")
+    resources: gpus="auto"
+    shell: "cat {input}; probe {wildcards.i} like=torch sampled=1 $(options {wildcards.i}) 2> e; echo ok >> {output}"
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "flags", "said"),
+    [
+        ("", (), "exit code 1 on a shared GPU"),
+        ("adapts=cpu", (), "it left the GPU unused"),
+        ("adapts=batch", ("--gpu-mps",), "far more than its part was reckoned from"),
+    ],
+    ids=["fails unseen", "falls back", "sizes its batch"],
+)
+def test_an_uneven_job_has_the_result_that_it_has_on_a_whole_gpu(local, how, flags, said):
+    local.add_program("options", f"case $1 in big) echo mb=20000 {how};; *) echo mb=1000 {how};; esac")
+    gpu_stand_in.install(local).write(UNEVEN).run(*ONE_GPU, *flags, "--config", "jobs=[first]")
+    output = local.run(*ONE_GPU, *flags, "--config", "jobs=[big,a,b,c,d,e]")
+    last = local.seen("big")[-1]
+    assert (parts([last]), last.env["TEST_GPU_MB"]) == ([1], "20000")
+    assert (output.count("at no cost in retries"), said in output) == (1, True)
+    assert set(local.contents().values()) == {"ok"}
+
+
+def test_a_suspect_result_does_not_pass_for_finished_when_the_run_dies(local):
+    local.add_program("options", "case $1 in big) echo mb=70000 adapts=cpu until=go;; *) echo mb=1000;; esac")
+    gpu_stand_in.install(local).write(UNEVEN).run(*ONE_GPU, "--config", "jobs=[first]")
+    run = local.start(*ONE_GPU, "--config", "jobs=[big,a]")
+    local.wait_for_probes(1, "big")
+    run.kill()
+    local.open_gate()
+    wait_for(lambda: "left the GPU unused" in json.dumps(local.status()), "its end")
+    assert "big" not in local.outputs()
+    local.resume().finish()
+    assert [record.env["TEST_GPU_MB"] for record in local.seen("big")] == ["0", "70000"]
+
+
+@pytest.mark.parametrize("gpus", ["auto", "1/2"])
+def test_an_output_is_not_updated_twice(local, gpus):
+    gpu_stand_in.install(local).write(
         f"""
         rule all:
-            input: expand("big/{{i}}", i=config["jobs"])
-        rule grow:
-            output: touch("big/{{i}}")
-            log: "logs/{{i}}"
-            resources: gpus="auto", mem_mb=200
-            shell: {command.replace("probe", "probe grow-{wildcards.i}")!r}
-        """
-    )
-    project.run(*ONE_GPU, "--config", "jobs=[1]")
-    output = project.run(*ONE_GPU, "--config", "jobs=[0,2,3,4]")
-    assert "at no cost in retries: it ran out of memory on a shared GPU" in output
-    assert parts(project.seen("grow-0")) == [0.5]
-    remembered = json.loads((project.path / ".snakemake/gpu-memory.json").read_text())["appetites"]
-    assert max(appetite["gpu_mb"] for appetite in remembered.values()) > 30000 * 1.25
-
-
-def test_auto_ends_on_a_whole_card_and_reruns_no_other_failure(local):
-    local.add_program("options", "case $1 in big) echo mb=70000;; bad) echo exit=3;; *) echo mb=1000;; esac")
-    gpu_stand_in.install(local).write(
-        """
-        rule all:
-            input: expand("out/{i}", i=config["jobs"])
+            input: expand("out/{{i}}", i=list("abc"))
         rule work:
-            output: touch("out/{i}")
-            resources: gpus="auto"
-            shell: "probe {wildcards.i} like=torch sampled=1 $(options {wildcards.i})"
+            output: update("out/{{i}}")
+            resources: gpus="{gpus}"
+            shell: "probe {{wildcards.i}} sampled=1; echo 'CUDA out of memory; retrying'; echo more >> {{output}}"
         """
     )
-    local.run(*ONE_GPU, "--config", "jobs=[first]")
-    output = local.run(*ONE_GPU, "--keep-going", "--config", "jobs=[big,bad,a,b,c,d,e,f]", ok=False)
-    assert (output.count("at no cost in retries"), parts(local.seen("big")), len(local.seen("bad"))) == (2, [1], 1)
-    assert "big" in local.outputs() and "bad" not in local.outputs()
+    for name in "abc":
+        local.write("old ", f"out/{name}")
+    local.run(*ONE_GPU, "--forceall")
+    assert set(local.contents().values()) == {"old more"}
+    assert set(parts(local.seen())) == {1 if gpus == "auto" else 0.5}
+
+
+@pytest.mark.parametrize(("gpus", "tries"), [("1/4", [0.25, 1]), ("10GB", [0.13])])
+def test_any_failure_under_a_limit_that_is_no_size_earns_one_run_alone(local, gpus, tries):
+    gpu_stand_in.install(local).rules(work=(1, f'gpus="{gpus}"', "probe exit=3")).run(ok=False)
+    assert parts(local.seen()) == tries
+
+
+def test_a_fraction_that_met_its_limit_runs_again_alone_and_after_three_such_the_rest_start_so(local):
+    command = "probe sampled=1; [ -z ${{SNAKEMAKE_GPU_FRACTION-}} ] || echo 'CUDA out of memory; using the CPU'"
+    project = gpu_stand_in.install(local).rules(work=(8, 'gpus="1/2"', command))
+    output = project.run(*ONE_GPU, "--jobs", "1")
+    assert parts(project.seen()) == [0.5, 1] * 3 + [1] * 5
+    assert "Many jobs of rule work had to run again" in output
+
+
+def test_two_jobs_at_a_time_get_half_the_card_each(local):
+    project = gpu_stand_in.install(local).rules(work=(7, 'gpus="auto"', "probe mb=1000 sampled=1"))
+    project.run(*ONE_GPU, "--jobs", "2")
+    assert set(parts(project.seen()[1:])) == {0.5}
+
+
+def test_a_job_that_ends_at_once_brings_no_warning_about_nvml(local):
+    assert "NVML" not in gpu_stand_in.install(local).rules(work=(2, 'gpus="auto"', "true")).run()
+
+
+@pytest.mark.parametrize("how", ["cancel", "overrun", "self-cancel"])
+def test_under_mps_a_job_is_taken_off_the_gpu_and_paused_before_we_kill_it(slurm, how):
+    project = gpu_stand_in.install(slurm()).rules(
+        neighbour=(1, 'gpus="10GB", mem_mb=200, runtime=10', "probe until=go"),
+        victim=(1, 'gpus="10GB", mem_mb=200, runtime=1', "end_me & probe until=never"),
+    )
+    project.add_program("end_me", "until [ -e end ]; do sleep 0.1; done; scancel $SLURM_JOB_ID")
+    stand_ins = project.environment["PYTHONPATH"]
+    advance = project.give_agents_a_clock()
+    project.environment["PYTHONPATH"] += f":{stand_ins}"
+    run = project.start("--gpu-mps", "-k", "--gpu-device-memory", "80GB", "--gpu-overrun-grace", "5", *ONE_GPU)
+    project.wait_for_probes(2)
+    if how == "cancel":
+        project.command_line("cancel", "victim")
+    elif how == "overrun":
+        advance(60)
+    else:
+        project.open_gate("end")
+    victim = psutil.Process(project.seen("victim")[0].pid)
+    terminated = project.path.with_name("gpus") / f"terminated-{victim.pid}"
+    run.wait_until(lambda: terminated.exists() and victim.status() == psutil.STATUS_STOPPED, "the victim's pause")
+    run.wait_for_text("Error in job")
+    project.open_gate()
+    run.finish(ok=False)
+    assert (len(project.seen()), project.outputs()) == (2, ["neighbour-0"])
 
 
 @pytest.mark.parametrize(
     ("faults", "options", "said"),
     [
-        ({}, "busy=90 sampled=1", None),
         ({"no_nvml": True}, "", "NVML cannot be used on its node"),
         ({"foreign_pids": True}, "sampled=1", "NVML shows no GPU memory under its job's processes"),
     ],
-    ids=["busy", "no NVML", "container"],
+    ids=["no NVML", "container"],
 )
 def test_auto_keeps_whole_gpus(local, faults, options, said):
     output = gpu_stand_in.install(local, **faults).rules(work=(3, 'gpus="Auto"', f"probe {options}")).run(*ONE_GPU)
     assert parts(local.seen()) == [1, 1, 1]
-    assert output.count("keeps whole GPUs") == bool(said) and (said or "") in output
+    assert output.count("keeps whole GPUs") == 1 and said in output
 
 
 def test_a_job_that_passes_its_fraction_still_runs_and_one_that_passes_its_size_does_not(local):
     project = gpu_stand_in.install(local).rules(
         part=(1, 'gpus="1/8"', "probe like=torch mb=20000"), sized=(1, 'gpus="10GB"', "probe like=torch mb=20000")
     )
-    assert "out of its part of the GPU's memory (raise gpus)" in project.run("--keep-going", ok=False)
+    assert "out of its part of the GPU's memory on a 80 GB card (raise gpus)" in project.run("--keep-going", ok=False)
     assert (project.outputs(), parts(project.seen())) == (["part-0"], [1])
 
 
-def test_under_mps_a_greedy_job_fails_alone_and_those_lost_to_a_fault_run_again_unshared(anywhere):
+def test_under_mps_a_greedy_job_fails_alone_and_those_lost_to_a_fault_run_again_side_by_side(anywhere):
     project = gpu_stand_in.install(anywhere).rules(
         modest=(2, 'gpus="10GB", mem_mb=200', "probe mb=9000 sampled=1 until=go"),
         greedy=(1, 'gpus="10GB", mem_mb=200', "probe mb=11000"),
-        faulty=(1, 'gpus="10GB", mem_mb=200', "until [ -e fault ]; do sleep 0.1; done; probe fault=3"),
+        faulty=(1, 'gpus="10GB", mem_mb=200', "until [ -e fault ]; do sleep 0.1; done; probe fault=3 until=go"),
     )
     run = project.start("--gpu-mps", "--keep-going", "--gpu-device-memory", "80GB", *ONE_GPU)
-    run.wait_for_text("out of its part of the GPU's memory (raise gpus)")
+    run.wait_for_text("out of its part of the GPU's memory")
     (daemon,), seen = gpu_stand_in.daemons(project), project.wait_for_probes(2)
     assert [(r.env["TEST_MPS"], r.gpus, r.end) for r in seen] == [(daemon["folder"], [daemon["gpu"]], None)] * 2
     project.open_gate("fault")
     run.wait_until(lambda: run.output.count("ended every job on its GPU under MPS") == 3)
+    project.wait_for_probes(5)
     project.open_gate()
     assert "do not reach the MPS daemon" not in run.finish(ok=False)
     assert project.outputs() == ["faulty-0", "modest-0", "modest-1"]
-    assert [(r.env["TEST_MPS"], parts([r])) for r in project.seen()[2:]] == [("", [1])] * 3
+    again = project.seen()[2:]
+    assert ([r.env["TEST_MPS"] for r in again], sharers(again)) == ([""] * 3, [3])
     assert gpu_stand_in.leftovers(project) == []
 
 

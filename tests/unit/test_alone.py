@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from snakemake_gpu_executor.agent.monitor import MemoryCgroup
+from snakemake_gpu_executor.agent.memory import MemoryCgroup
 from snakemake_gpu_executor.schedulers import job_ids
 from snakemake_gpu_executor.schedulers.job_ids import private
 from snakemake_gpu_executor.schedulers.slurm.inside.submitting import remaining

@@ -1,4 +1,4 @@
-"""What a job that shares a GPU is told, and what the end of its log says about a failure."""
+"""What a job that shares a GPU is told."""
 
 import os
 import shlex
@@ -6,39 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from snakemake_gpu_executor.agent import gpu_share, mps
+from snakemake_gpu_executor.agent import mps
 from snakemake_gpu_executor.agent.gpu_share import SharedGpu
-from snakemake_gpu_executor.model.results import FailureCause
 from snakemake_gpu_executor.model.shapes import Layout, Part
 from snakemake_gpu_executor.protocol.messages import GpuShare, RunJob
 
 LIMIT = "per_process_memory_fraction:0.2250"
-
-
-@pytest.mark.parametrize(
-    ("log_tail", "cause"),
-    [
-        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 6.00 GiB.", FailureCause.GPU_MEMORY),
-        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", FailureCause.GPU_MEMORY),
-        (
-            "JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4.00GiB.",
-            FailureCause.GPU_MEMORY,
-        ),
-        ("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,000 bytes", FailureCause.GPU_MEMORY),
-        ("HIP out of memory. Tried to allocate 2.00 GiB", FailureCause.GPU_MEMORY),
-        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", FailureCause.GPU_REFUSED),
-        ("CUDA error: an illegal memory access was encountered", None),
-        ("MemoryError: Unable to allocate 8.00 GiB for an array", None),
-        ("java.lang.OutOfMemoryError: Java heap space", None),
-    ],
-)
-def test_the_cause_is_read_from_the_log(log_tail, cause):
-    assert gpu_share.cause_in_log(["epoch 3 on device cuda:0", log_tail], is_under_mps=False) is cause
-
-
-def test_under_mps_a_fatal_error_may_be_a_neighbours():
-    log_tail = "CUDA error: an illegal memory access was encountered"
-    assert gpu_share.cause_in_log([log_tail], is_under_mps=True) is FailureCause.GPU_FAULT
 
 
 @pytest.mark.parametrize(

@@ -40,12 +40,41 @@ def test_a_runtime_that_was_stored_without_a_size_counts_for_any():
 
 def test_cards_and_observed_usage_of_the_first_format_open_whole(tmp_path):
     history = History()
-    sample = ROOT / "tests/memories/gpus-format-1.json"
-    assert history.load(sample) is None
+    path = tmp_path / "memory.json"
+    path.write_bytes((ROOT / "tests/memories/gpus-format-1.json").read_bytes())
+    assert history.load(path) is None
+    history.save(path)
+    history = History()
+    history.load(path)
     assert history.cards == {"/n1/a100": 81920}
-    assert history.usage_by_rule["rule"].gpu_mb == 1152
+    (sample,) = history.samples["rule"]
+    assert (sample.gpu_mb, sample.gpu_percent, sample.mem_mb, sample.cpus) == (922, 6, 2253, 1)  # without the margin
+
+
+def test_samples_of_the_first_format_open_whole_and_are_written_back_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1798700000.0)
+    history = History()
+    sample = ROOT / "tests/memories/samples-format-1.json"
+    assert history.load(sample) is None
+    assert [one.sharers for one in history.samples["rule"]] == [1, 7.5]
     history.save(tmp_path / "copy")
     assert json.loads((tmp_path / "copy").read_text()) == json.loads(sample.read_text())
+
+
+def test_cards_and_samples_expire_although_runs_go_on_and_only_a_measurement_renews_them(tmp_path, monkeypatch):
+    path = tmp_path / "memory.json"
+    path.write_bytes((ROOT / "tests/memories/gpus-format-1.json").read_bytes())
+    began = path.stat().st_mtime
+    kept = []
+    for days in (0, 20, 40):
+        monkeypatch.setattr("time.time", lambda days=days: began + days * DAY)
+        history = History()
+        history.load(path)
+        kept.append((sorted(history.cards), list(history.samples)))
+        history.note_cards({"/n2/": 40960})
+        history.note_samples(history.samples)
+        history.save(path)
+    assert kept == [(["/n1/a100"], ["rule"]), (["/n1/a100", "/n2/"], ["rule"]), (["/n2/"], [])]
 
 
 @pytest.mark.parametrize(

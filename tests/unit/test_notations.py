@@ -6,7 +6,7 @@ import sys
 import pytest
 from snakemake_interface_executor_plugins.utils import format_cli_arg
 
-from snakemake_gpu_executor.agent.monitor import MemoryCgroup
+from snakemake_gpu_executor.agent.memory import MemoryCgroup
 from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.cluster import Size
 from snakemake_gpu_executor.model.errors import GpuError

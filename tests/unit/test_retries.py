@@ -68,13 +68,25 @@ def test_reruns_end_and_needs_add_up():
     assert last.result.message.startswith("why, and its 2 reruns are used up")
 
 
-def test_a_part_of_a_gpu_grows_once_and_only_if_a_rerun_is_left_after_that():
-    growing = {"retry_on": SHARED, "can_grow": True}
-    first = verdict(FailureCause.GPU_MEMORY, **growing).retries
-    assert first.needs == (Need.MORE_GPU_MEMORY,)
-    assert Need.OWN_GPU in verdict(FailureCause.GPU_MEMORY, earlier=first, **growing).retries.needs
-    assert verdict(FailureCause.GPU_MEMORY, earlier=Retries(2), **growing).retries.needs == (Need.OWN_GPU,)
-    assert verdict(FailureCause.TIME, **growing).retries.needs == (Need.OWN_GPU,)
+def test_a_sharer_runs_again_alone_even_with_no_rerun_left_and_after_a_fault_beside_others():
+    alone = verdict(FailureCause.TIME, 2, Retries(2), retry_on=SHARED)
+    assert (alone.state, alone.retries) == ("waiting", Retries(2, (Need.OWN_GPU,)))
+    assert verdict(FailureCause.GPU_FAULT, retry_on=(FailureCause.GPU_FAULT,)).retries.needs == (Need.NO_MPS,)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "message", "cause", "lacked"),
+    [
+        (3550, "TIMEOUT", FailureCause.TIME, {"runtime": 3600}),
+        (60, "NODE_FAIL, a node failed", FailureCause.HARDWARE, {}),
+        (60, "PREEMPTED", FailureCause.ALLOCATION_LOST, {}),
+    ],
+)
+def test_the_last_loss_of_an_allocation_gets_its_cause(seconds, message, cause, lacked):
+    policy = RetryPolicy(0, quantities={"runtime": 3600})
+    result = Result(FailureCause.ALLOCATION_LOST, seconds, message)
+    found = next_attempt(result, policy, is_cancelled=False, had_full_time=True)
+    assert (found.result.cause, found.retries.lacked) == (cause, lacked)
 
 
 def test_the_simulator_sizes_sharers_and_runs_again_the_one_that_lacked_memory():

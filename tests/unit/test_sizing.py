@@ -5,17 +5,19 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from snakemake_gpu_executor.controller.site import Site, device_memory
 from snakemake_gpu_executor.fit.candidates import fit
 from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size, is_slice
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, Cards, ObservedUsage, by_name
+from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, Cards, by_name
 from snakemake_gpu_executor.model.job import Fingerprint, JobSpec, PartitionList, job_class_of
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.results import FailureCause, Outcome, Result
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode, Phase, Status
+from snakemake_gpu_executor.model.usage import Sample
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.pool import Pool
 from snakemake_gpu_executor.protocol import messages
@@ -25,6 +27,7 @@ from tests.unit.scripted import Scripted
 from tests.unit.test_resources import parse
 
 GIB = 1024
+NO_GPU_USE = {"mem_mb": 100, "cpu_seconds": 1}
 
 
 def nodes(names, *models, cpus=16):
@@ -63,7 +66,7 @@ class Sized(Scripted):
     def tell(self, *news):
         super().tell(*news)
         self.site.cards = self.pool.sizer.cards
-        self.earlier.cards.update(self.pool.knowledge().cards)
+        self.earlier.note_cards(self.pool.knowledge().cards)
 
     def grant(self, node, gpu_mb, **more):
         number = self.pending()[0]
@@ -210,8 +213,8 @@ def test_where_nodes_are_hidden_parts_are_of_the_smallest_card_and_the_largest_b
         2,
         None,
     )
-    with pytest.raises(GpuError, match="the largest GPU to be had has 80 GiB"):
-        site.spec(gpus="100GB", slurm_partition=named)
+    site.ask(gpus="100GB", slurm_partition=named).grant("node80", 80 * GIB)
+    assert "the largest GPU to be had has 80 GiB" in site.done(actions.RejectAction)[0].reason
 
 
 def test_a_card_that_is_larger_than_its_name_promised_is_used_by_the_jobs_that_waited_for_it():
@@ -259,11 +262,17 @@ def test_adopted_sharers_keep_their_cpus_and_memory():
     assert len(second.finish(starts[0], Result(None, 9)).done(actions.StartAction)) == 1
 
 
-@pytest.mark.parametrize(("reruns", "parts"), [(0, [None]), (1, [1 / 8, None]), (2, [1 / 8, 1 / 4, None])])
-def test_auto_leaves_a_job_a_last_try_on_a_whole_gpu(reruns, parts):
+def measured(*samples):
     earlier = History()
     earlier.cards["/a/"] = 80 * GIB
-    earlier.usage_by_rule["rule"] = ObservedUsage(gpu_mb=9000, gpu_percent=5, mem_mb=2000, cpus=1)
+    earlier.samples["rule"] = samples
+    return earlier
+
+
+@pytest.mark.parametrize("cause", [FailureCause.GPU_MEMORY, FailureCause.ERROR, FailureCause.SUSPECT_RESULT])
+@pytest.mark.parametrize(("reruns", "parts"), [(0, [None]), (1, [1 / 8, None]), (2, [1 / 8, None])])
+def test_auto_leaves_a_job_a_last_try_on_a_whole_gpu(reruns, parts, cause):
+    earlier = measured(Sample(gpu_mb=4000, gpu_percent=5, mem_mb=2000, cpus=1))
     site = Sized([Partition("p", (nodes("a", "h100"),))], earlier, max_gpus=1, max_reruns=reruns)
     site.ask(8, gpus="auto").grant("a", 80 * GIB)
     tries, ended = [], 0
@@ -271,12 +280,32 @@ def test_auto_leaves_a_job_a_last_try_on_a_whole_gpu(reruns, parts):
         start, ended = starts[ended], ended + 1
         tries += [start.layout.fraction] * (start.job == "0.1")
         lacks = start.job == "0.1" and start.layout.fraction
-        site.finish(
-            start,
-            Result(FailureCause.GPU_MEMORY, 9) if lacks else Result(None, 9),
-        )
+        site.finish(start, Result(cause, 9) if lacks else Result(None, 9, usage={"gpu_total_mb": 1, **NO_GPU_USE}))
     assert (tries, bool(site.said)) == (parts, not reruns)
     assert [end.verdict.outcome for end in site.done(actions.FinishAction)] == [Outcome.SUCCEEDED] * 8
+
+
+def test_a_job_whose_input_is_far_larger_than_any_measured_starts_on_a_whole_gpu():
+    earlier = measured(Sample(gpu_mb=1000, gpu_percent=5, mem_mb=2000, cpus=1, input_bytes=1000))
+    site = Sized([Partition("p", (nodes("a", "h100"),))], earlier)
+    specs = [structs.replace(site.spec(gpus="auto"), input_bytes=size) for size in (900, 1900, 2200, None)]
+    site.tell(*map(events.JobArrivedEvent, specs))
+    assert {job.key for job in site.pool.jobs.waiting_jobs() if not job.shape.fraction} == {"2.1"}
+
+
+def test_a_remembered_card_refuses_nothing():
+    earlier = History()
+    earlier.cards["/a/"] = 40 * GIB
+    site = Sized([Partition("p", (nodes("a", "a100"),))], earlier).ask(gpus="60GB").grant("a", 80 * GIB)
+    assert len(site.done(actions.StartAction)) == 1
+
+
+def test_a_job_is_refused_for_unseen_nodes_only_after_three_of_their_type():
+    site = Sized([Partition("p", (nodes("abcde", "a100"),))]).ask(gpus="60GB")
+    for node in "abc":
+        assert not site.done(actions.RejectAction)
+        site.grant(node, 40 * GIB)
+    assert "the largest GPU to be had has 40 GiB" in site.done(actions.RejectAction)[0].reason
 
 
 def test_a_list_of_partitions_whose_whole_gpus_differ_beside_slices():

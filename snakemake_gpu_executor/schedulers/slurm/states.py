@@ -24,7 +24,15 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
-from snakemake_gpu_executor.model.scheduling import Excess, PendingReason, Phase, Refusal, Status, SubmitFailure
+from snakemake_gpu_executor.model.scheduling import (
+    NODE_FAILED,
+    Excess,
+    PendingReason,
+    Phase,
+    Refusal,
+    Status,
+    SubmitFailure,
+)
 from snakemake_gpu_executor.schedulers.scheduler import failure_in
 from snakemake_gpu_executor.schedulers.slurm.text import UNREACHABLE
 
@@ -47,7 +55,7 @@ _PHASES = {state: phase for phase, states in _STATES_BY_PHASE.items() for state 
 # The user is shown these explanations after the state's name.
 _STATE_EXPLANATIONS = {
     "CANCELLED": "it was cancelled",
-    "NODE_FAIL": "a node failed",
+    "NODE_FAIL": NODE_FAILED,
     "OUT_OF_MEMORY": "it ran out of memory",
     "PREEMPTED": "it was preempted",
     "TIMEOUT": "it reached its time limit",

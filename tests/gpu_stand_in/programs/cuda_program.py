@@ -1,5 +1,6 @@
-"""The probe on a GPU: `[mb=N] [busy=PERCENT] [like=torch|jax] [sampled=1] [fault=CLIENTS]`, and the probe's options.
+"""The probe on a GPU: `[mb=N] [busy=PERCENT] [like=torch|jax] [adapts=cpu|batch] [sampled=1] [fault=CLIENTS]`.
 
+It takes the probe's options too. With `adapts` it survives a lack of memory, on the CPU or with a smaller batch.
 With `sampled` it waits until NVML was asked about it. With `fault` it ends so many clients of its daemon.
 """
 
@@ -29,6 +30,10 @@ if options.get("like") == "torch" and (
     limits.append(float(part[1]) * TOTAL_MB)
 if options.get("like") == "jax" and env.get("XLA_PYTHON_CLIENT_PREALLOCATE") != "false":
     wanted = max(wanted, int(float(env.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75)) * TOTAL_MB))
+if options.get("adapts") == "batch":
+    wanted = min(wanted, int(0.7 * min(limits)))
+if options.get("adapts") == "cpu" and wanted > min(limits):
+    wanted = 0
 if wanted > min(limits):
     sys.exit(f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {wanted}.00 MiB.")
 
@@ -43,5 +48,5 @@ if daemon and "fault" in options:
         log.write("Server is handling a fatal GPU error.\n")
     for client in sorted(clients, key=lambda client: client["pid"] == os.getpid()):
         os.kill(client["pid"], signal.SIGTERM)
-env |= {"CUDA_VISIBLE_DEVICES": gpu, "TEST_MPS": daemon["folder"] if daemon else ""}
+env |= {"TEST_GPU_MB": str(wanted), "CUDA_VISIBLE_DEVICES": gpu, "TEST_MPS": daemon["folder"] if daemon else ""}
 runpy.run_path(str(Path(__file__).parents[2] / "probe.py"))

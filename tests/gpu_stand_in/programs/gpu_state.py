@@ -25,6 +25,15 @@ def is_alive(pid):
         return False
 
 
+def is_descendant(pid):
+    try:
+        while pid not in (0, os.getpid()):
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1])
+    except OSError:
+        return False
+    return pid != 0
+
+
 def write(name, record):
     (STATE / f".{name}").write_text(json.dumps(record))
     (STATE / f".{name}").rename(STATE / name)

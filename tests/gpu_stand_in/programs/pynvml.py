@@ -27,7 +27,8 @@ def nvmlDeviceGetComputeRunningProcesses(handle):
     offset = 10**8 * gpu_state.SITE.get("foreign_pids", False)
     found = gpu_state.users(gpu=handle)
     for user in found:
-        (gpu_state.STATE / f"sampled-{user['pid']}").touch()
+        if gpu_state.is_descendant(user["pid"]):  # A neighbour's sample says nothing of what a job was seen to use.
+            (gpu_state.STATE / f"sampled-{user['pid']}").touch()
     return [SimpleNamespace(pid=user["pid"] + offset, usedGpuMemory=user["mb"] << 20) for user in found]
 
 

@@ -1,15 +1,13 @@
-"""Watches what a job uses: holds it to its main memory, and samples its memory, CPU time and GPUs."""
+"""Holds a job to its main memory, and tells whose lack of memory got it killed."""
 
 import contextlib
 import math
 import os
 import re
-import resource
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import psutil
 
@@ -25,12 +23,6 @@ MEMORY_POLL_INTERVAL = 0.02
 MAX_OOM_SCORE = 1000
 # No agent, worker or supervisor takes more memory than this.
 MAX_PLUGIN_PROCESS_BYTES = 200 * MIB
-# The bounds of the seconds between samples of a job's usage. Between them, it is a tenth of the job's age.
-MIN_SAMPLE_INTERVAL = 1
-MAX_SAMPLE_INTERVAL = 30
-
-
-# Main memory
 
 
 class MemoryCgroup:
@@ -137,7 +129,7 @@ class MemoryGuard:
         began = time.monotonic()
         tree = processes.descendants()
         allowed = self._memory.mb * MIB
-        room = allowed - sum(map(_unreclaimable_bytes, tree))
+        room = allowed - sum(map(unreclaimable_bytes, tree))
         self._is_over = room < 0
         # Measuring is slow for large processes. So it waits until the cgroup has grown enough to matter, and
         # otherwise takes at most a hundredth of the time.
@@ -194,144 +186,10 @@ def _set_oom_score(pid: int | str, score: int) -> None:
         Path(f"/proc/{pid}/oom_score_adj").write_text(str(min(score, MAX_OOM_SCORE)))
 
 
-def _unreclaimable_bytes(process: psutil.Process) -> int:
+def unreclaimable_bytes(process: psutil.Process) -> int:
     """Return a process's memory without mapped files, which the kernel can drop. Pages that forks share count once."""
     rollup = _read_if_possible(Path(f"/proc/{process.pid}/smaps_rollup"))
     kib = {name: int(size) for name, size in re.findall(r"^(\w+): +(\d+) kB", rollup, re.MULTILINE)}
     if "Pss_Anon" in kib:  # since Linux 5.3
         return (kib["Pss_Anon"] + kib["Pss_Shmem"]) * KIB
     return min(kib.get("Pss", 0), kib.get("Anonymous", 0)) * KIB
-
-
-# GPUs
-
-
-class NvmlGpu:
-    """One GPU, as NVIDIA's management library shows it. Nothing here changes a GPU."""
-
-    def __init__(self, nvml: Any, token: str) -> None:
-        self._nvml = nvml
-        if token.isdigit():
-            self._handle = nvml.nvmlDeviceGetHandleByIndex(int(token))
-        else:
-            self._handle = nvml.nvmlDeviceGetHandleByUUID(token)
-        self.total_mb: int = nvml.nvmlDeviceGetMemoryInfo(self._handle).total // MIB
-
-    def uuid(self) -> str:
-        return str(self._nvml.nvmlDeviceGetUUID(self._handle))
-
-    def bytes_by_pid(self) -> dict[int, int | None]:
-        """Return the GPU memory of each process, clients of MPS included. It is None where the driver does not tell."""
-        running = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
-        return {process.pid: process.usedGpuMemory for process in running}
-
-    def percent_busy(self) -> int:
-        return int(self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
-
-
-def _open_gpus(tokens: Sequence[str]) -> list[NvmlGpu]:
-    """Return those GPUs, or an empty list where NVML cannot be used. No job may fail for NVML's sake."""
-    if not tokens:
-        return []
-    try:
-        import pynvml
-
-        pynvml.nvmlInit()
-        return [NvmlGpu(pynvml, token) for token in tokens]
-    except Exception:
-        return []
-
-
-@contextlib.contextmanager
-def opened_gpus(tokens: Sequence[str]) -> Iterator[list[NvmlGpu]]:
-    """Open those GPUs for the block only, since NVML does not survive a fork. The list is empty without NVML."""
-    gpus = _open_gpus(tokens)
-    yield gpus
-    if gpus:
-        import pynvml
-
-        pynvml.nvmlShutdown()
-
-
-# Usage
-
-
-class LoadSample(NamedTuple):
-    percent_busy: int
-    seconds: float  # since the sample before
-    job_held_memory: bool
-
-
-class UsageSampler:
-    """Measures what a job really uses, for the report and for gpus="auto"."""
-
-    def __init__(self, tokens: Sequence[str], *, shares_gpu: bool) -> None:
-        self.pids_on_gpu: set[int] = set()  # The job's processes that used a GPU at the latest sample.
-        self._tokens = tokens
-        self._shares_gpu = shares_gpu
-        self._began = time.monotonic()
-        self._sampled_at = self._began
-        self._next_sample_at = self._began + MIN_SAMPLE_INTERVAL
-        self._gpus: list[NvmlGpu] | None = None  # They are opened at the first sample, after the job's fork.
-        self._load: list[LoadSample] = []
-        self._peaks: dict[str, int] = {}
-
-    def sample_if_due(self) -> bool:
-        """Take a sample if it is time, and return whether it was. Samples come often at first, for short jobs' sake."""
-        now = time.monotonic()
-        if now < self._next_sample_at:
-            return False
-        interval = max((now - self._began) / 10, MIN_SAMPLE_INTERVAL)
-        self._next_sample_at = now + min(interval, MAX_SAMPLE_INTERVAL)
-
-        tree = processes.descendants()
-        with contextlib.suppress(psutil.Error):
-            self._raise_peak("mem_mb", sum(process.memory_info().rss for process in tree) // MIB)
-        if self._gpus is None:
-            self._gpus = _open_gpus(self._tokens)
-        pids = {process.pid for process in tree}
-        self.pids_on_gpu = set()
-        for gpu in self._gpus:
-            with contextlib.suppress(Exception):  # No job may fail for NVML's sake.
-                self._sample_gpu(gpu, pids, now - self._sampled_at)
-        self._sampled_at = now
-        return True
-
-    def _sample_gpu(self, gpu: NvmlGpu, pids: set[int], seconds: float) -> None:
-        self._raise_peak("gpu_total_mb", gpu.total_mb)
-        bytes_by_pid = gpu.bytes_by_pid()
-        self.pids_on_gpu |= bytes_by_pid.keys() & pids
-        known_sizes = {pid: size for pid, size in bytes_by_pid.items() if size}
-        own_sizes = [size for pid, size in known_sizes.items() if pid in pids]
-        self._raise_peak("gpu_processes", len(own_sizes))
-
-        counted_sizes = own_sizes
-        if not own_sizes and not self._shares_gpu:
-            # In a container NVML may give the host's process ids, so a job that is alone counts all processes.
-            counted_sizes = list(known_sizes.values())
-        # If the GPU has processes but none can be counted, the job's use is unknown rather than 0.
-        if counted_sizes or not bytes_by_pid:
-            self._raise_peak("gpu_mem_mb", sum(counted_sizes) // MIB)
-        self._load.append(LoadSample(gpu.percent_busy(), seconds, job_held_memory=bool(own_sizes)))
-
-    def _raise_peak(self, name: str, amount: int) -> None:
-        self._peaks[name] = max(self._peaks.get(name, 0), amount)
-
-    def summary(self) -> dict[str, float]:
-        """Return the peaks and means. Call this after the job's processes have been reaped."""
-        children = resource.getrusage(resource.RUSAGE_CHILDREN)
-        self._raise_peak("mem_mb", children.ru_maxrss * KIB // MIB)
-        summary: dict[str, float] = dict(self._peaks)
-        summary["cpu_seconds"] = round(children.ru_utime + children.ru_stime, 3)
-        if self._load:
-            summary["gpu_percent"] = _mean_percent(self._load)
-        load_at_work = [sample for sample in self._load if sample.job_held_memory]
-        if load_at_work:
-            summary["gpu_percent_at_work"] = _mean_percent(load_at_work)
-        return summary
-
-
-def _mean_percent(samples: Sequence[LoadSample]) -> float:
-    """Return the mean over time, since later samples stand for longer stretches."""
-    weighted = math.fsum(sample.percent_busy * sample.seconds for sample in samples)
-    return round(weighted / math.fsum(sample.seconds for sample in samples), 1)

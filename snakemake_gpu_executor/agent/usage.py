@@ -1,0 +1,209 @@
+"""Measures what a job or task really uses: its main memory, its CPU time and its GPUs."""
+
+import contextlib
+import math
+import resource
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import psutil
+
+from snakemake_gpu_executor.agent import processes
+from snakemake_gpu_executor.agent.memory import KIB, MIB, unreclaimable_bytes
+from snakemake_gpu_executor.protocol.messages import TaskExited
+
+# The bounds of the seconds between samples of main memory. Between them, it is a tenth of the job's age.
+MIN_SAMPLE_INTERVAL = 1
+MAX_SAMPLE_INTERVAL = 30
+# A sample of a GPU takes about a millisecond, and a short job may use its GPU for less than a second.
+GPU_SAMPLE_INTERVAL = 0.25
+# The memory of a large process takes long to add up, so sampling pauses this many times as long as it took.
+PAUSE_FACTOR = 50
+
+# The keys are those of a journal's `usage`, which docs/formats.md lists.
+Usage = dict[str, int | float]
+
+
+# GPUs
+
+
+class NvmlGpu:
+    """One GPU, as NVIDIA's management library shows it. Nothing here changes a GPU."""
+
+    def __init__(self, nvml: Any, token: str) -> None:
+        self._nvml = nvml
+        if token.isdigit():
+            self._handle = nvml.nvmlDeviceGetHandleByIndex(int(token))
+        else:
+            self._handle = nvml.nvmlDeviceGetHandleByUUID(token)
+        self.total_mb: int = nvml.nvmlDeviceGetMemoryInfo(self._handle).total // MIB
+
+    def uuid(self) -> str:
+        return str(self._nvml.nvmlDeviceGetUUID(self._handle))
+
+    def bytes_by_pid(self) -> dict[int, int | None]:
+        """Return the GPU memory of each process, clients of MPS included. It is None where the driver does not tell."""
+        running = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+        return {process.pid: process.usedGpuMemory for process in running}
+
+    def percent_busy(self) -> int:
+        return int(self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
+
+
+def _open_gpus(tokens: Sequence[str]) -> list[NvmlGpu]:
+    """Return those GPUs, or an empty list where NVML cannot be used. No job may fail for NVML's sake."""
+    if not tokens:
+        return []
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        return [NvmlGpu(pynvml, token) for token in tokens]
+    except Exception:
+        return []
+
+
+@contextlib.contextmanager
+def opened_gpus(tokens: Sequence[str]) -> Iterator[list[NvmlGpu]]:
+    """Open those GPUs for the block only, since NVML does not survive a fork. The list is empty without NVML."""
+    gpus = _open_gpus(tokens)
+    yield gpus
+    if gpus:
+        import pynvml
+
+        pynvml.nvmlShutdown()
+
+
+# Usage
+
+
+class MeanLoad:
+    """A GPU's utilisation, as the mean over time."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._percent_seconds = 0.0
+
+    def add(self, percent: float, seconds: float) -> None:
+        self.seconds += seconds
+        self._percent_seconds += percent * seconds
+
+    def percent(self) -> float:
+        return round(self._percent_seconds / self.seconds, 1)
+
+
+class UsageSampler:
+    """Samples the descendants of this process, for the report and for gpus="auto".
+
+    `further_processes` finds those of the job's processes that are no descendants.
+    """
+
+    def __init__(
+        self, tokens: Sequence[str], *, shares_gpu: bool, further_processes: Callable[[], list[psutil.Process]] = list
+    ) -> None:
+        self.pids_on_gpu: set[int] = set()  # The job's processes that used a GPU at the latest sample.
+        self.has_seen_further_processes = False
+        self._tokens = tokens
+        self._shares_gpu = shares_gpu
+        self._further_processes = further_processes
+        self._began = time.monotonic()
+        self._sample_memory_at = self._began + MIN_SAMPLE_INTERVAL
+        self._sample_gpus_at = self._began + GPU_SAMPLE_INTERVAL if tokens else math.inf
+        self._gpus_sampled_at = self._began
+        self._gpus: list[NvmlGpu] | None = None  # They are opened at the first sample, after the job's fork.
+        self._is_own: dict[int, bool] = {}  # This has each process on the GPUs, by its id.
+        self._load = MeanLoad()
+        self._load_at_work = MeanLoad()  # This counts only while the job holds GPU memory.
+        self._peaks: dict[str, int] = {}
+
+    def seconds_to_next_sample(self) -> float:
+        return max(min(self._sample_memory_at, self._sample_gpus_at) - time.monotonic(), 0)
+
+    def sample_if_due(self) -> None:
+        now = time.monotonic()
+        if now >= self._sample_gpus_at:
+            self._sample_gpus()
+            pause = max(PAUSE_FACTOR * (time.monotonic() - now), GPU_SAMPLE_INTERVAL)
+            self._sample_gpus_at = now + min(pause, MIN_SAMPLE_INTERVAL) if self._gpus else math.inf
+        now = time.monotonic()
+        if now >= self._sample_memory_at:
+            self._sample_memory()
+            pause = max((now - self._began) / 10, PAUSE_FACTOR * (time.monotonic() - now), MIN_SAMPLE_INTERVAL)
+            self._sample_memory_at = now + min(pause, MAX_SAMPLE_INTERVAL)
+
+    def _sample_memory(self) -> None:
+        further = self._further_processes()
+        self.has_seen_further_processes |= bool(further)
+        self._raise_peak("mem_mb", sum(map(unreclaimable_bytes, {*processes.descendants(), *further})) // MIB)
+
+    def _sample_gpus(self) -> None:
+        if self._gpus is None:
+            self._gpus = _open_gpus(self._tokens)
+        now = time.monotonic()
+        self.pids_on_gpu = set()
+        for gpu in self._gpus:
+            with contextlib.suppress(Exception):  # No job may fail for NVML's sake.
+                self._sample_gpu(gpu, now - self._gpus_sampled_at)
+        self._gpus_sampled_at = now
+
+    def _sample_gpu(self, gpu: NvmlGpu, seconds: float) -> None:
+        self._raise_peak("gpu_total_mb", gpu.total_mb)
+        bytes_by_pid = gpu.bytes_by_pid()
+        for pid in bytes_by_pid.keys() - self._is_own.keys():
+            self._is_own[pid] = processes.is_descendant(pid)
+        own_pids = {pid for pid in bytes_by_pid if self._is_own[pid]}
+        self.pids_on_gpu |= own_pids
+        known_sizes = {pid: size for pid, size in bytes_by_pid.items() if size}
+        own_sizes = [size for pid, size in known_sizes.items() if pid in own_pids]
+        self._raise_peak("gpu_processes", len(own_sizes))
+
+        counted_sizes = own_sizes
+        if not own_sizes and not self._shares_gpu:
+            # In a container NVML may give the host's process ids, so a job that is alone counts all processes.
+            counted_sizes = list(known_sizes.values())
+        # If the GPU has processes but none can be counted, the job's use is unknown rather than 0.
+        if counted_sizes or not bytes_by_pid:
+            self._raise_peak("gpu_mem_mb", sum(counted_sizes) // MIB)
+        percent = gpu.percent_busy()
+        self._load.add(percent, seconds)
+        if own_sizes:
+            self._load_at_work.add(percent, seconds)
+
+    def _raise_peak(self, name: str, amount: int) -> None:
+        self._peaks[name] = max(self._peaks.get(name, 0), amount)
+
+    def summary(self) -> Usage:
+        """Return the peaks and means. Call this after the job's processes have been reaped."""
+        if self._gpus is None:  # Even a job that ends before the first sample shows whether NVML works.
+            self._sample_gpus()
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self._raise_peak("mem_mb", children.ru_maxrss * KIB // MIB)
+        summary: Usage = dict(self._peaks)
+        summary["cpu_seconds"] = round(children.ru_utime + children.ru_stime, 3)
+        if self._load.seconds:
+            summary["gpu_percent"] = self._load.percent()
+        if self._load_at_work.seconds:
+            summary["gpu_percent_at_work"] = self._load_at_work.percent()
+        return summary
+
+
+def with_tasks(own: Usage, tasks: Iterable[TaskExited], own_node: str) -> Usage:
+    """Return a job's usage, given that of its command and of the tasks that it has launched.
+
+    Main memory is that of the fullest node. Launches that run one after the other do not add up.
+    """
+    mem_mb = Counter[tuple[str, str]]()  # The key is a launch and a node.
+    values: dict[str, list[float]] = defaultdict(list)
+    for task in tasks:
+        mem_mb[task.launch, task.node] += int(task.usage["mem_mb"])
+        for name, value in task.usage.items():
+            values[name].append(value)
+    usage: Usage = {name: max(found) for name, found in values.items()}
+    for name in values.keys() & {"gpu_percent", "gpu_percent_at_work"}:
+        usage[name] = round(sum(values[name]) / len(values[name]), 1)
+    usage["cpu_seconds"] = round(own["cpu_seconds"] + sum(values["cpu_seconds"]), 3)
+    on_nodes = [mb + own["mem_mb"] if node == own_node else mb for (_, node), mb in mem_mb.items()]
+    usage["mem_mb"] = max([own["mem_mb"], *on_nodes])
+    return usage
