@@ -1,4 +1,4 @@
-"""The jobs of `sharing.py`: `training.py small|busy|greedy|faulty STEPS OUTPUT`. Needs PyTorch and CuPy."""
+"""The jobs of `sharing.py`: `training.py KIND STEPS OUTPUT`. Needs PyTorch and CuPy."""
 
 import json
 import os
@@ -48,8 +48,48 @@ def faulty(steps):
     cupy.cuda.Device().synchronize()
 
 
+def wanted_gib():
+    return 20 if OUTPUT.name.endswith("-11") else 1
+
+
+def hold(gib, device="cuda"):
+    """Returns what it has held on the GPU."""
+    held = torch.empty(int(gib * 2**30), dtype=torch.uint8, device=device)
+    held[:1000].fill_(1).sum().item()
+    time.sleep(2)
+    return gib if held.is_cuda else 0
+
+
+def fails(steps):
+    """Its error goes where the plugin does not look."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    return hold(wanted_gib())
+
+
+def falls_back(steps):
+    try:
+        return hold(wanted_gib())
+    except torch.OutOfMemoryError:
+        return hold(wanted_gib(), "cpu")
+
+
+def adapts(steps):
+    return hold(min(wanted_gib(), 0.7 * torch.cuda.mem_get_info()[0] / 2**30))
+
+
+def spins(steps):
+    """Keeps long kernels in flight until there is a file named `stop`."""
+    matrix = torch.randn(16384, 16384, device="cuda")
+    while not Path("stop").exists():
+        sum((matrix @ matrix).sum() for _ in range(2)).item()
+        OUTPUT.with_suffix(".at-work").touch()
+
+
+KINDS = {kind.__name__: kind for kind in (small, busy, greedy, faulty, fails, falls_back, adapts, spins)}
+OUTPUT = Path(sys.argv[-1])
+
 if __name__ == "__main__":
     began = time.time()
-    {"small": small, "busy": busy, "greedy": greedy, "faulty": faulty}[sys.argv[1]](int(sys.argv[2]))
+    result = KINDS[sys.argv[1]](int(sys.argv[2]))
     part = float(os.environ.get("SNAKEMAKE_GPU_FRACTION", 1))
-    Path(sys.argv[3]).write_text(json.dumps({"began": began, "ended": time.time(), "part": part}))
+    OUTPUT.write_text(json.dumps({"began": began, "ended": time.time(), "part": part, "result": result}))
