@@ -93,7 +93,10 @@ class Supervisor:
         shares_gpu = bool(job.layout.fraction)
         fills_step = 0 < part.mem_mb <= job.memory.mb
         self._usage = usage.UsageSampler(
-            [] if self._tasks else self._tokens, shares_gpu=shares_gpu, further_processes=self._unsupervised_tasks
+            [] if self._tasks else self._tokens,
+            shares_gpu=shares_gpu,
+            is_watched_closely=shares_gpu or job.gpu.is_measured,
+            further_processes=self._unsupervised_tasks,
         )
         self._gpu = SharedGpu(job, self._tokens, daemon, warn=lambda text: worker.send(Remark(text)))
         self._memory = MemoryGuard(host, job.memory, shares_step=shares_gpu and not fills_step)

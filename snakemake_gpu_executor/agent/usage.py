@@ -14,11 +14,11 @@ from snakemake_gpu_executor.agent import processes
 from snakemake_gpu_executor.agent.memory import KIB, MIB, unreclaimable_bytes
 from snakemake_gpu_executor.protocol.messages import TaskExited
 
-# The bounds of the seconds between samples of main memory. Between them, it is a tenth of the job's age.
+# The bounds of the seconds between samples. Between them, it is a tenth of the job's age.
 MIN_SAMPLE_INTERVAL = 1
 MAX_SAMPLE_INTERVAL = 30
-# A sample of a GPU takes about a millisecond, and a short job may use its GPU for less than a second.
-GPU_SAMPLE_INTERVAL = 0.25
+# A job whose result depends on the samples has its GPU sampled this many times as often, which takes a millisecond.
+CLOSE_WATCH_FACTOR = 4
 # The memory of a large process takes long to add up, so sampling pauses this many times as long as it took.
 PAUSE_FACTOR = 50
 
@@ -97,11 +97,17 @@ class MeanLoad:
 class UsageSampler:
     """Samples the descendants of this process, for the report and for gpus="auto".
 
+    `is_watched_closely` is for a job that may share its GPU.
     `further_processes` finds those of the job's processes that are no descendants.
     """
 
     def __init__(
-        self, tokens: Sequence[str], *, shares_gpu: bool, further_processes: Callable[[], list[psutil.Process]] = list
+        self,
+        tokens: Sequence[str],
+        *,
+        shares_gpu: bool,
+        is_watched_closely: bool = False,
+        further_processes: Callable[[], list[psutil.Process]] = list,
     ) -> None:
         self.pids_on_gpu: set[int] = set()  # The job's processes that used a GPU at the latest sample.
         self.has_seen_further_processes = False
@@ -110,7 +116,8 @@ class UsageSampler:
         self._further_processes = further_processes
         self._began = time.monotonic()
         self._sample_memory_at = self._began + MIN_SAMPLE_INTERVAL
-        self._sample_gpus_at = self._began + GPU_SAMPLE_INTERVAL if tokens else math.inf
+        self._is_watched_closely = is_watched_closely
+        self._sample_gpus_at = self._began + self._gpu_interval(age=0) if tokens else math.inf
         self._gpus_sampled_at = self._began
         self._gpus: list[NvmlGpu] | None = None  # They are opened at the first sample, after the job's fork.
         self._is_own: dict[int, bool] = {}  # This has each process on the GPUs, by its id.
@@ -125,13 +132,15 @@ class UsageSampler:
         now = time.monotonic()
         if now >= self._sample_gpus_at:
             self._sample_gpus()
-            pause = max(PAUSE_FACTOR * (time.monotonic() - now), GPU_SAMPLE_INTERVAL)
-            self._sample_gpus_at = now + min(pause, MIN_SAMPLE_INTERVAL) if self._gpus else math.inf
+            self._sample_gpus_at = now + self._gpu_interval(now - self._began) if self._gpus else math.inf
         now = time.monotonic()
         if now >= self._sample_memory_at:
             self._sample_memory()
-            pause = max((now - self._began) / 10, PAUSE_FACTOR * (time.monotonic() - now), MIN_SAMPLE_INTERVAL)
-            self._sample_memory_at = now + min(pause, MAX_SAMPLE_INTERVAL)
+            pause = min(PAUSE_FACTOR * (time.monotonic() - now), MAX_SAMPLE_INTERVAL)
+            self._sample_memory_at = now + max(pause, _interval(now - self._began))
+
+    def _gpu_interval(self, age: float) -> float:
+        return _interval(age) / CLOSE_WATCH_FACTOR if self._is_watched_closely else _interval(age)
 
     def _sample_memory(self) -> None:
         further = self._further_processes()
@@ -176,7 +185,8 @@ class UsageSampler:
 
     def summary(self) -> Usage:
         """Return the peaks and means. Call this after the job's processes have been reaped."""
-        if self._gpus is None:  # Even a job that ends before the first sample shows whether NVML works.
+        # Even a job that ends before the first sample shows whether NVML works.
+        if self._gpus is None and self._is_watched_closely:
             self._sample_gpus()
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         self._raise_peak("mem_mb", children.ru_maxrss * KIB // MIB)
@@ -187,6 +197,10 @@ class UsageSampler:
         if self._load_at_work.seconds:
             summary["gpu_percent_at_work"] = self._load_at_work.percent()
         return summary
+
+
+def _interval(age: float) -> float:
+    return min(max(age / 10, MIN_SAMPLE_INTERVAL), MAX_SAMPLE_INTERVAL)
 
 
 def with_tasks(own: Usage, tasks: Iterable[TaskExited], own_node: str) -> Usage:

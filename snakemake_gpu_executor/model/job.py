@@ -331,6 +331,11 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     ceilings: dict[str, int] = msgspec.field(default_factory=dict)  # These come from --resources.
 
     @property
+    def job_key(self) -> str:
+        """The job's key in the history, or "" if it has none."""
+        return self.fingerprint.job if self.fingerprint else ""
+
+    @property
     def declared_quantities(self) -> dict[str, int]:
         return quantities.of(self.request) | self.asked
 

@@ -44,6 +44,8 @@ MIN_RERUNS_TO_STOP = 3
 
 # A GPU is not full while its throughput is at least this part of its sharers.
 FULL_BELOW = 0.85
+# Jobs that could each have had a GPU take at most about this many times as long for sharing one.
+MAX_SLOWDOWN = 1.1
 # A smaller throughput than this does not make up for each job's longer time.
 MIN_THROUGHPUT = 1.1
 # The last tenth of the throughput takes about this many times the sharers that fill the GPU.
@@ -171,7 +173,7 @@ def _sharers(samples: Sequence[Sample], under_mps: bool) -> Sharers:
 
     if not fullest or not lone_seconds:
         return Sharers(
-            to_fill=round(by_utilisation),
+            to_fill=int(MAX_SLOWDOWN * by_utilisation),
             worth_having=int(OVERFILL * hoped_for) if hoped_for >= MIN_THROUGHPUT else 1,
             longest=max(lone_seconds, default=0.0),
             timed=int(by_utilisation),
@@ -184,7 +186,7 @@ def _sharers(samples: Sequence[Sample], under_mps: bool) -> Sharers:
     if throughput < MIN_THROUGHPUT:
         return Sharers()
     if throughput < FULL_BELOW * sharers:
-        return Sharers(round(throughput), math.ceil(OVERFILL * throughput), longest, timed=round(sharers))
+        return Sharers(int(MAX_SLOWDOWN * throughput), math.ceil(OVERFILL * throughput), longest, timed=round(sharers))
     # The GPU was not full, perhaps only because too few jobs were there.
     timed = max(round(sharers), int(by_utilisation))
     return Sharers(

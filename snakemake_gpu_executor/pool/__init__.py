@@ -19,7 +19,8 @@ Each piece of state has one module that writes it. Other modules read it, and ca
     allocations.py      `Allocation`: is planned, submitted, runs and ends.
     queues.py           `QueueState`, with the `InferredLimits` of inferred_limits.py.
     dag.py              `DagNode`: the unfinished part of the DAG.
-    sizing.py           The known cards and the samples of jobs, and the part of a GPU that follows.
+    sizing.py           The known cards, and the part of a GPU that each sharer gets.
+    samples.py          What the jobs that share without a size have used.
     shortages.py        What jobs have lacked, and how much more they and their like get.
     runtimes.py         How long jobs have taken.
     speeds.py           How fast each rule is on each kind of card.

@@ -30,6 +30,7 @@ from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.open_places import OpenPlaces, may_have_smaller_cards
 from snakemake_gpu_executor.pool.queues import MAX_FAILED_STARTS, OUTAGE_DURATION, Queues
 from snakemake_gpu_executor.pool.runtimes import RuntimeStats
+from snakemake_gpu_executor.pool.samples import Samples
 from snakemake_gpu_executor.pool.shortages import Inputs, Shortages, lowered_after_refusal, quantities_of_start
 from snakemake_gpu_executor.pool.sizing import Fit, Sizer, places_to_keep
 from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
@@ -68,6 +69,7 @@ class Jobs:
         queues: Queues,
         dag: Dag,
         sizer: Sizer,
+        samples: Samples,
         health: Health,
         stats: RuntimeStats,
     ) -> None:
@@ -76,6 +78,7 @@ class Jobs:
         self._queues = queues
         self._dag = dag
         self._sizer = sizer
+        self._samples = samples
         self._health = health
         self._stats = stats
         self._places = OpenPlaces(turn.config, queues)
@@ -117,7 +120,7 @@ class Jobs:
         else:
             self._move(job, JobStage.STARTING)
         self._allocations.put_in_share(allocation, job, share)
-        self._sizer.note_start(job, share)
+        self._samples.note_start(job, share)
         self._rank(job)
 
     def _admit(self, spec: JobSpec) -> Job:
@@ -244,7 +247,7 @@ class Jobs:
         job.placed_at = self._turn.now
         job.started_at = None
         job.starts += 1
-        self._sizer.note_start(job, job.share)
+        self._samples.note_start(job, job.share)
         on_other_cards = place.on_other_cards or may_have_smaller_cards(job, job.share.nodes)
         job.retry_policy = RetryPolicy(
             max_reruns=self._turn.config.reruns(job.spec.request),
@@ -360,7 +363,7 @@ class Jobs:
         self._turn.try_placing()
         if not job.is_cancelled:
             self._health.record(job, share, result, retries.outcome_of(result, policy))
-        self._sizer.note_end(job, share, result, self._stats.whole_runtime(job, result.seconds))
+        self._samples.note_end(job, share, result, self._stats.whole_runtime(job, result.seconds))
         had_full_time = job.placed_at + job.job_class.limit <= allocation.ends_at
         verdict = retries.next_attempt(result, policy, is_cancelled=job.is_cancelled, had_full_time=had_full_time)
         job.share = None

@@ -26,6 +26,7 @@ from snakemake_gpu_executor.pool.planning import Replanner
 from snakemake_gpu_executor.pool.polling import Poller
 from snakemake_gpu_executor.pool.queues import Queues
 from snakemake_gpu_executor.pool.runtimes import RuntimeStats
+from snakemake_gpu_executor.pool.samples import Samples
 from snakemake_gpu_executor.pool.sizing import Sizer
 from snakemake_gpu_executor.pool.submitting import Submitter
 from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
@@ -56,11 +57,12 @@ class Pool:
         self._turn = turn
         self._queues = queues
         self.allocations = allocations
-        self.sizer = Sizer(turn, known.cards, known.samples)
+        self._samples = Samples(turn, known.samples)
+        self.sizer = Sizer(turn, known.cards, self._samples)
         self._dag = Dag()
         self._stats = RuntimeStats(known.speeds)
         self._health = Health(turn, allocations, self._stats)
-        self.jobs = Jobs(turn, allocations, queues, self._dag, self.sizer, self._health, self._stats)
+        self.jobs = Jobs(turn, allocations, queues, self._dag, self.sizer, self._samples, self._health, self._stats)
         self._submitter = Submitter(turn, allocations, queues, self.jobs)
         self.poller = Poller(turn, allocations, queues, self.jobs, self._submitter)
         self._lingering = Lingering(turn, allocations, queues, self.jobs)
@@ -101,7 +103,7 @@ class Pool:
         return SiteKnowledge(
             waits={queue.nodeset.queue_name: list(queue.waits) for queue in self._queues if queue.waits},
             cards={place: mb for place, mb in self.sizer.cards.measured.items() if mb},
-            samples=dict(self.sizer.samples),
+            samples=dict(self._samples.by_key),
             speeds=dict(self._stats.speeds),
         )
 

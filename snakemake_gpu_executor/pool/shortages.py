@@ -214,7 +214,8 @@ class Shortages:
         )
         sharing = None
         if base.sharing or request.min_card_mb:
-            sharing = SharingRequest(request, base.partitions, base.sharing.usage_key if base.sharing else None)
+            usage_key = base.sharing.usage_key if base.sharing and request.may_share else None
+            sharing = SharingRequest(request, base.partitions, usage_key)
         return structs.replace(base, job_class=job_class, request=request, tight_shapes=tight_shapes, sharing=sharing)
 
     def _announce(self, job: Job, name: str, wanted: int, granted: int, lacked: int) -> None:

@@ -24,29 +24,25 @@ from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, NO_CARDS, Cards, hidden_places, place
 from snakemake_gpu_executor.model.job import Job, JobClass, PartitionList, SharingRequest
-from snakemake_gpu_executor.model.ledger import Share
 from snakemake_gpu_executor.model.request import MAX_SHARERS, Request
-from snakemake_gpu_executor.model.results import FailureCause, Need, Result, RetryPolicy
+from snakemake_gpu_executor.model.results import FailureCause, Need, RetryPolicy
 from snakemake_gpu_executor.model.scheduling import Grant, GrantedNode
 from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape
-from snakemake_gpu_executor.model.usage import ObservedUsage, Sample, kept, observed_usage
+from snakemake_gpu_executor.model.usage import ObservedUsage
 from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.events import DagNodeSpec
+from snakemake_gpu_executor.pool.samples import WHOLE_GPUS, Samples
 from snakemake_gpu_executor.pool.turn import Turn
 from snakemake_gpu_executor.protocol.messages import GpuShare
 
 # An MPS server takes at most so many clients on one GPU.
 MAX_MPS_CLIENTS = 48
 
-# Sizing thousands of jobs anew takes seconds, so that waits until a rule has this many times as many samples.
-SAMPLES_GROWTH = 1.2
-
 UNKNOWN_CARDS = (
     "The GPUs' memory is unknown, since NVML cannot be used on their node, so jobs that give a size get whole GPUs. "
     "To share them, set --gpu-device-memory."
 )
 UNCHECKED_CARDS = "NVML cannot be used on a node, so gpu_mem_mb goes only by the names of its GPUs, where they tell."
-WHOLE_GPUS = 'A rule with gpus="auto" keeps whole GPUs, since {}. To share, give a size: gpus="8GB".'
 TOO_MANY_RERUNS = "Many jobs of rule {} had to run again on a GPU of their own, so for a while all get one."
 MIXED_CARDS = (
     "The GPUs of {} differ in memory, and all count as the smallest. To use the large ones, name them in gpu_model, "
@@ -72,46 +68,12 @@ class Answer(NamedTuple):
     tight_shapes: tuple[Shape, ...]
 
 
-class Occupancy:
-    """Works out the mean number of jobs on each sharer's GPU while it runs."""
-
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-        # Each job on a GPU has its seconds there, and the seconds that all jobs have had there meanwhile.
-        self._seconds: dict[Share, dict[Job, tuple[float, float]]] = {}
-        self._counted_until: dict[Share, float] = {}
-
-    def join(self, job: Job, share: Share) -> None:
-        self._count(share)
-        self._seconds[share][job] = (0.0, 0.0)
-
-    def leave(self, job: Job, share: Share) -> float:
-        self._count(share)
-        own_seconds, all_seconds = self._seconds[share].pop(job)
-        if not self._seconds[share]:
-            del self._seconds[share]
-            del self._counted_until[share]
-        return all_seconds / own_seconds if own_seconds else 1.0
-
-    def _count(self, share: Share) -> None:
-        now = self._turn.now
-        passed = now - self._counted_until.get(share, now)
-        jobs = self._seconds.setdefault(share, {})
-        for job, (own_seconds, all_seconds) in jobs.items():
-            jobs[job] = (own_seconds + passed, all_seconds + len(jobs) * passed)
-        self._counted_until[share] = now
-
-
 class Sizer:
-    def __init__(self, turn: Turn, cards_seen: Mapping[str, int], samples: Mapping[str, tuple[Sample, ...]]) -> None:
+    def __init__(self, turn: Turn, cards_seen: Mapping[str, int], samples: Samples) -> None:
         self._turn = turn
+        self._samples = samples
         # This is replaced, and never changed.
         self.cards = Cards(turn.config.device_memory, dict(cards_seen), remembered=frozenset(cards_seen))
-        self.samples = dict(samples)  # The key is a `usage_key`. The rule that ran last comes last.
-        self._usage: dict[str, ObservedUsage | None] = {}  # This is worked out from the samples.
-        self._samples_taken = Counter[str]()  # These are of this run.
-        self._samples_used = Counter[str]()  # So many had been taken when the usage was last worked out.
-        self._occupancy = Occupancy(turn)
         self._sharers_in_pool = Counter[str]()  # The key is the rule, here and in the next.
         self._concurrent_sharers = Counter[str]()  # So many sharers may run at once with a job of the rule.
         self._answers: dict[_Question, Answer | str] = {}  # A text says why no card can hold the job.
@@ -121,8 +83,6 @@ class Sizer:
         # These say what has happened since `refresh` was last called.
         self._cards_before = self.cards
         self._has_new_sharers = False
-        self._has_new_usage = False
-        self._has_new_coverage = False
         self._has_new_dag = False
 
     # Learning
@@ -152,54 +112,6 @@ class Sizer:
         if measured != self.cards.measured:
             self.cards = self.cards.with_measured(measured)
 
-    def note_start(self, job: Job, share: Share) -> None:
-        if job.shape.fraction:
-            self._occupancy.join(job, share)
-
-    def note_end(self, job: Job, share: Share, result: Result, seconds: float) -> None:
-        """Take a sample of a job. `seconds` is what it would have taken on the cards of its first place."""
-        sharers = self._occupancy.leave(job, share) if job.shape.fraction else 1.0
-        key = job.spec.sharing.usage_key if job.spec.sharing else None
-        if not key or not result.succeeded:
-            return
-        usage = result.usage
-        if "gpu_total_mb" not in usage or (usage.get("gpu_mem_mb") and not usage.get("gpu_processes")):
-            self._warn_of_no_measurement(job, result)
-            return
-        sample = Sample(
-            gpu_mb=int(usage.get("gpu_mem_mb", 0)),
-            gpu_percent=usage.get("gpu_percent", 100),
-            mem_mb=int(usage["mem_mb"]),
-            cpus=round(usage["cpu_seconds"] / max(result.seconds, 1), 1),
-            seconds=round(seconds, 1),
-            sharers=round(sharers, 1),
-            under_mps=self._turn.config.mps and Need.NO_MPS not in job.retries.needs,
-            input_bytes=job.spec.input_bytes,
-            job=_fingerprint_of(job),
-            was_rerun=Need.OWN_GPU in job.retries.needs,
-        )
-        before = self._usage_of(key)
-        self.samples[key] = kept([*self.samples.pop(key, ()), sample])
-        self._samples_taken[key] += 1
-        is_surprise = not before or sample.was_rerun or not before.covers(sample.job, sample.input_bytes)
-        if is_surprise or self._samples_taken[key] >= SAMPLES_GROWTH * self._samples_used[key]:
-            self._samples_used[key] = self._samples_taken[key]
-            del self._usage[key]
-            self._has_new_usage |= self._usage_of(key) != before
-            self._has_new_coverage |= _coverage(self._usage_of(key)) != _coverage(before)
-
-    def _usage_of(self, key: str | None) -> ObservedUsage | None:
-        if key and key not in self._usage:
-            self._usage[key] = observed_usage(self.samples.get(key, ()), self._turn.config.mps)
-        return self._usage[key] if key else None
-
-    def _warn_of_no_measurement(self, job: Job, result: Result) -> None:
-        why = "NVML cannot be used on its node"
-        if "gpu_total_mb" in result.usage:
-            why = "NVML shows no GPU memory under its job's processes, as happens in some containers"
-        if job.spec.request.is_auto:
-            self._turn.say_once(WHOLE_GPUS.format(why), warning=True)
-
     def _expect_sharers(self, counts: Mapping[str, int]) -> bool:
         """Raise the number of concurrent sharers for each rule. Return whether any has risen."""
         has_risen = False
@@ -211,18 +123,19 @@ class Sizer:
 
     def refresh(self) -> bool:
         """Take in the turn's news. Return whether sharers that were sized before must be sized again."""
-        is_stale = self._has_new_dag or self._has_new_coverage
+        news = self._samples.take_news()
+        is_stale = self._has_new_dag or news.has_new_coverage
         if self._has_new_sharers:
             rules = +self._sharers_in_pool
             is_stale |= self._expect_sharers(dict.fromkeys(rules, rules.total()))
         if is_stale:
             self._answers = {}
-        elif self._has_new_usage or self._do_cards_differ():
+        elif news.has_new_usage or self._do_cards_differ():
             before = self._answers
             self._answers = {}
             is_stale = any(self._answer(question) != answer for question, answer in before.items())
         self._cards_before = self.cards
-        self._has_new_sharers = self._has_new_usage = self._has_new_coverage = self._has_new_dag = False
+        self._has_new_sharers = self._has_new_dag = False
         return is_stale
 
     def _do_cards_differ(self) -> bool:
@@ -247,12 +160,12 @@ class Sizer:
         """Return the sharer's class as of now, or why no card can hold it."""
         assert job.spec.sharing
         needs_own_gpu = Need.OWN_GPU in job.retries.needs or (job.spec.request.is_auto and job.spec.updates_outputs)
-        usage = self._usage_of(job.spec.sharing.usage_key)
+        usage = self._samples.usage_of(job.spec.sharing.usage_key)
         if usage and usage.needs_own_gpu:
             needs_own_gpu = True
             self._turn.say_once(TOO_MANY_RERUNS.format(job.job_class.rule), warning=True)
         elif usage and job.spec.request.is_auto:
-            needs_own_gpu |= not usage.covers(_fingerprint_of(job), job.spec.input_bytes)
+            needs_own_gpu |= not usage.covers(job.spec.job_key, job.spec.input_bytes)
         return self._fit(job.spec.job_class, job.spec.sharing, needs_own_gpu)
 
     def resize_dag(self, dag: Dag) -> bool:
@@ -293,7 +206,7 @@ class Sizer:
         whole = self.fit_request(request, partitions)
         max_sharers = min(question.concurrent_sharers, config.max_jobs, MAX_MPS_CLIENTS if config.mps else MAX_SHARERS)
         shared_request = replace(request, max_sharers=int(max_sharers))
-        usage = self._usage_of(question.sharing.usage_key)
+        usage = self._samples.usage_of(question.sharing.usage_key)
         if usage:
             nodeset = whole.candidates[0].nodeset
             gpus = min(nodeset.capacity, config.max_gpus or math.inf, nodeset.limits.user[0])
@@ -324,7 +237,7 @@ class Sizer:
     def retry_on(self, job: Job) -> tuple[FailureCause, ...]:
         """Return the failures that may come from sharing a GPU, or from a limit that the rule did not state."""
         request = job.spec.request
-        if not job.shape.fraction or not self._turn.config.reruns(request):
+        if not job.shape.fraction or not self._turn.config.reruns(request) or Need.OWN_GPU in job.retries.needs:
             return ()
         causes = [FailureCause.GPU_FAULT, FailureCause.GPU_REFUSED]
         # We have divided the GPU's default memory among its sharers. Alone, a job with "auto" has padding too.
@@ -352,7 +265,7 @@ class Sizer:
         own_mb = request.gpu_mb
         if request.is_auto and shape.fraction and shape.card_mb:
             own_mb = int(shape.fraction * shape.card_mb) - CONTEXT_MB
-        usage = self._usage_of(job.spec.sharing.usage_key) if job.spec.sharing else None
+        usage = self._samples.usage_of(job.spec.sharing.usage_key) if job.spec.sharing else None
         is_checked = FailureCause.SUSPECT_RESULT in policy.retry_on
         return GpuShare(
             mb=own_mb,
@@ -425,15 +338,6 @@ def _sharers_by_level(dag_nodes: Sequence[DagNodeSpec]) -> Counter[str]:
         rule = dag_node.job_class.rule
         widest[rule] = max(widest[rule], widths[levels[dag_node.number]])
     return widest
-
-
-def _fingerprint_of(job: Job) -> str:
-    return job.spec.fingerprint.job if job.spec.fingerprint else ""
-
-
-def _coverage(usage: ObservedUsage | None) -> object:
-    """Return all that decides for which jobs a rule's samples can stand."""
-    return usage and (usage.max_input_bytes, usage.large_jobs, usage.needs_own_gpu)
 
 
 def _with_usage(request: Request, usage: ObservedUsage, sharers: int) -> Request:
