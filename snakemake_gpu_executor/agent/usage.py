@@ -19,7 +19,7 @@ MIN_SAMPLE_INTERVAL = 1
 MAX_SAMPLE_INTERVAL = 30
 # A job whose result depends on the samples has its GPU sampled this many times as often, which takes a millisecond.
 CLOSE_WATCH_FACTOR = 4
-# The memory of a large process takes long to add up, so sampling pauses this many times as long as it took.
+# The memory of a large process takes long to add up, so sampling pauses this many times the CPU time that it took.
 PAUSE_FACTOR = 50
 
 # The keys are those of a journal's `usage`, which docs/formats.md lists.
@@ -135,8 +135,9 @@ class UsageSampler:
             self._sample_gpus_at = now + self._gpu_interval(now - self._began) if self._gpus else math.inf
         now = time.monotonic()
         if now >= self._sample_memory_at:
+            cpu_seconds_before = time.process_time()
             self._sample_memory()
-            pause = min(PAUSE_FACTOR * (time.monotonic() - now), MAX_SAMPLE_INTERVAL)
+            pause = min(PAUSE_FACTOR * (time.process_time() - cpu_seconds_before), MAX_SAMPLE_INTERVAL)
             self._sample_memory_at = now + max(pause, _interval(now - self._began))
 
     def _gpu_interval(self, age: float) -> float:

@@ -26,10 +26,10 @@ _IN_MODULES = {
     "snakemake.io": "is_flagged get_flag_value",
     "snakemake.shell": "shell sp",
     "snakemake.jobs:Job": (
-        "wildcards_dict restart_times priority container_img_url is_checkpoint is_norun "
+        "wildcards_dict attempt restart_times priority container_img_url is_checkpoint is_norun "
         "reset_params_and_resources _resources _params _params_and_resources_resetted"
     ),
-    "snakemake.jobs:GroupJob": "restart_times priority",
+    "snakemake.jobs:GroupJob": "attempt restart_times priority",
     "snakemake.sourcecache:LocalSourceFile": "join get_path_or_uri",
 }
 

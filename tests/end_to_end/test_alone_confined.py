@@ -36,10 +36,10 @@ def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
     resources = 'gpus="1/5", mem_mb=300'
     loaders = "for i in 1 2 3 4 5 6 7 8; do hog 260 sleep 100 & done; wait"
     project = confined().rules(
-        good=(2, resources, "hog 290 probe meet=5 until=go"),
-        bug=(1, resources, "probe meet=5 until=go exit=7"),
-        killed=(1, resources, "probe meet=5 until=go; kill -9 $$"),
-        greedy=(1, resources, f"probe meet=5; {loaders}"),
+        good=(2, resources, "hog 290 probe first=5 until=go"),
+        bug=(1, resources, "probe first=5 until=go exit=7"),
+        killed=(1, resources, "probe first=5 until=go; kill -9 $$"),
+        greedy=(1, resources, f"probe first=5; {loaders}"),
     )
     run = project.start("--keep-going", "--gpu-max-gpus", "1")
     run.wait_for_text("Error in rule greedy")
@@ -48,7 +48,8 @@ def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
     assert TOLD in found.pop("greedy")
     assert found == {"bug": "exit code 7.", "killed": "signal SIGKILL."}
     assert project.outputs() == ["good-0", "good-1"]
-    assert len(allocations(project.seen())) == 1
+    assert len(allocations(project.seen()[:5])) == 1
+    assert sorted(job.name for job in project.seen()[5:]) == ["bug-0", "killed-0"]
 
 
 @pytest.mark.since_snakemake(8, 29)

@@ -115,14 +115,15 @@ def test_a_job_that_cancels_itself_ends_alone_and_fails_once(on_cluster, resourc
     cancel = {"slurm": "scancel", "lsf": "bkill"}[on_cluster.site.name]
     quitter = f"trap 'touch saved; exit 0' TERM; [ $1 != 0 ] || {{ {cancel} $(my-id); touch went-on; }}"
     project = with_programs(on_cluster, quitter=quitter)
-    command = "probe meet=4 && quitter {wildcards.i} && until [ -e go ]; do sleep 0.1; done"
+    command = "probe first=4 && quitter {wildcards.i} && until [ -e go ]; do sleep 0.1; done"
     flags = () if "gpu_pack" in resources else ONE_NODE
     run = project.rules(work=(4, resources, command)).start("--keep-going", *flags)
-    run.wait_until(lambda: "Error in" in run.output or len(project.seen()) > 4)
+    run.wait_until(lambda: "it cancelled itself" in run.output or len(project.seen()) > 4)
     project.open_gate()
-    assert starts(project) == {f"work-{i}": 1 for i in range(4)}
-    assert "it cancelled itself" in run.finish(ok=False)
-    assert starts(project) == {f"work-{i}": 1 for i in range(4)}
+    assert re.findall(r"Error in job.*: (.*)", run.finish(ok=False)) == ["it cancelled itself, through its own job id."]
+    # A sharer may have given up because its part was too small, so it runs once more alone.
+    own_starts = 2 if "1/2" in resources else 1
+    assert starts(project) == {"work-0": own_starts, "work-1": 1, "work-2": 1, "work-3": 1}
     assert project.outputs() == ["work-1", "work-2", "work-3"]
     assert [(project.path / name).exists() for name in ("saved", "went-on")] == [True, False]
 

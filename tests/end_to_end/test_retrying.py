@@ -127,14 +127,14 @@ def test_a_resumed_run_goes_on_from_what_a_job_has_lacked(slurm):
     assert shown(project, "work") == ["200", "400", "800"]
 
 
-# This holds 200 MB, which 8 forks share.
+# This holds 200 MB, which 8 forks share. Like the tasks below, it lasts for several samples.
 FORKS = """
 import os, time
 held = b"x" * (200 << 20)
 for _ in range(8):
     if not os.fork():
         break
-time.sleep(3)
+time.sleep(8)
 """
 
 
@@ -147,8 +147,8 @@ def test_memory_counts_once_across_forks_and_tasks_add_up(slurm):
     project.add_program("hog", f'exec {shlex.join([sys.executable, "-S", str(ROOT / "tests/hog.py")])} "$@"')
     project.rules(
         forks=(1, "mem_mb=1000", "python3 forks.py"),
-        launched=(1, "tasks=3, mem_mb=1000", "snakemake-gpu launch hog 150 sleep 3"),
-        srun=(1, 'tasks=3, mem_mb=1000, mpi="srun"', "srun -n 3 hog 150 sleep 4"),
+        launched=(1, "tasks=3, mem_mb=1000", "snakemake-gpu launch hog 150 sleep 8"),
+        srun=(1, 'tasks=3, mem_mb=1000, mpi="srun"', "srun -n 3 hog 150 sleep 8"),
     ).run()
     found = peaks(project)
     assert 200 <= found["forks"] < 330

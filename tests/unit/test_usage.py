@@ -1,9 +1,11 @@
 """What follows from a rule's samples, and how "auto" fills a GPU whose throughput it has to find out."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
+from snakemake_gpu_executor.agent import usage
 from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.results import Result
 from snakemake_gpu_executor.model.usage import MAX_SAMPLES, Sample, kept, observed_usage
@@ -102,3 +104,19 @@ def test_auto_adds_sharers_until_the_throughput_is_level(full_at, percent, mps):
 def test_jobs_that_fill_the_card_alone_end_up_alone(mps):
     counts = run_on_card(full_at=1, percent=98, jobs=20, mps=mps)
     assert max(counts[len(counts) // 2 :]) == 1
+
+
+@pytest.mark.parametrize(("cpu_seconds", "pause"), [(0.001, 1), (0.1, 5)], ids=["busy node", "large job"])
+def test_samples_of_memory_thin_out_for_their_cost_and_not_for_a_busy_node(monkeypatch, cpu_seconds, pause):
+    clock = SimpleNamespace(wall=0, cpu=0)
+    monkeypatch.setattr(usage, "time", SimpleNamespace(monotonic=lambda: clock.wall, process_time=lambda: clock.cpu))
+
+    def slow_search():
+        clock.wall += 0.5
+        clock.cpu += cpu_seconds
+        return []
+
+    sampler = usage.UsageSampler([], shares_gpu=False, further_processes=slow_search)
+    clock.wall = 1
+    sampler.sample_if_due()
+    assert sampler.seconds_to_next_sample() == pytest.approx(pause - 0.5)
