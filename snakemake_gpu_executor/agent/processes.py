@@ -186,11 +186,7 @@ class ProcessTree:
             self._forward_warning()
             self._forward_term(before_killing)
         if code is None or has_children:
-            if not self.fenced:  # A fence ends every job, and the run counts on that being quick.
-                before_killing(descendants)
-                self._check_fence()
-                if self.fenced:  # The time for TERM has gone by meanwhile.
-                    send_signal(descendants(), signal.SIGKILL)
+            self._protect_neighbours(before_killing, descendants)
             self.unkillable = end_all(descendants)
             reap()
         return -signal.SIGKILL if code is None else code
@@ -231,10 +227,23 @@ class ProcessTree:
         if self.wakeup.ending:  # The scheduler's signal has reached the command too, and once is enough.
             return
         # A process with a handler may need its GPU to save a checkpoint.
-        before_killing(lambda: [process for process in descendants() if not _has_handler(process, signal.SIGTERM)])
+        self._protect_neighbours(before_killing, _descendants_without_term_handler)
         # The scheduler's launcher would kill its tasks, which have had the signal and need their grace time.
         receivers = (process for process in _own_descendants() if _name(process) not in self._launchers)
         send_signal(receivers, signal.SIGTERM)
+
+    def _protect_neighbours(self, before_killing: Callable[[Finder], None], find: Finder) -> None:
+        self._check_fence()
+        if self.fenced:  # A fence ends every job, and the run counts on that being quick.
+            return
+        before_killing(find)
+        self._check_fence()
+        if self.fenced:  # The time for TERM has gone by meanwhile.
+            send_signal(descendants(), signal.SIGKILL)
+
+
+def _descendants_without_term_handler() -> list[psutil.Process]:
+    return [process for process in descendants() if not _has_handler(process, signal.SIGTERM)]
 
 
 def _own_descendants() -> list[psutil.Process]:
