@@ -5,6 +5,7 @@ from argparse import Namespace
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.report import advice, page, proposals
 from snakemake_gpu_executor.store import baseline
+from snakemake_gpu_executor.store.totals import run_summary, run_totals
 
 
 def main(arguments: Namespace) -> int:
@@ -16,7 +17,7 @@ def main(arguments: Namespace) -> int:
     arguments.output.write_text(html, encoding="utf-8")
 
     idleness = advice.advice_on_idleness(record, now)
-    lines: list[common.Block] = list(record.summary(now))
+    lines: list[common.Block] = list(run_summary(record, now))
     lines += baseline.in_words(record, now)
     lines += idleness
     for summary in rules:
@@ -41,7 +42,7 @@ def main(arguments: Namespace) -> int:
         "savings": proposals.savings(proposed),
         "profile": str(arguments.resources) if arguments.resources else None,
         "one_allocation_for_each_job": estimate._asdict() if estimate else None,
-        "totals": record.totals(now),
+        "totals": run_totals(record, now),
     }
     common.show(lines, data, arguments.json)
     return 0

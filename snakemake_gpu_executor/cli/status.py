@@ -24,6 +24,7 @@ from snakemake_gpu_executor.model.units import format_duration, format_moment, p
 from snakemake_gpu_executor.protocol import visibility
 from snakemake_gpu_executor.store import invocation
 from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, AllocationRecord, JobRecord, RunRecord
+from snakemake_gpu_executor.store.totals import run_summary, run_totals
 
 # Seconds between two polls with --watch.
 POLL_INTERVAL = 2.0
@@ -128,7 +129,7 @@ class StatusView:
             "state": self._state,
             "allocations": [self._allocation_fields(allocation) for allocation in record.allocations.values()],
             "jobs": [self._cached_job_fields(job) for job in record.jobs.values()],
-            "totals": record.totals(self._now),
+            "totals": run_totals(record, self._now),
         }
         if self.is_live:
             return {**data, "end": self._expected_end()}
@@ -232,7 +233,7 @@ class StatusView:
         record = self._record
         allocations = [self._allocation_fields(allocation) for allocation in record.allocations.values()]
         blocks: list[Block] = [f"Run {record.folder.name} ({record.header.backend}) is {self._state}."]
-        blocks += record.summary(self._now)
+        blocks += run_summary(record, self._now)
         if self.is_live and (end := self._expected_end()):
             blocks.append(self._describe_end(end))
         if leftovers := self._describe_leftovers(allocations):

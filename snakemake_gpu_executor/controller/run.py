@@ -25,6 +25,7 @@ from snakemake_gpu_executor.store.journal import JournalWriter
 from snakemake_gpu_executor.store.lease import RunLease, this_process
 from snakemake_gpu_executor.store.liveness import pid_space
 from snakemake_gpu_executor.store.records import AllocationRecord, RunRecord
+from snakemake_gpu_executor.store.totals import run_summary
 
 # At its end, a run waits these seconds for the scheduler to confirm that its allocations are gone.
 EXIT_TIMEOUT = 20.0
@@ -153,7 +154,7 @@ class LiveRun:
         record = RunRecord(self.folder)
         self.final_record = record
         now = time.time()
-        for line in [*record.summary(now), *baseline.in_words(record, now)]:
+        for line in [*run_summary(record, now), *baseline.in_words(record, now)]:
             self.say(line)
         self.say("For the timeline and advice: snakemake-gpu report")
         for allocation in record.lingering():

@@ -8,14 +8,8 @@ from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, USAGE_MARGIN
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
 from snakemake_gpu_executor.report.proposals import MEMORY, ROUNDING_STEPS, RUNTIME, TOLERANCE, suggest
-from snakemake_gpu_executor.store.records import (
-    AllocationRecord,
-    JobRecord,
-    RunRecord,
-    StartRecord,
-    failures_by_cause,
-    last_attempts,
-)
+from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
+from snakemake_gpu_executor.store.totals import failures_by_cause, gpu_seconds_lingered, last_attempts, run_totals
 
 # A rule that keeps its GPU busier than this is not advised to share it.
 MAX_BUSY_PERCENT_TO_SHARE = 50
@@ -170,7 +164,7 @@ def _advice_on_gpu(rule: RuleSummary) -> str | None:
 
 def advice_on_idleness(record: RunRecord, now: float) -> list[str]:
     """Return a sentence on the largest cause of idle GPU time, or none if little was idle."""
-    totals = record.totals(now)
+    totals = run_totals(record, now)
     held = 3600 * totals["gpu_hours_held"]
     used = 3600 * totals["gpu_hours_used"]
     idle = held - used
@@ -189,7 +183,7 @@ def advice_on_idleness(record: RunRecord, now: float) -> list[str]:
     for allocation in record.allocations.values():
         empty += _gpu_seconds_empty(allocation, starts_by_allocation[allocation.number], now)
     # A lingering allocation is empty too, but calls for other advice.
-    lingered = record.gpu_seconds_lingered(now)
+    lingered = gpu_seconds_lingered(record, now)
     between_jobs = empty - lingered
     partly_used = idle - starting - empty
 

@@ -10,7 +10,8 @@ from snakemake_gpu_executor.model.shapes import describe_devices
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.report.advice import RuleSummary, advice_on_idleness
 from snakemake_gpu_executor.store import baseline
-from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord, describe_failures
+from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
+from snakemake_gpu_executor.store.totals import describe_failures, run_totals
 
 
 def render(record: RunRecord, state: str, now: float, rules: list[RuleSummary]) -> str:
@@ -26,7 +27,7 @@ def render(record: RunRecord, state: str, now: float, rules: list[RuleSummary]) 
         run=record.folder.name,
         backend=record.header.backend,
         state=state,
-        totals=record.totals(now),
+        totals=run_totals(record, now),
         describe_failures=describe_failures,
         rules=rules,
         comparison=baseline.in_words(record, now),

@@ -23,6 +23,7 @@ Invariants
 Modules
     journal     The types of entries, and their writer.
     records     The reader, which builds the records.
+    totals      A run's counts of jobs and failures, and its GPU-hours.
     liveness    Claims, and whether a holder is alive.
     lease       Taking and holding a run.
     invocation  How a run's Snakemake was started.

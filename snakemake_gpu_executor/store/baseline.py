@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.store.records import JobRecord, RunRecord
+from snakemake_gpu_executor.store.totals import run_totals
 
 # Seconds that the baseline adds to each job, for starting a Snakemake in the job's allocation.
 START_UP_SECONDS = 2.0
@@ -98,7 +99,7 @@ def in_words(record: RunRecord, now: float) -> list[str]:
     baseline = estimate(record, now)
     if not baseline:
         return []
-    totals = record.totals(now)
+    totals = run_totals(record, now)
     time_taken = _compare(totals["seconds"], baseline.seconds)
     if baseline.billing_hours and "billing_hours" in totals:
         bill = f"{baseline.billing_hours:.3f} billing-hours"

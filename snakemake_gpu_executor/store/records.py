@@ -4,20 +4,18 @@ All times are Unix seconds. Where a line of the journal is lost, later entries g
 what is still running can be shown, stopped and cancelled.
 """
 
-import collections
 import contextlib
 import enum
 import math
 import time
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, assert_never
+from typing import assert_never
 
 from msgspec import structs
 
 from snakemake_gpu_executor.model.job import label
-from snakemake_gpu_executor.model.results import CAUSES_IN_WORDS, Device, cause_for_users
+from snakemake_gpu_executor.model.results import Device, cause_for_users
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.protocol import jsonl, versioned
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
@@ -250,21 +248,6 @@ class JobRecord:
                     start.end(event)
             case _:
                 assert_never(event)
-
-
-def last_attempts(jobs: Collection[JobRecord]) -> list[JobRecord]:
-    """Leave out the attempts that another has followed, so that each job counts once."""
-    last = {job.members: job.attempt for job in jobs if job.members}
-    return [job for job in jobs if job.attempt >= last.get(job.members, 0)]
-
-
-def failures_by_cause(jobs: Collection[JobRecord]) -> dict[str, int]:
-    return dict(collections.Counter(job.cause for job in jobs if job.cause))
-
-
-def describe_failures(failures: Mapping[str, int]) -> str:
-    """Return a text such as "GPU memory 2, own error 1"."""
-    return ", ".join(f"{CAUSES_IN_WORDS[cause]} {count}" for cause, count in failures.items())
 
 
 class Location(enum.Enum):
@@ -610,7 +593,7 @@ class RunRecord:
         heartbeat = self.folder.heartbeat_of(self.session)
         return heartbeat.stat().st_mtime if heartbeat.exists() else 0
 
-    # Allocations and totals
+    # Allocations
 
     def shown_id(self, number: int) -> str | None:
         """Return the id by which users know an allocation: the scheduler's, or the run's own if none is submitted."""
@@ -625,63 +608,3 @@ class RunRecord:
             return []
         now = time.time()
         return [allocation for allocation in self.unended() if (allocation.lingers_until or 0) > now]
-
-    def gpu_seconds_lingered(self, now: float) -> float:
-        return sum(allocation.granted_gpus * allocation.lingered(now) for allocation in self.allocations.values())
-
-    def billing_hours(self, now: float) -> float | None:
-        """Return what the allocations were charged by the site's weights, or None unless all with GPUs have any."""
-        charges = []
-        for allocation in self.allocations.values():
-            if allocation.started is None:
-                continue
-            if allocation.billing is not None:
-                charges.append(allocation.billing * (allocation.held_until(now) - allocation.started))
-            elif allocation.gpus:
-                return None
-        return sum(charges) / 3600 if charges else None
-
-    def totals(self, now: float) -> dict[str, Any]:
-        """Return the run's figures, as `status` and `report` print them in JSON."""
-        started = 0
-        gpu_seconds_held = 0.0
-        for allocation in self.allocations.values():
-            if allocation.started is not None:
-                started += 1
-                seconds = allocation.held_until(now) - (allocation.started or now)
-                gpu_seconds_held += allocation.granted_gpus * seconds
-        gpu_seconds_used = 0.0
-        for job in self.jobs.values():
-            for start in job.starts:
-                gpu_seconds_used += start.gpus * start.seconds(now)
-        jobs_by_state = collections.Counter(job.state for job in last_attempts(self.jobs.values()))
-        totals = {
-            "jobs": dict(jobs_by_state),
-            "allocations": started,
-            "seconds": now - min(self.header.time, now),
-            "gpu_hours_held": gpu_seconds_held / 3600,
-            "gpu_hours_used": gpu_seconds_used / 3600,
-        }
-        if failures := failures_by_cause(self.jobs.values()):
-            totals["failures"] = failures
-        if (billing_hours := self.billing_hours(now)) is not None:
-            totals["billing_hours"] = billing_hours
-        return totals
-
-    def summary(self, now: float) -> list[str]:
-        """Return the totals in two lines for the user."""
-        totals = self.totals(now)
-        counts = ", ".join(f"{count} {state}" for state, count in totals["jobs"].items())
-        jobs = f"Jobs: {counts or 'none'}, in {plural(totals['allocations'], 'allocation')}."
-        if failures := totals.get("failures"):
-            jobs += f" Failed attempts by cause: {describe_failures(failures)}."
-        held = totals["gpu_hours_held"]
-        used = totals["gpu_hours_used"]
-        percentage = f" ({used / held:.0%})" if held else ""
-        hours = f"GPU-hours: {held:.3f} held, {used:.3f} used{percentage}."
-        lingered = self.gpu_seconds_lingered(now)
-        if lingered > 1:
-            hours += f" Of those held, {lingered / 3600:.3f} lingered after the run."
-        if "billing_hours" in totals:
-            hours += f" By the site's billing weights: {totals['billing_hours']:.3f} billing-hours."
-        return [jobs, hours]

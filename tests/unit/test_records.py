@@ -31,6 +31,7 @@ from snakemake_gpu_executor.schedulers import registry
 from snakemake_gpu_executor.store import invocation, journal, lease, liveness, records
 from snakemake_gpu_executor.store.liveness import Claim
 from snakemake_gpu_executor.store.records import RunRecord
+from snakemake_gpu_executor.store.totals import gpu_seconds_lingered
 from tests.harness import ROOT, wait_for
 
 JOURNAL = ROOT / "tests/journals/format-1.jsonl"
@@ -234,7 +235,7 @@ def test_a_resumed_journal_of_format_1_opens_whole(run):
     assert (record.header.pid, record.pids_are_ours) == (7328, False)
     assert [(job.state, len(job.starts)) for job in record.jobs.values()] == [("succeeded", 1)] * 2
     assert (len(record.concluded), record.begun, record.holds_lock, record.left_out) == (3, set(), False, None)
-    assert record.gpu_seconds_lingered(record.finished) == pytest.approx(1.256)
+    assert gpu_seconds_lingered(record, record.finished) == pytest.approx(1.256)
 
 
 def test_what_a_resume_needs_is_taken_from_the_latest_entries(run):

@@ -11,6 +11,7 @@ from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.report import advice, page
 from snakemake_gpu_executor.store import baseline, journal
 from snakemake_gpu_executor.store.records import RunRecord
+from snakemake_gpu_executor.store.totals import run_summary
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
 H100 = {"gpu_total_mb": 81559, "mem_mb": 900}
@@ -48,7 +49,7 @@ def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
     # A bar begins with its lane, start and end. The fifth job follows the first on GPU 0.
     assert timeline["bars"][3][:3] == [3, 5, 15]
     assert timeline["bars"][4][:3] == [0, 15, 25]
-    assert record.summary(25)[1] == "GPU-hours: 0.022 held, 0.017 used (75%)."
+    assert run_summary(record, 25)[1] == "GPU-hours: 0.022 held, 0.017 used (75%)."
 
 
 @pytest.mark.parametrize(

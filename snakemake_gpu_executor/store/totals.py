@@ -1,0 +1,88 @@
+"""Adds up a run's jobs, failures and GPU-hours, for its closing lines, `status` and `report`."""
+
+import collections
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from snakemake_gpu_executor.model.results import CAUSES_IN_WORDS
+from snakemake_gpu_executor.model.units import plural
+from snakemake_gpu_executor.store.records import JobRecord, RunRecord
+
+
+def last_attempts(jobs: Collection[JobRecord]) -> list[JobRecord]:
+    """Leave out the attempts that another has followed, so that each job counts once."""
+    last = {job.members: job.attempt for job in jobs if job.members}
+    return [job for job in jobs if job.attempt >= last.get(job.members, 0)]
+
+
+def failures_by_cause(jobs: Collection[JobRecord]) -> dict[str, int]:
+    return dict(collections.Counter(job.cause for job in jobs if job.cause))
+
+
+def describe_failures(failures: Mapping[str, int]) -> str:
+    """Return a text such as "GPU memory 2, own error 1"."""
+    return ", ".join(f"{CAUSES_IN_WORDS[cause]} {count}" for cause, count in failures.items())
+
+
+def gpu_seconds_lingered(record: RunRecord, now: float) -> float:
+    return sum(allocation.granted_gpus * allocation.lingered(now) for allocation in record.allocations.values())
+
+
+def _billing_hours(record: RunRecord, now: float) -> float | None:
+    """Return what the allocations were charged by the site's weights, or None unless all with GPUs have any."""
+    charges = []
+    for allocation in record.allocations.values():
+        if allocation.started is None:
+            continue
+        if allocation.billing is not None:
+            charges.append(allocation.billing * (allocation.held_until(now) - allocation.started))
+        elif allocation.gpus:
+            return None
+    return sum(charges) / 3600 if charges else None
+
+
+def run_totals(record: RunRecord, now: float) -> dict[str, Any]:
+    """Return the run's figures, as `status` and `report` print them in JSON."""
+    started = 0
+    gpu_seconds_held = 0.0
+    for allocation in record.allocations.values():
+        if allocation.started is not None:
+            started += 1
+            seconds = allocation.held_until(now) - (allocation.started or now)
+            gpu_seconds_held += allocation.granted_gpus * seconds
+    gpu_seconds_used = 0.0
+    for job in record.jobs.values():
+        for start in job.starts:
+            gpu_seconds_used += start.gpus * start.seconds(now)
+    jobs_by_state = collections.Counter(job.state for job in last_attempts(record.jobs.values()))
+    totals = {
+        "jobs": dict(jobs_by_state),
+        "allocations": started,
+        "seconds": now - min(record.header.time, now),
+        "gpu_hours_held": gpu_seconds_held / 3600,
+        "gpu_hours_used": gpu_seconds_used / 3600,
+    }
+    if failures := failures_by_cause(record.jobs.values()):
+        totals["failures"] = failures
+    if (billing_hours := _billing_hours(record, now)) is not None:
+        totals["billing_hours"] = billing_hours
+    return totals
+
+
+def run_summary(record: RunRecord, now: float) -> list[str]:
+    """Return the totals in two lines for the user."""
+    totals = run_totals(record, now)
+    counts = ", ".join(f"{count} {state}" for state, count in totals["jobs"].items())
+    jobs = f"Jobs: {counts or 'none'}, in {plural(totals['allocations'], 'allocation')}."
+    if failures := totals.get("failures"):
+        jobs += f" Failed attempts by cause: {describe_failures(failures)}."
+    held = totals["gpu_hours_held"]
+    used = totals["gpu_hours_used"]
+    percentage = f" ({used / held:.0%})" if held else ""
+    hours = f"GPU-hours: {held:.3f} held, {used:.3f} used{percentage}."
+    lingered = gpu_seconds_lingered(record, now)
+    if lingered > 1:
+        hours += f" Of those held, {lingered / 3600:.3f} lingered after the run."
+    if "billing_hours" in totals:
+        hours += f" By the site's billing weights: {totals['billing_hours']:.3f} billing-hours."
+    return [jobs, hours]
