@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from snakemake_gpu_executor.agent import scratch, usage, wrappers
+from snakemake_gpu_executor.agent import cache, scratch, usage, wrappers
 from snakemake_gpu_executor.agent.agent import Agent, Clock
 from snakemake_gpu_executor.agent.connection import RunConnection
 from snakemake_gpu_executor.agent.steps import TokensByNode
@@ -54,7 +54,10 @@ def main(folder: AllocationFolder, clock: Clock) -> None:
         clock=clock,
         origins=origins,
     )
-    if successor := agent.serve():
+    cache.hold(folder)
+    successor = agent.serve()
+    cache.remove_here(folder)
+    if successor:
         _hand_over(successor, first_environment)
 
 

@@ -113,6 +113,8 @@ class Agent:
                 self._assign_steps()
                 self._send_jobs()
             self._connection.flush()
+        if not self._wakeup.ending:  # An allocation that is being ended starts no step.
+            self._steps.remove_caches()
         return None if self._is_terminating else self._successor
 
     def _wait_and_handle_messages(self) -> None:
@@ -264,6 +266,8 @@ class Agent:
         self._check_leftovers(assignment, report.left_mb)
         self._check_fixed_paths(assignment, report.fixed_paths)
         self._steps.record_launches(assignment.order, report.launched_tasks or 0)
+        if report.keeps_process and assignment.step:
+            assignment.step.resident_rules.add(assignment.order.rule)
         assignment.end = report
         assignment.report_at = now + FAILURE_REPORT_DELAY if report.code else now
 
@@ -452,9 +456,10 @@ class Agent:
 
     def _assign_steps(self) -> None:
         """Give each job a step. Idle steps are handed out first, so that none which a job could use is retired."""
-        for assignment in self._jobs.values():
-            if assignment.step is None:
-                assignment.step = self._steps.reuse(assignment.order)
+        for only_warm in (True, False):
+            for assignment in self._jobs.values():
+                if assignment.step is None:
+                    assignment.step = self._steps.reuse(assignment.order, only_warm=only_warm)
         waiting = [assignment for assignment in self._jobs.values() if assignment.step is None]
         if not waiting or self._clock.awake() < self._start_failures.next_try_at:
             return
@@ -473,6 +478,9 @@ class Agent:
                 self._leave(OUT_OF_STEPS)
                 return
             assignment.sent = True
+            assignment.may_be_warm = assignment.order.rule in step.resident_rules
+            if not assignment.order.layout.fraction:  # The job takes or ends whatever process the step has.
+                step.resident_rules.clear()
             step.channel.send(self._complete_order(assignment.order, step))
 
     def _complete_order(self, order: messages.RunJob, step: Step) -> messages.RunJob:

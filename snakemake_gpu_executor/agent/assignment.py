@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from snakemake_gpu_executor.agent.gpu_share import suspicion
 from snakemake_gpu_executor.agent.processes import describe_exit
 from snakemake_gpu_executor.agent.steps import Step
-from snakemake_gpu_executor.model.results import FailureCause, Result
+from snakemake_gpu_executor.model.results import FailureCause, ProcessUse, Result
 from snakemake_gpu_executor.model.units import format_duration
 from snakemake_gpu_executor.protocol.messages import Blame, Exited, RunJob
 
@@ -33,6 +33,7 @@ class Assignment:
     order: RunJob
     step: Step | None = None
     sent: bool = False  # The step's worker has the order.
+    may_be_warm: bool = False  # The step had a resident process of the job's rule.
     has_lacked_step: bool = False  # A step for it has failed to start.
     started_at: float | None = None
     warn_at: float = math.inf  # The job gets its `gpu_signal` then.
@@ -60,7 +61,8 @@ class Assignment:
         assert end is not None
         cause, message = self._diagnose(end, allocation_is_ending)
         if isinstance(end, str):
-            return Result(cause, now - (self.started_at or now), message)
+            process = ProcessUse.WARM if self.may_be_warm else None
+            return Result(cause, now - (self.started_at or now), message, process=process)
         return Result(
             cause=cause,
             seconds=end.seconds,
@@ -70,6 +72,8 @@ class Assignment:
             outputs=end.outputs,
             launched_tasks=end.launched_tasks,
             card_mb=self._card_mb(end),
+            process=end.process,
+            keeps_process=end.keeps_process,
         )
 
     def _diagnose(self, end: Exited | str, allocation_is_ending: bool) -> Diagnosis:

@@ -13,24 +13,17 @@ from pathlib import Path
 
 from msgspec import structs
 
-from snakemake_gpu_executor.agent import LAUNCH, launch, scratch
+from snakemake_gpu_executor.agent import LAUNCH, cache, compile_lock, launch, scratch
 from snakemake_gpu_executor.agent.scratch import NODE_TMP, JobScratch
 from snakemake_gpu_executor.agent.sweeper import STEP
 from snakemake_gpu_executor.protocol import variables
 from snakemake_gpu_executor.protocol.messages import Cleanup, JobShare, Origins, RunJob
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
+from snakemake_gpu_executor.resident import folder as resident_folder
 from snakemake_gpu_executor.schedulers import devices, job_ids, wrapped
 from snakemake_gpu_executor.schedulers.host import Host
 
 TMPDIR_NAMES = ("TMPDIR", "TMP", "TEMP", "TEMPDIR")
-# Programs that keep a cache for later jobs in the temporary folder: the variable for each, and its default name there.
-_CACHES = {
-    "TORCHINDUCTOR_CACHE_DIR": "torchinductor_{user}",
-    "CUTE_DSL_CACHE_DIR": "{user}/cutlass_python_cache",
-    "TFHUB_CACHE_DIR": "tfhub_modules",
-    "DATA_GYM_CACHE_DIR": "data-gym-cache",
-    "FASTEMBED_CACHE_PATH": "fastembed_cache",
-}
 
 
 def for_job(
@@ -42,9 +35,10 @@ def for_job(
     own_folders = _make_own_folders(os.environ, share.scratch, job_scratch, share.origins.agent_started_at)
     tmpdir = job_scratch.folder_in(share.tmpdir)
     environ = host.job_environment(layout, job.memory.mb, Path(tmpdir)) | own_folders
+    for name in (resident_folder.VARIABLE, compile_lock.VARIABLE):  # The run may itself be a job's command.
+        environ.pop(name, None)
     environ["TMPDIR"] = job_scratch.shortened(tmpdir)
-    if "TMPDIR" not in own_folders:  # Otherwise it is the site's scratch, where a plain job keeps no cache either.
-        _keep_caches(environ, share.tmpdir)
+    cache.add_variables(environ, share, is_tmpdir_scratch="TMPDIR" in own_folders)
 
     # A gres such as `shard` brings its own device, and some sites set no variable at all.
     may_have_unlisted_gpu = part.gpus or host.config.other_gres
@@ -68,15 +62,6 @@ def _search_path(share: JobShare) -> str:
     if not shutil.which("snakemake-gpu"):
         folders.append(os.path.dirname(sys.executable))
     return os.pathsep.join(folders)
-
-
-def _keep_caches(environ: dict[str, str], tmpdir: str) -> None:
-    """Point each cache to where a plain job has it: in `tmpdir`, or in /tmp for a container, which may not see that."""
-    for variable, template in _CACHES.items():
-        if variable not in environ:
-            name = template.format(user=scratch.user_name())
-            devices.export(environ, {variable: str(NODE_TMP / name)})
-            environ[variable] = os.path.join(tmpdir, name)
 
 
 def add_share(environ: dict[str, str], share: JobShare, host: Host) -> None:
@@ -127,7 +112,7 @@ def adapt_for_task(environ: dict[str, str], share: JobShare, callers_folders: Se
     if share.has_container_gpus:
         devices.show_in_containers(environ)
     job_ids.give_own(environ, share)
-    devices.export(environ, {"SNAKEMAKE_GPU_NODE": node})
+    devices.export(environ, {"SNAKEMAKE_GPU_NODE": node, cache.CACHE: cache.make(share)})
     return job_scratch
 
 

@@ -25,6 +25,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from snakemake_gpu_executor.agent import compile_lock
 from snakemake_gpu_executor.compat import in_job
 from snakemake_gpu_executor.protocol import visibility
 from snakemake_gpu_executor.protocol.messages import Command
@@ -50,6 +51,12 @@ def preload() -> None:
     """Import Snakemake in the worker, for all jobs that it will fork."""
     with _frozen_imports():
         in_job.preload()
+
+
+def preload_for_resident_jobs() -> None:
+    """Import more in a supervisor that will fork many jobs."""
+    with _frozen_imports():
+        in_job.preload_for_scripts()
 
 
 @contextlib.contextmanager
@@ -120,12 +127,18 @@ def _options(command: Command) -> dict[str, Any]:
     return {
         "library_threads": command.library_threads,
         "is_solo": command.is_solo,
+        "is_resident": command.is_resident,
         "resource_factors": command.resource_factors,
     }
 
 
 def _run_snakemake(
-    arguments: Sequence[str], *, library_threads: int, is_solo: bool, resource_factors: Mapping[str, float]
+    arguments: Sequence[str],
+    *,
+    library_threads: int,
+    is_solo: bool,
+    is_resident: bool,
+    resource_factors: Mapping[str, float],
 ) -> NoReturn:
     def to_private(folder: str) -> str:
         return folder if is_solo else job_ids.private(folder, os.environ)
@@ -143,8 +156,10 @@ def _run_snakemake(
         in_job.move_folders(to_private)
         if resource_factors:
             in_job.scale_resources(resource_factors)
-        if library_threads:
-            in_job.set_thread_counts(library_threads)
+        in_job.adapt_commands(library_threads, python_path=os.environ.pop(compile_lock.VARIABLE, None))
+        if is_resident:
+            in_job.run_scripts_resident()
+            in_job.benchmark_resident_process()
 
     sys.argv = [in_job.main_file(), *arguments]
     _modules_before_job.update(sys.modules)

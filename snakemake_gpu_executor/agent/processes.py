@@ -8,9 +8,9 @@ import select
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar, assert_never
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, assert_never
 
 import psutil
 
@@ -133,6 +133,14 @@ class Wakeup:
         os.close(self._write_end)
 
 
+class Resident(Protocol):
+    """What a `ProcessTree` needs of `agent/residence.py`."""
+
+    def note_exits(self, codes: Mapping[int, int]) -> None: ...
+
+    def idle_process(self) -> psutil.Process | None: ...
+
+
 class ProcessTree:
     """Waits for one command, passes orders on to its processes, and leaves none of them behind.
 
@@ -163,17 +171,21 @@ class ProcessTree:
         pid: int,
         next_orders: Callable[[], Iterable[Order]],
         before_killing: Callable[[Finder], None] = lambda find: None,
+        resident: Resident | None = None,
     ) -> int:
         """Return the exit code of the child `pid`, once all descendants are gone.
 
         `next_orders` sets the loop's pace. It should block, by way of `wakeup`, for up to a second.
         `before_killing` gets the processes that we are about to end while the allocation's other jobs go on.
+        An idle `resident` process is left alive, unless the command was killed.
         """
         code = None
         check_fence_at = time.monotonic() + FENCE_POLL_INTERVAL
         while not self._must_kill:
             codes, has_children = reap()
             code = codes.get(pid, code)
+            if resident:
+                resident.note_exits(codes)
             # A shell dies of TERM at once, while the program under it may be writing a checkpoint.
             is_in_grace_time = has_children and self.ending
             if code is not None and not is_in_grace_time:
@@ -185,9 +197,14 @@ class ProcessTree:
                 self._check_fence()
             self._forward_warning()
             self._forward_term(before_killing)
-        if code is None or has_children:
-            self._protect_neighbours(before_killing, descendants)
-            self.unkillable = end_all(descendants)
+        spared = resident.idle_process() if resident and code is not None else None
+
+        def left_behind() -> list[psutil.Process]:
+            return [process for process in descendants() if process != spared]
+
+        if code is None or (has_children and any(map(_can_be_ended, left_behind()))):
+            self._protect_neighbours(before_killing, left_behind)
+            self.unkillable = end_all(left_behind)
             reap()
         return -signal.SIGKILL if code is None else code
 
@@ -306,6 +323,17 @@ def end_all(find: Finder) -> list[psutil.Process]:
             break
         time.sleep(0.05)
     return alive
+
+
+def wait_until_gone(processes: Collection[psutil.Process]) -> None:
+    """Wait for processes that are ending by themselves, for as long as `end_all` would."""
+    give_up_at = time.monotonic() + TERM_GRACE + KILL_TIMEOUT
+    while any(map(is_running, processes)) and time.monotonic() < give_up_at:
+        time.sleep(0.02)
+
+
+def is_running(process: psutil.Process) -> bool:
+    return process.is_running() and _can_be_ended(process)
 
 
 def describe_unkillable(processes: Collection[psutil.Process]) -> str | None:

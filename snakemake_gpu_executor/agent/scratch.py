@@ -13,14 +13,16 @@ import os
 import re
 import shutil
 import socket
+import subprocess
 import sys
 import time
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.shapes import Part
 from snakemake_gpu_executor.protocol import variables, visibility
 from snakemake_gpu_executor.protocol.messages import Cleanup, JobIds, JobShare, Origins
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
@@ -30,6 +32,8 @@ from snakemake_gpu_executor.schedulers.host import NAMES_A_FILE, NOT_SCRATCH, Ho
 NODE_TMP = Path("/tmp")
 SHARED_MEMORY = Path("/dev/shm")
 DAY = 86400
+# Seconds that further nodes get to remove their folders.
+CLEANUP_TIMEOUT = 60.0
 # The most files at fixed paths that a message names.
 MAX_NAMED_PATHS = 3
 # Seconds by which a file's time may lag, since the kernel takes it from a coarse clock.
@@ -210,6 +214,11 @@ class JobScratch:
             with contextlib.suppress(OSError):  # Where locks do not work, sweeps leave everything alone.
                 fcntl.flock(self.lock, fcntl.LOCK_EX)
             new_record.rename(self._record)
+
+    def let_go(self) -> None:
+        """Close the lock, in a fork or once the folders are removed."""
+        if self.lock is not None:
+            os.close(self.lock)
 
     def folder_in(self, parent: str, cleanup: Cleanup = Cleanup.REMOVED, staged_before: float = 0.0) -> str:
         """Make and return the job's folder in `parent`.
@@ -406,6 +415,10 @@ def _own_files_in(folder: Path, *, since: float, until: float) -> list[str]:
     return found
 
 
+def has_running_job(allocation: str) -> bool:
+    return _oldest_running_start(allocation) < math.inf
+
+
 def _oldest_running_start(allocation: str) -> float:
     """Return when the first of the allocation's jobs that still run on this node began."""
     starts = []
@@ -418,10 +431,25 @@ def _oldest_running_start(allocation: str) -> float:
     return min(starts, default=math.inf)
 
 
-def _remove_folders_of_job(number: int) -> None:
+def remove_on(parts: Sequence[Part], number: int, host: Host) -> None:
+    """Have the folders of this number removed on further nodes. Where that fails, a later worker there sweeps them."""
+    command = [sys.executable, "-m", __name__, str(number)]
+    environ = host.step_environment(os.environ)
+    removers = [
+        subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL)
+        for argv in host.commands_for_each_node(parts, "cleanup", command)
+    ]
+    give_up_at = time.monotonic() + CLEANUP_TIMEOUT
+    for remover in removers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            remover.wait(max(give_up_at - time.monotonic(), 0))
+        remover.terminate()
+
+
+def remove_folders_of(number: int) -> None:
     for record in NODE_TMP.glob(f"{_record_prefix()}{job_ids.folder_name(number)}-*"):
         _remove_recorded(record)
 
 
 if __name__ == "__main__":
-    _remove_folders_of_job(int(sys.argv[1]))
+    remove_folders_of(int(sys.argv[1]))

@@ -6,10 +6,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
+from snakemake_gpu_executor.agent import cache, scratch
 from snakemake_gpu_executor.agent.processes import Channel
 from snakemake_gpu_executor.agent.sweeper import STEP, SWEPT
 from snakemake_gpu_executor.model.cluster import Size
@@ -47,6 +48,8 @@ class Step:
     has_timed_out: bool = False  # The step was ended, since it did not get ready or did not exit.
     retired: bool = False
     parked: bool = False  # The step's GPU is broken, and it keeps other steps from getting that one.
+    # The worker may have idle resident processes of these rules. This only guides the choice of a step.
+    resident_rules: set[str] = field(default_factory=set)
 
     @property
     def idle(self) -> bool:
@@ -84,6 +87,7 @@ class Sweep:
 class Steps:
     def __init__(self, host: Host, folder: AllocationFolder, grant: Grant, tokens: TokensByNode | None) -> None:
         self.live: list[Step] = []
+        self.used_parts: dict[str, Part] = {}  # Each node that has had a step has the latest part there.
         self._host = host
         self._folder = folder
         self._grant = grant
@@ -97,23 +101,27 @@ class Steps:
         """Return the steps whose process has exited and whose reports have all been read."""
         return [step for step in self.live if step.channel.closed and step.process.poll() is not None]
 
-    def reuse(self, job: RunJob) -> Step | None:
-        """Return the step that already serves the job's share, or else claim an idle one of the same size."""
+    def reuse(self, job: RunJob, *, only_warm: bool = False) -> Step | None:
+        """Return the step that already serves the job's share, or else claim an idle one of the same size.
+
+        That is one with a resident process of the job's rule, or failing that one with none to lose.
+        """
         for step in self.live:
             if step.share == job.share and not step.retired:
                 return step
-        for step in self.live:
-            if step.idle and step.matches(job.layout):
-                step.share = job.share
-                return step
-        return None
+        idle = [step for step in self.live if step.idle and step.matches(job.layout)]
+        warm = [step for step in idle if job.rule in step.resident_rules]
+        chosen = min(warm if warm or only_warm else idle, key=lambda step: len(step.resident_rules), default=None)
+        if chosen:
+            chosen.share = job.share
+        return chosen
 
     def make_room(self, jobs: Iterable[RunJob]) -> None:
-        """Retire the idle steps that hold what these jobs need, largest first."""
+        """Retire the idle steps that hold what these jobs need, largest first, and warm ones last."""
         layouts_by_share = {job.share: job.layout for job in jobs}
         needed = [part for layout in layouts_by_share.values() for part in layout.parts]
         idle_steps = [step for step in self.live if step.idle]
-        for step in sorted(idle_steps, key=lambda step: step.parts[0].size, reverse=True):
+        for step in sorted(idle_steps, key=lambda step: (not step.resident_rules, step.parts[0].size), reverse=True):
             staying = _parts_of(other for other in self.live if not other.retired)
             free = self._free_after(needed + staying)
             if any(_holds_what_is_short(part, free[part.node]) for part in step.parts):
@@ -154,6 +162,7 @@ class Steps:
             share=job.share,
         )
         self.live.append(step)
+        self.used_parts |= {part.node: part for part in parts}
         return step
 
     def reserve_launches(self, job: RunJob) -> bool:
@@ -181,6 +190,12 @@ class Steps:
 
     def _expected_launches(self, rule: str) -> int:
         return self._max_launches_by_rule.get(rule, 1)
+
+    def remove_caches(self) -> None:
+        """Have the allocation's cache removed on the further nodes that have had a job."""
+        parts = [part for node, part in self.used_parts.items() if node != self._grant.nodes[0].name]
+        if parts:
+            scratch.remove_on(parts, cache.number(str(self._folder.path)), self._host)
 
     def start_sweep(self, step: Step, now: float) -> Sweep:
         """Sweep through the scheduler even on this node, so that a lost node shows and the job is not blamed."""

@@ -1,4 +1,8 @@
-"""One process for each job, which sets up its environment, watches it, cleans up and reports how it went."""
+"""The process that sets up a job's environment, watches the job, cleans up and reports how it went.
+
+A supervisor ends with its job, unless that leaves a resident process. It then stays that one's parent, and takes the
+next job for it. So the process is a descendant like any other, for limits, measurements and signals.
+"""
 
 import contextlib
 import math
@@ -7,8 +11,6 @@ import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 import traceback
@@ -33,8 +35,8 @@ from snakemake_gpu_executor.agent.gpu_share import SharedGpu, suspicion
 from snakemake_gpu_executor.agent.memory import MEMORY_POLL_INTERVAL, MemoryGuard
 from snakemake_gpu_executor.agent.mps import MpsDaemon
 from snakemake_gpu_executor.agent.processes import FENCE_POLL_INTERVAL, Channel, ProcessTree, describe_unkillable
+from snakemake_gpu_executor.agent.residence import Residence
 from snakemake_gpu_executor.model.results import Device
-from snakemake_gpu_executor.model.shapes import Part
 from snakemake_gpu_executor.protocol import jsonl, visibility
 from snakemake_gpu_executor.protocol.messages import (
     Cleanup,
@@ -49,7 +51,7 @@ from snakemake_gpu_executor.protocol.messages import (
     Remark,
     RunJob,
     Started,
-    ToJob,
+    ToWorker,
 )
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers import devices, job_ids
@@ -57,8 +59,6 @@ from snakemake_gpu_executor.schedulers.host import Host
 
 # How much of the end of each log is searched for the cause of a failure.
 LOG_TAIL_BYTES = 1 << 16
-# Seconds that the job's further nodes get to remove its scratch folders.
-CLEANUP_TIMEOUT = 60.0
 
 KEPT_FILES_WARNING = (
     "${name} seems to be scratch, so each job has a folder of its own inside it, where what it wrote has been kept. "
@@ -66,16 +66,54 @@ KEPT_FILES_WARNING = (
 )
 
 
+WorkerChannel = Channel[FromSupervisor, ToWorker]
+
+
+def supervise(
+    first_job: RunJob, worker: WorkerChannel, host: Host, folder: AllocationFolder, daemon: MpsDaemon | None
+) -> NoReturn:
+    """Run the job, and after it those that the worker sends for its resident process."""
+    residence = None
+    if first_job.command.is_resident:
+        residence = Residence(folder)
+        interpreter.preload_for_resident_jobs()
+    orders: Sequence[ToWorker] = [first_job]
+    while orders:
+        job, *early_orders = orders
+        assert isinstance(job, RunJob)
+        # The job's fork ends by raising SystemExit through this frame, so no `with` or `finally` may surround it.
+        keeps_process = Supervisor(job, worker, host, folder, daemon, residence).run(early_orders)
+        orders = _wait_for_job(worker) if keeps_process else []
+    if residence:
+        residence.close()
+    os._exit(0)  # An orderly exit would tear down all of Snakemake's modules, for nothing.
+
+
+def _wait_for_job(worker: WorkerChannel) -> Sequence[ToWorker]:
+    """Return the next job with the orders that came after it, or nothing once the worker has closed its end."""
+    while not worker.closed:
+        orders = worker.receive()
+        for position, order in enumerate(orders):
+            if isinstance(order, RunJob):  # Any order before it was for the job that is over.
+                return orders[position:]
+    return []
+
+
 class Supervisor:
+    """Supervises one job."""
+
     def __init__(
         self,
         job: RunJob,
-        worker: Channel[FromSupervisor, ToJob],
+        worker: WorkerChannel,
         host: Host,
         folder: AllocationFolder,
         daemon: MpsDaemon | None,
+        residence: Residence | None,
     ) -> None:
         self._job = job
+        self._residence = residence
+        self._unread: list[ToWorker] = []
         self._worker = worker
         self._host = host
         self._folder = folder
@@ -95,7 +133,7 @@ class Supervisor:
         self._usage = usage.UsageSampler(
             [] if self._tasks else self._tokens,
             shares_gpu=shares_gpu,
-            is_watched_closely=shares_gpu or job.gpu.is_measured,
+            is_watched_closely=shares_gpu or job.gpu.is_measured or job.command.is_resident,
             further_processes=self._unsupervised_tasks,
         )
         self._gpu = SharedGpu(job, self._tokens, daemon, warn=lambda text: worker.send(Remark(text)))
@@ -124,6 +162,7 @@ class Supervisor:
             has_container_gpus=has_gpus and not command.chooses_container_gpus,
             started_at=now,
             ends_at=now + min(job.runtime or math.inf, job.allocation_seconds_left),
+            allocation_ends_at=now + job.allocation_seconds_left,
             origins=structs.replace(job.origins, users=(), unclear=()),
             tmpdir=tempfile.gettempdir(),
             scratch=scratch_variables,
@@ -142,8 +181,10 @@ class Supervisor:
             step="" if job.layout.launched else self._host.step_id(),
         )
 
-    def run(self) -> NoReturn:
+    def run(self, early_orders: list[ToWorker]) -> bool:
+        """Run the job, and return whether it has left a resident process for the next."""
         job = self._job
+        self._unread = early_orders
         if self._tasks:
             self._tasks.create()
         port, port_lock = launch.claim_port()
@@ -151,7 +192,11 @@ class Supervisor:
             job, self._share, self._host, tokens=self._tokens, job_scratch=self._scratch, port=port
         )
         self._gpu.prepare(environ)
+        if self._residence:
+            self._residence.add_variable(environ)
         environment.add_share(environ, self._share, self._host)
+        if self._residence:
+            self._residence.begin_job(job, environ)
         held_devices = tuple((self._node, device) for device in self._host.node_wide(self._tokens))
 
         started_at = time.monotonic()
@@ -161,19 +206,28 @@ class Supervisor:
             # The job ends by raising SystemExit through this frame, so no `with` or `finally` may surround it.
             self._become_job(environ, port_lock)
         try:
-            code = self._tree.wait(pid, lambda: self._next_orders(environ), before_killing=self._gpu.disconnect)
-            self._worker.send(self._finish(code, time.monotonic() - started_at, held_devices))
+            code = self._tree.wait(pid, lambda: self._next_orders(environ), self._gpu.disconnect, self._residence)
+            report = self._finish(code, time.monotonic() - started_at, held_devices)
+            self._worker.send(report)
         except Exception:
-            traceback.print_exc()  # The worker reports a crash, since no `Exited` came.
-        os._exit(0)  # An orderly exit would tear down all of Snakemake's modules, for nothing.
+            traceback.print_exc()
+            os._exit(0)  # The worker reports a crash, since no `Exited` came.
+        if report.keeps_process:
+            self._close_job_files(port_lock)
+            self._usage.close()
+        return report.keeps_process
+
+    def _close_job_files(self, port_lock: socket.socket) -> None:
+        self._tree.wakeup.close()
+        self._scratch.let_go()
+        port_lock.close()
 
     def _become_job(self, environ: dict[str, str], port_lock: socket.socket) -> NoReturn:
         """In the fork, close what must end with the supervisor, and run the job."""
-        self._tree.wakeup.close()
+        self._close_job_files(port_lock)
         os.close(self._worker.read_end)
-        if self._scratch.lock is not None:
-            os.close(self._scratch.lock)
-        port_lock.close()
+        if self._residence:
+            self._residence.scratch.let_go()
         # A command beside its tasks is the one thing for which the allocation has no memory set aside.
         self._memory.raise_oom_score(kill_first=self._job.layout.launched)
         interpreter.run(self._job.command, self._job.log, environ)
@@ -184,14 +238,17 @@ class Supervisor:
         """Wait a moment for orders, check on the job, and return what its process tree and its tasks must do."""
         timeout = MEMORY_POLL_INTERVAL if self._memory.is_watching else FENCE_POLL_INTERVAL / 2
         orders: list[Order] = []
-        if self._tree.wakeup.wait([self._worker], min(timeout, self._usage.seconds_to_next_sample())):
-            for order in self._worker.receive():
-                if isinstance(order, Exec):
-                    self._start_exec_session(order, environ)
-                else:
-                    orders.append(order)
-            if self._worker.closed:
-                orders.append(Kill(self._job.job))
+        timeout = min(timeout, self._usage.seconds_to_next_sample())
+        if not self._unread and self._tree.wakeup.wait([self._worker], timeout):
+            self._unread = self._worker.receive()
+        for order in self._unread:
+            if isinstance(order, Exec):
+                self._start_exec_session(order, environ)
+            elif not isinstance(order, RunJob):
+                orders.append(order)
+        self._unread = []
+        if self._worker.closed:
+            orders.append(Kill(self._job.job))
         if self._memory.enforce(before_killing=lambda: self._gpu.disconnect(processes.descendants)):
             orders.append(Kill(self._job.job))
         if self._tasks and orders:
@@ -252,6 +309,8 @@ class Supervisor:
         )
         if self._tasks:
             report = self._add_task_reports(report, self._tasks)
+        if self._residence:
+            report = structs.replace(report, usage=self._residence.usage.added_to(report.usage))
         is_suspect = not code and suspicion(report, job.gpu)
         if is_suspect:  # The job's Snakemake has marked its outputs as complete, and the run may be dead.
             for output in job.command.outputs:
@@ -260,7 +319,24 @@ class Supervisor:
         self._settle_dependents(has_succeeded=not has_failed)
         if self._tasks:
             shutil.rmtree(self._tasks.path, ignore_errors=True)
+        if self._residence:
+            report = self._settle_process(report, self._residence, has_succeeded=not has_failed)
         return report
+
+    def _settle_process(self, report: Exited, residence: Residence, *, has_succeeded: bool) -> Exited:
+        """Keep the resident process after a success, and otherwise end it."""
+        keeps_process = has_succeeded and bool(residence.idle_process())
+        if has_succeeded:
+            residence.explain(self._job.rule, warn=lambda text: self._worker.send(Remark(text)))
+        if not keeps_process:
+            residence.end_process()
+        return structs.replace(
+            report,
+            process=residence.use(),
+            keeps_process=keeps_process,
+            # Shared memory without a name goes with the process.
+            left_mb=self._memory.left_in_files_mb() if keeps_process else self._memory.left_mb(),
+        )
 
     def _add_task_reports(self, report: Exited, tasks: launch.TaskFolder) -> Exited:
         # Tasks can fail for a cause of which no signal told this process, so the scheduler is asked.
@@ -290,21 +366,7 @@ class Supervisor:
             if cleanup is Cleanup.KEPT and os.path.isdir(own_folder):
                 self._worker.send(Remark(KEPT_FILES_WARNING.format(name=name)))
         if further_parts := self._job.layout.parts[1:]:
-            self._remove_scratch_on(further_parts)
-
-    def _remove_scratch_on(self, parts: Sequence[Part]) -> None:
-        """Have the job's folders removed on further nodes. Where that fails, a later worker there sweeps them."""
-        command = [sys.executable, "-m", scratch.__name__, str(self._job.number)]
-        environ = self._host.step_environment(os.environ)
-        removers = [
-            subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL)
-            for argv in self._host.commands_for_each_node(parts, "cleanup", command)
-        ]
-        give_up_at = time.monotonic() + CLEANUP_TIMEOUT
-        for remover in removers:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                remover.wait(max(give_up_at - time.monotonic(), 0))
-            remover.terminate()
+            scratch.remove_on(further_parts, self._job.number, self._host)
 
     def _own_id_in(self, log_tails: list[str]) -> str | None:
         """Return the job's own id if a log has it. The job may have failed because the site does not know that id."""

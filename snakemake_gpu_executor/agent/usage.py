@@ -1,11 +1,14 @@
 """Measures what a job or task really uses: its main memory, its CPU time and its GPUs."""
 
 import contextlib
+import itertools
 import math
+import re
 import resource
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,6 +24,9 @@ MAX_SAMPLE_INTERVAL = 30
 CLOSE_WATCH_FACTOR = 4
 # The memory of a large process takes long to add up, so sampling pauses this many times the CPU time that it took.
 PAUSE_FACTOR = 50
+
+# A job's start-up lasts until its GPU has done this part of all that it does for the job.
+WORK_AT_END_OF_STARTUP = 0.25
 
 # The keys are those of a journal's `usage`, which docs/formats.md lists.
 Usage = dict[str, int | float]
@@ -70,6 +76,10 @@ def opened_gpus(tokens: Sequence[str]) -> Iterator[list[NvmlGpu]]:
     """Open those GPUs for the block only, since NVML does not survive a fork. The list is empty without NVML."""
     gpus = _open_gpus(tokens)
     yield gpus
+    _close_gpus(gpus)
+
+
+def _close_gpus(gpus: Sequence[NvmlGpu]) -> None:
     if gpus:
         import pynvml
 
@@ -124,6 +134,10 @@ class UsageSampler:
         self._load = MeanLoad()
         self._load_at_work = MeanLoad()  # This counts only while the job holds GPU memory.
         self._peaks: dict[str, int] = {}
+        self._work: list[
+            tuple[float, float]
+        ] = []  # Each sample with the job on its GPU has its age and the work since the last.
+        self._cpu_seconds_before = _cpu_seconds_of_children()
 
     def seconds_to_next_sample(self) -> float:
         return max(min(self._sample_memory_at, self._sample_gpus_at) - time.monotonic(), 0)
@@ -180,6 +194,7 @@ class UsageSampler:
         self._load.add(percent, seconds)
         if own_sizes:
             self._load_at_work.add(percent, seconds)
+            self._work.append((time.monotonic() - self._began, 0 if self._shares_gpu else percent * seconds))
 
     def _raise_peak(self, name: str, amount: int) -> None:
         self._peaks[name] = max(self._peaks.get(name, 0), amount)
@@ -192,12 +207,76 @@ class UsageSampler:
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         self._raise_peak("mem_mb", children.ru_maxrss * KIB // MIB)
         summary: Usage = dict(self._peaks)
-        summary["cpu_seconds"] = round(children.ru_utime + children.ru_stime, 3)
+        summary["cpu_seconds"] = round(_cpu_seconds_of_children() - self._cpu_seconds_before, 3)
+        if self._work:
+            summary["startup_seconds"] = round(self._startup_seconds(), 1)
         if self._load.seconds:
             summary["gpu_percent"] = self._load.percent()
         if self._load_at_work.seconds:
             summary["gpu_percent_at_work"] = self._load_at_work.percent()
         return summary
+
+    def _startup_seconds(self) -> float:
+        """Return when the job's work began. A shared GPU's load is not the job's, so there it is when the job came."""
+        threshold = WORK_AT_END_OF_STARTUP * sum(work for _, work in self._work)
+        if not threshold and not self._shares_gpu:  # The work was so short that no sample has seen it.
+            return time.monotonic() - self._began
+        done = itertools.accumulate(work for _, work in self._work)
+        return next(age for (age, _), so_far in zip(self._work, done, strict=True) if so_far >= threshold)
+
+    def close(self) -> None:
+        """Call this before the process forks again, which NVML does not survive."""
+        with contextlib.suppress(Exception):
+            _close_gpus(self._gpus or [])
+
+
+class ResidentUsage:
+    """Adds to a job's usage what its resident process has used, which no reaped child accounts for."""
+
+    def __init__(self, find: Callable[[], psutil.Process | None]) -> None:
+        self._find = find
+        self._before_job: tuple[psutil.Process | None, float] = (None, 0.0)  # This is the process and its CPU seconds.
+        self._peaks_when_cold: Usage = {}
+
+    def begin_job(self) -> None:
+        process = self._find()
+        self._before_job = (process, _cpu_seconds_of(process))
+
+    def added_to(self, job: Usage) -> Usage:
+        """Any job may come to start a process, so each has at least the peaks of the one that started its own."""
+        process = self._find()
+        earlier_process, earlier_cpu_seconds = self._before_job
+        # An earlier process that has ended during the job is among the reaped children, with all its time.
+        cpu_seconds = job["cpu_seconds"] + _cpu_seconds_of(process) - earlier_cpu_seconds
+        usage = job | {
+            "cpu_seconds": round(max(cpu_seconds, 0), 3),
+            "mem_mb": max(job["mem_mb"], _peak_mb_of(process)),
+        }
+        if process and process != earlier_process:
+            self._peaks_when_cold = {name: usage[name] for name in ("gpu_mem_mb", "gpu_processes") if name in usage}
+        elif process:
+            usage |= {name: max(usage.get(name, 0), peak) for name, peak in self._peaks_when_cold.items()}
+        return usage
+
+
+def _cpu_seconds_of_children() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return children.ru_utime + children.ru_stime
+
+
+def _cpu_seconds_of(process: psutil.Process | None) -> float:
+    with contextlib.suppress(psutil.Error):
+        if process:
+            times = process.cpu_times()
+            return times.user + times.system + times.children_user + times.children_system
+    return 0.0
+
+
+def _peak_mb_of(process: psutil.Process | None) -> int:
+    with contextlib.suppress(OSError):
+        if process and (peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())):
+            return int(peak[1]) * KIB // MIB
+    return 0
 
 
 def _interval(age: float) -> float:

@@ -12,7 +12,7 @@ block  A line of text or a table, as `common.show` prints them.
 Invariants
 ----------
 - A subcommand's module is imported only when it is used, so keep the imports here
-  light. `launch` runs inside jobs, and should not pay for the others' libraries.
+  light. `launch` and `resident` run inside jobs, and should not pay for the others' libraries.
 - A `GpuError` or `OSError` becomes a message and the exit code 1, with no traceback.
 
 Modules
@@ -21,6 +21,7 @@ status, logs, report  Show a run, from its journal.
 cancel, exec, resume  Act on a run or on one of its jobs.
 plan, doctor          Show what would be submitted, and what the site offers.
 launch                Starts a job's tasks, from inside its command.
+resident              Runs a job's Python program in a process that outlasts it.
 sandbox               Runs a command against a private Slurm.
 common                Finds runs and jobs, and prints blocks or JSON.
 """
@@ -37,7 +38,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.schedulers.settings import CHOICES
 
 # All arguments of these subcommands belong to another program.
-_PASS_THROUGH = ("launch", "plan")
+_PASS_THROUGH = ("launch", "plan", "resident")
 
 _JOB_HELP = "a job id, or a rule and wildcards: train lr=0.1"
 
@@ -153,8 +154,8 @@ def _add_doctor_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("rest", nargs="*", metavar="-- ARGUMENT", help="Snakemake's arguments for that check")
 
 
-def _add_launch_arguments(parser: ArgumentParser) -> None:
-    """Add CMD, which only --help shows, since `launch` passes its arguments through."""
+def _add_command_argument(parser: ArgumentParser) -> None:
+    """Add CMD, which only --help shows, since the subcommand passes its arguments through."""
     parser.add_argument("CMD")
 
 
@@ -221,7 +222,12 @@ _SUBCOMMANDS = (
     _Subcommand(
         "launch",
         "In a rule's command: run CMD once for each of the job's tasks.",
-        _add_launch_arguments,
+        _add_command_argument,
+    ),
+    _Subcommand(
+        "resident",
+        "In a rule's command: run the Python program CMD in a process that the rule's later jobs use too.",
+        _add_command_argument,
     ),
     _Subcommand(
         "sandbox",

@@ -65,6 +65,11 @@ def _cli_frame(function: str) -> FrameType | None:
     return None
 
 
+def uses_containers(workflow: Any) -> bool:
+    """Return whether a rule's `container:` takes effect."""
+    return any(method.name == "APPTAINER" for method in workflow.deployment_settings.deployment_method)
+
+
 def cores(workflow: Any) -> int:
     """Return the value of --cores, or 0 if there is no limit."""
     given = workflow.resource_settings.cores

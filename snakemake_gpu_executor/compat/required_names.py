@@ -25,6 +25,8 @@ _IN_MODULES = {
     "snakemake.cli": "main parse_args args_to_api get_argument_parser",
     "snakemake.io": "is_flagged get_flag_value",
     "snakemake.shell": "shell sp",
+    "snakemake.script:PythonScript": "_execute_cmd get_preamble",
+    "snakemake.benchmark": "BenchmarkTimer",
     "snakemake.jobs:Job": (
         "wildcards_dict attempt restart_times priority container_img_url is_checkpoint is_norun "
         "reset_params_and_resources _resources _params _params_and_resources_resetted"

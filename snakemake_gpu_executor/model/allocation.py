@@ -73,6 +73,8 @@ class Allocation:
     # These fields describe it once it runs.
     ledger: Ledger = field(init=False)  # Before the start, the ledger holds the nodes that were asked for.
     jobs: dict[str, Job] = field(default_factory=dict)
+    # Jobs of these classes have left a resident process, the latest last. Each lasts until a job needs its room.
+    idle_processes: list[JobClass] = field(default_factory=list)
     started_at: float | None = None
     ends_at: float = math.inf
     default_time: float = math.inf  # The site granted these seconds, if none were asked for.

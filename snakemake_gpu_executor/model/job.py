@@ -192,6 +192,10 @@ class JobClass:
         )
         return remaining == held.options
 
+    def can_serve(self, other: "JobClass") -> bool:
+        """Return whether a resident process that a job of this class has left suits the other job."""
+        return self.rule == other.rule and any(self.shape is place.shape for place in other.places)
+
     def placed(self, candidates: tuple[Candidate, ...]) -> "JobClass":
         """Return the class of the same job after it was fitted anew."""
         return self._changed(candidates, self.needs_full_time, 0, candidates[0].nodeset)
@@ -384,6 +388,7 @@ class Job:
     retry_policy: RetryPolicy | None = None
     placed_at: float = 0.0  # This moves to `started_at` once that is known.
     started_at: float | None = None
+    is_warm: bool = False  # A resident process was waiting for it.
     interruption: Result | None = None  # This is set in the stage INTERRUPTED only.
 
     def __post_init__(self) -> None:

@@ -72,6 +72,8 @@ class Request:
     disk_mb: int | None = None  # On each node.
     # The job resumes from its own checkpoints, so it may be preempted and may run in slices.
     resumes: bool = False
+    # The job's Python program runs in a process that serves the rule's later jobs too.
+    is_resident: bool = False
 
     @property
     def depends_on_cards(self) -> bool:

@@ -82,8 +82,15 @@ def cause_for_users(failure: str, message: str) -> str | None:
     return _CAUSES_FOR_USERS.get(FailureCause(failure), "allocation")
 
 
+class ProcessUse(enum.StrEnum):
+    """Which process a resident job has had. The journal stores these values."""
+
+    COLD = "cold"  # The process was new.
+    WARM = "warm"  # The process had served an earlier job.
+
+
 class Result(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How a start ended. An agent reports a result only when all the job's processes are gone."""
+    """How a start ended. An agent reports a result only when the job's processes are gone or idle."""
 
     cause: FailureCause | None  # None means success.
     seconds: float = 0.0
@@ -94,6 +101,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     outputs: dict[str, float] = msgspec.field(default_factory=dict)  # Each path has its mtime on the job's node.
     launched_tasks: int | None = None  # This is None unless the job's command was to start its tasks.
     card_mb: int | None = None  # The memory of the job's GPUs, where that is known.
+    process: ProcessUse | None = None  # This is None unless the job is resident.
+    keeps_process: bool = False  # The job's process now waits in its step for the rule's next job.
 
     @property
     def succeeded(self) -> bool:
@@ -118,6 +127,7 @@ class Need(enum.StrEnum):
     FULL_TIME = "full_time"
     NO_MPS = "no_mps"  # The job shares its GPU by taking turns, so that no neighbour's fault can end it.
     FIRST_CARDS = "first_cards"  # The job runs only on the kinds of GPU that its first place has.
+    NEW_PROCESS = "new_process"  # A resident job gets a process that has served no other.
 
 
 class Retries(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -131,9 +141,8 @@ class Retries(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def for_next_attempt(self) -> "Retries":
         """Return what still holds when Snakemake makes another attempt, which has all its reruns again."""
-        return Retries(
-            needs=tuple(need for need in self.needs if need in (Need.OWN_GPU, Need.NO_MPS)), lacked=self.lacked
-        )
+        lasting = (Need.OWN_GPU, Need.NO_MPS, Need.NEW_PROCESS)
+        return Retries(needs=tuple(need for need in self.needs if need in lasting), lacked=self.lacked)
 
 
 class RetryPolicy(msgspec.Struct, frozen=True, omit_defaults=True):

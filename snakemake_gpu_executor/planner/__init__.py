@@ -34,6 +34,7 @@ Modules:
 - `spares`: in which places each job has requests.
 - `assignment`: the division of jobs among places, under limits, prices and speeds.
 - `placement`: which job starts where.
+- `warmth`: what resident processes are worth.
 - `outlook`: when coming jobs should be ready.
 - `requests`: how many allocations to order, and for how long.
 - `grouping`: which jobs share a new allocation.

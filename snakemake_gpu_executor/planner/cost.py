@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from snakemake_gpu_executor.model.allocation import Allocation
 from snakemake_gpu_executor.model.job import JobClass
 from snakemake_gpu_executor.model.shapes import NodeSet
+from snakemake_gpu_executor.planner import warmth
 from snakemake_gpu_executor.planner.estimates import SAMPLES, Runtimes
 from snakemake_gpu_executor.planner.proposals import Proposal
 from snakemake_gpu_executor.planner.snapshot import Snapshot
@@ -54,7 +55,8 @@ def is_worth_reusing(snapshot: Snapshot, allocation: Allocation, job_class: JobC
     runtime = snapshot.observed[job_class]
     running = [snapshot.observed[job.job_class].samples(job.age(snapshot.now)) for job in allocation.jobs.values()]
     held_longer = until_all_have_ended(running + [runtime.samples()] * jobs) - until_all_have_ended(running)
-    apart = job_class.price * runtime.mean + of_queueing(snapshot, job_class.nodeset, job_class.price)
+    seconds_apart = runtime.mean + warmth.seconds_saved(snapshot, allocation, job_class)
+    apart = job_class.price * seconds_apart + of_queueing(snapshot, job_class.nodeset, job_class.price)
     return allocation.price * held_longer <= jobs * apart
 
 
@@ -75,4 +77,8 @@ def longest_hold(snapshot: Snapshot, allocation: Allocation) -> float:
         return max(config.idle_timeout, 1)  # Even with 0, Snakemake gets a moment to hand over the next job.
     break_even = of_queueing(snapshot, allocation.nodeset, allocation.price) / (allocation.price or 1)
     twice_the_wait = max(2 * snapshot.queues[allocation.nodeset].wait.mean, 30)
-    return max(min(break_even, twice_the_wait, config.prices.longest_hold), 1)
+    # A new allocation would also be billed for starting the resident processes again.
+    restarting = sum(
+        idle.price * warmth.seconds_saved(snapshot, allocation, idle) for idle in allocation.idle_processes
+    )
+    return max(min(break_even, twice_the_wait, config.prices.longest_hold) + restarting / (allocation.price or 1), 1)

@@ -9,7 +9,7 @@ from snakemake_gpu_executor.model.allocation import Allocation, Stage
 from snakemake_gpu_executor.model.job import Footprint, Job, JobClass
 from snakemake_gpu_executor.model.limits import times_in
 from snakemake_gpu_executor.model.shapes import EPSILON, SAME_PRICE
-from snakemake_gpu_executor.planner import cost
+from snakemake_gpu_executor.planner import cost, warmth
 from snakemake_gpu_executor.planner.proposals import MAX_LOOKAHEAD, Proposal
 from snakemake_gpu_executor.planner.snapshot import Snapshot, Start
 
@@ -50,7 +50,10 @@ def _next_start(snapshot: Snapshot, always_first_place: bool) -> Start | None:
             if host.ledger.find(place.shape, place.nodeset.options)
             and (place.footprint in hosts[host] or would_take(snapshot, host, place))
         ]
-        if takers:
+        warm = [host for host in takers if warmth.is_warm(host, job_class)]
+        if takers and not warm and warmth.wait_for_warm(snapshot, job_class):
+            continue
+        if takers := warm or takers:
             # A shared GPU is filled before another is opened, and the fullest host so that the others drain.
             sharing = [host for host in takers if suited[host].shape.fraction and host.ledger.shared]
             best = min(sharing or takers, key=lambda host: (-_speed(snapshot, suited[host]), host.ledger.free))
@@ -91,7 +94,7 @@ def _jobs_to_try(snapshot: Snapshot, intended: set[Footprint]) -> list[Job]:
     firsts = sorted((jobs[0] for jobs in snapshot.waiting.values()), key=lambda job: job.rank)
     own = [job for job in firsts if _is_intended(job, intended)]
     urgent = [job for job in firsts if own and job.job_class.priority > own[0].job_class.priority]
-    return urgent + sorted(own, key=lambda job: job.shape.placement_order) + firsts
+    return urgent + sorted(own, key=lambda job: job.shape.placement_order) + warmth.warm_first(snapshot, firsts)
 
 
 def kept_free_for(snapshot: Snapshot, job_class: JobClass) -> list[Allocation]:

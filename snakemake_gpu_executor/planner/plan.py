@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.job import DagNode, JobClass
-from snakemake_gpu_executor.planner import caps, cost, fallback, outlook, placement, requests, spares
+from snakemake_gpu_executor.planner import caps, cost, fallback, outlook, placement, requests, spares, warmth
 from snakemake_gpu_executor.planner.snapshot import Order, Plan, Snapshot
 
 # The seconds of pause after a review for each job that it looked at, so that planning takes a small part of one core.
@@ -35,11 +35,17 @@ _WRONG_SHAPE = "one of another shape will do better"
 def decide(snapshot: Snapshot) -> Plan:
     """Return a job to start. If there is none and a review is wanted, return what to request and give back."""
     start = placement.next_start(snapshot)
-    if start or not snapshot.review:
+    if start:
         return Plan(start=start)
-    if snapshot.config.is_single_allocation:
-        return fallback.in_place(snapshot)
-    return _review(snapshot)
+    waits = {job_class: warmth.wait_for_warm(snapshot, job_class) for job_class in snapshot.waiting}
+    retry_in = max(min(filter(None, waits.values()), default=math.inf), 1)
+    if not snapshot.review:
+        return Plan(retry_in=retry_in)
+    if any(waits.values()):  # These jobs need no allocation of their own.
+        others = {job_class: jobs for job_class, jobs in snapshot.waiting.items() if not waits[job_class]}
+        snapshot = replace(snapshot, waiting=others)
+    plan = fallback.in_place(snapshot) if snapshot.config.is_single_allocation else _review(snapshot)
+    return replace(plan, retry_in=retry_in)
 
 
 def _review(snapshot: Snapshot) -> Plan:

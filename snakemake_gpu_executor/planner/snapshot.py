@@ -55,6 +55,13 @@ class PlaceChoice:
     holds_for: float  # The choice is good for so many seconds, unless something happens.
 
 
+class ResidentTimes(NamedTuple):
+    """The seconds that a resident rule's jobs have taken in this run."""
+
+    cold_start: float  # A job in a new process takes so much longer. Until `warm` is known, this is its whole time.
+    warm: float | None
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """The pool's state at one moment. The collections are the pool's own, and must not be changed."""
@@ -65,6 +72,7 @@ class Snapshot:
     expected: Runtimes
     # These runtimes rest on this run's jobs alone. They decide whether jobs share an allocation.
     observed: Runtimes
+    resident_times: Mapping[str, ResidentTimes]  # The key is the rule.
     queues: Mapping[NodeSet, QueueEstimate]
     allocations: Collection[Allocation]
     waiting: Mapping[JobClass, Sequence[Job]]  # Each class's jobs are sorted by rank.
@@ -146,3 +154,4 @@ class Plan:
     widths: Mapping[NodeSet, int] = field(default_factory=dict)  # These come back as `QueueEstimate.width`.
     review_in: float = math.inf  # The seconds until the next review, unless something happens first.
     rest: float = 0.0  # The seconds for which ordinary events should not cause a review.
+    retry_in: float = math.inf  # Jobs wait for warm processes, which must be checked again after these seconds.

@@ -73,6 +73,7 @@ class JobCommands:
             library_threads=0 if keeps_thread_counts else request.task_cpus,
             is_solo=is_solo,
             needs_real_id=request.needs_real_id,
+            is_resident=request.is_resident and not is_solo,
             logs=tuple(os.path.abspath(path) for path in logs),
             chooses_container_gpus=any(self._chooses_container_gpus(member.rule) for member in members),
         )

@@ -27,12 +27,14 @@ MAX_CACHED_REQUESTS = 10_000
 class Requests:
     """Makes the request of each job, and warns of resources that do not do what they seem to."""
 
-    def __init__(self, site: Site, caps: dict[str, int], submit_command: str, reporter: Reporter) -> None:
+    def __init__(
+        self, site: Site, caps: dict[str, int], submit_command: str, reporter: Reporter, uses_containers: bool
+    ) -> None:
         """`caps` has the numbers given with --resources. `submit_command` is cluster-generic's, or empty."""
         self._site = site
         self._caps = caps
         self._reporter = reporter
-        self._rule_checks = RuleChecks(site, reporter.warn_once)
+        self._rule_checks = RuleChecks(site, reporter.warn_once, uses_containers)
         self._template = SubmitTemplate(submit_command, site.dialect, reporter)
         self._cache: dict[tuple[object, ...], Request] = {}
         # Snakemake lowers a job's resources to these, so no retry may pass them either.
@@ -165,6 +167,9 @@ class Requests:
                 "Without the group, each would get GPUs of its own."
             )
 
+        if any(request.is_resident for request in requests):
+            self._reporter.warn_once(f"Jobs of group {group.groupid} get no resident process. Take the rule out of it.")
+
         # The member with tasks, or else with the most GPUs, gives the options such as the partition.
         leader = max(requests, key=lambda request: (request.launched, request.gpus))
         combined = replace(
@@ -174,6 +179,7 @@ class Requests:
             why_solo=next((request.why_solo for request in requests if request.why_solo), ""),
             needs_real_id=any(request.needs_real_id for request in requests),
             resumes=all(request.resumes for request in requests),
+            is_resident=False,
             min_card_mb=max(request.min_card_mb or 0 for request in requests) or None,
             disk_mb=int(_peak(levels, lambda request: request.disk_mb or 0)) or None,
             names_cpus=group.threads > 1 or any(request.names_cpus for request in requests),

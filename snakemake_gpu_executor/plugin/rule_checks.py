@@ -1,10 +1,12 @@
 """Reads a rule's text for what packing would change, and then adapts its request or tells the user.
 
 A packed job should behave as it would in an allocation of its own. That is not so if it needs the allocation's real
-job id, expects mail about itself, or starts tasks in a way that its resources do not announce.
+job id, expects mail about itself, or starts tasks in a way that its resources do not announce. The text also shows
+whether a rule uses a resident process.
 """
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -27,12 +29,19 @@ OTHER_LAUNCHERS = ("resources.mpi", "mpirun", "mpiexec", *_SCHEDULER_LAUNCHERS)
 # How many characters of a launcher's command line a warning quotes, counted from its end.
 MAX_QUOTED_LENGTH = 200
 
+_RESIDENT_COMMAND = re.compile(r"snakemake-gpu\s+resident\b")
+
+
+class ResidentInContainer(GpuError):
+    """The rule is resident and has a container. No input can change that, so the run is refused before it starts."""
+
 
 class RuleChecks:
     """Makes a rule's request from its declared resources and its text. Each rule's text is read once."""
 
-    def __init__(self, site: Site, warn_once: Callable[[str], None]) -> None:
+    def __init__(self, site: Site, warn_once: Callable[[str], None], uses_containers: bool) -> None:
         self._site = site
+        self._uses_containers = uses_containers
         self._warn = warn_once
         self._own_text = functools.cache(rule_text.own)
         self._all_text = functools.cache(rule_text.with_called_scripts)
@@ -45,7 +54,35 @@ class RuleChecks:
         self._warn_of_mail(declared)
         if declared.sources("tasks", "tasks_per_node").startswith(SUBMIT_COMMAND_KEY) and request.tasks > 1:
             request = self._with_tasks_as_submitted(rule, request, declared)
-        return self._with_own_step(rule, request)
+        request = self._with_own_step(rule, request)
+        return replace(request, is_resident=self._is_resident(rule, request, declared))
+
+    def _is_resident(self, rule: Any, request: Request, declared: Declared) -> bool:
+        """Return whether the rule's jobs get a resident process. A default applies only to rules that can use one."""
+        if declared.all("gpu_resident") and not request.is_resident:
+            return False
+        is_own_wish = declared.is_set_by_rule("gpu_resident") or _RESIDENT_COMMAND.search(self._all_text(rule))
+        if not is_own_wish and not (request.is_resident and str(rule.script).endswith(".py")):
+            return False
+
+        has_container = self._uses_containers and rule.container_img
+        if has_container and is_own_wish:
+            raise ResidentInContainer(
+                "A resident process cannot outlast the `container:` that Snakemake starts for each job. Give the rule "
+                "a conda environment or modules in its place, or gpu_resident=0 and no `snakemake-gpu resident`."
+            )
+        obstacles = {
+            "it has a container": has_container,
+            "it starts tasks": request.launched,
+            f"each job has an allocation of its own, because of {request.why_solo}": (
+                not request.pack and self._site.scheduler.has_queue
+            ),
+            "--gpu-fresh-steps ends every process with its job": self._site.settings.fresh_steps,
+        }
+        obstacle = next((words for words, holds in obstacles.items() if holds), None)
+        if obstacle:
+            self._warn(f"Rule {rule.name} gets no resident process, since {obstacle}.")
+        return not obstacle
 
     def _request_with_job_id_needs(self, rule: Any, declared: Declared, threads: int) -> Request:
         """Parse the request. A rule that needs the scheduler's real job id is not packed, unless it has gpu_pack=1."""

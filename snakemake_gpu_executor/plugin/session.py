@@ -31,6 +31,7 @@ from snakemake_gpu_executor.plugin.executor import ExecutorSettings
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures, identities, size_of_inputs
 from snakemake_gpu_executor.plugin.reporter import Reporter
 from snakemake_gpu_executor.plugin.requests import Requests
+from snakemake_gpu_executor.plugin.rule_checks import ResidentInContainer
 from snakemake_gpu_executor.pool.events import JobUnfitEvent
 from snakemake_gpu_executor.protocol.paths import HISTORY_FILE
 from snakemake_gpu_executor.protocol.variables import digests
@@ -80,7 +81,9 @@ class Session:
         )
         self._warn_of_ignored_precommand()
         self.site = self._open_site(settings)
-        self._requests = Requests(self.site, declarations.caps(workflow), submit_command, self.reporter)
+        self._requests = Requests(
+            self.site, declarations.caps(workflow), submit_command, self.reporter, internals.uses_containers(workflow)
+        )
         self.history = self._load_history()
         self.known = self.site.recall(self.history)
         self.dag = DagReader(
@@ -121,7 +124,7 @@ class Session:
         """Begin a new run."""
         cleanup.tidy_up(self.site.settings.keep_days, self.reporter.warn_once)
         if not self._workflow.execution_settings.keep_going:
-            self._refuse_sizes_that_no_card_holds()
+            self._refuse_rules_that_cannot_run()
         # The run is recorded now, so that it can be resumed from its first local job on. A run with no job for the
         # executor is not, since Snakemake never shuts the executor down if it has nothing to do.
         if any(not job.is_local for job in self._workflow.dag.needrun_jobs()):
@@ -299,20 +302,22 @@ class Session:
         if is_given and not self._workflow.remote_execution_settings.precommand:
             self.reporter.warn("This release of Snakemake ignores --precommand, with any executor. Use --gpu-setup.")
 
-    def _refuse_sizes_that_no_card_holds(self) -> None:
-        """Raise now, and not after hours of earlier rules, if a rule asks for more GPU memory than any card has.
+    def _refuse_rules_that_cannot_run(self) -> None:
+        """Raise now, and not after hours of earlier rules, for a size that no card holds or a resident container.
 
         Only a size that is written as a string is checked. One that a function gives has to wait for its inputs.
         """
         job_of_rule = {job.rule: job for job in self._workflow.dag.needrun_jobs() if not job.is_local}
         for job in job_of_rule.values():
             written = declarations.as_written(job.rule)
-            if not any(isinstance(written.get(name), str) for name in declarations.GPU_RESOURCES):
-                continue
+            has_size = any(isinstance(written.get(name), str) for name in declarations.GPU_RESOURCES)
             try:
                 with declarations.as_if_ready(job):
-                    self.site.fit(self._requests.of(job))
-            except NoCard as error:
+                    if job.rule.container_img:
+                        self._requests.of(job)
+                    if has_size:
+                        self.site.fit(self._requests.of(job))
+            except (NoCard, ResidentInContainer) as error:
                 raise GpuError(f"Rule {job.name} cannot run. {error}") from None
             except Exception:
                 # Any other error is reported when the job is ready, if it lasts.

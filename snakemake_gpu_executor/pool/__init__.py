@@ -23,6 +23,7 @@ Each piece of state has one module that writes it. Other modules read it, and ca
     samples.py          What the jobs that share without a size have used.
     shortages.py        What jobs have lacked, and how much more they and their like get.
     runtimes.py         How long jobs have taken.
+    resident_times.py   What a cold start costs each resident rule.
     speeds.py           How fast each rule is on each kind of card.
     health.py           The nodes and GPUs that seem broken.
     turn.py             The time, the turn's actions, and what is due.

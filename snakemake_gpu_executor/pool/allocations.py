@@ -273,9 +273,18 @@ class Allocations:
         share = allocation.ledger.find(job.shape, job.nodeset.options)
         assert share
         self.put_in_share(allocation, job, share)
+        if allocation.idle_processes:
+            _drop_crowded_out(allocation)
         allocation.placements += 1
         allocation.is_lingering = False
         return share
+
+    def take_idle_process(self, allocation: Allocation, job: Job) -> bool:
+        """Give a job the resident process that waits for it, and return whether there is one."""
+        suited = [idle for idle in allocation.idle_processes if idle.can_serve(job.job_class)]
+        if suited:
+            allocation.idle_processes.remove(suited[0])
+        return bool(suited)
 
     def put_in_share(self, allocation: Allocation, job: Job, share: Share) -> None:
         allocation.ledger.take(share, job.shape)
@@ -291,12 +300,14 @@ class Allocations:
             for queue in self._queues.served_by(allocation):
                 queue.note_job_started()
 
-    def free_share(self, allocation: Allocation, job: Job, is_parked: bool) -> None:
+    def free_share(self, allocation: Allocation, job: Job, is_parked: bool, keeps_process: bool) -> None:
         """Take a job out. A parked share stays with the agent, so the allocation shrinks by it."""
         assert job.share
         del allocation.jobs[job.key]
         allocation.worked += job.job_class.price * job.age(self._turn.now)
         allocation.ledger.give_back(job.share, job.shape, for_good=is_parked)
+        if keeps_process:
+            allocation.idle_processes.append(job.job_class)
         allocation.empty_since = self._turn.now
         if allocation.ledger.free_gpus:
             self._note_idle_gpu(allocation)
@@ -453,3 +464,11 @@ def _validate_ledger(allocation: Allocation) -> None:
         assert node.free == node.size.minus(held[node])
         assert node.free.gpus >= 0
     assert ledger.free_gpus == sum(node.free.gpus for node in ledger.nodes)
+
+
+def _drop_crowded_out(allocation: Allocation) -> None:
+    """Forget the resident processes for which the jobs leave no room. The agent ends those, the oldest first."""
+    ledger = allocation.ledger.copy()
+    latest_first = reversed(allocation.idle_processes)
+    kept = [idle for idle in latest_first if ledger.place(idle.shape, idle.nodeset.options)]
+    allocation.idle_processes = kept[::-1]

@@ -243,6 +243,8 @@ class Jobs:
         self._leave_line(job)
         job.job_class = place
         self._move(job, JobStage.STARTING)
+        has_process = self._allocations.take_idle_process(allocation, job)
+        job.is_warm = has_process and Need.NEW_PROCESS not in job.retries.needs
         job.share = self._allocations.place(allocation, job)
         job.placed_at = self._turn.now
         job.started_at = None
@@ -359,7 +361,7 @@ class Jobs:
         share = job.share
         policy = job.retry_policy
         assert share and policy
-        self._allocations.free_share(allocation, job, is_parked=result.parked)
+        self._allocations.free_share(allocation, job, is_parked=result.parked, keeps_process=result.keeps_process)
         self._turn.try_placing()
         if not job.is_cancelled:
             self._health.record(job, share, result, retries.outcome_of(result, policy))

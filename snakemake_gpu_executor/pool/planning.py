@@ -13,6 +13,7 @@ from typing import TypeVar
 from snakemake_gpu_executor.model.allocation import BEFORE_START, Allocation, Stage
 from snakemake_gpu_executor.model.job import Job, JobClass
 from snakemake_gpu_executor.model.limits import NO_LIMITS
+from snakemake_gpu_executor.model.results import Result
 from snakemake_gpu_executor.model.settings import flag
 from snakemake_gpu_executor.model.shapes import NodeSet, Shape, round_up
 from snakemake_gpu_executor.planner import fallback, places, simulation
@@ -25,6 +26,7 @@ from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.jobs import Jobs
 from snakemake_gpu_executor.pool.lingering import Lingering
 from snakemake_gpu_executor.pool.queues import Queues
+from snakemake_gpu_executor.pool.resident_times import ResidentStats
 from snakemake_gpu_executor.pool.runtimes import Estimates, RuntimeStats
 from snakemake_gpu_executor.pool.turn import BATCH_DELAY, Turn
 
@@ -58,6 +60,7 @@ class Replanner:
         self._jobs = jobs
         self._dag = dag
         self._stats = stats
+        self._resident_stats = ResidentStats()
         self._health = health
         self._lingering = lingering
         self._has_failed = False
@@ -80,9 +83,10 @@ class Replanner:
 
     # Learning
 
-    def note_success(self, job: Job, seconds: float) -> None:
+    def note_success(self, job: Job, result: Result) -> None:
         """Learn a runtime. Each further job of a rule teaches less, so the costly steps grow rarer."""
-        self._stats.record(job, seconds, self._allocations.placed_jobs(), self._turn.now)
+        self._stats.record(job, result.seconds, self._allocations.placed_jobs(), self._turn.now)
+        self._resident_stats.record(job.job_class.rule, result)
         self._finished_since_ranking += 1
         count = self._stats.successes[job.job_class.rule]
         has_work_left = self._jobs.waiting or self._dag.coming
@@ -131,6 +135,7 @@ class Replanner:
             if review:
                 self._carry_out(plan)
                 review = False
+            turn.review_within(plan.retry_in)
         return min(self._check_demand_at, turn.review_at)
 
     def _choose_places(self) -> None:
@@ -267,6 +272,7 @@ class Replanner:
             config=self._turn.config,
             expected=runtimes.expected,
             observed=runtimes.observed,
+            resident_times=self._resident_stats.times,
             queues=queues,
             allocations=self._allocations,
             waiting=self._jobs.waiting,

@@ -208,7 +208,7 @@ class Pool:
                 if job := allocation.jobs.get(news.job):
                     self.jobs.note_ended(allocation, job, news.result)
                     if news.result.succeeded:
-                        self._replanner.note_success(job, news.result.seconds)
+                        self._replanner.note_success(job, news.result)
             case messages.Remark(text):
                 self._turn.say_once(text, warning=True)
             case _:

@@ -14,6 +14,7 @@ from snakemake_gpu_executor.model.results import (
     FailureCause,
     Need,
     Outcome,
+    ProcessUse,
     Result,
     Retries,
     RetryPolicy,
@@ -59,6 +60,15 @@ SHARING_MESSAGES = {
 # A card may be too slow, too small or too old for a job. Elsewhere than in its first place, these earn a rerun there.
 MAY_COME_FROM_CARDS = (FailureCause.ERROR, FailureCause.TIME, FailureCause.GPU_MEMORY)
 
+# An earlier job may have left a resident process short of memory, stuck or in a wrong state. These earn a new one.
+MAY_COME_FROM_PROCESS = (
+    FailureCause.ERROR,
+    FailureCause.MAIN_MEMORY,
+    FailureCause.GPU_MEMORY,
+    FailureCause.TIME,
+    FailureCause.SUSPECT_RESULT,
+)
+
 # A start of a job that resumes counts as headway after these seconds, or after this part of a slice if that is less.
 MIN_HEADWAY = 300.0
 MIN_PART_OF_SLICE = 0.25
@@ -75,7 +85,7 @@ def outcome_of(result: Result, policy: RetryPolicy) -> Outcome:
         return Outcome.SUCCEEDED
     if result.cause in (FailureCause.NOT_STARTED, FailureCause.NO_STEP):
         return Outcome.UNSTARTED
-    if _response(result.cause, policy) is Response.FAIL:
+    if _response(result.cause, policy) is Response.FAIL and not _earns_new_process(result, policy):
         return Outcome.FAILED
     return Outcome.INTERRUPTED
 
@@ -92,6 +102,9 @@ def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had
     if is_cancelled:
         return failure(result, CANCELLED, earlier)
 
+    if _earns_new_process(result, policy):
+        message = f"it failed in a resident process that had served other jobs ({result.message}), and gets a new one"
+        return _again_with(Need.NEW_PROCESS, result, message, earlier)
     if cause in policy.retry_on:
         return _after_sharing(result, earlier)
 
@@ -157,14 +170,23 @@ def _needs(cause: FailureCause, policy: RetryPolicy, had_full_time: bool) -> lis
     return needs
 
 
+def _earns_new_process(result: Result, policy: RetryPolicy) -> bool:
+    may_run_again = policy.max_reruns > 0 and Need.NEW_PROCESS not in policy.earlier.needs
+    return may_run_again and result.process is ProcessUse.WARM and result.cause in MAY_COME_FROM_PROCESS
+
+
 def _after_sharing(result: Result, retries: Retries) -> Verdict:
-    """Run a sharer again, which uses up no rerun, since each of the two needs can be added only once."""
     assert result.cause
     message = SHARING_MESSAGES.get(result.cause, f"{result.message} on a shared GPU")
     if result.cause is FailureCause.SUSPECT_RESULT:
         message = f"it succeeded on a shared GPU, but {result.message}"
     # Without MPS, the jobs that a fault has ended can run side by side again, and the one at fault fails alone.
     need = Need.NO_MPS if result.cause is FailureCause.GPU_FAULT else Need.OWN_GPU
+    return _again_with(need, result, message, retries)
+
+
+def _again_with(need: Need, result: Result, message: str, retries: Retries) -> Verdict:
+    """Run a job again, which uses up no rerun, since each need can be added only once."""
     retries = structs.replace(retries, needs=tuple(sorted({*retries.needs, need})))
     return Verdict("waiting", Outcome.INTERRUPTED, structs.replace(result, message=message), retries)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from snakemake_gpu_executor.model.job import Job
 from snakemake_gpu_executor.model.ledger import Share
-from snakemake_gpu_executor.model.results import Need, Result
+from snakemake_gpu_executor.model.results import Need, ProcessUse, Result
 from snakemake_gpu_executor.model.usage import ObservedUsage, Sample, kept, observed_usage
 from snakemake_gpu_executor.pool.turn import Turn
 
@@ -73,6 +73,8 @@ class Samples:
         key = job.spec.sharing.usage_key if job.spec.sharing else None
         if not key or not result.succeeded:
             return
+        if result.keeps_process and result.process is ProcessUse.COLD:
+            return  # Its time and load say nothing of the later jobs, whose peaks include its own.
         usage = result.usage
         if "gpu_total_mb" not in usage or (usage.get("gpu_mem_mb") and not usage.get("gpu_processes")):
             self._warn_of_no_measurement(job, result)

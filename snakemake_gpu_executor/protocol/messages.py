@@ -12,7 +12,7 @@ import math
 
 import msgspec
 
-from snakemake_gpu_executor.model.results import Device, FailureCause, Result, RetryPolicy
+from snakemake_gpu_executor.model.results import Device, FailureCause, Need, ProcessUse, Result, RetryPolicy
 from snakemake_gpu_executor.model.scheduling import Grant
 from snakemake_gpu_executor.model.shapes import Layout
 
@@ -67,6 +67,7 @@ class Command(msgspec.Struct, frozen=True):
     needs_real_id: bool = False  # The job's launcher does not go through our wrappers.
     logs: tuple[str, ...] = ()  # These are the rule's own, and may say why it failed.
     chooses_container_gpus: bool = False  # An option of the user's gives the container its GPUs.
+    is_resident: bool = False
     # This start has other amounts than the rule gives, so these resources are multiplied, each by its factor.
     resource_factors: dict[str, float] = msgspec.field(default_factory=dict)
 
@@ -121,10 +122,18 @@ class RunJob(Message, frozen=True):
     session: int = 1
     gpu: GpuShare = GpuShare()
     number: int = 0  # This is the job's own job id.
-    retry_policy: RetryPolicy = RetryPolicy(max_reruns=0)  # Only recovery reads this.
+    retry_policy: RetryPolicy = RetryPolicy(max_reruns=0)
     # The agent fills these in.
     origins: Origins = Origins()
     allocation_seconds_left: float = math.inf
+
+    def can_use_process_of(self, earlier: "RunJob") -> bool:
+        """Return whether the resident process that an earlier job has left in this step suits this one."""
+        if not self.command.is_resident or Need.NEW_PROCESS in self.retry_policy.earlier.needs:
+            return False
+        # A library reads its limits once.
+        sizes = [(job.layout, job.memory, job.gpu.mb, job.gpu.uses_mps) for job in (self, earlier)]
+        return self.rule == earlier.rule and sizes[0] == sizes[1]
 
 
 class Ping(Message, frozen=True):
@@ -326,6 +335,8 @@ class Exited(Message, frozen=True):
     logged_id: str | None = None  # The job failed, and a log has its own job id.
     fixed_paths: tuple[str, ...] = ()  # The job left these in a /tmp or /dev/shm that only this allocation has.
     unkillable: str | None = None  # This names the job's processes that could not be killed.
+    process: ProcessUse | None = None  # These two are as in `Result`.
+    keeps_process: bool = False
 
 
 class Crashed(Message, frozen=True):
@@ -372,6 +383,7 @@ class JobShare(Message, frozen=True):
     has_container_gpus: bool  # Containers get the job's GPUs with no option from the user.
     started_at: float  # This is Unix time.
     ends_at: float  # The job's runtime or its allocation ends then.
+    allocation_ends_at: float
     origins: Origins  # This lacks the digests, which only the supervisor needs.
     tmpdir: str  # A plain job would have this one.
     scratch: dict[str, Cleanup]  # These variables name the allocation's scratch folders.

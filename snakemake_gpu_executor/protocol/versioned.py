@@ -17,7 +17,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.protocol import jsonl
 
 # The version of all messages and private files. Raise it with any change to one of their types.
-PROTOCOL = 12
+PROTOCOL = 13
 
 Record = TypeVar("Record")
 

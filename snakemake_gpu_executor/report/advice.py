@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from snakemake_gpu_executor.model.gpu_memory import CONTEXT_MB, USAGE_MARGIN
+from snakemake_gpu_executor.model.results import ProcessUse
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
 from snakemake_gpu_executor.report.proposals import MEMORY, ROUNDING_STEPS, RUNTIME, TOLERANCE, suggest
@@ -15,6 +16,11 @@ from snakemake_gpu_executor.store.totals import failures_by_cause, gpu_seconds_l
 MAX_BUSY_PERCENT_TO_SHARE = 50
 # A shorter job may do all its work between two samples, so it is never called idle.
 MIN_SECONDS_TO_JUDGE = 10
+# A resident process is advised for at least so many jobs, whose start-up takes between these seconds. A GPU that is
+# unused for longer more likely waits for work on the CPU, which every job must do.
+MIN_JOBS_FOR_RESIDENT = 4
+MIN_STARTUP_SECONDS = 2
+MAX_STARTUP_SECONDS = 300
 # Up to this part of the GPU time held may be idle without any advice.
 MAX_IDLE_FRACTION = 0.1
 
@@ -43,6 +49,9 @@ class RuleSummary(NamedTuple):
     gpu_mem_mb_requested: int | None
     gpus_auto: bool
     gpu_mem_mb_total: float | None  # of the smallest card
+    startup_median: float | None  # until a job's work on its GPU began
+    resident_cold: int  # the starts in a new resident process
+    resident_warm: int  # and in one that had served another job
     # These two are None also if the measurements do not speak for all of the rule's jobs.
     runtime_suggested: float | None
     mem_mb_suggested: int | None
@@ -50,7 +59,7 @@ class RuleSummary(NamedTuple):
     @property
     def advice(self) -> list[str]:
         """The suggested changes to the rule's resources, worded to follow its name."""
-        sentences = [_advice_on_runtime(self), _advice_on_memory(self), _advice_on_gpu(self)]
+        sentences = [_advice_on_runtime(self), _advice_on_memory(self), _advice_on_startup(self), _advice_on_gpu(self)]
         return [sentence for sentence in sentences if sentence]
 
 
@@ -74,6 +83,7 @@ def _summarise_rule(rule: str, jobs: list[JobRecord], now: float) -> RuleSummary
 
     runtimes = [start.seconds(now) for start in successes]
     busy_percents = measured("gpu_percent")
+    startups = measured("startup_seconds")
     suggested_minutes = suggest(RUNTIME, jobs, now)
     # A retry may be given more than the rule declares.
     first_attempt = min(job.attempt for job in jobs)
@@ -95,6 +105,9 @@ def _summarise_rule(rule: str, jobs: list[JobRecord], now: float) -> RuleSummary
         gpu_mem_mb_requested=max((job.gpu_mb for job in jobs if job.gpu_mb), default=None),
         gpus_auto=any(job.is_auto for job in jobs),
         gpu_mem_mb_total=min(measured("gpu_total_mb"), default=None),
+        startup_median=statistics.median(startups) if startups else None,
+        resident_cold=sum(start.process == ProcessUse.COLD for start in starts),
+        resident_warm=sum(start.process == ProcessUse.WARM for start in starts),
         runtime_suggested=60 * suggested_minutes if suggested_minutes else None,
         mem_mb_suggested=suggest(MEMORY, jobs, now),
     )
@@ -131,6 +144,18 @@ def _advice_on_memory(rule: RuleSummary) -> str | None:
     if is_too_large or declared < peak:
         return f"peak memory {peak:.0f} MB of {declared}: try mem_mb={suggested}."
     return None
+
+
+def _advice_on_startup(rule: RuleSummary) -> str | None:
+    """Suggest a resident process for a rule of many jobs that mostly start up."""
+    startup = rule.startup_median or 0
+    runtime = rule.runtime_median or 0
+    if rule.resident_cold or rule.resident_warm or rule.jobs < MIN_JOBS_FOR_RESIDENT:
+        return None
+    if not MIN_STARTUP_SECONDS <= startup <= MAX_STARTUP_SECONDS or startup < runtime / 2:
+        return None
+    observed = f"its jobs start up for {format_duration(min(startup, runtime))} of {format_duration(runtime)}"
+    return f"{observed}: for a Python script try gpu_resident=1, and for a command `snakemake-gpu resident`."
 
 
 def _advice_on_gpu(rule: RuleSummary) -> str | None:

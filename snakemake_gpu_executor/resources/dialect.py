@@ -21,6 +21,7 @@ _COMMON_NAMES = (
     "gpu_pack",
     "gpu_preemptible",
     "gpu_reruns",
+    "gpu_resident",
     "gpu_signal",
     "gres",
     "tasks",

@@ -125,6 +125,7 @@ def request_from(declared: Declared, threads: int, dialect: Dialect, why_solo: s
         reruns=declared.get("gpu_reruns", count),
         warning=declared.get("gpu_signal", _read_signal),
         resumes=_read_resumes(declared),
+        is_resident=bool(declared.get("gpu_resident", flag)),
         options=options,
     )
     return dialect.complete(request, declared)

@@ -239,6 +239,7 @@ class DoneEntry(BaseEntry, frozen=True):
     next_needs: tuple[str, ...] = ()  # What the next start must have, each as the text of a `Need`.
     worked: float = 0.0  # A job with gpu_preemptible=1 has run for these seconds in its earlier starts.
     lacked: dict[str, int] = msgspec.field(default_factory=dict)  # These amounts were too little for the job.
+    process: str = ""  # A resident job has the text of a `ProcessUse`.
 
 
 class ConcludedEntry(BaseEntry, frozen=True):
@@ -297,6 +298,7 @@ def done_entry(job: str, verdict: Verdict) -> DoneEntry:
         next_needs=verdict.retries.needs,
         worked=verdict.retries.worked,
         lacked=verdict.retries.lacked,
+        process=result.process or "",
     )
 
 

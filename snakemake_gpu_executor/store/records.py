@@ -139,6 +139,7 @@ class StartRecord:
     message: str = ""
     failure: str = ""  # See `DoneEntry`.
     usage: dict[str, float] = field(default_factory=dict)
+    process: str = ""  # See `DoneEntry`.
 
     def seconds(self, now: float) -> float:
         """Return for how long the job has run."""
@@ -151,6 +152,7 @@ class StartRecord:
         self.message = event.message
         self.failure = event.failure
         self.usage = event.usage
+        self.process = event.process
         self.devices = event.devices or self.devices
         if self.began and event.seconds:
             # The node's own measure is more exact than the times at which two polls saw its messages.
