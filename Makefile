@@ -100,7 +100,7 @@ $(VENV)/.dev: setup.cfg | $(VENV)/bin/pip
 
 .venv-frameworks/.installed:
 	$(PYTHON) -m venv .venv-frameworks
-	.venv-frameworks/bin/pip install --quiet torch==2.13.0 lightning~=2.6.0 accelerate~=1.16.0 jax~=0.10.0
+	.venv-frameworks/bin/pip install --quiet torch==2.13.0 lightning~=2.6.0 accelerate~=1.16.0 jax~=0.10.0 absl-py
 	touch $@
 
 .venv-official/.installed:

@@ -4,12 +4,15 @@ Every run starts with empty compile caches. Ways that take long run a few jobs, 
 """
 
 import argparse
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from snakemake_gpu_executor.schedulers import devices
@@ -26,7 +29,7 @@ class Bench:
         self._model = model
         self._jobs = jobs
         self._flags = flags
-        self._digests = {}  # The first way to run a job sets what all later ones must give.
+        self._variants = defaultdict(list)  # Each input has the different results that it has given.
         self.seconds = {}
 
     def write_weights(self):
@@ -62,14 +65,20 @@ class Bench:
         seconds = time.monotonic() - began
         results = [json.loads((folder / f"out/{index}").read_text()) for index in range(jobs)]
         ends = sorted(result["ended"] for result in results)
-        each = (ends[-1] - ends[0]) / (jobs - 1)
-        digests = enumerate(result["digest"] for result in results)
-        differing = sum(self._digests.setdefault(index, digest) != digest for index, digest in digests)
+        gaps = [later - earlier for earlier, later in itertools.pairwise(ends)]
+        each = statistics.mean(gaps)
+        letters = "".join(self._letter(index // 3, result["digest"]) for index, result in enumerate(results))
         self.seconds[way] = seconds + (self._jobs - jobs) * each if is_scaled else seconds
         print(
-            f"{self._model}, {way}: {jobs} jobs in {seconds:.1f} s, one every {each:.2f} s, "
-            f"{len({result['pid'] for result in results})} processes, {differing} outputs differ"
+            f"{self._model}, {way}: {jobs} jobs in {seconds:.1f} s, one every {each:.2f} s (longest {max(gaps):.2f}), "
+            f"{len({result['pid'] for result in results})} processes, results {letters}"
         )
+
+    def _letter(self, seed, digest):
+        """Return A for the first result that this input has given in any way, B for the next other one, and so on."""
+        if digest not in self._variants[seed]:
+            self._variants[seed].append(digest)
+        return chr(ord("A") + self._variants[seed].index(digest))
 
     def compare(self, way, other):
         if way in self.seconds and other in self.seconds:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from snakemake_gpu_executor.resident.command import CLIENT
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
 from tests.harness import Project, SlurmSite, wait_for
@@ -31,6 +32,28 @@ echo "$SLURM_JOB_PARTITION" >> partitions
 echo -n "begun " >> "$2"
 sleep 0.5
 echo -n "$1" >> "$2"
+"""
+
+# A resident rule's program runs the same job, and notes whether its process has served another.
+RESIDENT_MODULE = """
+import os, subprocess
+
+served = []
+
+def run(name, output):
+    with open("processes", "a") as file:
+        file.write("warm\\n" if served else "cold\\n")
+    if served and os.path.exists("doomed"):
+        os.remove("doomed")
+        os.kill(os.getpid(), 9)
+    served.append(name)
+    subprocess.run(["job", name, output], check=True)
+"""
+RESIDENT_RULE = """
+rule scripted:
+    output: "out/scripted-{i}"
+    resources: gpus=1, runtime=5, gpu_resident=1
+    script: "scripted.py"
 """
 
 # The two partitions have different cards, so each job has two places, and gets a spare request while they are full.
@@ -51,9 +74,10 @@ WRAPPERS = {
     "scontrol": '[ -e $FAULTS/hide ] && echo "Access denied." >&2 && exit 1',
     "srun": 'yes "Welcome to this node" | head -c 100000',
 }
+RULES = ("first", "then", "command", "scripted")
 FAULTS = (
     *("cancel", "kill agent", "restart controller", "blank queue", "failing sbatch", "refusal", "lose all"),
-    *("kill Snakemake", "kill its resume too"),
+    *("kill Snakemake", "kill its resume too", "kill warm process"),
 )
 
 
@@ -83,6 +107,8 @@ def strike(project, fault, draw):
         site.cancel(draw.choice(live))
     elif fault == "kill agent" and (agents := project.processes("agent")):
         kill([draw.choice(agents)])
+    elif fault == "kill warm process":
+        (project.path / "doomed").touch()
     elif fault == "restart controller":
         site.sandbox.daemons["slurmctld"].terminate()
         site.sandbox.daemons["slurmctld"].wait()
@@ -112,6 +138,27 @@ def strike(project, fault, draw):
     return True
 
 
+def write_workflow(project, each):
+    resident = "snakemake-gpu resident -- python -c 'import sys, model; model.run(*sys.argv[1:])'"
+    project.rules(
+        first=(each, "gpus=1, runtime=5", "job first-{wildcards.i} {output}"),
+        then=(each, "gpus=lambda w: 1 + (int(w.i) % 5 == 0), runtime=5", "job then-{wildcards.i} {output}", "first"),
+        command=(each, "gpus=1, runtime=5", resident + " command-{wildcards.i} {output}", "first"),
+    )
+    scripted = [f"out/scripted-{index}" for index in range(each)]
+    project.write(
+        (project.path / "Snakefile").read_text().replace("input: ", f"input: {scripted} + ", 1) + RESIDENT_RULE
+    )
+    project.write(RESIDENT_MODULE, "model.py")
+    project.write("import model\nmodel.run(f'scripted-{snakemake.wildcards.i}', snakemake.output[0])", "scripted.py")
+
+
+def resident_processes(project):
+    found = psutil.process_iter(["cmdline", "environ"])
+    own = (one for one in found if (one.info["environ"] or {}).get("PROBE_ROOT") == str(project.path))
+    return [one for one in own if CLIENT in one.info["cmdline"]]
+
+
 def soak(project, jobs, seed, cleanup):
     fuse = project.move_to_fuse(cleanup)
     project.environment["FAULTS"] = str(project.bin)
@@ -119,11 +166,8 @@ def soak(project, jobs, seed, cleanup):
         project.add_program(name, f'{misbehaviour}\nexec {shutil.which(name)} "$@"')
     project.add_program("job", JOB)
     (project.path / "locks").mkdir()
-    half = jobs // 2
-    project.rules(
-        first=(half, "gpus=1, runtime=5", "job first-{wildcards.i} {output}"),
-        then=(half, "gpus=lambda w: 1 + (int(w.i) % 5 == 0), runtime=5", "job then-{wildcards.i} {output}", "first"),
-    )
+    each = jobs // len(RULES)
+    write_workflow(project, each)
     with during(project.bin / "hide"):
         setup = f"{fuse or ''}\ntest ! -e $FAULTS/outage"
         run = project.start("--gpu-partitions", "all", "--gpu-max-reruns", "20", "--gpu-setup", setup)
@@ -139,12 +183,15 @@ def soak(project, jobs, seed, cleanup):
     said = [line for line in run.output.splitlines() if line.startswith("[gpu]") and "Started job" not in line]
     assert run.process.returncode in (0, -signal.SIGKILL), "\n".join([*said, run.output[-2000:]])
     outputs = {path.name: path.read_text() for path in (project.path / "out").iterdir()}
-    assert outputs == {f"{rule}-{i}": f"begun {rule}-{i}" for rule in ("first", "then") for i in range(half)}
+    assert outputs == {f"{rule}-{i}": f"begun {rule}-{i}" for rule in RULES for i in range(each)}
     assert not (project.path / "violations").exists(), (project.path / "violations").read_text()
     # A controller that was down when the run ended hears from its nodes only when they next try, in about a minute.
     states = set(project.site.run("squeue", "-h", "-o", "%T").split())
     assert states <= {"COMPLETING"} or "has not confirmed the end" in run.output, "an allocation was leaked"
     wait_for(lambda: not project.site.live(), "an empty queue")
+    wait_for(lambda: not resident_processes(project), "the resident processes to end")
+    processes = collections.Counter((project.path / "processes").read_text().split())
+    assert processes["warm"] > processes["cold"], f"the resident jobs' processes were {processes}"
     starts = len((project.path / "starts").read_text().split())
     partitions = collections.Counter((project.path / "partitions").read_text().split())
     assert set(partitions) == {"main", "other"}, f"jobs ran only in {set(partitions)}"
@@ -155,7 +202,7 @@ def soak(project, jobs, seed, cleanup):
     assert "Nothing to be done" in project.start("--dry-run").finish()
     project.assert_replays()
     print(f"{len(outputs)} outputs right after {starts} starts and {dict(faults)}, {'on' if fuse else 'without'} FUSE.")
-    print(f"The starts by partition were {dict(partitions)}.")
+    print(f"The starts by partition were {dict(partitions)}, and those of resident jobs {dict(processes)}.")
     print("No GPU was held twice, the queue is empty, and the pool's events replay.")
 
 

@@ -137,8 +137,9 @@ def load(name):
     return MODELS[name]()
 
 
-def write_result(model, seed, output):
-    digest = hashlib.sha256(model.predict(seed).tobytes()).hexdigest()
+def write_result(model, index, output):
+    """Each input is used three times, which shows whether a way of running gives the same result twice."""
+    digest = hashlib.sha256(model.predict(index // 3).tobytes()).hexdigest()
     Path(output).write_text(json.dumps({"digest": digest, "ended": time.time(), "pid": os.getpid()}))
 
 

@@ -1,5 +1,7 @@
 """A network with one hidden layer, on CuPy where there is a GPU and on NumPy otherwise."""
 
+import functools
+
 import numpy as np
 
 try:
@@ -16,6 +18,10 @@ CLASSES = 10
 def load(path):
     with np.load(path) as arrays:
         return {name: xp.asarray(arrays[name]) for name in arrays.files}
+
+
+# A resident process keeps this module, and so what has been loaded.
+load_once = functools.cache(load)
 
 
 def on_host(array):

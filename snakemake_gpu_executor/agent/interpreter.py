@@ -1,7 +1,7 @@
 """Turns a process that was forked from a worker into the Snakemake that runs one job.
 
 Where the worker's imports cannot be used, the process executes `python -m` of this module and imports Snakemake anew.
-Either way the job ends with the interpreter's ordinary teardown.
+Either way the job ends with the interpreter's ordinary teardown, unless it is resident and that could have no effect.
 """
 
 import atexit
@@ -45,6 +45,8 @@ def _package_folder_times() -> dict[str, int]:
 _PACKAGE_FOLDER_TIMES_AT_START = _package_folder_times()
 # The modules that were loaded when the job began. The set stays empty in a worker and a supervisor.
 _modules_before_job: set[str] = set()
+# The teardown would be a third of what a warm job takes beyond its program.
+_may_skip_teardown = threading.Event()
 
 
 def preload() -> None:
@@ -163,7 +165,12 @@ def _run_snakemake(
 
     sys.argv = [in_job.main_file(), *arguments]
     _modules_before_job.update(sys.modules)
-    sys.exit(main(list(arguments)))
+    try:
+        sys.exit(main(list(arguments)))
+    except SystemExit as ending:
+        if is_resident and not ending.code:
+            _may_skip_teardown.set()
+        raise
 
 
 @atexit.register  # Handlers run in reverse order, so this one follows those of Snakemake, `logging` and the job.
@@ -186,6 +193,10 @@ def _save_open_files() -> None:
         for file in files:
             if type(file) is kind:
                 _save(file)
+    if _may_skip_teardown.is_set():
+        _save(sys.stdout)
+        _save(sys.stderr)
+        os._exit(0)
 
 
 def _save(file: Any) -> None:

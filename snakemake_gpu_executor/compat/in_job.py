@@ -251,7 +251,7 @@ class _CommandWithResident(psutil.Process):
     def __init__(self, pid: int) -> None:
         super().__init__(pid)
         self._folder = Folder(os.environ[VARIABLE])
-        self._resident: psutil.Process | None = None
+        self._resident: Any = None
         with contextlib.suppress(psutil.Error):
             if status := self._folder.status():
                 self._resident = _CountedFromNow(status.pid)
@@ -266,19 +266,22 @@ class _CommandWithResident(psutil.Process):
         return found
 
 
-class _CountedFromNow(psutil.Process):
-    """A process without the CPU time and I/O of its earlier jobs."""
+class _CountedFromNow:
+    """A `psutil.Process` without the CPU time and I/O of its earlier jobs."""
 
     def __init__(self, pid: int) -> None:
-        super().__init__(pid)
-        self._earlier_times = psutil.Process(pid).cpu_times()
-        self._earlier_io = psutil.Process(pid).io_counters()
+        self._process = psutil.Process(pid)
+        self._earlier_times = self._process.cpu_times()
+        self._earlier_io = self._process.io_counters()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._process, name)
 
     def cpu_times(self) -> Any:
-        return _difference(super().cpu_times(), self._earlier_times)
+        return _difference(self._process.cpu_times(), self._earlier_times)
 
     def io_counters(self) -> Any:
-        return _difference(super().io_counters(), self._earlier_io)
+        return _difference(self._process.io_counters(), self._earlier_io)
 
 
 def _difference(counts: Any, earlier: Any) -> Any:

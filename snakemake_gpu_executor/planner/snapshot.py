@@ -16,6 +16,9 @@ from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.shapes import NodeSet
 from snakemake_gpu_executor.planner.estimates import Duration, Runtimes
 
+# If cold and warm jobs differ by more than these seconds, that more likely comes from their inputs than from starting.
+MAX_COLD_START = 120.0
+
 
 @dataclass(frozen=True)
 class QueueEstimate:
@@ -58,8 +61,13 @@ class PlaceChoice:
 class ResidentTimes(NamedTuple):
     """The seconds that a resident rule's jobs have taken in this run."""
 
-    cold_start: float  # A job in a new process takes so much longer. Until `warm` is known, this is its whole time.
-    warm: float | None
+    cold: float
+    warm: float | None  # This is None until a warm job has ended.
+
+    @property
+    def cold_start(self) -> float:
+        """How much longer a job takes in a new process. Until `warm` is known, that may be its whole time."""
+        return min(max(self.cold - (self.warm or 0), 0), MAX_COLD_START)
 
 
 @dataclass(frozen=True)

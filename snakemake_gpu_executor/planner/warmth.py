@@ -26,6 +26,9 @@ def warm_first(snapshot: Snapshot, jobs: list[Job]) -> list[Job]:
 
     def rank(job: Job) -> tuple[float, bool, float]:
         priority, has_no_gpu, due_at, *_ = job.rank
+        if times := snapshot.resident_times.get(job.job_class.rule):
+            # The rank rests on a cautious estimate, which after a few jobs swings by far more than a cold start.
+            due_at = job.ready_at - job.tail - (times.warm or times.cold)
         saved = max((seconds_saved(snapshot, host, job.job_class) for host in snapshot.allocations), default=0)
         return priority, has_no_gpu, due_at - LEAD_IN_COLD_STARTS * saved
 

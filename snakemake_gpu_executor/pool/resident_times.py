@@ -8,8 +8,6 @@ from snakemake_gpu_executor.planner.snapshot import ResidentTimes
 
 # The estimates rest on at most so many of a rule's latest cold jobs, and as many warm ones.
 MAX_SAMPLES = 32
-# A larger difference than these seconds more likely comes from the jobs' inputs than from starting.
-MAX_COLD_START = 120.0
 
 
 class ResidentStats:
@@ -24,6 +22,4 @@ class ResidentStats:
         cold = self._seconds[rule, ProcessUse.COLD]
         warm = self._seconds[rule, ProcessUse.WARM]
         if cold:  # After a resume, the first jobs to end may be warm.
-            warm_seconds = statistics.mean(warm) if warm else None
-            cold_start = statistics.median(cold) - (warm_seconds or 0)
-            self.times[rule] = ResidentTimes(min(max(cold_start, 0), MAX_COLD_START), warm_seconds)
+            self.times[rule] = ResidentTimes(statistics.median(cold), statistics.mean(warm) if warm else None)

@@ -19,6 +19,10 @@ def run_example(project, *flags):
     # Two tasks that add up their halves of each batch must arrive at the model that one task found.
     assert final["validation_accuracy"] == pytest.approx(final["accuracy"])
     assert (project.path / "results/summary.png").stat().st_size > 10_000
+    assert {job.starts[-1].process for job in project.journal().jobs.values() if job.rule == "score"} <= {
+        "cold",
+        "warm",
+    }
     assert not project.site.live()
 
 
@@ -54,7 +58,7 @@ def test_the_profile_that_the_report_writes_holds_less_memory_and_no_job_fails(s
     assert held_after < 0.75 * held_before
     assert granted_after < 0.75 * granted_before
     jobs = project.journal().jobs.values()
-    assert [start.outcome for job in jobs for start in job.starts] == ["succeeded"] * 19
+    assert [start.outcome for job in jobs for start in job.starts] == ["succeeded"] * 34
     assert all(job.starts[0].usage["mem_mb"] < job.mem_mb for job in jobs if job.rule == "train")
 
 

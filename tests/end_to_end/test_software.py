@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import resident_rules
+
 pytestmark = pytest.mark.software
 
 
@@ -55,6 +57,18 @@ def test_conda(slurm):
     assert Path((project.path / "inside").read_text().strip()).is_relative_to(project.path / ".snakemake/conda")
     assert inside.env["SNAKEMAKE_GPU_STEP"] == plain.env["SNAKEMAKE_GPU_STEP"]
     assert plain.env.get("CONDA_PREFIX") == os.environ.get("CONDA_PREFIX")
+
+
+@needs("conda")
+@pytest.mark.parametrize("shell", [None, "snakemake-gpu resident -- python predict.py {wildcards.i} {output}"])
+def test_a_resident_process_in_a_conda_environment_that_lacks_the_plugin(slurm, shell):
+    version = "3.7" if shell else "3.12"  # Snakemake's own part of a script needs a newer Python than we do.
+    project = slurm().write(f"channels: [conda-forge]\ndependencies: [python={version}]", "env.yaml")
+    resident_rules.write(project, "seen['version'] = sys.version", more='conda: "env.yaml"', shell=shell)
+    project.environment["CONDA_CHANNELS"] = "conda-forge"
+    project.run("--sdm", "conda", *resident_rules.ONE_GPU)
+    assert resident_rules.served_before(project) == [0, 1, 2]
+    assert all(one.version.startswith(version) for one in resident_rules.results(project))
 
 
 @needs("apptainer")

@@ -15,9 +15,9 @@ from snakemake_gpu_executor.protocol import messages
 PARTITION = Partition("p", (NodeType(frozenset("ab"), 16, 64000, (("a100", 4),)),), max_time=86400)
 
 
-def job_spec(key, config, gpus=1, runtime=60, **more):
+def job_spec(key, config, gpus=1, runtime=60, rule=None, **more):
     request = Request(math.ceil(gpus), gpus if gpus % 1 else None, runtime=runtime, mem_mb=3000, **more)
-    kind = job_class_of(f"rule{gpus}", fit(request, [PARTITION], config), runtime)
+    kind = job_class_of(rule or f"rule{gpus}", fit(request, [PARTITION], config), runtime)
     return JobSpec(key, kind, request, tight_shapes=(fit(request, [PARTITION], config, exact_memory=True)[0].shape,))
 
 

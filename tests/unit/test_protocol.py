@@ -16,7 +16,7 @@ from snakemake_gpu_executor.protocol.versioned import PROTOCOL
 from snakemake_gpu_executor.schedulers.wrapped import TaskOrder
 from snakemake_gpu_executor.store import invocation, liveness
 
-CHECKSUMS = {12: 1836225359}
+CHECKSUMS = {13: 4141278997}
 
 
 def describe(annotation, found):
