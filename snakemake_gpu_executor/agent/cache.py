@@ -87,8 +87,11 @@ def add_variables(environ: dict[str, str], share: JobShare, *, is_tmpdir_scratch
             environ[variable] = os.path.join(share.tmpdir, name)
     # The tasks of one job autotune together, and would wait for ever for one that has found its result in a cache.
     if share.layout.gpus and not share.layout.launched and JAX_CACHE not in environ:
-        devices.export(environ, {JAX_CACHE: os.path.join(folder, "jax")})
-        devices.export_defaults(environ, {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"})
+        # A container gets these only as it gets any variable, so that its image's own values win.
+        environ[JAX_CACHE] = os.path.join(folder, "jax")
+        environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        # JAX only warns if it cannot write there, as in a container or on a full disk. XLA's caches would fail the job.
+        environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     if share.layout.fraction:
         environ[compile_lock.VARIABLE] = _install_compile_lock(Path(folder))
 

@@ -13,7 +13,6 @@ from snakemake_gpu_executor.agent.scratch import JobScratch
 from snakemake_gpu_executor.agent.usage import ResidentUsage
 from snakemake_gpu_executor.model.results import ProcessUse
 from snakemake_gpu_executor.protocol.messages import RunJob
-from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.resident.folder import VARIABLE, Folder, Job
 from snakemake_gpu_executor.schedulers import job_ids
 
@@ -21,8 +20,8 @@ NOT_USED = "it has run no Python script, module or command in one, or has a Pyth
 
 
 class Residence:
-    def __init__(self, allocation: AllocationFolder) -> None:
-        self.scratch = JobScratch(secrets.choice(job_ids.NUMBERS), str(allocation.path))
+    def __init__(self) -> None:
+        self.scratch = JobScratch(secrets.choice(job_ids.NUMBERS))
         self.scratch.hold()
         self._folder = Folder(self.scratch.shortened(self.scratch.folder_in(tempfile.gettempdir())))
         self.usage = ResidentUsage(self.process)

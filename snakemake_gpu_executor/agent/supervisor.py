@@ -75,7 +75,7 @@ def supervise(
     """Run the job, and after it those that the worker sends for its resident process."""
     residence = None
     if first_job.command.is_resident:
-        residence = Residence(folder)
+        residence = Residence()
         interpreter.preload_for_resident_jobs()
     orders: Sequence[ToWorker] = [first_job]
     while orders:

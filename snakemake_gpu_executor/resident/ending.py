@@ -10,12 +10,13 @@ import functools
 import gc
 import io
 import os
+import stat
 import sys
 import threading
 import time
 import traceback
 import weakref
-from typing import Any, Callable, Collection
+from typing import Any, Callable, Collection, Dict
 
 from snakemake_gpu_executor.resident import program
 from snakemake_gpu_executor.resident.imports import Imports
@@ -23,6 +24,11 @@ from snakemake_gpu_executor.resident.settings import Settings
 
 # Seconds for which a program's threads are awaited. Some end only at Python's exit, and cannot be told from slow ones.
 THREAD_TIMEOUT = 1.0
+# The same holds for the child processes of `multiprocessing`.
+CHILD_TIMEOUT = 5.0
+
+# Each descriptor has the status of its file.
+OpenFiles = Dict[int, os.stat_result]
 
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
@@ -60,7 +66,7 @@ class Ending:
                 traceback.print_exc()
 
     def wait_for_work(self) -> str | None:
-        """Wait for the program's threads and child processes. Return what keeps the process from going on, or None."""
+        """Wait for the program's threads, and run its exit handlers. Return what keeps the process from going on."""
         pool_threads = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
         if any(thread.is_alive() for thread in list(pool_threads)):  # A pool's threads outlast their work.
             work_item = sys.modules["concurrent.futures.thread"]._WorkItem
@@ -76,15 +82,10 @@ class Ending:
         self._run_exit_handlers()
         if _is_program_running():
             return "its script leaves a thread running"
-        for child in _children():
-            if not child.daemon:
-                child.join()
         return None
 
-    def clean_up(self, settings: Settings, job_paths: Collection[str], handed_over: Collection[int]) -> str | None:
+    def clean_up(self, settings: Settings, job_paths: Collection[str], handed_over: OpenFiles) -> str | None:
         """Drop all that the program has made, and write out the rest. Return what keeps the process from going on."""
-        if any(stream and stream.closed for stream in (sys.__stdout__, sys.__stderr__)):
-            return "its program closes its standard output"
         _reset_libraries()
         # The latest names go first, since their destructors may need earlier ones.
         for name in reversed(list(vars(program.MAIN))):
@@ -93,6 +94,11 @@ class Ending:
         settings.end_job()
         gc.collect()
         self._flush_files()
+        if any(stream and stream.closed for stream in (sys.__stdout__, sys.__stderr__)):
+            return "its program closes its standard output"
+        give_up_at = time.monotonic() + CHILD_TIMEOUT
+        for child in _children():
+            child.join(0 if child.daemon else max(give_up_at - time.monotonic(), 0))
         if _children():
             return "its program leaves a pool of processes open"
         _stop_multiprocessing_helpers()
@@ -100,7 +106,7 @@ class Ending:
             self._frozen_modules = len(sys.modules)
             gc.freeze()
         still_open = _open_for_writing(job_paths, handed_over)
-        return f"a module keeps {still_open} open for writing" if still_open else None
+        return f"its program leaves {still_open} open for writing" if still_open else None
 
     def _flush_files(self) -> None:
         self._open_files.update(item for item in gc.get_objects() if type(item) in _BUFFERED_FILES)
@@ -151,13 +157,15 @@ def _stop_multiprocessing_helpers() -> None:
         sys.modules["multiprocessing"].current_process()._config.pop("tempdir", None)
 
 
-def _open_for_writing(paths: Collection[str], handed_over: Collection[int]) -> str | None:
-    """Return a file that is one of the paths or lies in one. Only Python's exit would complete it."""
+def _open_for_writing(paths: Collection[str], handed_over: OpenFiles) -> str | None:
+    """Return a file that is or lies in one of the paths, or a copy of the client's. Only an exit would complete it."""
+    of_client = [status for status in handed_over.values() if not stat.S_ISCHR(status.st_mode)]
     prefixes = tuple(os.path.join(os.path.realpath(path), "") for path in paths)
     for descriptor in set(program.open_descriptors()).difference(handed_over):
         with contextlib.suppress(OSError):  # A thread has closed it meanwhile.
             path = os.readlink(f"/proc/self/fd/{descriptor}")
             is_writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-            if is_writable and os.path.join(path, "").startswith(prefixes):
+            is_copy = any(os.path.samestat(os.fstat(descriptor), status) for status in of_client)
+            if is_writable and (is_copy or os.path.join(path, "").startswith(prefixes)):
                 return path
     return None

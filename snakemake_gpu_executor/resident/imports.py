@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any, Collection, Iterator, List, Tuple
 
 from snakemake_gpu_executor.resident.program import MAIN
@@ -44,10 +45,15 @@ class Imports:
         machinery._load_unlocked = self._load_and_watch
         os.environ.__class__ = self._watched_environment()
         sys.argv = self._watched_arguments()
+        self._watched_main = self._watched_module()
 
     @property
     def is_importing(self) -> bool:
         return bool(self._importing)
+
+    @property
+    def has_own_modules(self) -> bool:
+        return any(map(_is_own, self._stamps))
 
     def _load_and_watch(self, spec: ModuleSpec) -> Any:
         if spec.has_location and spec.origin:
@@ -57,20 +63,19 @@ class Imports:
         if threading.current_thread() is not threading.main_thread():
             return self._load(spec)
         with contextlib.nullcontext() if self._importing else self._settings.during_import(), self._inside(spec):
-            module = self._load(spec)
-        job_object = vars(MAIN).get("snakemake")
-        if job_object is not None and _has_attribute(module, job_object):
-            self.tied_to_job = f"module {spec.name} keeps the first job's `snakemake`. Pass that as an argument"
-        return module
+            return self._load(spec)
 
     @contextlib.contextmanager
     def _inside(self, spec: ModuleSpec) -> Iterator[None]:
         self._importing.append(spec)
+        MAIN.__class__ = self._watched_main
         try:
             yield
         finally:
             self._importing.pop()
             self._only_listed.clear()
+            if not self._importing:  # Libraries that pickle a script's functions expect a plain module.
+                MAIN.__class__ = ModuleType
 
     def _note_file(self, path: str) -> None:
         # `os.environb` is not watched, so this does not count as the module's reading.
@@ -116,7 +121,7 @@ class Imports:
             self._variables[name] = self._variables.get(name) or self._is_in_own_module()
 
     def _is_in_own_module(self) -> bool:
-        return _is_own(self._importing[-1].origin or "")
+        return self.is_importing and _is_own(self._importing[-1].origin or "")
 
     def _watched_arguments(self) -> list[str]:
         imports = self
@@ -125,18 +130,43 @@ class Imports:
             def __getitem__(self, index: Any) -> Any:
                 found = super().__getitem__(index)
                 if found and index != 0:
-                    imports.note_arguments()
+                    imports.note_reading("the arguments")
                 return found
+
+            def __iter__(self) -> Iterator[str]:
+                self._note_search()
+                return super().__iter__()
+
+            def __contains__(self, word: object) -> bool:
+                self._note_search()
+                return super().__contains__(word)
+
+            def _note_search(self) -> None:
+                # Libraries search the arguments to learn whether a test runner or a notebook has started them.
+                if len(self) > 1 and imports._is_in_own_module():
+                    imports.note_reading("the arguments")
 
             def __reduce__(self) -> Any:
                 return list, (list(self),)
 
         return WatchedArguments(sys.argv)
 
-    def note_arguments(self) -> None:
+    def _watched_module(self) -> type:
+        imports = self
+
+        class WatchedModule(ModuleType):
+            def __getattribute__(self, name: str) -> Any:
+                found = super().__getattribute__(name)
+                if name == "snakemake":
+                    imports.note_reading("`snakemake`")
+                return found
+
+        return WatchedModule
+
+    def note_reading(self, what: str) -> None:
         if self._importing:
             name = self._importing[-1].name
-            self.tied_to_job = f"module {name} reads the arguments when it is imported. Read them in a function"
+            self.tied_to_job = f"module {name} reads {what} when it is imported. Do that in a function"
 
     def depend_on(self, variable: str, plugin_variables: Collection[str]) -> bool:
         """Return whether the modules would differ for another value. Libraries may read the job's id or $TMPDIR."""
@@ -168,10 +198,6 @@ class Imports:
             if self._as_before.setdefault(what, value) != value:
                 return f"its script {what}"
         return None
-
-
-def _has_attribute(module: object, value: object) -> bool:
-    return any(attribute is value for attribute in list(getattr(module, "__dict__", {}).values()))
 
 
 def _is_own(path: str) -> bool:

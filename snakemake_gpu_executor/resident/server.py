@@ -14,7 +14,7 @@ import sys
 from typing import NoReturn
 
 from snakemake_gpu_executor.resident import program
-from snakemake_gpu_executor.resident.ending import Ending
+from snakemake_gpu_executor.resident.ending import Ending, OpenFiles
 from snakemake_gpu_executor.resident.folder import ACCEPTED, DECLINED, DONE, Folder, Job, Request, Status
 from snakemake_gpu_executor.resident.imports import Imports
 from snakemake_gpu_executor.resident.settings import Settings
@@ -31,6 +31,9 @@ _READ_AT_START = re.compile(
     r"PATH|TZ|LANG|.*_THREADS|.*_VISIBLE_DEVICES|PYTHON.*"
     r"|(LC|LD|CONDA|MALLOC|OMP|KMP|MKL|CUDA|CUBLAS|CUDNN|NVIDIA|NCCL|HIP|HSA|XLA|TF|PYTORCH|TORCH)_.*"
 )
+
+# Snakemake's `shadow:` gives each job such a folder, in which a relative path still means the same file.
+_SHADOW = re.compile(r"^.*/shadow/tmp\w+")
 
 
 class Server:
@@ -80,6 +83,9 @@ class Server:
             return "its jobs run different programs, or its script has changed"
         if set(request.descriptors).difference(program.STANDARD_DESCRIPTORS).intersection(program.open_descriptors()):
             return "its command is handed a file under a descriptor that the process has in use"
+        directories = {_SHADOW.sub("", one.directory) for one in (request, latest)}
+        if len(directories) > 1 and self._imports.has_own_modules:
+            return "its jobs run in different directories, where its modules may have read different files"
         for name in sorted({*request.variables, *latest.variables}):
             is_read_once = _READ_AT_START.fullmatch(name) or self._imports.depend_on(name, job.plugin_variables)
             if is_read_once and request.variables.get(name) != latest.variables.get(name):
@@ -93,6 +99,7 @@ class Server:
         for file, descriptor in zip(files, request.descriptors):
             os.dup2(file, descriptor)
             os.close(file)
+        handed_over = {descriptor: os.fstat(descriptor) for descriptor in request.descriptors}
         os.chdir(request.directory)
         os.umask(request.umask)
         program.set_up(request.program, self._search_path)
@@ -103,7 +110,7 @@ class Server:
 
         try:
             self._run_program(request)
-            self._finish(job, request)
+            self._finish([request.directory, *job.files], handed_over)
         except BaseException:
             self._ending.leave_to_exit()
             self._listener.close()
@@ -125,7 +132,7 @@ class Server:
         if os.getpid() != self._pid:  # The program has forked, and this is the child.
             sys.exit(0)
 
-    def _finish(self, job: Job, request: Request) -> None:
+    def _finish(self, job_paths: list[str], handed_over: OpenFiles) -> None:
         """Get ready for the next job, or else exit."""
         stale = self._imports.check_after_program()
         if stale:
@@ -133,8 +140,9 @@ class Server:
             sys.exit(f"snakemake-gpu: This result may differ from that of a new process, since {stale}.")
         why_not_kept = (
             self._imports.tied_to_job
+            or self._settings.tied_to_job
             or self._ending.wait_for_work()
-            or self._ending.clean_up(self._settings, [request.directory, *job.files], request.descriptors)
+            or self._ending.clean_up(self._settings, job_paths, handed_over)
         )
         if why_not_kept:
             self._folder.set_why_cold(why_not_kept)

@@ -46,6 +46,7 @@ class CurrentStream:
 
 class Settings:
     def __init__(self) -> None:
+        self.tied_to_job: str | None = None  # This says what an import has done that cannot be kept for later jobs.
         self._at_job_start: Values = {}
         self._set_by_imports: Values = {}  # None stands for a setting that an import has removed.
 
@@ -76,9 +77,19 @@ class Settings:
         stand_ins = {name: CurrentStream(name) for name in redirected}
         vars(sys).update(stand_ins)
         before = _read()
+        directory = os.stat(".")
+        root_handlers = set(logging.root.handlers)
         try:
             yield
         finally:
+            if not os.path.samestat(directory, os.stat(".")):
+                self.tied_to_job = "a module changes the working directory when it is imported"
+            # A later job's `logging.basicConfig` would find the module's handler, and so do nothing.
+            has_script_handler = any(
+                ("handler", (logging.root, one)) not in self._set_by_imports for one in root_handlers
+            )
+            if has_script_handler and set(logging.root.handlers) - root_handlers:
+                self.tied_to_job = "a module adds a root logging handler after its script has. Import the module first"
             after = _read()
             self._set_by_imports.update({key: None for key in before if key not in after})
             self._set_by_imports.update({key: value for key, value in after.items() if before.get(key) != value})
@@ -102,6 +113,10 @@ def _read() -> Values:
     for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
         for handler in getattr(logger, "handlers", ()):
             values["handler", (logger, handler)] = True
+    with open("/proc/self/status", "rb") as status:  # `os.umask` would change it for a moment, for all threads.
+        for line in status:
+            if line.startswith(b"Umask:"):
+                values["umask", None] = int(line.split()[1], 8)
     values["log level", None] = logging.root.level
     if hasattr(sys.modules.get("multiprocessing"), "get_start_method"):
         values["start method", None] = sys.modules["multiprocessing"].get_start_method(allow_none=True)
@@ -134,6 +149,8 @@ def _set(kind: str, which: Any, value: Any) -> None:
         logger, handler = which
         logger.removeHandler(handler)
         handler.close()
+    elif kind == "umask":
+        os.umask(value)
     elif kind == "log level":
         logging.root.setLevel(value)
     elif kind == "start method":

@@ -16,6 +16,7 @@ def test_what_a_script_sets_is_undone_and_what_an_import_sets_stays(local):
         os.environ["BY_MODULE"] = "kept"
         sys.path.insert(0, "/by/module")
         signal.signal(signal.SIGUSR1, print)
+        os.umask(0o007)
     """
     script = """
         import multiprocessing, signal
@@ -29,7 +30,7 @@ def test_what_a_script_sets_is_undone_and_what_an_import_sets_stays(local):
             signal.getsignal(signal.SIGTERM) == signal.SIG_DFL,
             signal.getsignal(signal.SIGUSR1) is print,
             signal.alarm(1000),
-            os.umask(0o077) == 0o077,
+            os.umask(0o077),
             os.path.exists("Snakefile"),
             sys.excepthook is sys.__excepthook__,
             matplotlib.pyplot.get_fignums(),
@@ -46,7 +47,7 @@ def test_what_a_script_sets_is_undone_and_what_an_import_sets_stays(local):
     project = write(local, script, module=module)
     project.run(*ONE_GPU)
     assert served_before(project) == [0, 1, 2]
-    as_in_a_new_process = [False, None, "kept", 0, 1, True, True, 0, False, True, True, []]
+    as_in_a_new_process = [False, None, "kept", 0, 1, True, True, 0, 0o007, True, True, []]
     assert [one.found for one in results(project)] == [as_in_a_new_process] * 3
 
 
@@ -111,6 +112,7 @@ def test_a_jobs_work_is_written_and_its_children_are_ended_before_it_is_done(loc
 def test_pools_of_processes_work_in_one_job_after_the_other(local):
     script = """
         import multiprocessing
+        manager = multiprocessing.Manager()
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             seen["result"] = pool.apply(abs, [-int(index)])
     """
@@ -133,11 +135,16 @@ def test_pools_of_processes_work_in_one_job_after_the_other(local):
             "import threading\nthreading.Thread(target=lambda: model.time.sleep(999), daemon=True).start()",
             "its script leaves a thread running",
         ),
-        ("import greedy", "module greedy keeps the first job's `snakemake`"),
+        ("import greedy", "module greedy reads `snakemake` when it is imported"),
+        ("saved = os.dup(2)", "open for writing"),
+        ("import io\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer)", "closes its standard output"),
+        ("import logging\nlogging.basicConfig()\nimport noisy", "adds a root logging handler after its script"),
     ],
 )
 def test_a_process_that_cannot_be_made_ready_exits_as_any_python(local, script, words):
-    project = write(local.write("from __main__ import snakemake", "greedy.py"), script, jobs=2)
+    local.write("import __main__\nindex = __main__.snakemake.wildcards.i", "greedy.py")
+    local.write("import logging\nlogging.root.addHandler(logging.NullHandler())", "noisy.py")
+    project = write(local, script, jobs=2)
     assert words in project.run(*ONE_GPU)
     assert starts(project) == [[("cold", "succeeded")]] * 2
     if "whole" in script:
@@ -148,6 +155,7 @@ def test_a_process_that_cannot_be_made_ready_exits_as_any_python(local, script, 
     ("module", "prefix", "words"),
     [
         ("value = os.environ['SAMPLE']", "SAMPLE={wildcards.i} ", "$SAMPLE differs between its jobs"),
+        ("_, value, _ = sys.argv", "", "module model reads the arguments when it is imported"),
         ("value = sys.argv[1]", "", "module model reads the arguments when it is imported"),
         (
             "import ctypes\nvalue = ctypes.c_int(ctypes.CDLL(None).atoi(os.environb[b'CUDA_X'])).value",
@@ -160,6 +168,22 @@ def test_no_job_gets_what_a_module_has_read_of_another(local, module, prefix, wo
     project = write(local, "seen['value'] = str(model.value)", module=module, shell=prefix + COMMAND, jobs=2)
     assert words in project.run(*ONE_GPU)
     assert [one.value for one in results(project)] == ["0", "1"]
+
+
+def test_a_module_that_reads_a_relative_path_gets_each_jobs_file(local):
+    local.write("0", "0/setting").write("1", "1/setting")
+    command = "cd {wildcards.i}; snakemake-gpu resident -- python ../predict.py {wildcards.i} ../{output}"
+    project = write(
+        local, "seen['value'] = model.value", module="value = open('setting').read()", shell=command, jobs=2
+    )
+    assert "run in different directories" in project.run(*ONE_GPU)
+    assert [one.value for one in results(project)] == ["0", "1"]
+
+
+def test_a_copy_of_a_pipe_keeps_no_reader_waiting(local):
+    project = write(local, "saved = os.dup(1)\nprint(index)", shell=COMMAND + " | cat > {log}", jobs=1)
+    assert "open for writing" in project.run()
+    assert (project.path / "logs/a-0").read_text() == "0\n"
 
 
 @pytest.mark.parametrize("setting", ["sys.path.insert(0, f'version-{index}')", "os.environ['VERSION'] = index"])

@@ -52,6 +52,14 @@ def test_a_resident_process_gives_what_new_ones_give(project, framework):
     assert served_before(project) == [0, 1, 2]
 
 
+def test_jax_goes_on_where_it_cannot_write_its_cache(project):
+    """A container may not see the folder."""
+    command = f"touch $SNAKEMAKE_GPU_CACHE/jax && {COMMAND}"
+    script = f"{CALL}\nseen['xla'] = model.jax.config.jax_persistent_cache_enable_xla_caches"
+    write(project, script, module=MODULES["jax"], resources="gpus=1", shell=command, jobs=1).run()
+    assert [(one.result, one.xla) for one in results(project)] == [(0, "none")]
+
+
 def test_a_flag_of_abseil_holds_for_one_job(project):
     script = """
         from absl import flags
