@@ -26,7 +26,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from snakemake_gpu_executor.agent import compile_lock
-from snakemake_gpu_executor.compat import in_job
+from snakemake_gpu_executor.compat import in_job, in_resident_job
 from snakemake_gpu_executor.protocol import visibility
 from snakemake_gpu_executor.protocol.messages import Command
 from snakemake_gpu_executor.schedulers import job_ids
@@ -58,7 +58,7 @@ def preload() -> None:
 def preload_for_resident_jobs() -> None:
     """Import more in a supervisor that will fork many jobs."""
     with _frozen_imports():
-        in_job.preload_for_scripts()
+        in_resident_job.preload_for_scripts()
 
 
 @contextlib.contextmanager
@@ -160,8 +160,8 @@ def _run_snakemake(
             in_job.scale_resources(resource_factors)
         in_job.adapt_commands(library_threads, python_path=os.environ.pop(compile_lock.VARIABLE, None))
         if is_resident:
-            in_job.run_scripts_resident()
-            in_job.benchmark_resident_process()
+            in_resident_job.run_scripts_resident()
+            in_resident_job.benchmark_resident_process()
 
     sys.argv = [in_job.main_file(), *arguments]
     _modules_before_job.update(sys.modules)

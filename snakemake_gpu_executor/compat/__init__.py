@@ -28,4 +28,5 @@ Modules for the Snakemake that runs the workflow:
 Modules for the Snakemake that runs one job:
 
 - `in_job`: imports it once in a worker, and makes each job's copy keep to the job's share.
+- `in_resident_job`: has it run a script in the resident process, and measure that.
 """

@@ -100,6 +100,20 @@ def test_under_another_executor_the_same_workflow_just_runs(local):
     assert "no-such-program cannot be run" in project.tool("resident", "--", "no-such-program", ok=False)
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"resources": "gpus=1"}, [0, 1]),
+        ({"resources": "gpus=1, gpu_resident=0", "shell": COMMAND}, [0, 0]),
+        ({"resources": "gpus=1", "shell": "python predict.py {wildcards.i} {output}"}, [0, 0]),
+    ],
+)
+def test_a_default_holds_for_the_rules_that_can_use_it_and_do_not_decline(local, changes, expected):
+    project = write(local, jobs=2, **changes)
+    assert "resident process" not in project.run(*ONE_GPU, "--default-resources", "gpu_resident=1")
+    assert served_before(project) == expected and "anew" not in project.runs[-1].output
+
+
 def test_a_python_that_lacks_our_package_and_its_libraries_will_do(local, tmp_path):
     project = write(local, "seen['prefix'] = sys.prefix", resources="gpus=1", shell=COMMAND)
     assert os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"]) == 0
