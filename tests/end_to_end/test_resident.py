@@ -51,6 +51,7 @@ def test_each_job_has_all_its_own_in_one_process_that_ends_with_the_run(anywhere
         tempfile.mkstemp(prefix="left-by-a-job")
     """
     project = write(anywhere, script, resources="gpus=1, gpu_resident=1, gpu_pack=1", more='shadow: "minimal"')
+    project.environment.pop("PYTHONUNBUFFERED", None)  # With it, C would have nothing to flush.
     output = project.run(*ONE_GPU, "--gpu-keep-successful-logs")
     seen = results(project)
     assert served_before(project) == [0, 1, 2] and "anew" not in output
