@@ -93,7 +93,8 @@ def add_variables(environ: dict[str, str], share: JobShare, *, is_tmpdir_scratch
         # JAX only warns if it cannot write there, as in a container or on a full disk. XLA's caches would fail the job.
         environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     if share.layout.fraction:
-        environ[compile_lock.VARIABLE] = _install_compile_lock(Path(folder))
+        with contextlib.suppress(OSError):  # A full disk must not fail a job that has no use for the lock.
+            environ[compile_lock.VARIABLE] = _install_compile_lock(Path(folder))
 
 
 def _install_compile_lock(cache: Path) -> str:

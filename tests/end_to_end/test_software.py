@@ -126,6 +126,19 @@ def test_a_container_gets_the_driver_and_the_jobs_tmpdir(slurm, image):
 
 
 @needs("apptainer")
+def test_an_images_own_python_path_and_cache_win_over_ours(local, image):
+    names = ("PYTHONPATH", "JAX_COMPILATION_CACHE_DIR")
+    # Apptainer writes a Docker image's ENV in this form.
+    script = "".join(f'export {name}="${{{name}:-"/of/image"}}"\n' for name in names)
+    (image / ".singularity.d/env").mkdir(parents=True)
+    (image / ".singularity.d/env/10-docker2singularity.sh").write_text(script)
+    show = f"apptainer exec --userns {image} sh -c 'echo ${' $'.join(names)}' > {{output}}"
+    project = local.rules(work=(1, 'gpus="1/2"', show))
+    project.run()
+    assert project.contents() == {"work-0": "/of/image /of/image"}
+
+
+@needs("apptainer")
 def test_a_container_has_the_plugins_variables_under_cleanenv(slurm, image):
     names = ("SNAKEMAKE_GPU_JOB_ID", "SNAKEMAKE_GPU_ALLOCATION_ID", "SNAKEMAKE_GPU_FRACTION", "MASTER_PORT")
     names += ("PYTORCH_ALLOC_CONF", "CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
