@@ -65,7 +65,7 @@ def remove_here(folder: AllocationFolder) -> None:
 
 def make(share: JobShare) -> str:
     """Return the folder, and make it if this is the allocation's first job or task on this node."""
-    parent = share.tmpdir if os.path.isdir(share.tmpdir) else str(NODE_TMP)
+    parent = scratch.node_tmpdir(share)
     path = os.path.join(parent, job_ids.folder_name(number(share.allocation)))
     if not os.path.isdir(path) or os.lstat(path).st_uid != os.getuid():
         JobScratch(number(share.allocation), ends_at=share.allocation_ends_at).folder_in(parent)

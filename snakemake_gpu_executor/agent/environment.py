@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import structs
 
 from snakemake_gpu_executor.agent import LAUNCH, cache, compile_lock, launch, scratch
-from snakemake_gpu_executor.agent.scratch import NODE_TMP, JobScratch
+from snakemake_gpu_executor.agent.scratch import JobScratch
 from snakemake_gpu_executor.agent.sweeper import STEP
 from snakemake_gpu_executor.protocol import variables
 from snakemake_gpu_executor.protocol.messages import Cleanup, JobShare, Origins, RunJob
@@ -119,7 +119,7 @@ def adapt_for_task(environ: dict[str, str], share: JobShare, callers_folders: Se
 def _parent_of_task_tmpdir(tmpdir: str, share: JobShare, origins: Origins) -> str | None:
     """Return where a task that starts with that $TMPDIR gets the job's own, or None if the rule has chosen it."""
     if not tmpdir or wrapped.is_own_folder(tmpdir, share):
-        return share.tmpdir if os.path.isdir(share.tmpdir) else str(NODE_TMP)
+        return scratch.node_tmpdir(share)
     is_from_site = os.path.isdir(tmpdir) and variables.digest("TMPDIR", tmpdir) not in origins.users
     return tmpdir if is_from_site else None
 

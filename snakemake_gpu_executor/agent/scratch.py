@@ -172,6 +172,11 @@ def _is_empty(folder: str) -> bool:
         return False
 
 
+def node_tmpdir(share: JobShare) -> str:
+    """Return the temporary folder that a plain job would have, or /tmp on a node that lacks it."""
+    return share.tmpdir if os.path.isdir(share.tmpdir) else str(NODE_TMP)
+
+
 def user_name() -> str:
     try:
         return getpass.getuser()

@@ -48,7 +48,7 @@ class Step:
     has_timed_out: bool = False  # The step was ended, since it did not get ready or did not exit.
     retired: bool = False
     parked: bool = False  # The step's GPU is broken, and it keeps other steps from getting that one.
-    # The worker may have idle resident processes of these rules. This only guides the choice of a step.
+    # The worker may have idle resident processes of these rules. Only the worker knows for sure.
     resident_rules: set[str] = field(default_factory=set)
 
     @property
@@ -87,7 +87,7 @@ class Sweep:
 class Steps:
     def __init__(self, host: Host, folder: AllocationFolder, grant: Grant, tokens: TokensByNode | None) -> None:
         self.live: list[Step] = []
-        self.used_parts: dict[str, Part] = {}  # Each node that has had a step has the latest part there.
+        self._used_parts: dict[str, Part] = {}  # Each node that has had a step has the latest part there.
         self._host = host
         self._folder = folder
         self._grant = grant
@@ -162,7 +162,7 @@ class Steps:
             share=job.share,
         )
         self.live.append(step)
-        self.used_parts |= {part.node: part for part in parts}
+        self._used_parts |= {part.node: part for part in parts}
         return step
 
     def reserve_launches(self, job: RunJob) -> bool:
@@ -193,7 +193,7 @@ class Steps:
 
     def remove_caches(self) -> None:
         """Have the allocation's cache removed on the further nodes that have had a job."""
-        parts = [part for node, part in self.used_parts.items() if node != self._grant.nodes[0].name]
+        parts = [part for node, part in self._used_parts.items() if node != self._grant.nodes[0].name]
         if parts:
             scratch.remove_on(parts, cache.number(str(self._folder.path)), self._host)
 

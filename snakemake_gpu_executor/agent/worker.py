@@ -161,9 +161,8 @@ class Worker:
             self._idle.append(supervisor)
             if not end or not end.keeps_process:
                 self._dismiss(supervisor)
-        if (
-            end and end.logged_cause is FailureCause.GPU_FAULT
-        ):  # MPS takes no client until all of its old ones are gone.
+        # After a fault, MPS takes no client until all of its old ones are gone.
+        if end and end.logged_cause is FailureCause.GPU_FAULT:
             self._dismiss_all()
         if supervisor.channel.closed and not end:
             reports.append(messages.Crashed(job, processes.describe_unkillable(self._clean_up_after(supervisor))))

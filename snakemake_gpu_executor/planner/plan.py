@@ -38,14 +38,14 @@ def decide(snapshot: Snapshot) -> Plan:
     if start:
         return Plan(start=start)
     waits = {job_class: warmth.wait_for_warm(snapshot, job_class) for job_class in snapshot.waiting}
-    retry_in = max(min(filter(None, waits.values()), default=math.inf), 1)
+    recheck_in = max(min(filter(None, waits.values()), default=math.inf), 1)
     if not snapshot.review:
-        return Plan(retry_in=retry_in)
+        return Plan(recheck_in=recheck_in)
     if any(waits.values()):  # These jobs need no allocation of their own.
         others = {job_class: jobs for job_class, jobs in snapshot.waiting.items() if not waits[job_class]}
         snapshot = replace(snapshot, waiting=others)
     plan = fallback.in_place(snapshot) if snapshot.config.is_single_allocation else _review(snapshot)
-    return replace(plan, retry_in=retry_in)
+    return replace(plan, recheck_in=recheck_in)
 
 
 def _review(snapshot: Snapshot) -> Plan:

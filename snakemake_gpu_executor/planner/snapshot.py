@@ -162,4 +162,4 @@ class Plan:
     widths: Mapping[NodeSet, int] = field(default_factory=dict)  # These come back as `QueueEstimate.width`.
     review_in: float = math.inf  # The seconds until the next review, unless something happens first.
     rest: float = 0.0  # The seconds for which ordinary events should not cause a review.
-    retry_in: float = math.inf  # Jobs wait for warm processes, which must be checked again after these seconds.
+    recheck_in: float = math.inf  # Jobs wait for warm processes, which must be checked again after these seconds.

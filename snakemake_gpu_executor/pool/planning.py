@@ -135,7 +135,7 @@ class Replanner:
             if review:
                 self._carry_out(plan)
                 review = False
-            turn.review_within(plan.retry_in)
+            turn.review_within(plan.recheck_in)
         return min(self._check_demand_at, turn.review_at)
 
     def _choose_places(self) -> None:

@@ -16,14 +16,13 @@ from types import ModuleType
 from typing import Any, Collection, Iterator, List, Tuple
 
 from snakemake_gpu_executor.resident.program import MAIN
-from snakemake_gpu_executor.resident.settings import Settings
+from snakemake_gpu_executor.resident.settings import STANDARD_LIBRARY, Settings
 
 # A file's time, size and inode.
 Stamp = Tuple[int, int, int]
 
 # Snakemake sets these to the job's $TMPDIR.
 _TMPDIR_NAMES = ("TMPDIR", "TMP", "TEMP", "TEMPDIR")
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class Imports:
@@ -201,7 +200,7 @@ class Imports:
 
 
 def _is_own(path: str) -> bool:
-    is_installed = path.startswith(_STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path
+    is_installed = path.startswith(STANDARD_LIBRARY + os.sep) or "/site-packages/" in path or "/dist-packages/" in path
     return os.path.isabs(path) and not is_installed
 
 

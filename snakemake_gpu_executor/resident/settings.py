@@ -16,7 +16,7 @@ from typing import Any, Dict, Iterator, Mapping, Tuple
 # A key is a kind of setting, and which one of that kind.
 Values = Dict[Tuple[str, Any], Any]
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _STREAMS = ("stdout", "stderr")
 _SIGNALS = [number for number in signal.Signals if number not in (signal.SIGKILL, signal.SIGSTOP)]
 
@@ -94,9 +94,8 @@ class Settings:
             self._set_by_imports.update({key: None for key in before if key not in after})
             self._set_by_imports.update({key: value for key, value in after.items() if before.get(key) != value})
             for name, stand_in in stand_ins.items():
-                if (
-                    getattr(sys, name) is stand_in
-                ):  # Otherwise a module has wrapped it, and it must not lead back there.
+                # A stand-in that a module has wrapped stays fixed, or it would write to its own wrapper.
+                if getattr(sys, name) is stand_in:
                     setattr(sys, name, stand_in.fixed)
                     stand_in.fixed = None
 
@@ -107,7 +106,7 @@ def _read() -> Values:
     values.update({("sys", name): getattr(sys, name) for name in (*_STREAMS, "excepthook")})
     side = "before the standard library"
     for entry in sys.path:
-        if entry == _STANDARD_LIBRARY:
+        if entry == STANDARD_LIBRARY:
             side = "after it"
         values.setdefault(("path", entry), side)
     for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
