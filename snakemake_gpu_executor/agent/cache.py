@@ -6,6 +6,7 @@ sweeps it away if the allocation is killed.
 
 import contextlib
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
@@ -60,7 +61,16 @@ def hold(folder: AllocationFolder) -> None:
 
 
 def remove_here(folder: AllocationFolder) -> None:
-    scratch.remove_folders_of(number(str(folder.path)))
+    """Remove the folder from this node. It is moved away first, so that a job that starts finds all of it or none."""
+    own_number = number(str(folder.path))
+    name = job_ids.folder_name(own_number)
+    removed = JobScratch(secrets.choice(job_ids.NUMBERS))
+    removed.hold()
+    with contextlib.suppress(OSError):  # The node has no such folder, or another worker has moved it.
+        parent = tempfile.gettempdir()
+        os.rename(os.path.join(parent, name), os.path.join(removed.folder_in(parent), name))
+    scratch.remove_folders_of(own_number)
+    removed.remove()
 
 
 def make(share: JobShare) -> str:
