@@ -14,7 +14,7 @@ from snakemake_gpu_executor.schedulers.slurm import dialect
 from snakemake_gpu_executor.schedulers.slurm.backend import OFFICIAL_PLUGIN
 from tests.harness import ROOT
 
-PAGES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 MANUAL = "\n".join(PAGES.values())
 
 
@@ -69,7 +69,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_cause_of_failure_is_documented():
-    assert [cause for cause in FailureCause if f"`{cause}`" not in PAGES["docs/formats.md"]] == []
+    assert [cause for cause in FailureCause if f"`{cause}`" not in PAGES["docs/contributing/formats.md"]] == []
 
 
 def test_every_source_file_that_the_manual_or_a_comment_names_exists():
