@@ -29,6 +29,8 @@ TIME_WITH_UNIT = r"[\d.]+ ?(s|sec|m|min|h|d)"
 _SIZE_UNIT = r"[mgt]i?b?|(mega|giga|tera|mebi|gibi|tebi)bytes?"
 _SIZE_WITH_UNIT = rf"[0-9]{{1,30}}(\.[0-9]{{1,30}})?\s*({_SIZE_UNIT})"
 _DECIMAL_OR_RATIO = r"[0-9]{0,9}\.[0-9]{1,20}|[0-9]{1,9} ?/ ?[1-9][0-9]{0,8}"
+# Matches a word that is a command's option, such as -p or --gres.
+_OPTION = re.compile(r"(?<![^\s,])--?[A-Za-z][\w-]*")
 
 
 @dataclass(frozen=True)
@@ -143,9 +145,13 @@ def _is_quoted(value: str) -> bool:
 
 
 def text(spelling: Spelling) -> str:
-    """Read one line of printable text."""
+    """Read one line of printable text. An option is refused, since it would be sent as another option's value."""
     if not spelling.value.isprintable():
         raise spelling.error("holds a line break or another control character. Remove it.")
+    if option := _OPTION.search(spelling.value):
+        raise spelling.error(
+            f"holds the option {option[0]}. Give only a value here, and put options in slurm_extra or lsf_extra."
+        )
     return spelling.value
 
 

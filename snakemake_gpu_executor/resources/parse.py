@@ -314,7 +314,7 @@ def _read_excluded_nodes(declared: Declared) -> set[str]:
 
 def _read_other_gres(declared: Declared) -> tuple[str, ...]:
     """Return the generic resources other than GPUs, in order and without repeats."""
-    entries = [text(spelling) for spelling in declared.all("other_gres")]
+    entries = [raw_options.other_gres(spelling) for spelling in declared.all("other_gres")]
     return tuple(dict.fromkeys(entries))
 
 

@@ -29,6 +29,14 @@ _QUOTING_PIECE = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 
+# Matches the option that a value of `gres` may have been copied with.
+_GRES_OPTION = re.compile(r"^--gres(=|\s|$)")
+# Matches what Slurm's own output puts before a generic resource, as in `gres:gpu:1` and `gres/gpu=1`.
+_GRES_PREFIXES = re.compile(r"^(gres[/:=])+")
+# Matches a generic resource other than GPUs: a name that is no number, and up to three fields.
+_OTHER_GRES = re.compile(r"(?!\d+(:|$))\w[\w.+-]*(:\w[^\s:=;]*){0,3}")
+_NO_GRES = 'is no list of generic resources. Write NAME[:TYPE][:COUNT] with commas between, as in "gpu:a100:2,tmp:20".'
+
 
 def notice_of(replaced: Mapping[str, str]) -> str:
     """Return the notice for options that were left out, given the reason for each, or ""."""
@@ -52,12 +60,16 @@ def add_gres(declared: Declared, spelling: Spelling) -> None:
 
     Slurm counts these for each node. Entries other than GPUs become "other_gres".
     """
-    for raw_entry in spelling.value.split(","):
-        entry = clean(raw_entry)
-        if not entry:
+    entries = clean(_GRES_OPTION.sub("", spelling.value))
+    for raw_entry in entries.split(","):
+        entry = _plain_gres(raw_entry)
+        if entry in ("", "0"):
             continue
-        name, *fields = re.sub(r"^gres[/:]", "", entry).split(":")
+        name, *fields = entry.split(":")
         if name == "gpu":
+            # Without this check, `gpu:1 tmp:20` would be 20 GPUs of the model "1 tmp".
+            if re.search(r"[\s=;]", text(replace(spelling, value=entry))):
+                raise spelling.error(_NO_GRES)
             # Both `gpu` and `gpu:a100` ask for one GPU.
             is_only_model = len(fields) == 1 and not re.fullmatch(r"-?[0-9.]+", fields[0])
             if not fields or is_only_model:
@@ -65,6 +77,21 @@ def add_gres(declared: Declared, spelling: Spelling) -> None:
             add_gpus(declared, "gpus_per_node", replace(spelling, value=":".join(fields)))
         elif name.lower() != "none":
             declared.add("other_gres", replace(spelling, value=entry))
+
+
+def _plain_gres(entry: str) -> str:
+    """Return one generic resource as --gres takes it: `gpu:2` for `gres/gpu=2` or `gpu: 2`."""
+    entry = _GRES_PREFIXES.sub("", clean(entry))
+    entry = re.sub(r"=(?=\d\w*$)", ":", entry)
+    return ":".join(field.strip() for field in entry.split(":"))
+
+
+def other_gres(spelling: Spelling) -> str:
+    """Read one generic resource other than GPUs."""
+    entry = text(spelling)
+    if not _OTHER_GRES.fullmatch(entry):
+        raise spelling.error(_NO_GRES)
+    return entry
 
 
 def split_words(spelling: Spelling) -> Iterator[str]:

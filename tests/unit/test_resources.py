@@ -283,3 +283,79 @@ def test_two_aliases_that_disagree_are_refused_and_two_that_agree_are_read():
     assert parse(time="2h", walltime="2h").runtime == 7200
     with pytest.raises(GpuError, match=r"time='1h'.*walltime='2h'"):
         parse(time="1h", walltime="2h")
+
+
+@pytest.mark.parametrize(
+    "gres",
+    [
+        "--gres=gpu:2",
+        "--gres gpu:2",
+        "--gres='gpu:2'",
+        "--gres=gres:gpu:2",
+        "--gres=gres/gpu:2",
+        "gres=gpu:2",
+        "gres:gres/gpu:2",
+        "gres/gpu=2",
+        "gpu=2",
+        "gpu: 2",
+        "gpu::2",
+    ],
+)
+@pytest.mark.parametrize("backend", ["slurm", "lsf", "local"])
+def test_a_gres_with_one_meaning_is_read_however_it_is_written(backend, gres):
+    assert parse(backend, gres=gres) == parse(backend, gpus_per_node=2)
+
+
+def test_the_prefixes_of_a_gres_are_removed_from_every_entry():
+    request = parse(gres='--gres="gres:gpu:a100:1, gres/lscratch=20G,10gbe"')
+    assert request.gpus == 1
+    assert request.options == SubmitOptions(gpu_model="a100", gres=("lscratch:20G", "10gbe"))
+    assert parse(slurm_extra="--gres=--gres=gpu:1") == parse(gres="gpu:1")
+
+
+@pytest.mark.parametrize("gres", [0, "none", "--gres=none", "--gres="])
+def test_a_gres_can_ask_for_nothing(gres):
+    assert parse(gres=gres) == parse()
+
+
+@pytest.mark.parametrize(
+    "gres", [1, "gpu:1 lscratch:20", "gpu:1;lscratch:20", "lscratch 20", "lscratch:", "lscratch:-5", ":1", "a=b"]
+)
+def test_what_cannot_be_a_gres_is_refused_and_quoted(gres):
+    with pytest.raises(GpuError, match=r"NAME\[:TYPE\]\[:COUNT\]") as error:
+        parse(gres=gres)
+    assert f"gres={gres!r}" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("backend", "resource", "value", "option"),
+    [
+        ("slurm", "gres", "--gpus=1", "--gpus"),
+        ("slurm", "gres", "--gres=gpu:1 --mem=4G", "--mem"),
+        ("slurm", "slurm_partition", "--partition=gpu", "--partition"),
+        ("slurm", "slurm_partition", "-p gpu", "-p"),
+        ("slurm", "slurm_partition", "gpu --gres=gpu:1", "--gres"),
+        ("slurm", "partition", "-p gpu", "-p"),
+        ("slurm", "slurm_account", "-A lab", "-A"),
+        ("slurm", "qos", "--qos=high", "--qos"),
+        ("slurm", "constraint", "--constraint=a100", "--constraint"),
+        ("slurm", "reservation", "--reservation course", "--reservation"),
+        ("slurm", "clusters", "-M other", "-M"),
+        ("slurm", "gpu_model", "-C a100", "-C"),
+        ("slurm", "gpus", "--gres=gpu:1", "--gres"),
+        ("lsf", "lsf_queue", "-q gpu", "-q"),
+        ("lsf", "lsf_project", "-P lab", "-P"),
+        ("lsf", "lsf_gpu_mode", "-gpu shared", "-gpu"),
+        ("lsf", "span", "-R span[hosts=1]", "-R"),
+    ],
+)
+def test_an_option_in_place_of_a_value_is_refused_and_quoted(backend, resource, value, option):
+    with pytest.raises(GpuError) as error:
+        parse(backend, **{resource: value})
+    assert f"{resource}={value!r} holds the option {option}." in str(error.value)
+
+
+def test_a_dash_does_not_make_a_value_an_option():
+    request = parse(slurm_partition="gpu-a,gpu-b", slurm_account="my-lab", mpi="srun --mpi=pmix")
+    assert request.options == SubmitOptions(partition="gpu-a,gpu-b", account="my-lab")
+    assert parse("lsf", span="hosts=-1") == parse("lsf")

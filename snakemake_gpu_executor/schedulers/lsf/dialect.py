@@ -23,7 +23,7 @@ from typing import ClassVar
 from snakemake_gpu_executor.model import units
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request
-from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean, count_or_off
+from snakemake_gpu_executor.resources.declared import Declared, Spelling, clean, count_or_off, text
 from snakemake_gpu_executor.resources.dialect import ALIASES, COMMON_RESOURCES, EXTRA, Dialect
 from snakemake_gpu_executor.resources.other_names import is_about_gpus
 from snakemake_gpu_executor.resources.raw_options import (
@@ -132,7 +132,7 @@ class LsfDialect(Dialect):
 
     def add(self, declared: Declared, name: str, spelling: Spelling) -> None:
         if name == "span":
-            as_option = replace(spelling, value=f"-R 'span[{spelling.value}]'")
+            as_option = replace(spelling, value=f"-R 'span[{text(spelling)}]'")
             self.add_extra(declared, as_option)
         else:
             declared.add(name, spelling)
