@@ -2,6 +2,8 @@
 
 import functools
 import math
+import shlex
+import textwrap
 from dataclasses import replace
 from typing import assert_never
 
@@ -29,6 +31,9 @@ BRIEF_REFUSAL = 3.0
 # The jobs fail once so many submissions in a row have not reached a scheduler that answers queries. With the search
 # for each and the pauses between them, that takes about four minutes.
 MAX_LOST_SUBMISSIONS = 5
+
+# An error quotes at most so many characters of a list of nodes.
+MAX_NODE_LIST_LENGTH = 80
 
 
 class Submitter:
@@ -96,7 +101,7 @@ class Submitter:
             case SubmitFailure.QUEUE_FULL:
                 self._wait_for_room(queue, refusal)
             case SubmitFailure.WRONG_OPTIONS:
-                self._close(queue, f"The scheduler refused its allocation: {refusal.message}")
+                self._close(queue, f"The scheduler refused {_with_options(allocation.spec)}: {refusal.message}")
             case SubmitFailure.TOO_LARGE:
                 queue.note_refusal(allocation, self._turn.now)
                 self.reduce_or_reject(allocation, refusal)
@@ -174,7 +179,7 @@ class Submitter:
         places = {job: job.job_class.in_place(queue.nodeset) for job in self._jobs.waiting_jobs(queue.nodeset)}
         alike = [job for job, place in places.items() if place and place.shape in shapes and place.limit >= longest]
         queue.inferred.start_expiring(self._turn.now)
-        reason = f"The scheduler will not run {allocation.spec.describe()}: {refusal.message}"
+        reason = f"The scheduler will not run {_with_options(allocation.spec)}: {refusal.message}"
         self._reject(queue, alike, reason, refusal.excess)
         self._end_refusals(queue, accepted=None)
 
@@ -235,3 +240,27 @@ class Submitter:
             if allocation.stage is Stage.PLANNED:
                 self._allocations.release(allocation, "replanned")
         self._turn.review_within(0)
+
+
+def _with_options(spec: AllocationSpec) -> str:
+    """Describe a refused request with its options, since a scheduler's error seldom quotes the value at fault."""
+    options = spec.options
+    gres = [*options.gres, *options.selecting_gres]
+    gres += [f"{name}:{amount * spec.size.gpus}" for name, amount in options.gres_per_gpu]
+    values = {
+        "cluster": options.cluster,
+        "account": options.account,
+        "QOS": options.qos,
+        "reservation": options.reservation,
+        "constraint": options.constraint,
+        "GPU model": options.gpu_model,
+        "GPU options": ":".join(f"{key}={value}" for key, value in options.gpu_options),
+        "gres": ",".join(gres),
+        "excluded nodes": textwrap.shorten(", ".join(sorted(options.exclude)), MAX_NODE_LIST_LENGTH),
+    }
+    quoted = [f"{name} {value!r}" for name, value in values.items() if value]
+    if options.extra:
+        quoted.append(f"options `{shlex.join(options.extra)}`")
+    if not quoted:
+        return spec.describe()
+    return f"{spec.describe()} ({', '.join(quoted)})"

@@ -9,6 +9,7 @@ import pytest
 
 from snakemake_gpu_executor.agent import processes
 from snakemake_gpu_executor.agent.start_failures import RETRY_DELAY, StartFailures
+from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.results import FailureCause, Result
 from snakemake_gpu_executor.model.scheduling import Refusal, SubmitFailure
 from snakemake_gpu_executor.pool import events
@@ -102,3 +103,24 @@ def test_a_process_that_no_signal_ends_is_named_and_not_waited_for(monkeypatch):
     with subprocess.Popen([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as stuck:
         left = processes.end_all(lambda: [psutil.Process(stuck.pid)])
         assert f"({stuck.pid})" in processes.describe_unkillable(left)
+
+
+@pytest.mark.parametrize("failure", [SubmitFailure.WRONG_OPTIONS, SubmitFailure.TOO_LARGE, SubmitFailure.UNKNOWN])
+def test_a_final_refusal_quotes_the_options_that_were_sent(failure):
+    site = Scripted()
+    site.refusal = lambda spec: Refusal(failure, "No.")
+    options = SubmitOptions(account="lab", gpu_model="a100", gres=("disk:5",), extra=("--comment", "a b"))
+    site.add_jobs(1, options=options).wait(600)
+    (rejection,) = site.done(RejectAction)
+    assert rejection.reason.endswith(
+        "in p (account 'lab', GPU model 'a100', gres 'disk:5', options `--comment 'a b'`): No."
+    )
+
+
+def test_an_invalid_gres_is_not_blamed_on_the_time():
+    site = Scripted()
+    error = "sbatch: error: Invalid generic resource (gres) specification"
+    site.refusal = lambda spec: states.refusal(error)
+    site.add_jobs(1, options=SubmitOptions(gres=("nothing:1",))).wait(600)
+    assert len(site.done(SubmitAction)) == 1
+    assert len(site.done(RejectAction)) == 1

@@ -132,6 +132,7 @@ _TOO_MANY_JOBS = re.compile("too many (submitted |pending )?jobs", re.IGNORECASE
 # The excess of a refusal that names no limit.
 _EXCESS_BY_MESSAGE = {
     Excess.TIME: "Requested time limit is invalid",
+    Excess.GPUS: "Invalid generic resource",
     Excess.SIZE: "CPU count per node can not be satisfied",
     Excess.MEMORY: "Memory specification can not be satisfied",
 }
