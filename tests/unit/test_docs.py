@@ -14,8 +14,10 @@ from snakemake_gpu_executor.schedulers.slurm import dialect
 from snakemake_gpu_executor.schedulers.slurm.backend import OFFICIAL_PLUGIN
 from tests.harness import ROOT
 
-PAGES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
+PATHS = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+PAGES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in PATHS}
 MANUAL = "\n".join(PAGES.values())
+USERS_MANUAL = "\n".join(text for page, text in PAGES.items() if "/contributing/" not in page)
 
 
 def test_the_settings_page_has_exactly_the_flags_and_their_help():
@@ -40,7 +42,7 @@ def test_every_resource_refused_option_and_official_flag_is_documented():
     for known in registry.DIALECTS:
         names += known.spellings
         names += known.aliases
-    assert [name for name in names if f"`{name}`" not in MANUAL] == []
+    assert [name for name in names if f"`{name}`" not in USERS_MANUAL] == []
     assert [name for name in dialect.REFUSED | dialect.REPLACED if f"`--{name}`" not in PAGES["docs/slurm.md"]] == []
     for theirs, ours in OFFICIAL_PLUGIN.equivalents.items():
         theirs = theirs.removeprefix("slurm_").replace("_", "-")
