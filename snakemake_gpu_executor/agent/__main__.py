@@ -90,7 +90,7 @@ def _wait_for_grant(host: Host, connection: RunConnection) -> tuple[Grant, Token
             return host.granted()
         except Unavailable as error:
             tries += 1
-            problem = f"An agent could not learn what its allocation holds in {tries} tries; the last: {error}"
+            problem = f"The scheduler has not said what an allocation holds in {tries} tries; the last: {error}"
             print(problem, flush=True)
             if tries == GRANT_TRIES_TO_WARN:
                 connection.send(Remark(problem))

@@ -12,8 +12,9 @@ from snakemake_gpu_executor.protocol.messages import Blame, Exited, RunJob
 
 _OUT_OF_MEMORY = "killed for using more than its memory (raise mem_mb)"
 _ABOUT_OWN_ID = (
-    ". Its log has {}, the id that it got in place of its allocation's, which the scheduler and the site's folders do "
-    "not know. If that is the cause, give the rule the resource gpu_pack=0, or use $SNAKEMAKE_GPU_ALLOCATION_ID"
+    ". Its log has {}, the job id that the plugin made up for this packed job. The scheduler does not know that id, "
+    "and the site has made no folder for it. If that is the cause, give the rule the resource gpu_pack=0, or use the "
+    "real id in $SNAKEMAKE_GPU_ALLOCATION_ID"
 )
 
 # Each further cause that `log_evidence` can find has its words.
@@ -21,7 +22,7 @@ _LOGGED_CAUSES = {
     FailureCause.MAIN_MEMORY: "out of main memory (raise mem_mb)",
     FailureCause.HARDWARE: "after an error of its GPU's hardware",
     FailureCause.GPU_REFUSED: "its GPU admitted no further process",
-    FailureCause.GPU_FAULT: "after a GPU fault, its own or a neighbour's, which under MPS ends every job on the GPU",
+    FailureCause.GPU_FAULT: "after a GPU fault, its own or another job's, which under MPS ends every job on the GPU",
 }
 
 # A diagnosis is a cause, or None for success, and the message for the user.
@@ -92,7 +93,7 @@ class Assignment:
             limit = format_duration(self.order.runtime or math.inf)
             return FailureCause.TIME, f"it overran its runtime of {limit} and was stopped"
         if isinstance(end, Exited) and end.is_out_of_steps:
-            return FailureCause.ALLOCATION_LOST, "its allocation had no step left for its tasks"
+            return FailureCause.ALLOCATION_LOST, "its tasks could not start, since its allocation is at the step limit"
         if allocation_is_ending or (isinstance(end, Exited) and end.was_ended):
             return FailureCause.ALLOCATION_LOST, "its allocation is being ended"
         if self.warned_of_allocation_end:
@@ -100,7 +101,7 @@ class Assignment:
         if isinstance(end, str):
             return self._diagnose_crash(end)
         if end.out_of_memory is Blame.NEIGHBOUR:
-            message = "it was within its memory, but was killed when that which it shares ran out"
+            message = "it was within its memory, but was killed when the memory that it shares with other jobs ran out"
             return FailureCause.NEIGHBOUR_MEMORY, message
         return self._diagnose_exit_code(end)
 
@@ -108,7 +109,7 @@ class Assignment:
         if self.killed_with_step is Blame.OWN:
             return FailureCause.MAIN_MEMORY, f"{_OUT_OF_MEMORY}; {message}"
         if self.killed_with_step is Blame.NEIGHBOUR:
-            return FailureCause.NEIGHBOUR_MEMORY, f"the memory that it shares ran out; {message}"
+            return FailureCause.NEIGHBOUR_MEMORY, f"the memory that it shares with other jobs ran out; {message}"
         return FailureCause.ERROR, message
 
     def _describe_lack_of_memory(self, end: Exited) -> str:

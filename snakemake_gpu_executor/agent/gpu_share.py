@@ -25,7 +25,7 @@ class SharedGpu:
         if daemon and daemon.takes_clients():
             self._client = MpsClient(daemon, warn)
         elif daemon:
-            warn("An MPS daemon takes no clients, after a fault or its own end. Meanwhile jobs start without it.")
+            warn("An MPS daemon has ended or had a GPU fault. Until it works again, jobs start without MPS.")
 
     def prepare(self, environ: dict[str, str]) -> None:
         """Add the variables that limit the job's GPU memory."""
@@ -87,10 +87,10 @@ def suspicion(end: Exited, share: GpuShare) -> str:
     if end.logged_gpu_shortage:
         return "its log shows that it ran out of GPU memory and went on"
     if "gpu_total_mb" not in end.usage:  # Nothing could be measured.
-        return "NVML could not show what it used" if share.max_mb else ""
+        return "NVML could not measure its GPU memory" if share.max_mb else ""
     peak_mb = end.usage.get("gpu_mem_mb", 0)
     if peak_mb < share.min_mb:
         return "it left the GPU unused, unlike its rule's other jobs"
     if share.max_mb and peak_mb > share.max_mb:
-        return f"it took {format_gpu_memory(peak_mb)} of GPU memory, far more than its part was reckoned from"
+        return f"it took {format_gpu_memory(peak_mb)} of GPU memory, far more than its rule's earlier jobs"
     return ""

@@ -226,7 +226,9 @@ def _wait_for_tasks(launchers: list[subprocess.Popen[bytes]], report_files: list
                 launchers_ended_at = time.monotonic()
             timeout = FAILED_LAUNCHER_TIMEOUT if has_failed_launcher else LATE_REPORT_TIMEOUT
             if time.monotonic() - launchers_ended_at > timeout:
-                print(f"snakemake-gpu launch: a task was lost; {sorted(running)} never ended.", file=sys.stderr)
+                print(
+                    f"snakemake-gpu launch: a task was lost; no exit code came from {sorted(running)}.", file=sys.stderr
+                )
                 return 1
         # The second term keeps the reads to 200 files a second, however many tasks there are.
         time.sleep(jsonl.poll_interval(time.monotonic() - began) + len(running) / 200)

@@ -119,7 +119,7 @@ class MpsService:
             return self._daemon
         if why_not := self._start(tokens):
             self._has_failed = True
-            self._warn(f"Jobs share GPUs without an MPS daemon of ours, since {why_not}.")
+            self._warn(f"The plugin starts no MPS daemon for jobs that share a GPU, since {why_not}.")
             self.stop()
         return self._daemon
 

@@ -16,7 +16,7 @@ from snakemake_gpu_executor.protocol.messages import RunJob
 from snakemake_gpu_executor.resident.folder import VARIABLE, Folder, Job
 from snakemake_gpu_executor.schedulers import job_ids
 
-NOT_USED = "it has run no Python script, module or command in one, or has a Python older than 3.7"
+NOT_USED = "it ran no Python program through `script:` or `snakemake-gpu resident`, or has a Python older than 3.7"
 
 
 class Residence:
@@ -75,7 +75,7 @@ class Residence:
         """Tell the user if a job that has succeeded could not use or leave a process."""
         why = self._folder.why_cold() if self._folder.status() else NOT_USED
         if why:
-            warn(f"Rule {rule} loads its program anew in spite of being resident, since {why}.")
+            warn(f"Rule {rule} loads its program anew and does not reuse a resident process, since {why}.")
 
     def end_process(self) -> None:
         """Kill an idle process. It gets no TERM, on which a module's handler could write for a job that is over."""

@@ -113,7 +113,7 @@ def _disk_warning(candidates: Sequence[Candidate], partitions: Sequence[Partitio
         node_type.disk_mb for partition in partitions for node_type in partition.nodes if node_type.names & names
     )
     return (
-        f"disk_mb is more than the {largest} MB of local disk on the nodes that hold the job. It runs there anyway, "
+        f"disk_mb is more than the {largest} MB of local disk on the nodes that suit the job. It runs there anyway, "
         "which works only if it writes to a shared file system. "
         "If it does, remove disk_mb. If not, name another partition."
     )

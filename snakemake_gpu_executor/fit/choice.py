@@ -18,6 +18,7 @@ from snakemake_gpu_executor.model.gpu_memory import Card, by_name
 from snakemake_gpu_executor.model.job import TIME_MARGIN
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.shapes import SAME_PRICE, Candidate, NodeSet
+from snakemake_gpu_executor.model.units import format_duration
 
 # Partitions share a request if they allow this many times the job's runtime, or else the same time.
 # A list can ask only for the least of their times, and an allocation needs more to serve a second job.
@@ -37,8 +38,8 @@ def without_unasked_preemption(
     if request.resumes or request.options.partition or not has_safe_partition:
         return fits, []
     error = GpuError(
-        "Jobs can be preempted there. To go there, set gpu_preemptible=1 if the job resumes from checkpoints, "
-        f"or else {config.partition_resource}."
+        "Jobs can be preempted there. To use it, set gpu_preemptible=1 if the job resumes from checkpoints, "
+        f"or name it in {config.partition_resource}."
     )
     kept = []
     misfits = []
@@ -144,7 +145,7 @@ def _further_place(
     config = fitter.config
     partition = fitted.partition
     if first.is_within_limits and not fitted.is_within_limits:
-        raise GpuError("Your limits there do not admit the job.")
+        raise GpuError(f"The job does not fit your limits there: {', '.join(partition.limits.in_words())}.")
     if request.options.partition:
         return fitted
     _check_time(request, fitted, first)
@@ -191,12 +192,16 @@ def _check_time(request: Request, fitted: PartitionFit, first: PartitionFit) -> 
         return
     if not request.runtime and _default_time(fitted.partition) < _default_time(first.partition):
         raise GpuError(
-            f"It gives a job less time than {first.partition.name or 'the default'} does. Declare a runtime."
+            f"A job with no runtime gets less time there than in {first.partition.name or 'the default queue'}. "
+            "Declare a runtime."
         )
     if request.runtime and fitted.partition.longest_time < min(
         request.runtime + TIME_MARGIN, first.partition.longest_time
     ):
-        raise GpuError("Its time limit leaves the job no time to start. Lower the runtime by two minutes.")
+        raise GpuError(
+            f"runtime={request.runtime / 60:.0f} (minutes) leaves no time to start the job within the time limit of "
+            f"{format_duration(fitted.partition.longest_time)} there. Lower the runtime by two minutes."
+        )
 
 
 def _default_time(partition: Partition) -> float:

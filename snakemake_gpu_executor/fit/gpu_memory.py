@@ -35,7 +35,7 @@ class NoCard(GpuError):
                 largest += f" ({model})"
         super().__init__(
             f"{resource} asks for {format_gpu_memory(wanted_mb)} of GPU memory, "
-            f"but the largest GPU to be had has {largest}. {fix}."
+            f"but the largest available GPU has {largest}. {fix}."
         )
 
 

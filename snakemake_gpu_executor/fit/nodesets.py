@@ -162,4 +162,6 @@ def _check_caps(candidate: Candidate, fits: list[PartitionFit], config: PlannerC
     size = nodeset.node if nodeset.whole_nodes else shape.largest
     cpus = nodes * size.cpus
     if config.max_cpus and cpus > config.max_cpus:
-        raise GpuError(f"It takes {cpus} CPUs here, more than --gpu-max-cpus {config.max_cpus}. Raise the cap.")
+        raise GpuError(
+            f"Its smallest allocation has {cpus} CPUs here, more than --gpu-max-cpus {config.max_cpus}. Raise the cap."
+        )

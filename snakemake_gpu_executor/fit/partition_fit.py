@@ -17,6 +17,7 @@ from snakemake_gpu_executor.fit.partitions import (
     without_small_disks,
 )
 from snakemake_gpu_executor.fit.shape import ShapeBuilder, within_site_limits
+from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.cluster import NodeType, Partition, Size
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
@@ -107,7 +108,7 @@ def _fit_partition(
     max_nodes = _max_nodes(node_types, partition, config)
     node_types = _wide_enough(node_types, request, config)
     if (request.nodes or 1) > max_nodes:
-        limit = f"--gpu-nodes {config.nodes}" if config.nodes else f"the {max_nodes} to be had"
+        limit = f"--gpu-nodes {config.nodes}" if config.nodes else f"the {max_nodes} that one job can get"
         raise GpuError(f"nodes={request.nodes} is more than {limit}. Ask for fewer nodes.")
 
     builders = [
@@ -137,8 +138,9 @@ def _check_slices(request: Request, partition: Partition, config: PlannerConfig)
 
 def _check_time(request: Request, partition: Partition, config: PlannerConfig) -> None:
     limit = format_duration(partition.max_time)
+    walltime = f"--gpu-walltime ({format_duration(config.walltime or 0)})"
     if (config.walltime or 0) > partition.max_time:
-        raise GpuError(f"--gpu-walltime is above the time limit of {limit}. Lower it.")
+        raise GpuError(f"{walltime} is above the time limit of {limit}. Lower it.")
     # In an existing allocation a job starts even if time is short, since it has nowhere else to go.
     if not request.runtime or config.is_single_allocation:
         return
@@ -149,7 +151,7 @@ def _check_time(request: Request, partition: Partition, config: PlannerConfig) -
     if request.runtime > partition.max_time:
         raise GpuError(f"{runtime} is above the time limit of {limit}. Lower it, or use another partition.")
     if config.walltime and request.runtime > config.walltime:
-        raise GpuError(f"{runtime} is above --gpu-walltime. Lower the one or raise the other.")
+        raise GpuError(f"{runtime} is above {walltime}. Lower the one or raise the other.")
 
 
 def _check_time_slice(request: Request, seconds: float) -> None:
@@ -157,8 +159,9 @@ def _check_time_slice(request: Request, seconds: float) -> None:
     _, warning = request.warning or ("", 0)
     if seconds < min(request.runtime, MIN_WARNINGS_IN_A_SLICE * warning):
         raise GpuError(
-            f"gpu_signal comes {format_duration(warning)} before the end, which leaves little of a slice of "
-            f"{format_duration(seconds)}. Have it come later, or use another partition."
+            f"gpu_signal comes {format_duration(warning)} before the end, which leaves little time for work "
+            f"where an allocation lasts at most {format_duration(seconds)}. Give fewer minutes in gpu_signal, "
+            "or use another partition."
         )
 
 
@@ -174,7 +177,7 @@ def _max_nodes(node_types: list[NodeType], partition: Partition, config: Planner
     """Return the most nodes that one allocation can have."""
     available = min(count_nodes(node_types), partition.max_nodes)
     if (config.nodes or 1) > available:
-        raise GpuError(f"--gpu-nodes {config.nodes} is more than the {available} to be had. Lower it.")
+        raise GpuError(f"--gpu-nodes {config.nodes} is more than the {available} that one job can get. Lower it.")
     return config.nodes or available
 
 
@@ -190,7 +193,9 @@ def _wide_enough(node_types: list[NodeType], request: Request, config: PlannerCo
     wide_enough = [node_type for node_type in node_types if node_type.gpu_count(model) >= config.gpus_per_node]
     if not wide_enough:
         max_gpus = max(node_type.gpu_count(model) for node_type in node_types)
-        raise GpuError(f"--gpu-gpus-per-node is more than the {max_gpus} that a node has. Lower it.")
+        raise GpuError(
+            f"--gpu-gpus-per-node {config.gpus_per_node} is more than the {max_gpus} that a node has. Lower it."
+        )
     return wide_enough
 
 
@@ -253,13 +258,18 @@ def _too_large_error(request: Request, shape: Shape, usable_sizes: list[Size], c
         name = f"cpus_per_gpu={request.cpus_per_gpu}" if request.cpus_per_gpu else "threads or cpus_per_task"
         if request.tasks > 1:
             name = f"tasks={request.tasks} with {name}"
-        fix = "raise --gpu-max-cpus" if available.cpus == config.max_cpus else "set --cores"
+        fix = "raise --gpu-max-cpus" if available.cpus == config.max_cpus else "cap threads with --cores"
         return GpuError(
-            f"{name}{spread} needs {need.cpus} CPUs on a node, but {available.cpus} are to be had. "
+            f"{name}{spread} needs {need.cpus} CPUs on a node, but only {available.cpus} are available. "
             f"Ask for fewer, or {fix}."
         )
     if need.mem_mb > available.mem_mb:
-        return GpuError(f"mem_mb is {need.mem_mb} on a node, but {available.mem_mb} MB are to be had. Ask for less.")
+        name = quantities.memory_name(request)
+        if amount := quantities.of(request).get(name):
+            name += f"={amount}"
+        return GpuError(
+            f"{name} needs {need.mem_mb} MB on a node, but only {available.mem_mb} MB are available. Ask for less."
+        )
     return GpuError(
         f"Too few nodes have gpus={need.gpus}, {need.cpus} CPUs and mem_mb={need.mem_mb} together. Ask for less."
     )

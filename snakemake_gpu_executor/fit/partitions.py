@@ -104,10 +104,21 @@ def eligible(request: Request, partition: Partition) -> list[NodeType]:
     for name, amount in _shared_gres_needed(request):
         node_types = [node_type for node_type in node_types if node_type.amount_of(name) >= amount]
         if not node_types:
-            raise GpuError(f"No node has as much of the gres {name} as is asked for. Ask for less.")
+            raise GpuError(f"No node has the gres {name}:{_with_suffix(amount)}. Ask for less.")
     if request.gpus:
         return _nodes_with_gpus(node_types, request)
     return node_types
+
+
+def _with_suffix(amount: int) -> str:
+    """Return the amount of a generic resource as Slurm writes it, such as 3 or 24G."""
+    suffix = ""
+    for letter in "KMGTP":
+        if not amount or amount % 1024:
+            break
+        amount //= 1024
+        suffix = letter
+    return f"{amount}{suffix}"
 
 
 def _matching_nodes(node_types: Sequence[NodeType], options: SubmitOptions) -> list[NodeType]:
@@ -118,10 +129,14 @@ def _matching_nodes(node_types: Sequence[NodeType], options: SubmitOptions) -> l
             node_type = replace(node_type, names=node_type.names - options.exclude)
         if node_type.names and _has_features(node_type, options.constraint):
             matching.append(node_type)
-    if not matching:
-        why = f"has constraint={options.constraint!r}" if options.constraint else "is left after the exclusions"
-        raise GpuError(f"No node {why}. Change that, or use another partition.")
-    return matching
+    if matching:
+        return matching
+    nodes = "node"
+    if options.constraint:
+        nodes = f"node with constraint={options.constraint!r}"
+        if not any(_has_features(node_type, options.constraint) for node_type in node_types):
+            raise GpuError(f"No node has constraint={options.constraint!r}. Change that, or use another partition.")
+    raise GpuError(f"Every {nodes} is excluded (--gpu-exclude, --exclude). Change that, or use another partition.")
 
 
 def _has_features(node_type: NodeType, constraint: str | None) -> bool:

@@ -49,7 +49,7 @@ def one_for_each_job(snapshot: Snapshot) -> Plan:
         else:
             releases.append((allocation, "no job needs it"))
     orders = (
-        Proposal.for_one(job_class).order(snapshot, "The planner failed, so each job gets an allocation.")
+        Proposal.for_one(job_class).order(snapshot, "After an internal error, each job gets an allocation.")
         for job_class in unmatched.elements()
         if not snapshot.queues[job_class.nodeset].broken
     )

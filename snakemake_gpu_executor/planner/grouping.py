@@ -76,9 +76,9 @@ def why(snapshot: Snapshot, proposal: Proposal) -> str:
     reasons = {
         f"Its job may not share an allocation, because of {nodeset.why_solo}.": nodeset.solo,
         "Nodes are billed whole here, so each is filled.": nodeset.whole_nodes,
-        "--gpu-gpus-per-node sets its width.": nodeset.fixed_gpus,
+        "--gpu-gpus-per-node sets its number of GPUs.": nodeset.fixed_gpus,
         "You may have only a few allocations at once, so each is for several jobs.": snapshot.queues[nodeset].width > 1,
         "Its jobs share a GPU or declare a short runtime, so little can stand idle.": len(proposal.job_classes) > 1,
-        "Jobs may end far apart, and a wider allocation would be billed until the last has ended.": True,
+        "Jobs may end far apart, and one allocation for several would be billed until the last has ended.": True,
     }
     return next(reason for reason, holds in reasons.items() if holds)

@@ -212,9 +212,9 @@ def _why(option: Option, first: Option, is_planned: bool) -> str:
     here = option.place.nodeset.label
     there = first.place.nodeset.label
     if not is_planned:
-        return f"It is a spare request in {here}, since the job's planned place is slow to start."
+        return f"It is an extra request in {here}, since the job is slow to start where it was meant to run."
     if option is first:
-        return f"It goes to {here}, the job's first place, since no other would end the run sooner for its price."
+        return f"It goes to {here}, the job's first choice, since no other would end the run sooner for its price."
     if option.bill < first.bill:
         return f"It goes to {here}, where the job ends in time and is billed less than in {there}."
     if option.wait < first.wait and option.end < first.end:

@@ -29,7 +29,7 @@ MAX_AGE_TO_REPLACE = 300.0
 HANDOVER_SECONDS = 2.0
 
 _NOT_NEEDED = "no job will need it soon"
-_WRONG_SHAPE = "one of another shape will do better"
+_WRONG_SHAPE = "one of another size suits the jobs better"
 
 
 def decide(snapshot: Snapshot) -> Plan:

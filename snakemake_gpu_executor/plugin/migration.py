@@ -177,7 +177,8 @@ class SubmitTemplate:
         call = self._find_call(filled)
         if not call:
             raise GpuError(
-                f"{SUBMIT_COMMAND_KEY} has no single submit call once it is filled in: `{filled}`. Fix the resource."
+                f"{SUBMIT_COMMAND_KEY} has no single submit call once it is filled in: `{filled}`. "
+                "Check the resources that it uses."
             )
         # An option with <TBD> in it is unread too, but only because its value is not known.
         needing_shell = [option for option in call.unread if TBD not in option]
@@ -232,7 +233,7 @@ class SubmitTemplate:
             reporter.say_once(f"Reading each job's {call.program} options from {SUBMIT_COMMAND_KEY}, which is not run.")
         else:
             reporter.warn_once(
-                f"{SUBMIT_COMMAND_KEY} calls {call.program}, which this backend lacks. Only its GPUs are read."
+                f"{SUBMIT_COMMAND_KEY} calls {call.program}, which this run does not use. Only its GPUs are read."
             )
         for option in call.unread:
             reporter.warn_once(

@@ -48,10 +48,12 @@ class RuleChecks:
 
     def request_of(self, rule: Any, declared: Declared, threads: int) -> Request:
         """Return the request. Raises `GpuError` if the rule cannot work as it is written."""
+        for text in declared.rule_warnings:
+            self._warn(f"Rule {rule.name}: {text}")
         request = self._request_with_job_id_needs(rule, declared, threads)
         if not self._site.scheduler.has_queue and request.options.exclusive and not request.pack:
-            self._warn(f"Rule {rule.name}: {request.why_solo} has no effect in an allocation that is already there.")
-        self._warn_of_mail(declared)
+            self._warn(f"Rule {rule.name}: {request.why_solo} has no effect here, since no allocation is requested.")
+        self._warn_of_mail(rule, declared)
         if declared.sources("tasks", "tasks_per_node").startswith(SUBMIT_COMMAND_KEY) and request.tasks > 1:
             request = self._with_tasks_as_submitted(rule, request, declared)
         request = self._with_own_step(rule, request)
@@ -101,12 +103,15 @@ class RuleChecks:
         request = replace(request, needs_real_id=bool(launcher))
         if launcher and (request.pack or not has_queue):
             self._warn(
-                f"Rule {rule.name}: `{launcher}` needs the allocation's real job id, so its jobs all have the same. "
-                f"Name files after ${job_ids.START_ID}, which is unique to each job."
+                f"Rule {rule.name}: `{launcher}` needs the allocation's real job id, so jobs that run in one "
+                f"allocation all see the same id. Name files after ${job_ids.START_ID}, which is unique to each job."
             )
         elif reason and request.why_solo == reason:
-            fix = "" if launcher else " With gpu_pack=1 they are packed, each with an id of its own."
-            self._warn(f"Rule {rule.name} has {reason}, so each of its jobs gets an allocation with the real id.{fix}")
+            fix = "" if launcher else " With gpu_pack=1 they are packed, and each gets a made-up id."
+            self._warn(
+                f"Rule {rule.name} has {reason}, so each of its jobs gets an allocation of its own, with a real job "
+                f"id.{fix}"
+            )
         return request
 
     def _launcher_that_needs_real_id(self, rule: Any) -> str | None:
@@ -126,13 +131,15 @@ class RuleChecks:
         found = job_ids.MENTION.search(self._own_text(rule))
         return found[0] if found else None
 
-    def _warn_of_mail(self, declared: Declared) -> None:
+    def _warn_of_mail(self, rule: Any, declared: Declared) -> None:
         source = declared.sources("mail")
         if not source:
             return
         # The submit command's options differ from job to job. Quoting them would repeat the warning for each.
         if source.startswith(SUBMIT_COMMAND_KEY):
             source = SUBMIT_COMMAND_KEY
+        elif declared.is_set_by_rule("mail"):
+            source = f"Rule {rule.name}: {source}"
         self._warn(
             f"{source} sends mail about allocations, which do not fail when a job in them does. For mail about "
             "jobs, put a mail command under `onerror:` or `onsuccess:` in the Snakefile."
@@ -166,7 +173,10 @@ class RuleChecks:
             self._check_launcher(rule, request)
             return request
         if request.fraction:
-            raise GpuError(f"`{found[0]}` needs a step of its own, which part of a GPU is not. Leave it out.")
+            raise GpuError(
+                f"`{found[0]}` needs a step of its own, which a job with {request.fraction} of a GPU cannot have. "
+                "Leave it out, or ask for a whole GPU."
+            )
         self._warn(f"Rule {rule.name}: `{found[0]}` gets the job's GPUs, and the rest of the command sees none.")
         return replace(request, mpi=True)
 
@@ -179,7 +189,10 @@ class RuleChecks:
             return
         fix = "Start the program with `snakemake-gpu launch` in a `shell:` command, or ask for one task and no mpi."
         if rule.script or rule.notebook:
-            raise GpuError(f"Snakemake would run its script once, outside of its tasks and with no GPU. {fix}")
+            raise GpuError(
+                "It has several tasks or mpi, but Snakemake would run its script once, outside of its tasks and with "
+                f"no GPU. {fix}"
+            )
         self._warn(f"Rule {rule.name} names no launcher for its tasks, and its own command sees no GPU. {fix}")
 
     def _names_launcher(self, rule: Any) -> bool:

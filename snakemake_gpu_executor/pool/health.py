@@ -69,9 +69,9 @@ class Health:
             for device in devices:
                 self._failures[node].setdefault(device, {})[_identity(job)] = result.seconds
             if result.parked:
-                self._avoid(node, f"GPU {devices[0]} of {node}")
+                self._avoid(node, f"GPU {devices[0]} of {node}", job)
             elif self._is_node_broken(job, node, result.seconds):
-                self._avoid(node, f"Node {node}")
+                self._avoid(node, f"Node {node}", job)
                 self._allocations.close_node(node)
 
     def _is_node_broken(self, job: Job, node: str, failed_after: float) -> bool:
@@ -100,13 +100,14 @@ class Health:
             and other.started_at < started_before
         ]
 
-    def _avoid(self, node: str, what: str) -> None:
+    def _avoid(self, node: str, what: str, job: Job) -> None:
         self.avoided_until[node] = self._turn.now + AVOID_FOR
         self._turn.review_within(0)
         self._turn.say_once(
-            f"{what} failed at least {FAILURES_TO_BLAME} jobs in a row at once, while the same rule runs elsewhere. "
-            "It looks broken, so no more jobs are placed there.",
+            f"{what} failed at least {FAILURES_TO_BLAME} jobs in a row right after they started, while rule "
+            f"{job.job_class.rule} works elsewhere. It looks broken, so no more jobs are started there.",
             warning=True,
+            topic=f"{what} looks broken",
         )
 
 

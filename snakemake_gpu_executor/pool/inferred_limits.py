@@ -42,7 +42,7 @@ class Dimension(enum.Enum):
 ASKING_FOR = {
     Dimension.PADDING: "only the CPUs and memory that its jobs declare",
     Dimension.TIME: "less time",
-    Dimension.WIDTH: "room for fewer jobs",
+    Dimension.WIDTH: "a smaller allocation, for fewer jobs",
 }
 
 # Each kind of excess has the dimensions to try, in order.

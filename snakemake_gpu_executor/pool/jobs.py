@@ -384,7 +384,7 @@ class Jobs:
         job.no_step_at += (self._turn.now,)
         count = len(job.no_step_at)
         if count >= MAX_FAILED_STARTS and self._turn.now >= job.no_step_at[0] + OUTAGE_DURATION:
-            self.drop(job, f"Its step started in none of {count} allocations. In the last, {result.message}")
+            self.drop(job, f"Its job step failed to start in {count} allocations. In the last, {result.message}")
 
     def _requeue(self, job: Job, verdict: Verdict) -> None:
         if verdict.outcome is Outcome.INTERRUPTED:

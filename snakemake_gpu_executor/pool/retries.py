@@ -54,7 +54,7 @@ SHARING_MESSAGES = {
     FailureCause.MAIN_MEMORY: "it ran out of main memory on a shared GPU",
     FailureCause.TIME: "it overran its runtime on a shared GPU",
     FailureCause.GPU_REFUSED: "its shared GPU admitted no further process",
-    FailureCause.GPU_FAULT: "a GPU fault, its own or a neighbour's, ended every job on its GPU under MPS",
+    FailureCause.GPU_FAULT: "a GPU fault, its own or another job's, ended every job on its GPU under MPS",
 }
 
 # A card may be too slow, too small or too old for a job. Elsewhere than in its first place, these earn a rerun there.
@@ -76,7 +76,7 @@ MIN_PART_OF_SLICE = 0.25
 MAX_UNDECLARED_WORK = 7 * 86400.0
 
 # The user is shown this as what gave a job `Need.OWN_ALLOCATION`. The message of the rerun has told the cause.
-WHY_OWN_ALLOCATION = "the way in which its earlier start ended"
+WHY_OWN_ALLOCATION = "the cancellation of an allocation in which it ran with other jobs"
 
 
 def outcome_of(result: Result, policy: RetryPolicy) -> Outcome:
@@ -119,7 +119,7 @@ def next_attempt(result: Result, policy: RetryPolicy, *, is_cancelled: bool, had
         return Verdict("waiting", outcome_of(result, policy), result, earlier)
 
     if RESPONSES[cause] is Response.FAIL:
-        result = structs.replace(result, message=f"{result.message}, on a kind of GPU other than its first place's")
+        result = structs.replace(result, message=f"{result.message}, on a GPU model that was not its first choice")
     if policy.is_last_start:
         if earlier.worked > policy.max_work > 0:
             had = f"it has run for {format_duration(earlier.worked)} in all, which is more than its runtime"

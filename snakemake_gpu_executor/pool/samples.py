@@ -13,7 +13,7 @@ from snakemake_gpu_executor.pool.turn import Turn
 # Sizing thousands of jobs anew takes seconds, so that waits until a rule has this many times as many samples.
 SAMPLES_GROWTH = 1.2
 
-WHOLE_GPUS = 'A rule with gpus="auto" keeps whole GPUs, since {}. To share, give a size: gpus="8GB".'
+WHOLE_GPUS = 'Rule {} has gpus="auto" but keeps whole GPUs, since {}. To share, give a size such as gpus="8GB".'
 
 
 class News(NamedTuple):
@@ -116,11 +116,11 @@ class Samples:
         return self._usage[key] if key else None
 
     def _warn_of_no_measurement(self, job: Job, result: Result) -> None:
-        why = "NVML cannot be used on its node"
+        why = "GPU memory cannot be measured on its node, where NVML cannot be used"
         if "gpu_total_mb" in result.usage:
             why = "NVML shows no GPU memory under its job's processes, as happens in some containers"
         if job.spec.request.is_auto:
-            self._turn.say_once(WHOLE_GPUS.format(why), warning=True)
+            self._turn.say_once(WHOLE_GPUS.format(job.job_class.rule, why), warning=True)
 
 
 def _coverage(usage: ObservedUsage | None) -> object:

@@ -229,7 +229,7 @@ class Shortages:
             text = "waits for a larger card."
             if granted < wanted:
                 text = (
-                    "gets no larger card, since its places have none. "
+                    "gets no larger card, since the nodes that it may use have none. "
                     "To reach others, give the rule gpu_mem_mb, or use --gpu-partitions."
                 )
         elif granted < wanted:

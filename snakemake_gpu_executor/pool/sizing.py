@@ -39,11 +39,15 @@ from snakemake_gpu_executor.protocol.messages import GpuShare
 MAX_MPS_CLIENTS = 48
 
 UNKNOWN_CARDS = (
-    "The GPUs' memory is unknown, since NVML cannot be used on their node, so jobs that give a size get whole GPUs. "
-    "To share them, set --gpu-device-memory."
+    "The GPUs' memory is unknown, since NVML cannot be used on their node, so jobs with a size such as "
+    'gpus="8GB" get whole GPUs. To share them, set --gpu-device-memory.'
 )
-UNCHECKED_CARDS = "NVML cannot be used on a node, so gpu_mem_mb goes only by the names of its GPUs, where they tell."
-TOO_MANY_RERUNS = "Many jobs of rule {} had to run again on a GPU of their own, so for a while all get one."
+UNCHECKED_CARDS = (
+    "NVML cannot be used on a node, so gpu_mem_mb is checked there only if the GPUs' model name tells their memory."
+)
+TOO_MANY_RERUNS = (
+    "Many jobs of rule {} had to run again on a GPU of their own after sharing one, so for a while all get a whole GPU."
+)
 MIXED_CARDS = (
     "The GPUs of {} differ in memory, and all count as the smallest. To use the large ones, name them in gpu_model, "
     "or on a workstation in --gpu-devices."
@@ -259,7 +263,7 @@ class Sizer:
             self._turn.say_once(UNCHECKED_CARDS, warning=True)
         if request.is_auto and not policy.max_reruns:
             why = "its jobs may not be run again (--gpu-max-reruns, gpu_reruns)"
-            self._turn.say_once(WHOLE_GPUS.format(why), warning=True)
+            self._turn.say_once(WHOLE_GPUS.format(job.job_class.rule, why), warning=True)
         if not request.may_share:
             return GpuShare()
         own_mb = request.gpu_mb

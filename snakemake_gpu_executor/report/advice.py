@@ -142,7 +142,7 @@ def _advice_on_memory(rule: RuleSummary) -> str | None:
         return None
     is_too_large = declared > max(3 * peak, 2000, suggested)
     if is_too_large or declared < peak:
-        return f"peak memory {peak:.0f} MB of {declared}: try mem_mb={suggested}."
+        return f"peak memory {peak:.0f} MB of {declared} MB declared: try mem_mb={suggested}."
     return None
 
 
@@ -154,7 +154,7 @@ def _advice_on_startup(rule: RuleSummary) -> str | None:
         return None
     if not MIN_STARTUP_SECONDS <= startup <= MAX_STARTUP_SECONDS or startup < runtime / 2:
         return None
-    observed = f"its jobs start up for {format_duration(min(startup, runtime))} of {format_duration(runtime)}"
+    observed = f"its jobs spend {format_duration(min(startup, runtime))} of {format_duration(runtime)} starting up"
     return f"{observed}: for a Python script try gpu_resident=1, and for a command `snakemake-gpu resident`."
 
 
@@ -216,9 +216,7 @@ def advice_on_idleness(record: RunRecord, now: float) -> list[str]:
         "jobs were starting. Fewer and longer jobs would use more of it": starting,
         "allocations were empty, between jobs. --gpu-prefer cost gives them back at once": between_jobs,
         "allocations lingered for a next run. Shorten --gpu-linger, or end it with `snakemake-gpu cancel`": lingered,
-        "other jobs of the allocation still ran. On shared nodes, --gpu-prefer cost asks for narrower ones": (
-            partly_used
-        ),
+        "allocations were only partly in use. On shared nodes, --gpu-prefer cost asks for smaller ones": (partly_used),
     }
     largest = max(causes, key=lambda cause: causes[cause])
     return [f"{1 - used / held:.0%} of the GPU time held was idle, most of all while {largest}."]

@@ -141,7 +141,7 @@ def _propose(rule: str, resource: Resource, jobs: list[JobRecord], now: float) -
     line = _line(resource, usages) or _constant(resource, usages)
     # A value that is raised needlessly may exceed the site's limit, and then no job of the rule runs.
     if not _is_worth_changing(line, usages):
-        return Proposal(rule, resource.name, None, "what it has fits what its jobs used")
+        return Proposal(rule, resource.name, None, "its current value fits what its jobs used")
 
     turns_off: set[str] = set()
     if resource is MEMORY:
@@ -275,7 +275,7 @@ def _why_misleading(resource: Resource, jobs: list[JobRecord], usages: list[_Usa
 def _why_times_differ(jobs: list[JobRecord]) -> str:
     """Return why the same jobs may be much slower in the next run."""
     if any(job.is_auto or job.gpu_mb or 0 < job.gpus < 1 for job in jobs):
-        return "its jobs may share a GPU, so their times depend on their neighbours"
+        return "its jobs may share a GPU, so their times depend on the other jobs there"
     # The journal does not name a card's model, but most models differ in their memory.
     card_sizes = [start.usage["gpu_total_mb"] for job in jobs for start in job.starts if "gpu_total_mb" in start.usage]
     if card_sizes and max(card_sizes) > TOLERANCE * min(card_sizes):

@@ -82,7 +82,7 @@ class Server:
         if request.identity != latest.identity:
             return "its jobs run different programs, or its script has changed"
         if set(request.descriptors).difference(program.STANDARD_DESCRIPTORS).intersection(program.open_descriptors()):
-            return "its command is handed a file under a descriptor that the process has in use"
+            return "its command redirects a file descriptor that the resident process has in use"
         directories = {_SHADOW.sub("", one.directory) for one in (request, latest)}
         if len(directories) > 1 and self._imports.has_own_modules:
             return "its jobs run in different directories, where its modules may have read different files"

@@ -123,8 +123,8 @@ def _add_alias(declared: Declared, alias: str, spelling: Spelling, dialect: Dial
         declared.add(name, converted)
         declared.notices.append(f"Reading the resource {alias} in place of {own_resource}.")
     else:
-        declared.warnings.append(
-            f"The resource {alias} is not read, as its value can mean several things. Use {own_resource}."
+        declared.warn(
+            spelling, f"The resource {alias} is not read, as its value can mean several things. Use {own_resource}."
         )
 
 
@@ -150,7 +150,8 @@ def _add_submit_call(declared: Declared, call: SubmitCall, dialect: Dialect) -> 
 
     declared.passed += from_call.passed
     declared.notices += from_call.notices
-    declared.warnings += from_call.warnings
+    # All rules have the same command, so its warnings name none.
+    declared.warnings += from_call.warnings + from_call.rule_warnings
 
 
 def _remove_overridden(declared: Declared, name: str, option: Spelling) -> None:
@@ -159,7 +160,7 @@ def _remove_overridden(declared: Declared, name: str, option: Spelling) -> None:
         for spelling in declared.all(alternative):
             if not spelling.default and spelling.value != option.value:
                 resource = spelling.source.partition("=")[0]
-                declared.warnings.append(f"The resource {resource} gives way to {SUBMIT_COMMAND_KEY}.")
+                declared.warn(spelling, f"The resource {resource} is overridden by {SUBMIT_COMMAND_KEY}.")
         declared.forget(alternative)
 
 
@@ -170,6 +171,10 @@ def _add_foreign_gpus(declared: Declared, options: Spelling, foreign: Dialect) -
     from_options = Declared()
     foreign.add_extra(from_options, options, submitted=False)
     declared.warnings += from_options.warnings
+    if options.source.startswith(SUBMIT_COMMAND_KEY):
+        declared.warnings += from_options.rule_warnings
+    else:
+        declared.rule_warnings += from_options.rule_warnings
     for name in _GPU_REQUESTS:
         for spelling in from_options.all(name):
             declared.add(name, spelling)

@@ -58,6 +58,15 @@ class Declared:
         self.passed: list[str] = []
         self.notices: list[str] = []
         self.warnings: list[str] = []
+        # These warnings are about the rule's own resources, and are shown with its name.
+        self.rule_warnings: list[str] = []
+
+    def warn(self, about: Spelling, warning: str) -> None:
+        """Add a warning. One about a default holds for every rule, and so names none."""
+        if about.default:
+            self.warnings.append(warning)
+        else:
+            self.rule_warnings.append(warning)
 
     def add(self, name: str, spelling: Spelling) -> None:
         self._spellings[name].append(spelling)
@@ -149,9 +158,7 @@ def text(spelling: Spelling) -> str:
     if not spelling.value.isprintable():
         raise spelling.error("holds a line break or another control character. Remove it.")
     if option := _OPTION.search(spelling.value):
-        raise spelling.error(
-            f"holds the option {option[0]}. Give only a value here, and put options in slurm_extra or lsf_extra."
-        )
+        raise spelling.error(f"holds the option {option[0]}. Give only the value, without any option.")
     return spelling.value
 
 

@@ -177,7 +177,8 @@ def _read_gpus_and_tasks(declared: Declared) -> Request:
         raise GpuError(f"{declared.sources('gpus')} is part of a GPU, which needs one task and no mpi.")
     if counts.nodes and 0 < whole_gpus < counts.nodes:
         raise GpuError(
-            f"{declared.sources(*GPU_COUNTS)} leaves a node of {_task_sources(declared)} without a GPU. Fix one."
+            f"{declared.sources(*GPU_COUNTS)} leaves a node of {_task_sources(declared)} without a GPU. "
+            "Ask for more GPUs or fewer nodes."
         )
     return Request(
         gpus=whole_gpus,
@@ -231,7 +232,8 @@ def _check_task_counts(declared: Declared, counts: _TaskCounts) -> None:
     overfills_nodes = tasks_per_node is not None and tasks > nodes * tasks_per_node
     if tasks < nodes or overfills_nodes:
         raise GpuError(
-            f"{_task_sources(declared)} disagree: each node needs a task, and a task cannot span nodes. Fix one."
+            f"{_task_sources(declared)} disagree: each node needs a task, and a task cannot span nodes. "
+            "Change one of them."
         )
 
 

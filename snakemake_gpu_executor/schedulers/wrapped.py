@@ -164,7 +164,7 @@ class WrappedCall:
         # while the order is on its way.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(CANCEL_TIMEOUT)
-        self.refuse("the job's agent does not answer, so the job was not cancelled. Exit to end it.")
+        self.refuse("the plugin does not answer, so the job was not cancelled. Exit to end it.")
 
     def _parse_signal(self, name: str) -> signal.Signals:
         """Read a signal as in 10, usr1 or SIGUSR1."""

@@ -94,7 +94,7 @@ def test_a_rule_that_names_the_id_gets_allocations_of_its_own_unless_told_to_pac
     assert len(allocations(on_cluster.seen("names")) - packed) == 2
     if SNAKEMAKE >= (9, 14):  # which expands variables in tmpdir
         assert all(job.env["TMPDIR"] == f"scratch/{job.allocation}" for job in on_cluster.seen("names"))
-    (said,) = [line for line in output.splitlines() if "with the real id" in line]
+    (said,) = [line for line in output.splitlines() if "with a real job id" in line]
     assert f"Rule names has {variable} in its text" in said
     assert all(job.job_id == job.allocation for job in on_cluster.seen("names"))
     assert len({job.job_id for job in on_cluster.seen()}) == 6

@@ -143,7 +143,7 @@ def test_a_setting_pins_a_choice_and_a_refusal_shows_the_sites_words_and_what_wa
     assert "--time" not in call
     output = project.run("--forceall", "--gpu-slurm-memory", "mem", ok=False)
     (error,) = (line for line in output.splitlines() if "cannot run" in line)
-    assert all(words in error for words in ("See the wiki.", "--gres or --gpus", "Pinned: --gpu-slurm-memory"))
+    assert all(words in error for words in ("See the wiki.", "--gres or --gpus", "set them: --gpu-slurm-memory"))
 
 
 def test_a_limit_on_memory_is_not_got_round_by_leaving_memory_out(slurm):

@@ -115,7 +115,7 @@ def test_jobs_with_tasks_move_on_when_an_allocation_has_no_steps_left(slurm):
     assert len(project.seen()) == 10
     # The agent cannot count these steps, and does not see what srun says.
     project.rules(own=(2, 'tasks=2, gpus=2, runtime=1, mpi="srun"', "for _ in 1 2 3; do srun -n2 true 2>&-; done"))
-    assert "had no step left" in project.run("--gpu-max-allocations", "1")
+    assert "is at the step limit" in project.run("--gpu-max-allocations", "1")
 
 
 def test_limits_of_the_partition_and_the_accounts_count_and_a_job_that_breaks_one_is_told(slurm):

@@ -54,7 +54,7 @@ def test_checkpoints_under_the_id_stay_apart_in_one_allocation_and_in_the_next_r
         project.environment["TEST_RUN"] = run
         output = project.start("--forceall", "--gpu-linger", "10m", *ONE_NODE).finish()
         assert project.contents() == {f"{rule}-{i}": f"{i}{run}" for rule in ("module", "program") for i in range(4)}
-        assert "real id" not in output
+        assert "real job id" not in output
     assert allocations(project.seen()) == {str(job_id) for job_id in project.site.live()}
     assert len(project.site.live()) == 1
     ids = {int(job.job_id) for job in project.seen()}

@@ -128,7 +128,7 @@ rule pause:
     run = amend(project, SKIPPING_CLOCK, pause).start("--force-use-threads", "--gpu-idle-timeout", "0")
     run.wait_until(lambda: len(project.outputs()) == 4 and not project.site.live())
     project.open_gate("lifted")
-    assert "room for fewer jobs" in run.finish()
+    assert "a smaller allocation, for fewer jobs" in run.finish()
     assert len(allocations(project.seen("late"))) <= 2
 
 

@@ -113,7 +113,7 @@ def test_jobs_go_on_to_the_second_named_partition_and_cpu_jobs_to_neither(slurm)
     project = slurm(**BY_MODEL)
     project.rules(work=(2, "gpus=1, runtime=10", "probe"), count=(1, "runtime=10", "probe"))
     plan = project.tool("plan", "--gpu-partitions", "short,long")
-    assert "It goes to short, the job's first place" in plan
+    assert "It goes to short, the job's first choice" in plan
     assert "--partition=long" not in plan
 
     fill(project, "-p", "short", "--gres=gpu:4", "-t", "55")

@@ -139,8 +139,8 @@ def test_a_container_is_refused_before_anything_runs(local):
     ("flags", "changes", "words"),
     [
         (("--gpu-fresh-steps",), {}, "since --gpu-fresh-steps ends every process"),
-        ((), {"shell": "python predict.py {wildcards.i} {output}"}, "has run no Python script, module or command"),
-        ((), {"shell": COMMAND.replace("python", "env python")}, "has run no Python script, module or command"),
+        ((), {"shell": "python predict.py {wildcards.i} {output}"}, "ran no Python program through"),
+        ((), {"shell": COMMAND.replace("python", "env python")}, "ran no Python program through"),
         (("--groups", "a=together"), {}, "get no resident process"),
     ],
 )

@@ -53,7 +53,7 @@ def test_while_the_memory_is_unknown_a_job_gets_a_whole_gpu(local):
 
 def test_a_size_that_this_machine_lacks_fails_before_the_job_starts(local):
     output = gpu_stand_in.install(local, 24564).rules(work=(2, 'gpus="30GiB"', "probe")).run(ok=False)
-    assert "asks for 30 GiB of GPU memory, but the largest GPU to be had has 24 GiB" in output
+    assert "asks for 30 GiB of GPU memory, but the largest available GPU has 24 GiB" in output
     assert local.seen() == []
 
 
@@ -61,7 +61,7 @@ def test_the_names_of_models_choose_the_nodes_and_refuse_what_none_holds(slurm):
     project = slurm(nodes=[Node([("v100", 4)]), Node([("h200", 4)])]).rules(
         first=(1, "gpus=1", "probe"), huge=(1, 'gpus="1TB"', "probe", "first")
     )
-    assert "the largest GPU to be had has 141 GiB (h200)" in project.run(ok=False)
+    assert "the largest available GPU has 141 GiB (h200)" in project.run(ok=False)
     assert project.site.jobs() == []
     project.rules(work=(4, 'gpus="60GB", mem_mb=200', "probe meet=4")).run()
     assert ({record.node for record in project.seen()}, sharers(project.seen())) == ({"n2"}, [2, 2])
@@ -112,7 +112,7 @@ rule work:
     [
         ("", (), "exit code 1 on a shared GPU"),
         ("adapts=cpu", (), "it left the GPU unused"),
-        ("adapts=batch", ("--gpu-mps",), "far more than its part was reckoned from"),
+        ("adapts=batch", ("--gpu-mps",), "far more than its rule's earlier jobs"),
     ],
     ids=["fails unseen", "falls back", "sizes its batch"],
 )
@@ -214,7 +214,7 @@ def test_under_mps_a_job_is_taken_off_the_gpu_and_paused_before_we_kill_it(slurm
 @pytest.mark.parametrize(
     ("faults", "options", "said"),
     [
-        ({"no_nvml": True}, "", "NVML cannot be used on its node"),
+        ({"no_nvml": True}, "", "on its node, where NVML cannot be used"),
         ({"foreign_pids": True}, "sampled=1", "NVML shows no GPU memory under its job's processes"),
     ],
     ids=["no NVML", "container"],

@@ -129,7 +129,7 @@ def test_only_a_job_that_resumes_is_sliced_or_sent_where_it_is_preempted():
         job(sites, runtime=600)
     resuming = job(sites, runtime=600, gpu_preemptible=1)
     assert [(place.limit, place.stopped_after) for place in resuming.places] == [(6 * HOUR, 36000), (36000, 36000)]
-    with pytest.raises(GpuError, match="leaves little of a slice"):
+    with pytest.raises(GpuError, match="leaves little time for work"):
         job(sites[:1], runtime=600, gpu_preemptible=1, gpu_signal="USR1@240")
     with pytest.raises(GpuError, match="must run again"):
         job(sites, gpu_preemptible=1, gpu_reruns=0)

@@ -75,7 +75,7 @@ def test_a_job_whose_step_starts_nowhere_ends_though_other_jobs_start():
         site.wait(5)
         used += 1
     (rejection,) = site.done(RejectAction)
-    assert rejection.reason == f"Its step started in none of {used} allocations. In the last, srun's words"
+    assert rejection.reason == f"Its job step failed to start in {used} allocations. In the last, srun's words"
     assert used == 3
 
 

@@ -113,6 +113,7 @@ def test_a_job_gets_the_fewest_nodes_that_hold_it():
         ({"gpus": 1}, {"nodes": 2, "gpus_per_node": 4, "max_gpus": 6}, "smallest allocation"),
         ({"gpus": 1, "runtime": 7200}, {"walltime": 60}, "above --gpu-walltime"),
         ({"options": SubmitOptions(constraint="fast")}, {}, "No node has constraint='fast'"),
+        ({"cpus_per_task": 4, "mem_mb_per_cpu": 10**6}, {}, "mem_mb_per_cpu=1000000 needs 4000000 MB"),
     ],
 )
 def test_a_job_that_would_pend_for_ever_is_refused(request_, config, message):

@@ -188,7 +188,7 @@ def test_attempts_are_one_job_and_the_first_one_says_what_was_declared(report):
     assert "2 jobs measured" in report([first, second, Job(500, entry={"mem_mb": 1000})])
     output = report([first, second, *[Job(500, entry={"mem_mb": 1000})] * 2])
     assert written()["work"]["mem_mb"] == 3072
-    assert "1900 MB of 1000: try mem_mb=3072" in output
+    assert "1900 MB of 1000 MB declared: try mem_mb=3072" in output
     assert "may need still more" not in output
 
 

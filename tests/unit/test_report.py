@@ -100,7 +100,7 @@ def test_a_short_declared_runtime_that_is_far_too_long_gets_advice(tmp_path):
     assert summary.advice == ["longest run 10 s of 5 min declared: try runtime=2."]
 
 
-@pytest.mark.parametrize(("jobs", "now", "cause"), [(5, 25, "other jobs"), (4, 25, "were empty"), (4, 15, None)])
+@pytest.mark.parametrize(("jobs", "now", "cause"), [(5, 25, "only partly"), (4, 25, "were empty"), (4, 15, None)])
 def test_the_page_finds_nothing_to_change_only_in_a_run_that_was_not_idle(tmp_path, jobs, now, cause):
     record = record_of_run(tmp_path, jobs)
     html = page.render(record, "live", now, advice.summarise_rules(record, now))

@@ -1,13 +1,16 @@
 """From a rule's resources to its `Request`, in every spelling and on every back end."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
 
 from snakemake_gpu_executor.fit.candidates import fit
+from snakemake_gpu_executor.model.cluster import Gres
 from snakemake_gpu_executor.model.config import PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.resources.collect import collect
 from snakemake_gpu_executor.resources.other_names import probably_meant
 from snakemake_gpu_executor.resources.parse import parse_request
 from snakemake_gpu_executor.schedulers import registry
@@ -359,3 +362,24 @@ def test_a_dash_does_not_make_a_value_an_option():
     request = parse(slurm_partition="gpu-a,gpu-b", slurm_account="my-lab", mpi="srun --mpi=pmix")
     assert request.options == SubmitOptions(partition="gpu-a,gpu-b", account="my-lab")
     assert parse("lsf", span="hosts=-1") == parse("lsf")
+
+
+@pytest.mark.parametrize(
+    ("resources", "message"),
+    [
+        ({"constraint": "fast", "slurm_extra": "-x a,b"}, "Every node with constraint='fast' is excluded"),
+        ({"constraint": "slow", "slurm_extra": "-x a"}, "No node has constraint='slow'"),
+        ({"gpus": 1, "gres": "gpumem:24G"}, "No node has the gres gpumem:24G"),
+    ],
+)
+def test_a_job_that_no_node_suits_is_told_the_true_cause(resources, message):
+    node_type = replace(PARTITION.nodes[0], features=frozenset({"fast"}), gres=(Gres("gpumem", 1024),))
+    with pytest.raises(GpuError, match=message):
+        fit(parse(**resources), [replace(PARTITION, nodes=(node_type,))], PlannerConfig())
+
+
+@pytest.mark.parametrize("defaults", [(), ("time",)])
+def test_a_warning_is_about_the_rule_unless_its_value_is_a_default(defaults):
+    declared = collect({"time": 12}, dialect("slurm"), defaults, call=None)
+    assert bool(declared.warnings) == bool(defaults)
+    assert bool(declared.rule_warnings) != bool(defaults)

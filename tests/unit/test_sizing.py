@@ -214,7 +214,7 @@ def test_where_nodes_are_hidden_parts_are_of_the_smallest_card_and_the_largest_b
         None,
     )
     site.ask(gpus="100GB", slurm_partition=named).grant("node80", 80 * GIB)
-    assert "the largest GPU to be had has 80 GiB" in site.done(actions.RejectAction)[0].reason
+    assert "the largest available GPU has 80 GiB" in site.done(actions.RejectAction)[0].reason
 
 
 def test_a_card_that_is_larger_than_its_name_promised_is_used_by_the_jobs_that_waited_for_it():
@@ -305,7 +305,7 @@ def test_a_job_is_refused_for_unseen_nodes_only_after_three_of_their_type():
     for node in "abc":
         assert not site.done(actions.RejectAction)
         site.grant(node, 40 * GIB)
-    assert "the largest GPU to be had has 40 GiB" in site.done(actions.RejectAction)[0].reason
+    assert "the largest available GPU has 40 GiB" in site.done(actions.RejectAction)[0].reason
 
 
 def test_a_list_of_partitions_whose_whole_gpus_differ_beside_slices():

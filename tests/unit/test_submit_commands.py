@@ -59,7 +59,8 @@ def read(backend, command, defaults=(), **resources):
     call = find_call(command, PROGRAMS) if command else None
     declared = collect(resources, dialect(backend), defaults, call)
     request = request_from(declared, 1, dialect(backend))
-    return SimpleNamespace(request=request, notices=" ".join(declared.notices), warnings=" ".join(declared.warnings))
+    warnings = " ".join(declared.warnings + declared.rule_warnings)
+    return SimpleNamespace(request=request, notices=" ".join(declared.notices), warnings=warnings)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_an_option_does_not_take_the_next_one_for_its_value():
 def test_the_call_comes_before_resources_and_says_so():
     found = read("slurm", "sbatch --gres=gpu:0 --mem-per-cpu=1G", ["mem_mb"], gpus=1, mem_mb=5, runtime=3)
     assert found.request == parse(mem_mb_per_cpu=1024, runtime=3)
-    assert found.warnings == "The resource gpus gives way to cluster-generic-submit-cmd."
+    assert found.warnings == "The resource gpus is overridden by cluster-generic-submit-cmd."
 
 
 @pytest.mark.parametrize(

@@ -318,7 +318,7 @@ def _read_requirement(declared: Declared, spelling: Spelling) -> str:
             # The jobs in one allocation would have to share whatever this reserves, such as a licence.
             declared.add("per_job", given)
             if is_about_gpus(key, "") and value.strip() != "0":
-                declared.warnings.append(f"{name}[{key}] gives a job no GPU here. For GPUs, use gpus.")
+                declared.warn(given, f"{name}[{key}] gives a job no GPU here. For GPUs, use gpus.")
         return f"{name}[{':'.join(kept)}]" if kept else ""
 
     remainder = re.sub(r"\b(rusage|span)\[([^][]*)\]", without_read_items, spelling.value)

@@ -203,7 +203,7 @@ class SlurmNegotiator:
         # Where Slurm does not count GPUs, that field is pinned whether or not the user gave its flag.
         flags = [flag(f"slurm_{field}") for field in self._pinned if self._site.counts_gpus or field != "gpus"]
         if flags:
-            description += f" Pinned: {', '.join(flags)}."
+            description += f" Not varied, since you have set them: {', '.join(flags)}."
         return f"[{description}]"
 
     def notes(self, spec: AllocationSpec, spelling: SlurmSpelling) -> list[str]:
@@ -227,7 +227,7 @@ class SlurmNegotiator:
     def _default_memory_note(self, spec: AllocationSpec) -> str:
         mb = _default_memory(self._site.target_partitions(spec.options)).per_cpu
         if mb:
-            return f"Memory comes with CPUs here, {mb} MB with each, so a job gets as many as its memory takes."
+            return f"Memory comes with CPUs here, {mb} MB with each, so a job gets enough CPUs for its memory."
         return "No memory is requested, so each allocation gets the site's default whatever mem_mb says."
 
 

@@ -202,6 +202,6 @@ def _redirect_stream(descriptor: int, file_name: str | None, flags: int) -> None
     if not file_name or file_name == "all":
         return
     if "%" in file_name:
-        _refuse_in_place(f"{file_name} has a pattern other than %j, which may be the same for neighbours")
+        _refuse_in_place(f"{file_name} has a pattern other than %j, which may be the same for other jobs")
     path = os.devnull if file_name == "none" else file_name
     os.dup2(os.open(path, flags, 0o666), descriptor)
