@@ -22,7 +22,7 @@ demo: $(VENV)/.example
 	else \
 		snakemake --profile profiles/local --gpu-devices 0,1,2,3 --quiet rules progress; \
 	fi
-	cd example_workflow && snakemake-gpu status && snakemake-gpu report
+	cd example_workflow && snakemake-gpu status --all && snakemake-gpu report
 
 test: $(VENV)/.dev slurm fuse
 	$(PYTEST) $(USUAL) $(ARGS)

@@ -1,4 +1,7 @@
-"""Runs workflows on sites with several partitions, against plain jobs in the main one. See docs/performance.md."""
+"""Runs workflows on sites with several partitions, against plain jobs in the main one.
+
+docs/contributing/benchmarks.md has the method.
+"""
 
 import argparse
 import random

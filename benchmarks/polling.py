@@ -43,6 +43,7 @@ class FakeRun:
         self.next_to_end = ended + 1
 
         entries = [journal.RunEntry("slurm", False, *lease.this_process(), keep_logs=False)]
+        entries.append(journal.DagEntry({"train": jobs}, is_partial=False))
         for number in range(1, jobs // JOBS_PER_ALLOCATION + 2):
             entries.append(journal.RequestedEntry(number, f"name-{number}", "1 node with 8 GPUs", 8, None))
             entries.append(journal.GrantedEntry(number, str(number), {"n1": 8}, 86400))
@@ -76,7 +77,7 @@ class FakeRun:
         usage = {"mem_mb": 900, "cpu_seconds": 59.5}
         return [
             journal.DoneEntry(f"{number}.1", "succeeded", Outcome.SUCCEEDED, "", 60, (), usage),
-            journal.ConcludedEntry((f"{number:016}",)),
+            journal.ConcludedEntry((f"{number:016}",), ("train",)),
         ]
 
 

@@ -55,7 +55,7 @@ class Bench:
         finished = subprocess.run(argv, cwd=folder, env=environ, capture_output=True, text=True)
         assert finished.returncode == 0, finished.stderr[-6000:]
         for line in finished.stderr.splitlines():
-            if any(words in line for words in ("anew", "at no cost", "MPS", "whole GPUs")):
+            if any(words in line for words in ("anew", "none of its retries", "MPS", "whole GPUs")):
                 print("  ", line)
         return folder
 

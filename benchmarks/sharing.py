@@ -135,7 +135,7 @@ def cancelling(bench):
     run.wait()
     jobs = RunRecord(runs_in(path)[-1]).jobs.values()
     lost = sum(start.failure == "gpu_fault" for job in jobs for start in job.starts)
-    print(*(line for line in (path / "log").read_text().splitlines() if "at no cost" in line), sep="\n")
+    print(*(line for line in (path / "log").read_text().splitlines() if "none of its retries" in line), sep="\n")
     print(f"cancelling: {lost} neighbours lost;", dict(Counter(job.cause or job.state for job in jobs)))
 
 

@@ -1,4 +1,7 @@
-"""Runs scenes on a model of a site, against one allocation for each job. docs/performance.md has the method."""
+"""Runs scenes on a model of a site, against one allocation for each job.
+
+docs/contributing/benchmarks.md has the method.
+"""
 
 import argparse
 import json
@@ -24,7 +27,7 @@ FORECASTS_AT = (0.1, 0.5, 0.9)
 
 
 def trace_of(scene: dict, prefer: str) -> Trace:
-    """Run a scene in the format of docs/performance.md."""
+    """Run a scene in the format of docs/contributing/benchmarks.md."""
     site = partial(Site, scene["seed"], published=scene.get("published"), **scene["site"])
     tasks = []
     for task in scene["tasks"]:

@@ -253,7 +253,7 @@ class Agent:
                 self._connection.send(report)
             case messages.Crashed(job):
                 self._check_unkillable(self._jobs[job], report.unkillable)
-                _record_crash(self._jobs[job], f"its supervisor died. {step.log_tail()}", now)
+                _record_crash(self._jobs[job], f"the process that watched it died. {step.log_tail()}", now)
             case _:
                 assert_never(report)
 
@@ -321,7 +321,7 @@ class Agent:
                 if self._host.says_out_of_memory(log_tail):
                     assignment.killed_with_step = messages.Blame.OWN if len(cut_off) == 1 else messages.Blame.NEIGHBOUR
                 ending = describe_exit(step.process.returncode)
-                _record_crash(assignment, f"its worker died with {ending}. {log_tail}", now)
+                _record_crash(assignment, f"its step died with {ending}. {log_tail}", now)
         for assignment in assignments:
             if not assignment.sent:
                 assignment.step = None
@@ -497,7 +497,7 @@ class Agent:
 
 def _describe_wait(seconds: float, log_tail: str) -> str:
     said = f"said: {log_tail}" if log_tail else "said nothing"
-    return f"it was still awaited after {format_duration(seconds)}, and {said}"
+    return f"it had not answered after {format_duration(seconds)}, and {said}"
 
 
 def _record_crash(assignment: Assignment, cause: str, now: float) -> None:

@@ -36,8 +36,8 @@ from snakemake_gpu_executor.agent.memory import MEMORY_POLL_INTERVAL, MemoryGuar
 from snakemake_gpu_executor.agent.mps import MpsDaemon
 from snakemake_gpu_executor.agent.processes import FENCE_POLL_INTERVAL, Channel, ProcessTree, describe_unkillable
 from snakemake_gpu_executor.agent.residence import Residence
-from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.protocol import jsonl, visibility
+from snakemake_gpu_executor.protocol.gpu_load import LoadFile
 from snakemake_gpu_executor.protocol.messages import (
     Cleanup,
     Dependent,
@@ -122,6 +122,7 @@ class Supervisor:
         self._tokens = devices.held(os.environ, part.devices)
         if job.layout.launched and part.devices is None:
             self._tokens = []  # The tasks' step will hold the GPUs.
+        self._held_devices = tuple((self._node, device) for device in host.node_wide(self._tokens))
         self._tree = ProcessTree(folder.fence, host.launchers)
         self._tasks = launch.TaskFolder(folder.path / f"tasks-{job.id}") if job.layout.launched else None
         self._share = self._describe_share()
@@ -134,6 +135,7 @@ class Supervisor:
             [] if self._tasks else self._tokens,
             shares_gpu=shares_gpu,
             is_watched_closely=shares_gpu or job.gpu.is_measured or job.command.is_resident,
+            load_files=[LoadFile(folder, job.job, device) for device in self._held_devices],
             further_processes=self._unsupervised_tasks,
         )
         self._gpu = SharedGpu(job, self._tokens, daemon, warn=lambda text: worker.send(Remark(text)))
@@ -197,17 +199,16 @@ class Supervisor:
         environment.add_share(environ, self._share, self._host)
         if self._residence:
             self._residence.begin_job(job, environ)
-        held_devices = tuple((self._node, device) for device in self._host.node_wide(self._tokens))
 
         started_at = time.monotonic()
-        self._worker.send(Started(job.job, held_devices, self._host.step_id()))
+        self._worker.send(Started(job.job, self._held_devices, self._host.step_id()))
         pid = os.fork()
         if pid == 0:
             # The job ends by raising SystemExit through this frame, so no `with` or `finally` may surround it.
             self._become_job(environ, port_lock)
         try:
             code = self._tree.wait(pid, lambda: self._next_orders(environ), self._gpu.disconnect, self._residence)
-            report = self._finish(code, time.monotonic() - started_at, held_devices)
+            report = self._finish(code, time.monotonic() - started_at)
             self._worker.send(report)
         except Exception:
             traceback.print_exc()
@@ -274,7 +275,7 @@ class Supervisor:
 
     # After the job
 
-    def _finish(self, code: int, seconds: float, held_devices: tuple[Device, ...]) -> Exited:
+    def _finish(self, code: int, seconds: float) -> Exited:
         """Clean up after the job, and return the facts of its end."""
         job = self._job
         was_ended = self._tree.ending
@@ -293,7 +294,7 @@ class Supervisor:
             job=job.job,
             code=code,
             seconds=round(seconds, 3),
-            devices=held_devices,
+            devices=self._held_devices,
             was_ended=was_ended,
             allocation_is_ending=False,
             out_of_memory=self._memory.blame(code),

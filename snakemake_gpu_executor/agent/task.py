@@ -13,6 +13,7 @@ from snakemake_gpu_executor.agent.processes import Channel, ProcessTree
 from snakemake_gpu_executor.agent.usage import UsageSampler
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
+from snakemake_gpu_executor.protocol.gpu_load import LoadFile
 from snakemake_gpu_executor.protocol.messages import (
     SHARE,
     Exec,
@@ -51,7 +52,14 @@ class TaskSupervisor:
         if count := share.layout.gpus_per_task:
             self._tokens = self._node_tokens[local_rank * count : (local_rank + 1) * count]
 
-        self._usage = UsageSampler(self._tokens, shares_gpu=not share.layout.gpus_per_task and self._part.tasks > 1)
+        self._held_devices = tuple((self._part.node, device) for device in self._host.node_wide(self._tokens))
+        shares_gpus = not share.layout.gpus_per_task and self._part.tasks > 1
+        shown_devices = () if shares_gpus and local_rank else self._held_devices
+        self._usage = UsageSampler(
+            self._tokens,
+            shares_gpu=shares_gpus,
+            load_files=[LoadFile(self._folder, share.job, device) for device in shown_devices],
+        )
 
         tasks = TaskFolder(Path(share.tasks))
         self._orders = jsonl.Reader[ToJob](tasks.orders, ToJob)
@@ -63,8 +71,7 @@ class TaskSupervisor:
         This process exits with 0 regardless, since to LSF a task that fails is a reason to kill the whole allocation.
         """
         node = self._part.node
-        held_devices = tuple((node, device) for device in self._host.node_wide(self._tokens))
-        jsonl.append(self._report_file, TaskStarted(held_devices))
+        jsonl.append(self._report_file, TaskStarted(self._held_devices))
 
         environ = self._environment_with_rank()
         job_scratch = environment.adapt_for_task(environ, self._share, self._launch.folders, node)

@@ -15,6 +15,7 @@ import psutil
 
 from snakemake_gpu_executor.agent import processes
 from snakemake_gpu_executor.agent.memory import KIB, MIB, unreclaimable_bytes
+from snakemake_gpu_executor.protocol.gpu_load import LoadFile
 from snakemake_gpu_executor.protocol.messages import TaskExited
 
 # The bounds of the seconds between samples. Between them, it is a tenth of the job's age.
@@ -25,10 +26,13 @@ CLOSE_WATCH_FACTOR = 4
 # The memory of a large process takes long to add up, so sampling pauses this many times the CPU time that it took.
 PAUSE_FACTOR = 50
 
+# A GPU's load is written to the shared file system at most once in so many seconds, and never for a shorter job.
+MIN_SHOW_INTERVAL = 5
+
 # A job's start-up lasts until its GPU has done this part of all that it does for the job.
 WORK_AT_END_OF_STARTUP = 0.25
 
-# The keys are those of a journal's `usage`, which docs/formats.md lists.
+# The keys are those of a journal's `usage`, which docs/contributing/formats.md lists.
 Usage = dict[str, int | float]
 
 
@@ -53,6 +57,9 @@ class NvmlGpu:
         """Return the GPU memory of each process, clients of MPS included. It is None where the driver does not tell."""
         running = self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
         return {process.pid: process.usedGpuMemory for process in running}
+
+    def used_mb(self) -> int:
+        return int(self._nvml.nvmlDeviceGetMemoryInfo(self._handle).used) // MIB
 
     def percent_busy(self) -> int:
         return int(self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
@@ -108,6 +115,7 @@ class UsageSampler:
     """Samples the descendants of this process, for the report and for gpus="auto".
 
     `is_watched_closely` is for a job that may share its GPU.
+    `load_files` has a file for each token, in which `snakemake-gpu status` finds that GPU's load.
     `further_processes` finds those of the job's processes that are no descendants.
     """
 
@@ -117,18 +125,21 @@ class UsageSampler:
         *,
         shares_gpu: bool,
         is_watched_closely: bool = False,
+        load_files: Sequence[LoadFile] = (),
         further_processes: Callable[[], list[psutil.Process]] = list,
     ) -> None:
         self.pids_on_gpu: set[int] = set()  # The job's processes that used a GPU at the latest sample.
         self.has_seen_further_processes = False
         self._tokens = tokens
         self._shares_gpu = shares_gpu
+        self._load_files = load_files
         self._further_processes = further_processes
         self._began = time.monotonic()
         self._sample_memory_at = self._began + MIN_SAMPLE_INTERVAL
         self._is_watched_closely = is_watched_closely
         self._sample_gpus_at = self._began + self._gpu_interval(age=0) if tokens else math.inf
         self._gpus_sampled_at = self._began
+        self._show_load_at = self._began + MIN_SHOW_INTERVAL
         self._gpus: list[NvmlGpu] | None = None  # They are opened at the first sample, after the job's fork.
         self._is_own: dict[int, bool] = {}  # This has each process on the GPUs, by its id.
         self._load = MeanLoad()
@@ -146,6 +157,7 @@ class UsageSampler:
         now = time.monotonic()
         if now >= self._sample_gpus_at:
             self._sample_gpus()
+            self._show_load(now)
             self._sample_gpus_at = now + self._gpu_interval(now - self._began) if self._gpus else math.inf
         now = time.monotonic()
         if now >= self._sample_memory_at:
@@ -171,6 +183,14 @@ class UsageSampler:
             with contextlib.suppress(Exception):  # No job may fail for NVML's sake.
                 self._sample_gpu(gpu, now - self._gpus_sampled_at)
         self._gpus_sampled_at = now
+
+    def _show_load(self, now: float) -> None:
+        if now < self._show_load_at:
+            return
+        self._show_load_at = now + MIN_SHOW_INTERVAL
+        for gpu, file in zip(self._gpus or [], self._load_files, strict=False):
+            with contextlib.suppress(Exception):  # No job may fail for the sake of a display.
+                file.write(gpu.percent_busy(), gpu.used_mb(), gpu.total_mb)
 
     def _sample_gpu(self, gpu: NvmlGpu, seconds: float) -> None:
         self._raise_peak("gpu_total_mb", gpu.total_mb)
@@ -201,6 +221,9 @@ class UsageSampler:
 
     def summary(self) -> Usage:
         """Return the peaks and means. Call this after the job's processes have been reaped."""
+        if self._show_load_at > self._began + MIN_SHOW_INTERVAL:
+            for file in self._load_files:
+                file.remove()
         # Even a job that ends before the first sample shows whether NVML works.
         if self._gpus is None and self._is_watched_closely:
             self._sample_gpus()

@@ -18,6 +18,9 @@ Invariants
 Modules
 -------
 status, logs, report  Show a run, from its journal.
+status_view           What `status` knows of a run.
+status_screen         How it lays that out.
+submit                Runs Snakemake in a batch job.
 cancel, exec, resume  Act on a run or on one of its jobs.
 plan, doctor          Show what would be submitted, and what the site offers.
 launch                Starts a job's tasks, from inside its command.
@@ -38,7 +41,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.schedulers.settings import CHOICES
 
 # All arguments of these subcommands belong to another program.
-_PASS_THROUGH = ("launch", "plan", "resident")
+_PASS_THROUGH = ("launch", "plan", "resident", "submit")
 
 _JOB_HELP = "a job id, or a rule and wildcards: train lr=0.1"
 
@@ -107,14 +110,15 @@ def _add_run_arguments(parser: ArgumentParser) -> None:
 def _add_status_arguments(parser: ArgumentParser) -> None:
     _add_json_argument(parser)
     _add_run_arguments(parser)
-    parser.add_argument("--watch", action="store_true", help="keep it up to date until the run ends")
+    parser.add_argument("--watch", action="store_true", help="show a live screen until the run ends")
     parser.add_argument("--all", action="store_true", help="also list finished jobs and ended allocations")
 
 
 def _add_logs_arguments(parser: ArgumentParser) -> None:
     _add_json_argument(parser)
     _add_run_arguments(parser)
-    parser.add_argument("job", nargs="+", metavar="JOB", help=_JOB_HELP)
+    parser.add_argument("job", nargs="*", metavar="JOB", help=_JOB_HELP)
+    parser.add_argument("--whole", action="store_true", help="also print what Snakemake wrote before the job's command")
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the job ends")
 
 
@@ -154,6 +158,20 @@ def _add_doctor_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("rest", nargs="*", metavar="-- ARGUMENT", help="Snakemake's arguments for that check")
 
 
+def _add_plan_arguments(parser: ArgumentParser) -> None:
+    """Only --help shows these, since the subcommand passes its arguments through."""
+    _add_json_argument(parser)
+    parser.add_argument("--scripts", action="store_true", help="print each first allocation's command and script")
+    parser.add_argument("ARGUMENT", nargs="*", help="Snakemake's arguments")
+
+
+def _add_submit_arguments(parser: ArgumentParser) -> None:
+    """Only --help shows these, since the subcommand passes its arguments through."""
+    _add_json_argument(parser)
+    parser.add_argument("--keep-changed", action="store_true", help="never stop a job that seems to have changed")
+    parser.add_argument("ARGUMENT", nargs="*", help="Snakemake's arguments, such as --gpu-submit-mail ADDRESS")
+
+
 def _add_command_argument(parser: ArgumentParser) -> None:
     """Add CMD, which only --help shows, since the subcommand passes its arguments through."""
     parser.add_argument("CMD")
@@ -162,6 +180,13 @@ def _add_command_argument(parser: ArgumentParser) -> None:
 def _add_sandbox_arguments(sandbox: ArgumentParser) -> None:
     sandbox.add_argument("--nodes", type=int, default=2, help="default: %(default)s")
     sandbox.add_argument("--gpus", type=int, default=4, help="on each node; default: %(default)s")
+    sandbox.add_argument(
+        "--partition",
+        action="append",
+        default=[],
+        metavar="'NAME nodes=N gpus=N model=NAME time=TIME'",
+        help="a partition with nodes of its own, in place of the usual one; the first is the default",
+    )
     sandbox.add_argument("--queue-wait", type=int, default=0, metavar="SECONDS", help="delay every submission")
     sandbox.add_argument("--whole-nodes", action="store_true", help="hand out whole nodes only")
     sandbox.add_argument("--conf", action="append", default=[], metavar="LINE", help="a line for slurm.conf")
@@ -181,12 +206,12 @@ class _Subcommand(NamedTuple):
 _SUBCOMMANDS = (
     _Subcommand(
         "status",
-        "Show the latest run's allocations, which job is on which GPU, and what waits.",
+        "Show the latest run's progress, what needs attention, and which job is on which GPU.",
         _add_status_arguments,
     ),
     _Subcommand(
         "logs",
-        "Print a job's log.",
+        "Print a job's log or, without JOB, Snakemake's own output in a submitted run.",
         _add_logs_arguments,
     ),
     _Subcommand(
@@ -196,7 +221,7 @@ _SUBCOMMANDS = (
     ),
     _Subcommand(
         "cancel",
-        "Stop one job or, without JOB, remove the allocations that earlier runs left here.",
+        "Stop one job or, without JOB, a submitted run and all that earlier runs have left here.",
         _add_cancel_arguments,
     ),
     _Subcommand(
@@ -211,8 +236,13 @@ _SUBCOMMANDS = (
     ),
     _Subcommand(
         "plan",
-        "Show the allocations that would be requested now. Takes Snakemake's arguments; submits nothing.",
-        _add_json_argument,
+        "Check every rule of the workflow, and show what it asks for. Submits nothing.",
+        _add_plan_arguments,
+    ),
+    _Subcommand(
+        "submit",
+        "Run Snakemake in a batch job, so that you can log off.",
+        _add_submit_arguments,
     ),
     _Subcommand(
         "doctor",

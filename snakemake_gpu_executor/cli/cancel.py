@@ -1,11 +1,11 @@
-"""`snakemake-gpu cancel`: stops one job or, without JOB, removes the allocations that earlier runs have left."""
+"""`snakemake-gpu cancel`: stops one job or, without JOB, a submitted run and what earlier runs have left."""
 
 import contextlib
 import time
 from argparse import Namespace
 
 from snakemake_gpu_executor.cli import common
-from snakemake_gpu_executor.controller import cleanup
+from snakemake_gpu_executor.controller import batch, cleanup
 from snakemake_gpu_executor.controller.recovery import Recovery
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.results import CANCELLED
@@ -50,6 +50,11 @@ def _cancel_allocations(arguments: Namespace) -> int:
             has_foreign_run = True
             lines.append(f"Run {run.name} is another user's, so it was left alone.")
             continue
+        if run.is_ours and (batch_jobs := batch.cancel(record)):
+            cancelled += [{"run": run.name, "job_id": job.job_id, "name": job.name} for job in batch_jobs]
+            lines.append(f"Stopped the submitted run {run.name}.")
+            if record.session > 1 and record.is_cut_short():
+                lines.append("Its Snakemake was not running. Run `snakemake --unlock`, and add --rerun-incomplete.")
         ended = _end_allocations(record)
         if ended is None:
             live_runs.append(run.name)

@@ -9,20 +9,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from snakemake_gpu_executor.controller import batch
 from snakemake_gpu_executor.controller.recovery import recover
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
 from snakemake_gpu_executor.protocol.paths import RunFolder, runs_in
 from snakemake_gpu_executor.store import invocation, lease
+from snakemake_gpu_executor.store.batch_log import is_submitted
 from snakemake_gpu_executor.store.records import UNDER_WAY, JobRecord, RunRecord
 
 # How many runs an error suggests, and how many jobs it lists when several match.
 MAX_RUNS_NAMED = 5
 MAX_JOBS_NAMED = 10
+
+# A command that follows a run without a Snakemake asks the scheduler at most once in so many seconds.
+SCHEDULER_INTERVAL = 15.0
 
 # The colours of table cells on a terminal, by their text.
 STYLES = {
@@ -73,7 +78,7 @@ def _warn_once(text: str | None) -> None:
 
 
 class RunCondition(NamedTuple):
-    state: str  # "live", "finished" or "dead".
+    state: str  # "live", "finished", "dead", or "queued" while a batch job is yet to go on with it.
     as_of: float  # The Unix time up to which the journal describes the run.
 
 
@@ -82,6 +87,10 @@ def condition(record: RunRecord) -> RunCondition:
         return RunCondition("live", time.time())
     if record.finished:
         return RunCondition("finished", record.finished)
+    if batch.will_go_on(record):
+        return RunCondition("queued", time.time())
+    if is_submitted(record.folder) and record.session == 1:  # No Snakemake has begun it, so it has left nothing.
+        return RunCondition("finished", record.header.time)
     return RunCondition("dead", record.died_at())
 
 
@@ -91,6 +100,9 @@ def find_job(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
     for run in reversed(runs(arguments)):
         record = read(run)
         matches = _matching_jobs(record, name, wildcards)
+        if len(matches) > 1 and all(job.jobid == name for job in matches):
+            # Each Snakemake of a resumed run numbers the jobs anew, and `status` shows those that are under way.
+            matches = [job for job in matches if job.state in UNDER_WAY] or matches
         if len(matches) > 1:
             some = "; ".join(f"{job.jobid}: {job.label}" for job in matches[:MAX_JOBS_NAMED])
             raise GpuError(f"{len(matches)} jobs match. Add wildcards as name=value, or give a job id. {some}")
@@ -180,17 +192,6 @@ def _cell_text(cell: object) -> str:
 Block = str | Table
 
 
-def renderable(blocks: Sequence[Block]) -> RenderableType:
-    """Return the blocks as Rich prints them."""
-    parts: list[RenderableType] = []
-    for block in blocks:
-        if isinstance(block, str):
-            parts.append(Text(block))
-        elif block.rows:
-            parts.append(Group("", block.rich()))
-    return Group(*parts)
-
-
 def _plain_text(blocks: Sequence[Block]) -> str:
     parts = []
     for block in blocks:
@@ -206,7 +207,11 @@ def show(blocks: Sequence[Block], data: object, as_json: bool) -> None:
     if as_json:
         print(json.dumps(data), flush=True)
     elif sys.stdout.isatty():
-        is_all_text = all(isinstance(block, str) for block in blocks)
-        Console().print(renderable(blocks), soft_wrap=is_all_text)
+        console = Console()
+        for block in blocks:
+            if isinstance(block, str):  # The terminal wraps a long line, so that a command in it can be copied.
+                console.print(Text(block), soft_wrap=True)
+            elif block.rows:
+                console.print("", block.rich())
     else:
         print(_plain_text(blocks), flush=True)

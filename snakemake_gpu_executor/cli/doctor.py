@@ -257,7 +257,7 @@ def _survey_blocks(survey: _SiteSurvey) -> list[Block]:
 
     if survey.findings.spelling:
         flags = [f"{flag(setting)} {value}" for setting, value in survey.findings.spelling.items()]
-        blocks.append(f"Spelling: {', '.join(flags)}.")
+        blocks.append(f"Options that the site accepts: {', '.join(flags)}.")
     blocks += survey.findings.notes
     blocks += ["", "A profile to start from, as profiles/default/config.yaml:", "", survey.profile]
     return blocks
@@ -351,11 +351,9 @@ def _judge_check(record: RunRecord, visible: list[str]) -> dict[str, Any]:
     seconds = record.round_trips[0]
     is_slow = seconds > messages.SLOW_ROUND_TRIP
     if is_slow:
-        findings.append(
-            f"PROBLEM: a round trip through the mailbox took {format_duration(seconds)}. {messages.WHY_SLOW}"
-        )
+        findings.append(f"PROBLEM: a message to a node and back took {format_duration(seconds)}. {messages.WHY_SLOW}")
     else:
-        findings.append(f"OK: the mailbox works; a round trip took {1000 * seconds:.0f} ms.")
+        findings.append(f"OK: messages reach the node; a round trip took {1000 * seconds:.0f} ms.")
     return {
         "ok": has_own_gpus and not is_slow,
         "devices": held,

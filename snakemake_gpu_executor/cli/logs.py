@@ -1,5 +1,7 @@
 """`snakemake-gpu logs`: prints a job's log, and then the files under its rule's `log:`.
 
+Without a job, it prints what the Snakemakes of a submitted run have printed.
+
 A log can be larger than memory, so it is read and printed in chunks, also inside a JSON string.
 """
 
@@ -16,34 +18,95 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from snakemake_gpu_executor.cli import common
+from snakemake_gpu_executor.controller import batch
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
+from snakemake_gpu_executor.protocol import job_log, visibility
 from snakemake_gpu_executor.store import archive
+from snakemake_gpu_executor.store.batch_log import BatchLog, is_submitted
 from snakemake_gpu_executor.store.records import UNDER_WAY, JobRecord, RunRecord
+from snakemake_gpu_executor.store.totals import state_in_words
 
 # Seconds between two polls with --follow.
 POLL_INTERVAL = 0.5
+
+# With --follow, a job's Snakemake gets these seconds to finish its banner, before the log is printed as it is.
+BANNER_TIMEOUT = 30.0
 
 # How much of one log is in memory at a time.
 CHUNK_BYTES = 1 << 20
 
 
 def main(arguments: Namespace) -> int:
+    if not arguments.job:
+        return _print_snakemakes_output(arguments)
     record, job = common.find_job(arguments)
     will_start = arguments.follow and job.state == "waiting"
     if not job.starts and not will_start:
-        raise GpuError(f"Job {job.jobid}, {job.label}, has no log: it is {job.state}. {job.message}".strip())
-    printer = _LogPrinter(as_json=arguments.json)
+        raise GpuError(
+            f"Job {job.jobid}, {job.label}, has no log: it is {state_in_words(job.state)}. {job.message}".strip()
+        )
+    printer = _LogPrinter(as_json=arguments.json, skips_banner=not (arguments.json or arguments.whole))
+    run_watch = _RunWatch(record)
     while True:
         # This is decided before the logs are read, so that the last pass gets all that an ended job wrote.
-        goes_on = arguments.follow and job.state in UNDER_WAY and record.is_alive()
+        goes_on = arguments.follow and job.state in UNDER_WAY and run_watch.goes_on()
         if job.starts:
-            printer.print_new_text(record, job)
+            printer.print_new_text(record, job, can_wait=goes_on)
         if not goes_on:
             return 0
         time.sleep(POLL_INTERVAL)
         common.refresh(record)
         job = _same_job(record, job)
+
+
+def _print_snakemakes_output(arguments: Namespace) -> int:
+    record = common.read(common.runs(arguments)[-1])
+    path = record.folder.snakemake_log
+    if not is_submitted(record.folder):
+        raise GpuError(
+            "Name a job, as in `snakemake-gpu logs train fold=3`. This run was not submitted, so Snakemake's own "
+            "output went to its terminal, and to .snakemake/log/."
+        )
+    position = _LogPosition()
+    run_watch = _RunWatch(record)
+    while True:
+        goes_on = arguments.follow and run_watch.has_batch_job()
+        visibility.forget_attributes(path)
+        with archive.open_unpacked(path) as log:
+            text = position.new_text(path, log)
+            if not arguments.json:
+                sys.stdout.writelines(text.chunks)
+            elif not (text.is_empty and goes_on):
+                sys.stdout.write("{")
+                _print_json_fields(text)
+                sys.stdout.write("}\n")
+        sys.stdout.flush()
+        if not goes_on:
+            if not log.size:
+                print("snakemake-gpu: Snakemake's batch job has not started.", file=sys.stderr)
+            return 0
+        time.sleep(POLL_INTERVAL)
+
+
+class _RunWatch:
+    """Tells whether more may be written to a run's logs, and seldom asks the scheduler."""
+
+    def __init__(self, record: RunRecord) -> None:
+        self._record = record
+        self._ask_at = 0.0
+        self._has_batch_job = False
+
+    def goes_on(self) -> bool:
+        return self._record.is_alive() or self.has_batch_job()
+
+    def has_batch_job(self) -> bool:
+        if not is_submitted(self._record.folder) or BatchLog(self._record.folder).outcome:
+            return False
+        if time.monotonic() > self._ask_at:
+            self._ask_at = time.monotonic() + common.SCHEDULER_INTERVAL
+            self._has_batch_job = batch.will_go_on(self._record)
+        return self._has_batch_job
 
 
 def _same_job(record: RunRecord, job: JobRecord) -> JobRecord:
@@ -66,8 +129,8 @@ class _NewText(NamedTuple):
 class _LogPosition:
     """Remembers how far one log has been printed."""
 
-    def __init__(self) -> None:
-        self._offset = 0
+    def __init__(self, offset: int = 0) -> None:
+        self._offset = offset
         # A character's bytes may be split between two chunks or two polls.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -95,27 +158,34 @@ class _LogPosition:
 class _LogPrinter:
     """Prints what a job's logs have gained. If the job is run again, the printer goes on into the new start's log."""
 
-    def __init__(self, *, as_json: bool) -> None:
+    def __init__(self, *, as_json: bool, skips_banner: bool) -> None:
+        self._skips_banner = skips_banner
         self._as_json = as_json
         self._positions: defaultdict[Path, _LogPosition] = defaultdict(_LogPosition)
         self._last_printed: str | None = None  # The log that the latest text came from.
 
-    def print_new_text(self, record: RunRecord, job: JobRecord) -> None:
+    def print_new_text(self, record: RunRecord, job: JobRecord, *, can_wait: bool) -> None:
         log = job.starts[-1].log
         path = (record.folder.path / log).resolve()
         is_new_log = path not in self._positions
         with contextlib.ExitStack() as open_logs:
-            rule_texts = self._read_rule_logs(record, job, open_logs)
             try:
                 opened = open_logs.enter_context(archive.open_log(record.folder, log))
             except FileNotFoundError:
+                rule_texts = self._read_rule_logs(record, job, open_logs)
                 gone = f"{path} was cleaned up. --gpu-keep-successful-logs keeps such logs."
                 if not rule_texts:
                     raise GpuError(gone) from None
                 print(f"snakemake-gpu: {gone}", file=sys.stderr)
                 own_text = _NewText(str(path))
             else:
+                if is_new_log and self._skips_banner:
+                    banner_length = job_log.banner_length(opened.file)
+                    if banner_length is None and can_wait and job.starts[-1].seconds(time.time()) < BANNER_TIMEOUT:
+                        return
+                    self._positions[path] = _LogPosition(banner_length or 0)
                 own_text = self._positions[path].new_text(path, opened)
+                rule_texts = self._read_rule_logs(record, job, open_logs)
 
             has_text = not all(text.is_empty for text in (own_text, *rule_texts))
             if not self._as_json:

@@ -1,11 +1,15 @@
 """`snakemake-gpu sandbox`: runs a command against a private Slurm with stand-in GPUs."""
 
+import math
+import re
 import signal
 import subprocess
 import sys
 from argparse import Namespace
+from typing import NamedTuple
 
 from snakemake_gpu_executor.model.errors import GpuError
+from snakemake_gpu_executor.model.units import duration_seconds
 from snakemake_gpu_executor.sandbox.config import Cluster, Node
 from snakemake_gpu_executor.sandbox.daemons import Sandbox
 
@@ -13,6 +17,10 @@ from snakemake_gpu_executor.sandbox.daemons import Sandbox
 MAX_NODES = 64
 # The most stand-in GPUs that --gpus may put on a node.
 MAX_GPUS_PER_NODE = 64
+
+_SIZE_LIMITS = f"The sandbox has 1 to {MAX_NODES} nodes, with 0 to {MAX_GPUS_PER_NODE} GPUs each."
+
+_NAME = re.compile(r"[\w.-]+")
 
 # By default these would end this process at once, and leave the daemons running.
 _TERMINATION_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -41,21 +49,58 @@ def main(arguments: Namespace) -> int:
 def _check_arguments(arguments: Namespace) -> None:
     if not arguments.rest:
         raise GpuError("sandbox needs a command, as in `snakemake-gpu sandbox -- sinfo`.")
-    if not (1 <= arguments.nodes <= MAX_NODES and 0 <= arguments.gpus <= MAX_GPUS_PER_NODE):
-        raise GpuError(f"The sandbox has 1 to {MAX_NODES} nodes, with 0 to {MAX_GPUS_PER_NODE} GPUs each.")
     if not all(line.strip() for line in arguments.qos):
         raise GpuError("--qos needs a name, and perhaps limits, as in --qos 'two MaxJobsPerUser=2'.")
 
 
+class _Partition(NamedTuple):
+    name: str
+    nodes: int
+    gpus: int  # On each node.
+    model: str
+    minutes: int
+
+
+def _read_partition(typed: str, arguments: Namespace) -> _Partition:
+    """Read a value of --partition. What it leaves out comes from --nodes and --gpus."""
+    values = {"nodes": str(arguments.nodes), "gpus": str(arguments.gpus), "model": "a100", "time": "24h"}
+    unreadable = GpuError(f"--partition is {typed!r}. Write it as in 'long nodes=1 gpus=2 model=h100 time=3d'.")
+    name, *settings = typed.split() or [""]
+    for setting in settings:
+        key, _, value = setting.lower().partition("=")
+        if key not in values:
+            raise unreadable
+        values[key] = value
+    try:
+        minutes = math.ceil(duration_seconds(values["time"]) / 60)
+        partition = _Partition(name, int(values["nodes"]), int(values["gpus"]), values["model"], minutes)
+    except (ValueError, OverflowError):
+        raise unreadable from None
+    if not (_NAME.fullmatch(name) and _NAME.fullmatch(partition.model) and minutes > 0):
+        raise unreadable
+    if not (1 <= partition.nodes <= MAX_NODES and 0 <= partition.gpus <= MAX_GPUS_PER_NODE):
+        raise GpuError(_SIZE_LIMITS)
+    return partition
+
+
 def _cluster_from(arguments: Namespace) -> Cluster:
-    """Return a cluster of like nodes, in the sandbox's one default partition."""
-    partition = Cluster.partitions[0]
-    if arguments.whole_nodes:
-        partition += " OverSubscribe=EXCLUSIVE"
-    node = Node(gpus=[("a100", arguments.gpus)])
+    nodes: list[Node] = []
+    lines: list[str] = []
+    for typed in arguments.partition or ["gpu"]:
+        partition = _read_partition(typed, arguments)
+        names = ",".join(f"n{len(nodes) + number + 1}" for number in range(partition.nodes))
+        line = f"PartitionName={partition.name} Nodes={names} MaxTime={partition.minutes}"
+        if not lines:
+            line += " Default=YES"
+        if arguments.whole_nodes:
+            line += " OverSubscribe=EXCLUSIVE"
+        lines.append(line)
+        nodes += [Node(gpus=[(partition.model, partition.gpus)])] * partition.nodes
+    if len(nodes) > MAX_NODES:
+        raise GpuError(_SIZE_LIMITS)
     return Cluster(
-        nodes=[node] * arguments.nodes,
-        partitions=[partition],
+        nodes=nodes,
+        partitions=lines,
         conf=arguments.conf,
         queue_wait=arguments.queue_wait,
         submit_filter=arguments.filter,

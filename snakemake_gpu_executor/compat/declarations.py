@@ -6,7 +6,7 @@ From 9.16 on, Snakemake wraps each resource in an object. Earlier releases keep 
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 # The resources that count a job's GPUs, and that may also give a part of one.
@@ -16,6 +16,9 @@ GPU_RESOURCES = ("gpus", "gpu", "nvidia_gpu")
 _MEMORY_RESOURCES = {"mem", "mem_mb", "mem_mib"}
 
 _MB_PER_MIB = 1.048576
+
+# An expression that calls a function, or that uses what differs from job to job.
+_COMPUTATION = re.compile(r"\w\(|\b(?:input|wildcards|threads)\b")
 
 # A number that is not whole, such as 0.5, or a fraction such as 1/2.
 _FRACTIONAL = re.compile(r"\d*\.\d*[1-9]\d*|\d+ ?/ ?\d+")
@@ -78,6 +81,62 @@ def as_if_ready(job: Any) -> Iterator[None]:
         job._resources = old_resources
         job._params = old_params
         job._params_and_resources_resetted = was_reset
+
+
+def computed_resources(rule: Any) -> set[str]:
+    """Return the rule's resources whose values may change until a job is ready, since they may read any file.
+
+    "_cores" stands for the threads.
+    """
+    own = _set_by_rule(rule)
+    by_flag = _set_by_flag(rule)
+    computed = set()
+    for name, given in as_written(rule).items():
+        if name in own and name not in by_flag:
+            is_computed = callable(own[name])
+        elif name in _MEMORY_RESOURCES and name not in by_flag and _own_names(rule) & _MEMORY_RESOURCES:
+            is_computed = False  # Snakemake derives it from the one that the rule has.
+        else:
+            is_computed = _is_computed_expression(given)
+        if is_computed:
+            computed.add(name)
+    return computed | _MEMORY_RESOURCES if computed & _MEMORY_RESOURCES else computed
+
+
+def _is_computed_expression(given: Any) -> bool:
+    """Return whether a value from the command line or a profile is more than a number or a name."""
+    if callable(given):
+        # Before 9.16 every such value is a function, which holds the text that it evaluates.
+        texts = [cell.cell_contents for cell in given.__closure__ or () if isinstance(cell.cell_contents, str)]
+        given = texts[-1] if given.__module__.startswith("snakemake.") and texts else None
+    return given is None or bool(_COMPUTATION.search(str(given)))
+
+
+@contextlib.contextmanager
+def without_resources(job: Any, names: Collection[str]) -> Iterator[None]:
+    """Within `as_if_ready`, give a single job 0 for these amounts, which means undeclared, or one thread."""
+    evaluated = job.resources
+    values = {name: 0 if name in names else value for name, value in evaluated.items()}
+    values["_cores"] = values["_cores"] or 1
+    job._resources = type(evaluated)(fromdict=values)
+    try:
+        yield
+    finally:
+        job._resources = evaluated
+
+
+@contextlib.contextmanager
+def without_group_totals(job: Any) -> Iterator[None]:
+    """Have a group add up its members' resources anew, and forget that sum afterwards."""
+    if not job.is_group():
+        yield
+        return
+    old_resources = job._resources
+    job._resources = None
+    try:
+        yield
+    finally:
+        job._resources = old_resources
 
 
 @contextlib.contextmanager

@@ -1,9 +1,12 @@
 """What the plugin reads of a running Snakemake, or tells it, beyond the plugin interface."""
 
+import contextlib
+import logging
 import os
 import pkgutil
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -24,6 +27,15 @@ def parse_arguments(words: list[str]) -> tuple[Any, Any]:
 def run_command_line(parser: Any, arguments: Any) -> bool:
     """Run Snakemake in this process, and return whether it succeeded."""
     return bool(cli.args_to_api(arguments, parser))
+
+
+def hide_progress_messages() -> None:
+    """From now on, drop Snakemake's banner and its like. Warnings, errors and the plugin's own lines stay."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or str(record.msg).startswith("[gpu]")
+
+    logging.getLogger("snakemake.logging").addFilter(is_shown)
 
 
 def parsed_arguments() -> dict[str, Any]:
@@ -110,6 +122,23 @@ def take_back(workflow: Any, job: Any, as_failed: bool) -> None:
             scheduler.failed.add(job)
         # The scheduler's loop sleeps on this semaphore.
         scheduler._open_jobs.release()
+
+
+def failed_jobs(workflow: Any) -> list[Any]:
+    """Return the jobs that have failed for good, local ones too."""
+    scheduler = getattr(workflow, "scheduler", None)
+    if scheduler is None:  # The run has ended before Snakemake began to schedule.
+        return []
+    with scheduler._lock:
+        return list(scheduler.failed)
+
+
+@contextlib.contextmanager
+def holding_local_jobs(workflow: Any) -> Iterator[bool]:
+    """Keep Snakemake from starting any job within the block, and yield whether it is running a local one."""
+    scheduler = workflow.scheduler
+    with scheduler._lock:
+        yield any(job.is_local for job in scheduler.running)
 
 
 def abort(workflow: Any, error: Exception) -> None:

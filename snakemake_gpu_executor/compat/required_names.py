@@ -28,10 +28,10 @@ _IN_MODULES = {
     "snakemake.script:PythonScript": "_execute_cmd get_preamble",
     "snakemake.benchmark": "BenchmarkTimer",
     "snakemake.jobs:Job": (
-        "wildcards_dict attempt restart_times priority container_img_url is_checkpoint is_norun "
+        "wildcards_dict attempt restart_times priority container_img_url is_checkpoint is_norun is_pipe is_service "
         "reset_params_and_resources _resources _params _params_and_resources_resetted"
     ),
-    "snakemake.jobs:GroupJob": "attempt restart_times priority",
+    "snakemake.jobs:GroupJob": "attempt restart_times priority _resources",
     "snakemake.sourcecache:LocalSourceFile": "join get_path_or_uri",
 }
 
@@ -39,7 +39,7 @@ _IN_MODULES = {
 _IN_WORKFLOW = "config global_resources nodes overwrite_workdir is_local linemaps rules _onstart"
 _IN_WORKFLOW_ATTRIBUTES = {
     "dag": (
-        "finish finished needrun_jobs ready_jobs dependencies untilrules untilfiles forcefiles omitforce "
+        "finish finished get_job_group needrun_jobs ready_jobs dependencies untilrules untilfiles forcefiles omitforce "
         "update_groups update_ready group_job_factory _update_group_components _group _running _ready_jobs _finished"
     ),
     "persistence": "lock unlock finished metadata all_inputfiles all_outputfiles",

@@ -14,6 +14,7 @@ A live run
     loop.py         The loop that feeds the pool. Start reading here.
     jobs.py         Carries out actions on jobs.
     allocations.py  Carries out actions on allocations.
+    comments.py     Shows each allocation's jobs in the scheduler's queue.
     connection.py   The controller's end of one mailbox.
     submission.py   An allocation's name, folder, script and manifest.
     recording.py    Writes down the pool's turns, and replays them.
@@ -26,6 +27,10 @@ A run whose Snakemake is gone
     takeover.py     Becomes the run's next session, for `resume`.
     adoption.py     Hands allocations to a new pool, after a takeover or from a run that lingers.
     cleanup.py      Ends allocations and waits for that, and tidies up after earlier runs.
+
+A submitted run
+    batch.py        Submits, finds and cancels the batch jobs in which its Snakemake runs.
+    batch_job.py    The program in each of them.
 
 Invariants
     The journal has each submission and each start before the scheduler or the agent hears of it.

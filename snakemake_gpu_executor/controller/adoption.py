@@ -190,7 +190,7 @@ class Adoption:
         jsonl.append(handover.submission.folder.to_agent, Release())
         handover.submission.folder.changes.unlink(missing_ok=True)
         self._run.say(
-            f"Allocation {handover.grant.job_id} is not taken over, since its agent does not answer. "
+            f"Allocation {handover.grant.job_id} is not taken over, since it does not answer. "
             "If it is still there, `snakemake-gpu cancel` gives it back.",
             True,
         )

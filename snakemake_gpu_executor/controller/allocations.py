@@ -15,6 +15,7 @@ from snakemake_gpu_executor.model.scheduling import AllocationSpec, Phase, Refus
 from snakemake_gpu_executor.model.units import format_duration, plural
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.allocations import Allocations
+from snakemake_gpu_executor.pool.lingering import Kept
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.schedulers.commands import Unavailable
 from snakemake_gpu_executor.schedulers.scheduler import JobRef, Submission, SubmitError
@@ -45,8 +46,9 @@ class AllocationRunner:
                 self._submit(action)
             case actions.AcceptedAction(number, job_id):
                 self.note_accepted(number, job_id)
-            case actions.PendingAction(number, reason):
-                self._run.journal.add(journal.PendingEntry(number, reason))
+            case actions.PendingAction(number, reason, starts_in):
+                expected_start = None if starts_in is None else round(time.time() + starts_in)
+                self._run.journal.add(journal.PendingEntry(number, reason, expected_start))
             case actions.GrantedAction():
                 self._note_granted(action)
             case actions.QueryAction(numbers):
@@ -154,15 +156,19 @@ class AllocationRunner:
             connection.submission.folder.changes.unlink()
         self._run.journal.add(journal.EndedEntry(connection.number, fault or ""))
         if fault and connection.job_id:
-            subject = f"Allocation {connection.job_id}" if self._scheduler.has_queue else "The agent"
+            subject = (
+                f"Allocation {connection.job_id}" if self._scheduler.has_queue else "The process that runs the jobs"
+            )
             self._run.say(f"{subject} ended: {fault}.", True)
 
     # The end of the run
 
-    def linger(self, seconds_by_number: Mapping[int, float]) -> None:
-        """Leave these allocations to their agents, and to the next run."""
+    def linger(self, kept: Kept) -> None:
+        """Leave allocations to their agents and to the next run, and say why any others are not kept."""
         run = self._run
-        for number, seconds in seconds_by_number.items():
+        for number, reason in kept.reasons_against.items():
+            self._note_released(self.connections[number], reason)
+        for number, seconds in kept.seconds.items():
             allocation = self._planned.get(number)
             assert allocation
             idle_since = time.time() - allocation.gpu_idle_for(time.monotonic())
@@ -212,7 +218,7 @@ class AllocationRunner:
         doubtful = [departure.ref.job_id or departure.ref.name for departure in left if not departure.is_cancelled]
         if doubtful:
             self._run.say(
-                f"The scheduler has not confirmed the end of {', '.join(doubtful)}. Their agents will exit by "
+                f"The scheduler has not confirmed the end of {', '.join(doubtful)}. They will end by "
                 "themselves; to make sure, run `snakemake-gpu cancel`.",
                 True,
             )

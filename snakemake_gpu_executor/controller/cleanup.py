@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from snakemake_gpu_executor.controller import batch
 from snakemake_gpu_executor.controller.recovery import Recovery, find_survivors, job_ref, scheduler_of
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.protocol import jsonl
@@ -152,7 +153,7 @@ def _settle(record: RunRecord, warn: Callable[[str], None]) -> bool:
             "has kept cannot be used. They are given back."
         )
         cancel_run(record)
-    if record.is_alive() or record.lingering():
+    if record.is_alive() or record.lingering() or batch.will_go_on(record):
         return False
     survivors = find_survivors(record)
     if record.finished and any(allocation.lingers_until for allocation in survivors):
@@ -191,6 +192,8 @@ def advice_on_dead_run() -> str:
     if not runs:
         return ""
     record = RunRecord(runs[-1])
+    if batch.will_go_on(record):
+        return f"Run {record.folder.name} was submitted here, and has not ended. `snakemake-gpu cancel` stops it."
     if not record.is_cut_short():
         return ""
     return f"Run {record.folder.name} died here. {next_steps(record)}"

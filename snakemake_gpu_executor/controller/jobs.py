@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import assert_never
@@ -18,7 +18,7 @@ from snakemake_gpu_executor.model.results import CANCELLED, Outcome, Result
 from snakemake_gpu_executor.model.shapes import describe_devices
 from snakemake_gpu_executor.model.units import plural, printable
 from snakemake_gpu_executor.pool import actions
-from snakemake_gpu_executor.protocol import jsonl, visibility
+from snakemake_gpu_executor.protocol import job_log, jsonl, visibility
 from snakemake_gpu_executor.protocol.messages import RunJob, start_id
 from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.resources.dialect import Dialect
@@ -28,7 +28,8 @@ from snakemake_gpu_executor.store.history import History
 
 # An error shows at most so much of the end of each log.
 TAIL_LINES = 25
-TAIL_BYTES = 8192
+TAIL_BYTES = 1 << 16
+MAX_LINE_LENGTH = 1000
 
 
 class JobRunner:
@@ -49,6 +50,10 @@ class JobRunner:
 
     def tracked(self) -> list[TrackedJob]:
         return list(self._jobs.values())
+
+    def spec_of(self, key: str) -> JobSpec | None:
+        job = self._jobs.get(key)
+        return job.spec if job else None
 
     def adopt(self, job: TrackedJob, result: Result | None) -> None:
         """Take in a job of an earlier session, with its result if it has ended."""
@@ -87,7 +92,9 @@ class JobRunner:
             case actions.RequeueAction(key, verdict):
                 job.may_have_resumed |= verdict.outcome is Outcome.INTERRUPTED
                 run.journal.add(journal.done_entry(key, verdict))
-                run.say(f"Placing {job.spec.label} again, at no cost in retries: {verdict.result.message}.", True)
+                run.say(
+                    f"Running {job.spec.label} again, which uses none of its retries: {verdict.result.message}.", True
+                )
             case actions.FinishAction(key, verdict):
                 del self._jobs[key]
                 run.journal.add(journal.done_entry(key, verdict))
@@ -178,11 +185,12 @@ class JobRunner:
         where = describe_devices(result.devices, job.nodes)
         if self._run.site.scheduler.has_queue:
             where += f" (allocation {job.allocation_id})"
-        lines = [f"Failed on {where}: {result.message}.", _describe_log(Path(job.log))]
+        lines = [f"Failed on {where}: {result.message}."]
         visibility.refresh(job.rule_logs)
         for path in job.rule_logs:
             if os.path.isfile(path) and os.path.getsize(path):
                 lines.append(_describe_log(Path(path), "The rule's log"))
+        lines.append(_describe_log(Path(job.log), select=job_log.own_output))
         self._owner.failed(job, result, "\n".join(lines))
 
 
@@ -235,6 +243,7 @@ def _job_entry(job: TrackedJob) -> journal.JobEntry:
         input_bytes=spec.input_bytes,
         held_mem_mb=shape.parts[0].mem_mb // shape.seats or None,
         mem_overrides=tuple(name for name, mem_mb in overrides.items() if mem_mb),
+        member_rules=job.member_rules,
     )
 
 
@@ -251,13 +260,17 @@ def _billing_alone(spec: JobSpec) -> float | None:
     return nodeset.billing.rate((shape.gpus, cpus, mem_mb), nodes)
 
 
-def _describe_log(path: Path, whose: str = "Its log") -> str:
+def _describe_log(path: Path, whose: str = "Its log", select: Callable[[str], str] = str) -> str:
+    """Quote the end of a log. `select` returns the part of that text which is worth showing."""
     subject = f"{whose}, {printable(os.path.relpath(path))},"
     try:
-        lines = visibility.read_tail(path, TAIL_BYTES).splitlines()[-TAIL_LINES:]
+        tail = visibility.read_tail(path, TAIL_BYTES)
     except OSError as error:
         return f"{subject} cannot be read: {error.strerror}."
-    if not lines:
+    if not tail:
         return f"{subject} is empty. Can the nodes see and write this directory?"
-    quoted = [f"  | {printable(line)}" for line in lines]
+    lines = select(tail).splitlines()[-TAIL_LINES:]
+    if not lines:
+        return f"{subject} has nothing but Snakemake's own lines."
+    quoted = [f"  | {printable(line[-MAX_LINE_LENGTH:])}" for line in lines]
     return "\n".join([f"{subject} ends:", *quoted])

@@ -11,6 +11,7 @@ import msgspec
 
 from snakemake_gpu_executor.controller.adoption import Adoption
 from snakemake_gpu_executor.controller.allocations import AllocationRunner
+from snakemake_gpu_executor.controller.comments import Comments
 from snakemake_gpu_executor.controller.jobs import JobRunner
 from snakemake_gpu_executor.controller.recording import RecordedPool
 from snakemake_gpu_executor.controller.run import EXIT_TIMEOUT, HURRIED_EXIT_TIMEOUT, LiveRun, TrackedJob
@@ -46,6 +47,7 @@ class Controller:
         self._allocations = AllocationRunner(run, environ, self._pool.allocations, self.post)
         self._connections = self._allocations.connections
         self.jobs = JobRunner(run, self._connections, history)
+        self._comments = Comments(run, self._connections, self.jobs)
         self.adoption = Adoption(run, environ)
         self._thread = threading.Thread(target=self._main, name="gpu-pool", daemon=True)
 
@@ -78,8 +80,13 @@ class Controller:
         for first in range(0, len(jobs) or 1, MAX_EVENTS_PER_TURN):
             self.post(*(events.JobArrivedEvent(job.spec) for job in jobs[first : first + MAX_EVENTS_PER_TURN]))
 
-    def note_concluded(self, members: tuple[str, ...]) -> None:
-        self._run.journal.add(journal.ConcludedEntry(members))
+    def note(self, *entries: journal.Entry) -> None:
+        """Add what Snakemake knows and the pool does not to the journal. It is written with the next entries."""
+        for entry in entries:
+            self._run.journal.add(entry)
+
+    def note_concluded(self, members: tuple[str, ...], rules: tuple[str, ...]) -> None:
+        self.note(journal.ConcludedEntry(members, rules))
         self._run.flush_journal()
 
     def close(self, hurry: bool) -> None:
@@ -141,6 +148,7 @@ class Controller:
         if news or is_due or len(run.lease.cancelled) > self._cancellations_seen:
             self._take_turn(news)
         self._show_life(now)
+        self._comments.update_if_due(now)
         if now > self._forecast_at:
             self._forecast()
         if now > self._save_history_at:
@@ -165,12 +173,14 @@ class Controller:
             elif isinstance(event, events.RoundTripEvent):
                 run.journal.add(journal.RoundTripEntry(event.seconds))
         all_news = [*self._signs_of_life(), *news, *self._cancellations(news)]
-        for action in self._recorded.handle(self._last_turn_at, all_news):
+        decided = self._recorded.handle(self._last_turn_at, all_news)
+        for action in decided:
             self._perform(action)
         run.flush_journal()
         run.site.cards = self._pool.sizer.cards
         changes_forecast = events.JobArrivedEvent | events.ReportedEvent | events.TookOverEvent
-        if any(isinstance(event, changes_forecast) for event in news):
+        has_new_start = any(isinstance(action, actions.PendingAction) for action in decided)
+        if has_new_start or any(isinstance(event, changes_forecast) for event in news):
             self._forecast_at = self._forecast_allowed_at
 
     def _signs_of_life(self) -> list[events.HeardEvent]:
@@ -214,6 +224,7 @@ class Controller:
             if run.lease.heartbeat_failed:  # Without a heartbeat the run looks dead, so it must not go on acting.
                 run.retrying(run.lease.heartbeat)
             run.retrying(self._recorded.flush)
+            run.flush_journal()
         if now >= self._beat_at:
             self._beat_at = now + min(BEAT_INTERVAL, run.site.settings.orphan_timeout / 4)
             for connection in self._connections.values():
@@ -244,6 +255,7 @@ class Controller:
     def _shut_down(self, unhandled: list[events.Event]) -> None:
         run = self._run
         self.jobs.close()
+        self._comments.close()
         if self._may_linger:
             self._allocations.linger(self._pool.worth_keeping())
         self._allocations.release_all()

@@ -1,6 +1,6 @@
 """Writes down all that goes into the pool and comes out, so that a run's decisions can be replayed.
 
-The file is private to a release. docs/formats.md describes it.
+The file is private to a release. docs/contributing/formats.md describes it.
 """
 
 from collections.abc import Iterator

@@ -25,7 +25,7 @@ from snakemake_gpu_executor.store.journal import JournalWriter
 from snakemake_gpu_executor.store.lease import RunLease, this_process
 from snakemake_gpu_executor.store.liveness import pid_space
 from snakemake_gpu_executor.store.records import AllocationRecord, RunRecord
-from snakemake_gpu_executor.store.totals import run_summary
+from snakemake_gpu_executor.store.totals import last_attempts, run_summary
 
 # At its end, a run waits these seconds for the scheduler to confirm that its allocations are gone.
 EXIT_TIMEOUT = 20.0
@@ -43,6 +43,7 @@ class TrackedJob:
     rule_logs: tuple[str, ...]
     members: tuple[str, ...]  # See `JobEntry` for this and the next.
     signature: str
+    member_rules: tuple[str, ...] = ()
 
     # These describe its latest start.
     log: str = ""
@@ -72,6 +73,26 @@ def new_run_folder() -> RunFolder:
     return RunFolder(Path.cwd() / RUNS / f"{now}-{secrets.token_hex(2)}")
 
 
+def create_folder(folder: RunFolder, invocation: Invocation) -> None:
+    folder.path.parent.mkdir(parents=True, exist_ok=True)
+    folder.path.mkdir(mode=0o700)
+    folder.logs.mkdir(mode=0o700)
+    jsonl.append(folder.control)
+    invocation.write(folder)
+
+
+def run_header(site: Site, folder: RunFolder) -> journal.RunEntry:
+    """Return the first line of the journal of a run that this process begins."""
+    return journal.RunEntry(
+        site.backend.name,
+        not site.scheduler.has_queue,
+        *this_process(),
+        keep_logs=bool(site.settings.keep_successful_logs or site.settings.logdir),
+        directory=str(folder.workdir),
+        pid_space=pid_space(),
+    )
+
+
 class LiveRun:
     def __init__(self, site: Site, owner: Owner, lease: RunLease, earlier_starts: int = 0) -> None:
         self.site = site
@@ -95,22 +116,10 @@ class LiveRun:
 
     @staticmethod
     def begin(site: Site, owner: Owner, folder: RunFolder, invocation: Invocation) -> "LiveRun":
-        folder.path.parent.mkdir(parents=True, exist_ok=True)
-        folder.path.mkdir(mode=0o700)
-        folder.logs.mkdir(mode=0o700)
+        create_folder(folder, invocation)
         jsonl.append(folder.heartbeat)
-        jsonl.append(folder.control)
-        invocation.write(folder)
         run = LiveRun(site, owner, RunLease(folder))
-        header = journal.RunEntry(
-            site.backend.name,
-            not site.scheduler.has_queue,
-            *this_process(),
-            keep_logs=bool(site.settings.keep_successful_logs or site.settings.logdir),
-            directory=str(folder.workdir),
-            pid_space=pid_space(),
-        )
-        run.journal.add(header)
+        run.journal.add(run_header(site, folder))
         run.journal.flush()
         return run
 
@@ -156,6 +165,8 @@ class LiveRun:
         now = time.time()
         for line in [*run_summary(record, now), *baseline.in_words(record, now)]:
             self.say(line)
+        if any(job.state == "failed" for job in last_attempts(record.jobs.values())):
+            self.say("For the jobs that failed: snakemake-gpu status")
         self.say("For the timeline and advice: snakemake-gpu report")
         for allocation in record.lingering():
             self.say(_describe_lingering(allocation))

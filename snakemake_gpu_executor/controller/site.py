@@ -13,11 +13,13 @@ import tenacity
 
 from snakemake_gpu_executor.fit.candidates import Survey, survey
 from snakemake_gpu_executor.model import units
+from snakemake_gpu_executor.model.cluster import Partition
 from snakemake_gpu_executor.model.config import PRICES, PlannerConfig
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.gpu_memory import NO_CARDS, Cards
 from snakemake_gpu_executor.model.job import Fingerprint, PartitionList, SharingRequest
 from snakemake_gpu_executor.model.request import Request, SubmitOptions
+from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.settings import Settings, flag
 from snakemake_gpu_executor.model.shapes import Candidate
 from snakemake_gpu_executor.pool.pool import SiteKnowledge
@@ -66,6 +68,13 @@ class Site:
         self.partitions = functools.cache(self._read_partitions)
         self._cached_survey = functools.lru_cache(maxsize=4096)(self._survey)
         self._outages: dict[str | None, _Outage] = {}  # The key is the cluster.
+        self._batch_job: AllocationSpec | None = None
+
+    def count_batch_job(self, spec: AllocationSpec | None) -> None:
+        """From now on, take from the user's limits what Snakemake's own batch job and its waiting successor use."""
+        self._batch_job = spec
+        self.partitions.cache_clear()
+        self._cached_survey.cache_clear()
 
     def settings_without_effect(self) -> list[str]:
         if self.scheduler.has_queue:
@@ -135,7 +144,7 @@ class Site:
             reraise=True,
         )
         try:
-            return _shared_partition_list(tuple(retrying(self.scheduler.partitions, options)))
+            return _shared_partition_list(retrying(self._partitions_beside_batch_job, options))
         except Unavailable as error:
             tries = retrying.statistics["attempt_number"]
             message = (
@@ -144,6 +153,19 @@ class Site:
             )
             self._outages[options.cluster] = _Outage(time.monotonic() + OUTAGE_TIMEOUT, message)
             raise Unreadable(message) from None
+
+    def _partitions_beside_batch_job(self, options: SubmitOptions) -> tuple[Partition, ...]:
+        partitions = tuple(self.scheduler.partitions(options))
+        spec = self._batch_job
+        if not spec or spec.options.cluster != options.cluster:
+            return partitions
+        names = spec.options.partition.split(",") if spec.options.partition else [None]
+        own_partitions = [one for one in self.scheduler.partitions(spec.options) if one.name in names]
+        sources = [source for one in own_partitions for source in one.limits.sources]
+        return tuple(
+            replace(one, limits=one.limits.less(sources, running_jobs=1, submitted_jobs=2, amounts=spec.total))
+            for one in partitions
+        )
 
     def _has_timed_out(self, state: tenacity.RetryCallState) -> bool:
         timeout = OUTAGE_TIMEOUT if self.scheduler.is_outage(_error_of(state)) else ERROR_TIMEOUT
@@ -185,6 +207,7 @@ def config_from(settings: Settings, max_jobs: float) -> PlannerConfig:
         max_reruns=settings.max_reruns,
         agent_timeout=settings.agent_timeout,
         linger=_linger(settings),
+        linger_gpus=settings.linger_gpus,
         device_memory=device_memory(settings),
         mps=bool(settings.mps),
     )

@@ -1,7 +1,7 @@
 """Chooses a job's places among the partitions that hold it, and which of them one request lists together.
 
 The first place is where the job would go if it could have only one. A further place must give the
-job no less than that one, unless the rule itself names both. docs/places.md has the rules for users.
+job no less than that one, unless the rule itself names both. docs/contributing/partitions.md has the rules for users.
 """
 
 import contextlib

@@ -59,6 +59,7 @@ class PlannerConfig:
     max_reruns: int = 3
     agent_timeout: float = 300
     linger: float = 0
+    linger_gpus: int | None = None
     device_memory: int | None = None  # In MiB.
     mps: bool = False
     # One existing allocation takes every job: this machine, or the job that Snakemake runs in.

@@ -91,6 +91,30 @@ class Limits:
             sources=tuple(source for source in self.sources if source in other.sources),
         )
 
+    def less(
+        self, sources: Sequence[ScopedLimits], running_jobs: int, submitted_jobs: int, amounts: Sequence[float]
+    ) -> "Limits":
+        """Return what is left beside other jobs of the user's, which count against these sources."""
+        counted = {(source.scope, source.name) for source in sources}
+        left = replace(self, sources=())
+        for source in self.sources:
+            limits = source.limits
+            if (source.scope, source.name) in counted:
+                limits = replace(
+                    limits,
+                    running_jobs=max(limits.running_jobs - running_jobs, 0),
+                    submitted_jobs=max(limits.submitted_jobs - submitted_jobs, 0),
+                    user=each(lambda limit, amount: max(limit - amount, 0), limits.user, amounts),
+                )
+                left = replace(
+                    left,
+                    running_jobs=min(left.running_jobs, limits.running_jobs),
+                    submitted_jobs=min(left.submitted_jobs, limits.submitted_jobs),
+                    user=each(min, left.user, limits.user),
+                )
+            left = replace(left, sources=(*left.sources, replace(source, limits=limits)))
+        return left
+
     def in_words(self) -> Iterator[str]:
         """Yield a phrase for each limit that is set, such as "8 GPUs at once"."""
         if self.seconds < math.inf:

@@ -26,7 +26,8 @@ class FailureCause(enum.StrEnum):
        The facts are in `Exited` of `protocol/messages.py`. For a new one, have the supervisor fill a new field.
     3. Give it a row in `RESPONSES` of `pool/retries.py`, and a line in `_needs` if the next start must differ.
        Unless it counts as its allocation's, add it to `_CAUSES_FOR_USERS` below.
-    4. Add the value to docs/formats.md, its effect to docs/reliability.md, and a case to tests/unit/test_retries.py.
+    4. Add the value to docs/contributing/formats.md, its effect to reliability.md there,
+       and a case to tests/unit/test_retries.py.
     5. Raise `PROTOCOL`, as tests/unit/test_protocol.py will ask.
     """
 

@@ -55,24 +55,25 @@ class Settings:
     max_pending: int | None = option(int, "N", "Most allocations queued at once, for GPU and CPU jobs each.")
 
     # An allocation's shape
-    nodes: int | None = option(int, "N", "Nodes in each GPU allocation. Unset, the planner picks.")
+    nodes: int | None = option(int, "N", "Nodes in each GPU allocation. Unset, the plugin picks.")
     gpus_per_node: int | None = option(
-        int, "N", "GPUs on each of its nodes. Needed only where the site does not show them."
+        int, "N", "GPUs on each node of an allocation. Needed only where the site does not show them."
     )
-    walltime: str | None = option(str, "TIME", "Wall time of each GPU allocation. Unset, the planner picks.")
+    walltime: str | None = option(str, "TIME", "Wall time of each GPU allocation. Unset, the plugin picks.")
     max_cpus_per_gpu: int | None = option(int, "N", "The site's limit on CPUs for each GPU.")
     max_mem_per_gpu: int | None = option(int, "MB", "The site's limit on memory for each GPU.")
 
     # How long allocations are kept
     linger: str | None = option(str, "TIME", "Keep the allocations this long for the next run here. Unset: none.")
+    linger_gpus: int | None = option(int, "N", "Keep at most this many GPUs for the next run. Unset: all.")
     idle_timeout: float | None = option(
         float,
         "SECONDS",
         "Longest that an empty allocation waits for jobs that the DAG says are coming. "
-        "Unset: as long as pays, up to twice the queue wait and what --gpu-prefer allows.",
+        "Unset: up to twice the queue wait, as far as --gpu-prefer allows.",
     )
     max_lifetime: str = option(str, "TIME", "An allocation this old takes no new job.", "24h")
-    drain_after: str = option(str, "TIME", "An allocation with a GPU idle for this long is drained.", "10m")
+    drain_after: str = option(str, "TIME", "An allocation with a GPU idle for this long takes no new job.", "10m")
     site_idle_limit: str | None = option(
         str, "TIME", "The site cancels a job once one of its GPUs has been idle this long. Unset: it does not."
     )
@@ -86,10 +87,12 @@ class Settings:
     mps: bool = switch("Run the jobs that share a GPU under NVIDIA's MPS, each held to its GPU memory.")
 
     # Failures
-    max_reruns: int = option(int, "N", "How often a job is run again after a lost allocation or a crowded GPU.", 3)
+    max_reruns: int = option(
+        int, "N", "How often a job is run again after a lost allocation or a failure on a shared GPU.", 3
+    )
     overrun_grace: float = option(float, "SECONDS", "How far a job may overrun its runtime.", 30)
-    orphan_timeout: float = option(float, "SECONDS", "How long an idle agent outlives a silent run.", 60)
-    agent_timeout: float = option(float, "SECONDS", "How long an agent may be silent.", 300)
+    orphan_timeout: float = option(float, "SECONDS", "How long an idle allocation stays after Snakemake has died.", 60)
+    agent_timeout: float = option(float, "SECONDS", "How long an allocation may be silent before it is given up.", 300)
 
     # Where requests go
     partitions: str | None = option(
@@ -102,6 +105,14 @@ class Settings:
     reservation: str | None = option(str, "NAME", "Reservation for rules that name none.")
     exclude: str | None = option(str, "NODES", "Nodes to stay off, such as gpu[01-03].")
     job_name_prefix: str = option(str, "TEXT", "Start of each allocation's name.", "snakemake")
+
+    # The batch job of `snakemake-gpu submit`
+    submit_resources: str | None = option(
+        str, "TEXT", "Resources of the batch job of snakemake-gpu submit, such as 'runtime=2d mem_mb=8000'."
+    )
+    submit_mail: str | None = option(
+        str, "ADDRESS", "Where snakemake-gpu submit sends mail when the workflow has ended."
+    )
 
     # Logs
     logdir: str | None = option(str, "DIR", "Keep job logs here, in a folder per run, and never delete them.")

@@ -1,6 +1,6 @@
 """Decides which jobs to start, which allocations to request, and which to give back.
 
-`plan.decide` turns a `Snapshot` of the pool into a `Plan`. docs/policy.md has the cost and the rules.
+`plan.decide` turns a `Snapshot` of the pool into a `Plan`. docs/contributing/planner.md has the cost and the rules.
 
 Terms, beside those of `model`:
 

@@ -1,4 +1,4 @@
-"""What the planner's choices cost, in GPU-seconds. docs/policy.md has the formula and a worked example.
+"""What the planner's choices cost, in GPU-seconds. docs/contributing/planner.md has the formula and a worked example.
 
 cost = the bill  +  a fee for each allocation  +  haste * each job's price * how long it waits
 """

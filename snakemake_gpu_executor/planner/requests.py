@@ -16,6 +16,9 @@ from snakemake_gpu_executor.planner.snapshot import Order, Snapshot
 # Among other users, a request asks for at most this many times what its first jobs need, since longer ones wait longer.
 MAX_STRETCH_AMONG_OTHER_USERS = 1.8
 
+# Beyond --gpu-linger, a request asks for up to these seconds more, so that a job that fails early can run in it again.
+LINGER_MARGIN = 300.0
+
 # With no other user in the way, what runs and what pends may come to this many times what may run at once.
 ROUNDS_BEHIND_A_LIMIT = 2
 
@@ -180,8 +183,8 @@ class _QueueOrders:
         walltime = max(needed, reuse + max(limits) + TIME_MARGIN) if limits else needed
         if self._queue.crowded:
             walltime = min(walltime, MAX_STRETCH_AMONG_OTHER_USERS * needed)
-        if linger := self._snapshot.config.linger:  # The next run's job needs its time too.
-            walltime += linger + needed
+        if linger := self._snapshot.config.linger:
+            walltime += linger + min(needed, LINGER_MARGIN)
         why = f"{places.why(self._snapshot, proposal.job_classes[0])} {grouping.why(self._snapshot, proposal)}"
         return proposal.order(self._snapshot, why.strip(), walltime)
 

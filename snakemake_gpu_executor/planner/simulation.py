@@ -63,7 +63,7 @@ def best_width(snapshot: Snapshot, nodeset: NodeSet, widths: Sequence[int]) -> i
     seconds = {}
     bills = {}
     for width in widths:
-        outcomes = [_simulate(snapshot, needs, places, lengths, {nodeset: width}) for lengths in samples]
+        outcomes = [_simulate(snapshot, needs, places, lengths, {nodeset: width}, {}) for lengths in samples]
         seconds[width], bills[width] = map(fmean, zip(*outcomes, strict=True))
 
     # The rule holds for the whole run, so what width has gained or lost so far counts too.
@@ -93,13 +93,27 @@ def forecast(snapshot: Snapshot) -> Forecast:
         quantile = ((sample if runtime.is_guess else sample + offsets[task]) % SAMPLES + 0.5) / SAMPLES
         return runtime.quantile(quantile, task.age(snapshot.now))
 
+    not_before = _expected_starts(snapshot)
     ends = [
-        _simulate(snapshot, needs, places, {task: length(task, sample) for task in needs}, {})[0]
+        _simulate(snapshot, needs, places, {task: length(task, sample) for task in needs}, {}, not_before)[0]
         for sample in range(SAMPLES)
     ]
     has_checkpoint = snapshot.dag_is_changing or any(dag_node.checkpoint for dag_node in snapshot.dag_nodes.values())
     in_sight = sum(len(task.spec.members) if isinstance(task, Job) else 1 for task in needs)
     return Forecast(min(ends), max(ends), is_partial=has_checkpoint or in_sight < len(snapshot.dag_nodes))
+
+
+def _expected_starts(snapshot: Snapshot) -> dict[NodeSet, float]:
+    """Return in how many seconds the scheduler expects the next request of each queue to start.
+
+    A request that waits for our own allocations is left out, since the scheduler takes those to use all their time.
+    """
+    starts: dict[NodeSet, float] = {}
+    for allocation in snapshot.allocations:
+        if allocation.expected_at and not allocation.has_begun and not allocation.waits_for_us:
+            seconds = allocation.expected_at - snapshot.now
+            starts[allocation.nodeset] = min(seconds, starts.get(allocation.nodeset, math.inf))
+    return starts
 
 
 def _places(snapshot: Snapshot, tasks: Collection[Task]) -> dict[Task, JobClass]:
@@ -143,8 +157,12 @@ def _simulate(
     places: Mapping[Task, JobClass],
     lengths: Mapping[Task, float],
     widths: Mapping[NodeSet, int],
+    not_before: Mapping[NodeSet, float],
 ) -> tuple[float, float]:
-    """Return the seconds until the run's end, and its bill with the fees. `widths` replaces planned ones."""
+    """Return the seconds until the run's end, and its bill with the fees.
+
+    `widths` replaces planned ones. No new allocation starts sooner than `not_before` says.
+    """
     hosts = defaultdict[NodeSet, list[_Host]](list)
     for allocation in (allocation for allocation in snapshot.allocations if allocation.jobs):
         running = sorted(((lengths[job], job.shape.weight) for job in allocation.jobs.values()), reverse=True)
@@ -177,7 +195,8 @@ def _simulate(
         # A new allocation can start at once, or where the limits are reached, when the first of the others is empty.
         is_at_limit = len(own) >= queue.max_jobs or sum(map(_WIDTH, own)) + width > max_width
         replaced = min(own, key=_EMPTY_AT, default=None) if is_at_limit else None
-        start = max(max(ready_at, replaced.empty_at if replaced else 0) + queue.wait.mean, queue.expected_start)
+        start = max(ready_at, replaced.empty_at if replaced else 0) + queue.wait.mean
+        start = max(start, not_before.get(nodeset, queue.expected_start))
 
         # A narrower allocation makes way for one of the planned width.
         host = None

@@ -30,5 +30,8 @@ Modules:
 - `fingerprints`: computes identities, signatures and fingerprints.
 - `migration`: reads what a profile still holds for another executor.
 - `resume`: `snakemake-gpu resume`.
-- `preview`: `snakemake-gpu plan`.
+- `precheck`: finds the jobs of the whole DAG that the site would refuse.
+- `preview`: builds the DAG without running anything.
+- `plan`, `submit`: `snakemake-gpu plan` and `snakemake-gpu submit`.
+- `in_batch_job`: the Snakemake of a submitted run.
 """

@@ -5,6 +5,7 @@ The DAG has no lock, so everything here runs on Snakemake's own thread.
 
 import contextlib
 import graphlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,23 @@ from snakemake_gpu_executor.plugin.requests import Requests
 from snakemake_gpu_executor.pool.events import DagChangedEvent, DagNodeSpec
 from snakemake_gpu_executor.pool.runtimes import MAX_SAMPLES
 from snakemake_gpu_executor.store.history import History
+from snakemake_gpu_executor.store.journal import DagEntry
+
+
+def rules_in_order(dag: Any) -> list[str]:
+    """Return the rules that have jobs to run, in the order in which their first jobs can start."""
+    position = {rule.name: index for index, rule in enumerate(dag.workflow.rules)}
+    sorter = graphlib.TopologicalSorter(_dependencies_among(dag, set(dag.needrun_jobs())))
+    sorter.prepare()
+    rules: list[str] = []
+    while level := sorter.get_ready():
+        rules += sorted({job.name for job in level}, key=position.__getitem__)
+        sorter.done(*level)
+    return list(dict.fromkeys(rules))
+
+
+def _dependencies_among(dag: Any, jobs: set[Any]) -> dict[Any, list[Any]]:
+    return {job: [other for other in dag.dependencies.get(job, ()) if other in jobs] for job in jobs}
 
 
 class DagReader:
@@ -85,12 +103,17 @@ class DagReader:
         for job in succeeded:
             jobs.difference_update(internals.members(job))
 
-        dependencies = {}
-        for job in jobs:
-            dependencies[job] = [other for other in self._dag.dependencies.get(job, ()) if other in jobs]
+        dependencies = _dependencies_among(self._dag, jobs)
         in_order = graphlib.TopologicalSorter(dependencies).static_order()
         dag_nodes = [self._dag_node(job, dependencies[job]) for job in in_order]
         return DagChangedEvent(tuple(dag_nodes), dict(self._past_runtimes))
+
+    def count_jobs(self) -> DagEntry:
+        """Return how many jobs of each rule are yet to be concluded, for the progress that `status` shows."""
+        jobs = [job for job in self._dag.needrun_jobs() if not job.is_norun]
+        counts = Counter(job.name for job in jobs)
+        in_order = {rule: counts[rule] for rule in rules_in_order(self._dag) if rule in counts}
+        return DagEntry(in_order, is_partial=any(job.is_checkpoint for job in jobs))
 
     def _dag_node(self, job: Any, dependencies: list[Any]) -> DagNodeSpec:
         needed = tuple(self._numbers[other] for other in dependencies)

@@ -23,7 +23,7 @@ from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 if TYPE_CHECKING:
     from snakemake_gpu_executor.plugin.session import Session
 
-# `snakemake-gpu plan` sets this, to look at the built DAG and leave before anything runs.
+# `snakemake-gpu plan` and `submit` set this, to look at the built DAG and leave before anything runs.
 PREVIEW: "ContextVar[Callable[[Session, Any], None]]" = ContextVar("preview")
 
 # `snakemake-gpu resume` sets this, to go on with a run in place of beginning one.
@@ -110,13 +110,18 @@ class Executor(RealExecutor):
         return sys.executable
 
 
+class GpuWorkflowError(WorkflowError):
+    # Snakemake would list this plugin's frames below the message, as if they were the user's code.
+    __traceback__: Any = property(lambda error: None, lambda error, traceback: None)
+
+
 @contextlib.contextmanager
 def as_workflow_errors() -> Iterator[None]:
     """Turn the plugin's errors into Snakemake's own kind, which it prints without a traceback."""
     try:
         yield
     except (GpuError, OSError) as error:
-        raise WorkflowError(str(error)) from None
+        raise GpuWorkflowError(str(error)) from None
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
 from snakemake_gpu_executor.compat import hooks, internals
@@ -10,6 +9,7 @@ from snakemake_gpu_executor.controller.run import TrackedJob
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import label
 from snakemake_gpu_executor.model.results import CANCELLED, Result, Retries
+from snakemake_gpu_executor.plugin.executor import GpuWorkflowError
 from snakemake_gpu_executor.plugin.fingerprints import identities
 from snakemake_gpu_executor.plugin.rule_checks import OTHER_LAUNCHERS
 from snakemake_gpu_executor.store.lease import RunLease
@@ -24,6 +24,7 @@ class Reporter:
         self._already_said: set[str] = set()
         # Snakemake will hand these jobs over again, and each then brings what its earlier starts have left.
         self.earlier_retries: dict[Any, Retries] = {}
+        self.reported_as_failed: set[Any] = set()  # The journal knows why these jobs have failed.
         # The lease is None until the run has a folder.
         self.lease: RunLease | None = None
 
@@ -60,10 +61,12 @@ class Reporter:
 
     def succeeded(self, job: TrackedJob, result: Result) -> None:
         self._warn_of_unused_tasks(job, result)
+        self.reported_as_failed.discard(job.handle)
         self._executor.report_job_success(SubmittedJobInfo(job.handle, job.allocation_id))
 
     def failed(self, job: TrackedJob, result: Result, message: str) -> None:
         self._warn_of_unused_tasks(job, result)
+        self.reported_as_failed.add(job.handle)
         if self.is_cancelled(job.handle):
             hooks.keep_going_after(self._workflow, job.handle)
         if job.spec.will_retry:
@@ -84,7 +87,7 @@ class Reporter:
     def crashed(self, error: Exception) -> None:
         """Have Snakemake raise an error from one of the controller's threads on its own thread."""
         if isinstance(error, GpuError):
-            error = WorkflowError(str(error))
+            error = GpuWorkflowError(str(error))
         internals.abort(self._workflow, error)
 
     # Snakemake's own jobs
@@ -97,6 +100,7 @@ class Reporter:
 
     def reject(self, job: Any, message: str, blames_rule: bool = True) -> None:
         """Fail a job that has not started, and say why. `blames_rule` is false where the site is at fault."""
+        self.reported_as_failed.add(job)
         if self.is_cancelled(job):
             hooks.keep_going_after(self._workflow, job)
             self._log_error(f"{_label_of(job)} does not run: {CANCELLED}.")

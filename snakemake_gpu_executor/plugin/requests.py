@@ -148,7 +148,7 @@ class Requests:
         elif meant:
             self._reporter.warn_once(f"{where}: the resource {name} requests nothing. Did you mean {meant}?")
         elif dialect.program and (ours := other_names.to_use_instead(name, dialect)):
-            self._reporter.warn_once(f"The resource {name} is not read. Use {ours}.")
+            self._reporter.warn_once(f"{where}: the resource {name} is not read. Use {ours}.")
 
     # Groups
 
@@ -239,7 +239,7 @@ def _check_same_tasks(levels: list[list[Request]], leader: Request) -> None:
     gpu_requests = [request for level in levels for request in level if request.gpus]
     differ = any(replace(request, runtime=leader.runtime, disk_mb=leader.disk_mb) != leader for request in gpu_requests)
     if differ or _has_two_side_by_side(levels, lambda request: request.launched):
-        raise GpuError("A group has one share, which cannot suit members with different tasks. Ungroup them.")
+        raise GpuError("A group's jobs must ask for the same tasks, and cannot start them side by side. Ungroup them.")
 
 
 def _has_two_side_by_side(levels: list[list[Request]], matches: Callable[[Request], bool]) -> bool:

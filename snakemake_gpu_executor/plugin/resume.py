@@ -40,10 +40,16 @@ _NOT_READY = "a job before it is to run again, or it is no longer needed"
 _identity = functools.cache(fingerprints.identity)
 
 
-def resume(record: RunRecord, keep_changed: bool, may_stop: Callable[[], bool]) -> bool:
+Preparation = Callable[[Session, Any], None]
+
+
+def resume(
+    record: RunRecord, keep_changed: bool, may_stop: Callable[[], bool], prepare: Preparation | None = None
+) -> bool:
     """Resume a run, and return whether Snakemake succeeded.
 
     `may_stop` is asked before running jobs that have changed are stopped. With `keep_changed` they are adopted.
+    `prepare` is called with the session and the workflow, just before the jobs are adopted.
     """
     started = _read_invocation(record)
     required_names.check_resume()
@@ -54,7 +60,7 @@ def resume(record: RunRecord, keep_changed: bool, may_stop: Callable[[], bool]) 
         os.environ.pop(PROFILE_VARIABLE, None)
 
     takeover = Takeover(record)
-    resumption = Resumption(takeover, started, keep_changed, may_stop)
+    resumption = Resumption(takeover, started, keep_changed, may_stop, prepare)
     RESUME.set(resumption.attach)
     has_had_jobs = bool(takeover.record.latest or takeover.record.concluded)
     has_succeeded = run_snakemake(list(started.arguments or ()), resumption, skips_onstart=has_had_jobs)
@@ -92,7 +98,9 @@ class Resumption:
         started: Invocation,
         keep_changed: bool,
         may_stop: Callable[[], bool],
+        prepare: Preparation | None,
     ) -> None:
+        self._prepare = prepare
         self._takeover = takeover
         self._record = takeover.record
         self._started = started
@@ -116,6 +124,8 @@ class Resumption:
         lock = locks.run_lock(workflow, self._record.folder.name)
         with as_workflow_errors():
             _check_other_runs(self._record, workflow, lock)
+            if not self._takeover.is_first:
+                _check_later_outputs(self._record, workflow)
         lock.lift()
         lock.mark_next_lock()
 
@@ -142,10 +152,13 @@ class Resumption:
             if not session:
                 raise GpuError("The run's arguments or profile no longer give --executor gpu. Restore that.")
             required_names.check_scheduler(workflow)
+            if self._prepare:
+                self._prepare(session, workflow)
             takeover = self._takeover
             takeover.catch_up()
             unchanged, to_stop = _compare_jobs(takeover, workflow, self.keeps_changed)
-            variables = _changed_variables(self._started.variables, workflow)
+            # A run that has yet to begin has no allocation with other values.
+            variables = [] if takeover.is_first else _changed_variables(self._started.variables, workflow)
             self._confirm_stopping(to_stop, variables, session.reporter)
             takeover.stop_all_but(unchanged)
             takeover.begin()
@@ -160,7 +173,7 @@ class Resumption:
         if variables:
             reporter.warn(f"The run began with other values of {names}, and its allocations still have those.")
         for job, reason in to_stop.items():
-            reporter.warn(f"Job {job.jobid}, {job.label}, is not adopted: {reason}.")
+            reporter.warn(f"Job {job.jobid}, {job.label}, cannot be kept: {reason}.")
         if not to_stop or self.keeps_changed:
             return
         # The jobs may only seem changed because this shell has other variables, so then the user is not even asked.
@@ -229,11 +242,11 @@ def _changed_variables(old_digests: Mapping[str, str], workflow: Any) -> list[st
 
 
 def _check_other_runs(record: RunRecord, workflow: Any, lock: locks.RunLock) -> None:
-    """Raise if another run, of any executor, holds this run's outputs or has made them since this run died.
+    """Raise if another run, of any executor, holds this run's outputs.
 
     Call this when Snakemake knows which jobs it would run, and before any of them is touched.
     """
-    refusal = f"Run {record.folder.name} cannot be resumed"
+    refusal = f"Run {record.folder.name} cannot go on"
     jobs = list(workflow.dag.needrun_jobs())
     if locked := lock.held_by_others():
         raise GpuError(
@@ -252,11 +265,14 @@ def _check_other_runs(record: RunRecord, workflow: Any, lock: locks.RunLock) -> 
             making = _summarize(paths) if paths else "the same jobs"
             raise GpuError(f"{refusal}: run {other.folder.name} is making {making}. Go on with that run instead.")
 
-    made = [path for job in jobs for path in _made_by_later_run(job, record, workflow)]
+
+def _check_later_outputs(record: RunRecord, workflow: Any) -> None:
+    """Raise if another run has made this run's outputs since this run died."""
+    made = [path for job in workflow.dag.needrun_jobs() for path in _made_by_later_run(job, record, workflow)]
     if made:
         raise GpuError(
-            f"{refusal}: a later run has made {_summarize(made)}, which this one would replace. "
-            "`snakemake-gpu cancel` ends what it left; then start Snakemake as usual."
+            f"Run {record.folder.name} cannot go on: a later run has made {_summarize(made)}, which this one would "
+            "replace. `snakemake-gpu cancel` ends what it left; then start Snakemake as usual."
         )
 
 

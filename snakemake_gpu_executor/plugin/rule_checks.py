@@ -32,10 +32,6 @@ MAX_QUOTED_LENGTH = 200
 _RESIDENT_COMMAND = re.compile(r"snakemake-gpu\s+resident\b")
 
 
-class ResidentInContainer(GpuError):
-    """The rule is resident and has a container. No input can change that, so the run is refused before it starts."""
-
-
 class RuleChecks:
     """Makes a rule's request from its declared resources and its text. Each rule's text is read once."""
 
@@ -69,7 +65,7 @@ class RuleChecks:
 
         has_container = self._uses_containers and rule.container_img
         if has_container and is_own_wish:
-            raise ResidentInContainer(
+            raise GpuError(
                 "A resident process cannot outlast the `container:` that Snakemake starts for each job. Give the rule "
                 "a conda environment or modules in its place, or gpu_resident=0 and no `snakemake-gpu resident`."
             )

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec import structs
@@ -17,26 +17,26 @@ from snakemake_gpu_executor.controller.run import LiveRun, TrackedJob, new_run_f
 from snakemake_gpu_executor.controller.site import Site, Unreadable
 from snakemake_gpu_executor.controller.takeover import Takeover
 from snakemake_gpu_executor.fit.candidates import tight_shapes
-from snakemake_gpu_executor.fit.gpu_memory import NoCard
 from snakemake_gpu_executor.model import quantities
 from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.job import JobClass, JobSpec
 from snakemake_gpu_executor.model.request import Request
-from snakemake_gpu_executor.model.results import CANCELLED, Retries
+from snakemake_gpu_executor.model.results import CANCELLED, FailureCause, Retries
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.plugin import migration
 from snakemake_gpu_executor.plugin.command import JobCommands
 from snakemake_gpu_executor.plugin.dag import DagReader
 from snakemake_gpu_executor.plugin.executor import ExecutorSettings
 from snakemake_gpu_executor.plugin.fingerprints import Fingerprints, Signatures, identities, size_of_inputs
+from snakemake_gpu_executor.plugin.precheck import Precheck
 from snakemake_gpu_executor.plugin.reporter import Reporter
 from snakemake_gpu_executor.plugin.requests import Requests
-from snakemake_gpu_executor.plugin.rule_checks import ResidentInContainer
 from snakemake_gpu_executor.pool.events import JobUnfitEvent
 from snakemake_gpu_executor.protocol.paths import HISTORY_FILE
 from snakemake_gpu_executor.protocol.variables import digests
 from snakemake_gpu_executor.store.history import History
 from snakemake_gpu_executor.store.invocation import Invocation
+from snakemake_gpu_executor.store.journal import JobEntry, JobState, unstarted_entry
 from snakemake_gpu_executor.store.records import PLACED, JobRecord
 
 # The variable that names Snakemake's profile. A resumed run needs the value that it began with.
@@ -62,6 +62,7 @@ class Session:
         self._workflow = workflow
         self._controller: Controller | None = None
         self._commands: JobCommands | None = None
+        self.is_closing = False
         self._has_checked_scheduler = False
         self._has_warned_of_limit = False
         self._checked_local_rules: set[str] = set()
@@ -84,6 +85,7 @@ class Session:
         self._requests = Requests(
             self.site, declarations.caps(workflow), submit_command, self.reporter, internals.uses_containers(workflow)
         )
+        self.precheck = Precheck(workflow.dag, self._requests, self.site)
         self.history = self._load_history()
         self.known = self.site.recall(self.history)
         self.dag = DagReader(
@@ -123,12 +125,25 @@ class Session:
     def begin(self) -> None:
         """Begin a new run."""
         cleanup.tidy_up(self.site.settings.keep_days, self.reporter.warn_once)
-        if not self._workflow.execution_settings.keep_going:
-            self._refuse_rules_that_cannot_run()
+        self.check_rules()
         # The run is recorded now, so that it can be resumed from its first local job on. A run with no job for the
         # executor is not, since Snakemake never shuts the executor down if it has nothing to do.
         if any(not job.is_local for job in self._workflow.dag.needrun_jobs()):
-            self._open_controller(self._begin_run())
+            run = self._begin_run()
+            self._open_controller(run).note(self.dag.count_jobs())
+            run.flush_journal()
+
+    def check_rules(self) -> None:
+        """Raise now, and not after hours of earlier rules, if a rule is sure to be refused and would stop the run."""
+        refusals = self.precheck.refusals_by_rule()
+        keeps_going = self._workflow.execution_settings.keep_going
+        sure = [refusal.in_words() for refusal in refusals if refusal.is_sure]
+        if sure and not keeps_going:
+            advice = "Nothing was submitted. With --keep-going, the jobs that can run would."
+            raise GpuError("\n".join([*sure, advice]))
+        for refusal in refusals:
+            if not refusal.is_ready:  # A ready job is about to be refused, with the same words.
+                self.reporter.warn(refusal.in_words())
 
     def resume(self, takeover: Takeover, adopted: Mapping[JobRecord, Any], retries: Mapping[Any, Retries]) -> None:
         """Go on with a dead run.
@@ -147,15 +162,16 @@ class Session:
 
         self.dag.add_past_runtimes(takeover.runtimes())
         succeeded = [job for old, job in adopted.items() if old.state == "succeeded"]
-        controller.post(self.dag.snapshot(succeeded))
+        self._describe_dag(controller, succeeded)
 
         running = {old.key: spec for old, spec in specs.items() if old.state in PLACED}
         controller.adoption.add_own(takeover.recovery, running)
         takeover.stop_sending_beats()
-        self.reporter.say(
-            f"Resuming run {record.folder.name} with {plural(len(controller.adoption.connections), 'allocation')}: "
-            f"{plural(len(running), 'job')} adopted, and {len(adopted) - len(running)} ended meanwhile."
-        )
+        if not takeover.is_first:
+            self.reporter.say(
+                f"Resuming run {record.folder.name} with {plural(len(controller.adoption.connections), 'allocation')}: "
+                f"{plural(len(running), 'job')} adopted, and {len(adopted) - len(running)} ended meanwhile."
+            )
 
         signatures = Signatures()
         for old, job in adopted.items():
@@ -176,14 +192,19 @@ class Session:
     def close(self, hurry: bool) -> None:
         """End the run. `hurry` is for Ctrl-C, which cancels the jobs."""
         if self._controller:
+            self.is_closing = True
+            self._note_unseen_failures(self._controller)
+            self._controller.note(self.dag.count_jobs())
             self._controller.close(hurry)
             takeover.unmark_local_jobs()
 
     def _begin_run(self) -> LiveRun:
-        """Create the run's folder, with what `snakemake-gpu resume` needs to start Snakemake in the same way."""
+        return LiveRun.begin(self.site, self.reporter, self._new_folder, self.invocation())
+
+    def invocation(self) -> Invocation:
+        """Return what `snakemake-gpu resume` needs to start Snakemake in the same way."""
         arguments, directory = internals.command_line(self._workflow)
-        invocation = Invocation(arguments, directory, os.environ.get(PROFILE_VARIABLE), digests(os.environ))
-        return LiveRun.begin(self.site, self.reporter, self._new_folder, invocation)
+        return Invocation(arguments, directory, os.environ.get(PROFILE_VARIABLE), digests(os.environ))
 
     def _open_controller(self, run: LiveRun) -> Controller:
         """Create the controller for a run, and have Snakemake tell it what the plugin interface does not."""
@@ -195,7 +216,7 @@ class Session:
         takeover.mark_local_jobs(run.folder)
         hooks.around_onstart(workflow, takeover.without_local_job_mark)
         hooks.ignore_broken_log_pipe()
-        hooks.on_conclusion(workflow, lambda job: controller.note_concluded(identities(job)))
+        hooks.on_conclusion(workflow, lambda job: controller.note_concluded(identities(job), _working_rules(job)))
         hooks.before_recording(workflow, run.heartbeat)
         if workflow.execution_settings.lock:
             run.holds_lock = True
@@ -212,7 +233,8 @@ class Session:
         controller = self._controller or self._open_controller(self._begin_run())
         if self.dag.is_stale(jobs):
             self._warn_of_local_gpu_jobs()
-            controller.post(self.dag.snapshot())
+            self._describe_dag(controller)
+        self._note_unseen_failures(controller)
 
         signatures = Signatures()
         prepared = []
@@ -223,16 +245,52 @@ class Session:
                     raise GpuError(CANCELLED)
                 prepared.append(self._prepare(job, self.describe(job), signatures))
             except GpuError as error:
+                state: JobState = "failed" if self.reporter.is_cancelled(job) else "rejected"
+                self._note_end(controller, job, state, str(error))
                 self.reporter.reject(job, str(error), blames_rule=not isinstance(error, Unreadable))
                 controller.post(JobUnfitEvent(self.dag.numbers(job)))
         controller.add(prepared)
         controller.start()
         self._warn_if_snakemake_holds_jobs_back(controller)
 
+    def _describe_dag(self, controller: Controller, succeeded: Iterable[Any] = ()) -> None:
+        controller.post(self.dag.snapshot(succeeded))
+        controller.note(self.dag.count_jobs())
+
+    def _note_unseen_failures(self, controller: Controller) -> None:
+        """Tell the journal of the failures that only Snakemake has seen: of local jobs, and for missing outputs."""
+        for job in internals.failed_jobs(self._workflow):
+            if job not in self.reporter.reported_as_failed:
+                self.reporter.reported_as_failed.add(job)
+                what = "it ran on Snakemake's own machine" if job.is_local else "Snakemake did not accept its outputs"
+                self._note_end(controller, job, "failed", f"{what}, and Snakemake's log has the error")
+
+    def _note_end(self, controller: Controller, job: Any, state: JobState, message: str) -> None:
+        """Tell the journal of a job's end that the controller does not know of."""
+        key = self._key_of(job)
+        entry = JobEntry(
+            job=key,
+            jobid=_short_jobid(job),
+            rule=internals.name_of(job),
+            wildcards=internals.wildcards_of(job),
+            attempt=job.attempt,
+            gpus=0,
+            tasks=1,
+            cpus=1,
+            mem_mb=None,
+            runtime=None,
+            members=identities(job),
+            signature=Signatures().of(job),
+            member_rules=_member_rules(job),
+        )
+        failure = FailureCause.ERROR if state == "failed" and message != CANCELLED else ""
+        controller.note(entry, structs.replace(unstarted_entry(key, state, message), failure=failure))
+
     def describe(self, job: Any) -> JobSpec:
         """Return what the pool needs to know of a ready job. Raises `GpuError` if the job cannot run on this site."""
         asked = self._requests.of(job)
         request = self._requests.with_first_quantities(job, asked)
+        self.precheck.fit(job, request)
         input_bytes = size_of_inputs(job)
         job_class, fingerprint = self.dag.classify(job, request, input_bytes)
         self._report_places(job_class, request)
@@ -292,7 +350,7 @@ class Session:
             self._commands = JobCommands(self._workflow, self._executor.common_settings)
         command = self._commands.of(job, spec.request, is_solo=spec.job_class.nodeset.solo)
         logs = tuple(str(path) for member in internals.members(job) for path in member.log)
-        return TrackedJob(job, spec, command, logs, identities(job), signatures.of(job))
+        return TrackedJob(job, spec, command, logs, identities(job), signatures.of(job), _member_rules(job))
 
     # Checks and warnings
 
@@ -301,27 +359,6 @@ class Session:
         is_given = internals.parsed_arguments().get("precommand")
         if is_given and not self._workflow.remote_execution_settings.precommand:
             self.reporter.warn("This release of Snakemake ignores --precommand, with any executor. Use --gpu-setup.")
-
-    def _refuse_rules_that_cannot_run(self) -> None:
-        """Raise now, and not after hours of earlier rules, for a size that no card holds or a resident container.
-
-        Only a size that is written as a string is checked. One that a function gives has to wait for its inputs.
-        """
-        job_of_rule = {job.rule: job for job in self._workflow.dag.needrun_jobs() if not job.is_local}
-        for job in job_of_rule.values():
-            written = declarations.as_written(job.rule)
-            has_size = any(isinstance(written.get(name), str) for name in declarations.GPU_RESOURCES)
-            try:
-                with declarations.as_if_ready(job):
-                    if job.rule.container_img:
-                        self._requests.of(job)
-                    if has_size:
-                        self.site.fit(self._requests.of(job))
-            except (NoCard, ResidentInContainer) as error:
-                raise GpuError(f"Rule {job.name} cannot run. {error}") from None
-            except Exception:
-                # Any other error is reported when the job is ready, if it lasts.
-                continue
 
     def _warn_of_local_gpu_jobs(self) -> None:
         """Warn once of each rule that asks for a GPU, and that Snakemake runs itself."""
@@ -370,6 +407,15 @@ def _refuse_immediate_submit(workflow: Any) -> None:
             "--immediate-submit cannot work with --executor gpu, which places each job only once it is ready "
             "and so needs Snakemake to keep running. Leave the flag out; Snakemake itself can be submitted."
         )
+
+
+def _member_rules(job: Any) -> tuple[str, ...]:
+    """Return the rule of each member of a group, and nothing for a single job."""
+    return _working_rules(job) if job.is_group() else ()
+
+
+def _working_rules(job: Any) -> tuple[str, ...]:
+    return tuple(member.name for member in internals.members(job) if not member.is_norun)
 
 
 def _short_jobid(job: Any) -> str:

@@ -29,10 +29,11 @@ class AcceptedAction(BaseAction, frozen=True):
 
 
 class PendingAction(BaseAction, frozen=True):
-    """The scheduler gives a new reason why the allocation waits."""
+    """The scheduler gives a new reason why the allocation waits, or expects it to start at another time."""
 
     allocation: int
     reason: str
+    starts_in: float | None = None
 
 
 class GrantedAction(BaseAction, frozen=True):

@@ -37,6 +37,9 @@ EXIT_TIMEOUT = 10.0
 # After these seconds without any answer, a run that has no allocation gives up.
 OUTAGE_TIMEOUT = 240.0
 
+# An expected start is reported anew once it has moved by more than these seconds between two answers.
+MIN_NOTABLE_MOVE = 5.0
+
 _POLLED_STAGES = (Stage.UNSURE, Stage.PENDING, Stage.RUNNING, Stage.RELEASED)
 
 
@@ -146,6 +149,7 @@ class Poller:
 
     def _handle_status(self, allocation: Allocation, status: Status) -> None:
         before = allocation.status
+        expected_before = allocation.expected_at
         seconds_in_stage = self._asked_at - allocation.stage_since
         if allocation.stage is Stage.UNSURE:
             self._submitter.handle_acceptance(allocation, status.job_id)
@@ -163,8 +167,8 @@ class Poller:
             self._allocations.drain(allocation)
         elif status.phase is Phase.PENDING and allocation.stage is not Stage.RUNNING:
             self._allocations.note_still_queued(allocation, self._asked_at)
-            if before is None or before.reason != status.reason:
-                self._turn.act(PendingAction(allocation.number, status.reason))
+            if before is None or before.reason != status.reason or _has_moved(expected_before, allocation.expected_at):
+                self._turn.act(PendingAction(allocation.number, status.reason, status.starts_in))
             self._pending.check(allocation, status, seconds_in_stage)
         else:
             self._check_agent(allocation, status)
@@ -180,8 +184,14 @@ class Poller:
             if silence > SILENCE:
                 self._allocations.abandon(allocation, "the scheduler put it back in the queue")
         elif silence > self._turn.config.agent_timeout:
-            self._allocations.abandon(allocation, f"its agent was silent for {format_duration(silence)}")
+            self._allocations.abandon(allocation, f"nothing was heard from it for {format_duration(silence)}")
 
     def _handle_end(self, allocation: Allocation, status: Status) -> None:
         self._allocations.note_ended(allocation, status)
         self._submitter.resume_within(MIN_POLL_INTERVAL)  # There is now room under a limit on submitted jobs.
+
+
+def _has_moved(old_start: float | None, new_start: float | None) -> bool:
+    if old_start is None or new_start is None:
+        return old_start != new_start
+    return abs(new_start - old_start) > MIN_NOTABLE_MOVE

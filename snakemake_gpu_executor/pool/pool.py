@@ -21,7 +21,7 @@ from snakemake_gpu_executor.pool.dag import Dag
 from snakemake_gpu_executor.pool.health import Health
 from snakemake_gpu_executor.pool.inferred_limits import SavedLimits
 from snakemake_gpu_executor.pool.jobs import Jobs
-from snakemake_gpu_executor.pool.lingering import Lingering
+from snakemake_gpu_executor.pool.lingering import Kept, Lingering
 from snakemake_gpu_executor.pool.planning import Replanner
 from snakemake_gpu_executor.pool.polling import Poller
 from snakemake_gpu_executor.pool.queues import Queues
@@ -107,13 +107,9 @@ class Pool:
             speeds=dict(self._stats.speeds),
         )
 
-    def worth_keeping(self) -> dict[int, float]:
-        """Return the numbers of the allocations that may linger for the next run, each with its seconds."""
-        return {
-            allocation.number: self._lingering.after_run(allocation)
-            for allocation in self.allocations
-            if self._lingering.is_worth_keeping(allocation)
-        }
+    def worth_keeping(self) -> Kept:
+        """Return which allocations linger for the next run, if this one ends now."""
+        return self._lingering.at_run_end()
 
     # Events
 
@@ -206,6 +202,7 @@ class Pool:
                 self.jobs.note_started(allocation, news)
             case messages.Ended():
                 if job := allocation.jobs.get(news.job):
+                    self._lingering.note_job(allocation, job.job_class)
                     self.jobs.note_ended(allocation, job, news.result)
                     if news.result.succeeded:
                         self._replanner.note_success(job, news.result)

@@ -20,6 +20,8 @@ Modules
     versioned     Whole files with a version: checking that version, and writing the file atomically.
     agent_config  The settings that an allocation's processes read from agent.json.
     paths         The names of a run's files and folders.
+    job_log       Telling a job's own output from Snakemake's lines around it.
+    gpu_load      The files in which running jobs show their GPUs' load.
     variables     Digests of environment variables.
     visibility    Getting past the caches of network file systems.
 """

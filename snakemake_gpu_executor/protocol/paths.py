@@ -93,6 +93,11 @@ class AllocationFolder:
         return self.path / f"dependents-{number}.jsonl"
 
     @property
+    def loads(self) -> Path:
+        """The folder with a file for each GPU of each running job. See `gpu_load`."""
+        return self.path / "loads"
+
+    @property
     def fence(self) -> Path:
         """Once this file has a record, every job of the allocation is killed, even without the agent."""
         return self.path / "fence.jsonl"
@@ -153,6 +158,25 @@ class RunFolder:
     @property
     def packed_allocations(self) -> Path:
         return self.path / "allocations.zip"
+
+    @property
+    def batch_log(self) -> Path:
+        """What has become of the batch jobs of `snakemake-gpu submit`. Only a submitted run has this file."""
+        return self.path / "batch.jsonl"
+
+    @property
+    def batch_config(self) -> Path:
+        """How those batch jobs are to be requested."""
+        return self.path / "batch.json"
+
+    @property
+    def snakemake_log(self) -> Path:
+        """What the Snakemakes in those batch jobs have printed."""
+        return self.path / "snakemake.log"
+
+    def batch_job(self, name: str) -> AllocationFolder:
+        """Return the folder of a batch job, which has a script and a log as an allocation has."""
+        return AllocationFolder(self.path / f"batch-{name}")
 
     @property
     def is_ours(self) -> bool:

@@ -1,7 +1,8 @@
 """Files that say which version they have: checking that version, and writing a file atomically.
 
 A stored file has a `format` of its own, and every release reads all formats up to its own. A private file has the
-`protocol` of the release that wrote it, and no release with another number reads it. docs/formats.md lists both kinds.
+`protocol` of the release that wrote it, and no release with another number reads it.
+docs/contributing/formats.md lists both kinds.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.protocol import jsonl
 
 # The version of all messages and private files. Raise it with any change to one of their types.
-PROTOCOL = 13
+PROTOCOL = 14
 
 Record = TypeVar("Record")
 

@@ -1,4 +1,7 @@
-"""spellings.json: the spellings that sites have accepted, for all the user's workflows. See docs/formats.md."""
+"""spellings.json: the spellings that sites have accepted, for all the user's workflows.
+
+See docs/contributing/formats.md.
+"""
 
 import contextlib
 import time

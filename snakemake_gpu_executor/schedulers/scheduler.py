@@ -18,6 +18,9 @@ from snakemake_gpu_executor.model.scheduling import AllocationSpec, Refusal, Sta
 from snakemake_gpu_executor.protocol.paths import AllocationFolder
 from snakemake_gpu_executor.schedulers.commands import Commands
 
+# Our comments begin with this, so that a comment of the user's or the site's is never replaced.
+COMMENT_PREFIX = "snakemake: "
+
 
 class SubmitError(GpuError):
     """A submission gave no job id. `refusal` says why, and whether it may have gone through."""
@@ -122,6 +125,26 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         """Cancel the jobs, without waiting for them to end."""
+
+    def sure_refusal(self, spec: AllocationSpec) -> str | None:
+        """Return the scheduler's message if a dry run shows that it refuses these options at any size."""
+        return None
+
+    def set_comment(self, job: JobRef, comment: str) -> bool:
+        """Show a text with a running job in the queue. Return False if that cannot be done for this job."""
+        return False
+
+    def options_to_follow(self, job_id: str) -> tuple[str, ...]:
+        """Return the raw options that keep a submission waiting until that job has ended, in whatever way."""
+        raise NotImplementedError
+
+    def stop_following(self, job: JobRef) -> None:
+        """Let a job that was submitted with `options_to_follow` start now."""
+        raise NotImplementedError
+
+    def options_for_mail(self, address: str) -> tuple[str, ...]:
+        """Return the raw options with which the scheduler sends mail when the job ends."""
+        raise NotImplementedError
 
     def spelling(self, spec: AllocationSpec) -> Mapping[str, str]:
         """Return how the site wants this request written, as far as is known."""

@@ -28,8 +28,12 @@ class SchedulerSettings(Settings):
         "gpu",
     )
     lsf_mem_unit: str | None = choice("KB|MB|GB|TB", "Unit of bare memory sizes. Unset: from lsf.conf.")
-    lsf_mem_scope: str | None = choice("host|slot|job", "What rusage counts for. Unset: from lsf.conf.")
-    lsf_mem_limit: str | None = choice("none|host|slot|job", "What -M counts for. Unset: from lsf.conf.")
+    lsf_mem_scope: str | None = choice(
+        "host|slot|job", "Whether rusage[mem] is per host, slot or job. Unset: from lsf.conf."
+    )
+    lsf_mem_limit: str | None = choice(
+        "none|host|slot|job", "Whether -M is per host, slot or job. Unset: from lsf.conf."
+    )
     lsf_remote_devices: str = choice(
         "blaunch|bjobs", "Where to learn the GPUs of an allocation's further hosts.", "blaunch"
     )

@@ -1,4 +1,4 @@
-"""What a run keeps on disk, and how commands and later runs read it. docs/formats.md describes the files.
+"""What a run keeps on disk, and how commands and later runs read it. docs/contributing/formats.md describes the files.
 
 Terms
     journal    A run's append-only file of entries. The controller writes an entry before it acts on it.
@@ -24,6 +24,8 @@ Modules
     journal     The types of entries, and their writer.
     records     The reader, which builds the records.
     totals      A run's counts of jobs and failures, and its GPU-hours.
+    progress    How far each rule has come.
+    batch_log   What has become of the batch jobs of a submitted run.
     liveness    Claims, and whether a holder is alive.
     lease       Taking and holding a run.
     invocation  How a run's Snakemake was started.

@@ -1,4 +1,7 @@
-"""Packs the many small files of a run that is over, since sites limit the number of files. See docs/formats.md."""
+"""Packs the many small files of a run that is over, since sites limit the number of files.
+
+See docs/contributing/formats.md.
+"""
 
 import contextlib
 import json
@@ -47,6 +50,7 @@ def pack(record: RunRecord) -> None:
         _move_into(run.packed_allocations, _files_in(folders))
     for folder in folders:
         _remove_if_empty(folder.wrappers)
+        _remove_if_empty(folder.loads)
         _remove_if_empty(folder.path)
     _remove_if_empty(run.logs)
 

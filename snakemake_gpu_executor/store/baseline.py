@@ -3,15 +3,20 @@
 import bisect
 import heapq
 import math
+from collections import defaultdict
 from statistics import fmean
 from typing import NamedTuple
 
+from snakemake_gpu_executor.model.results import FailureCause
 from snakemake_gpu_executor.model.units import format_duration
-from snakemake_gpu_executor.store.records import JobRecord, RunRecord
+from snakemake_gpu_executor.store.records import JobRecord, RunRecord, StartRecord
 from snakemake_gpu_executor.store.totals import run_totals
 
 # Seconds that the baseline adds to each job, for starting a Snakemake in the job's allocation.
 START_UP_SECONDS = 2.0
+
+# A start that ends within these seconds of its allocation's time limit has been ended by that limit.
+MAX_EXPIRY_ERROR = 60.0
 
 # A relative difference below this is called "about the same".
 MIN_NOTABLE_CHANGE = 0.02
@@ -83,21 +88,53 @@ def estimate(record: RunRecord, now: float) -> Estimate | None:
             predecessor = jobs_by_end[ended_before - 1]
             if predecessor.key in ends:
                 ready += ends[predecessor.key] - real_end(predecessor)
-        seconds = START_UP_SECONDS + job.starts[-1].seconds(now)
-        start = gpu_queue.start(ready + gpu_wait, seconds, job.gpus_alone) if job.gpus else ready + cpu_wait
-        ends[job.key] = start + seconds
-        gpu_seconds += job.gpus_alone * seconds
-        billing_seconds += (job.billing_alone or 0) * seconds
+        for real_start in _starts_without_packing(record, job):
+            seconds = START_UP_SECONDS + real_start.seconds(now)
+            start = gpu_queue.start(ready + gpu_wait, seconds, job.gpus_alone) if job.gpus else ready + cpu_wait
+            ready = start + seconds
+            gpu_seconds += job.gpus_alone * seconds
+            billing_seconds += (job.billing_alone or 0) * seconds
+        ends[job.key] = ready
 
     after_last_job = now - real_ends[-1]
     run_end = max(ends.values()) + after_last_job
     return Estimate(run_end - record.header.time, gpu_seconds / 3600, billing_seconds / 3600 or None)
 
 
+def _starts_without_packing(record: RunRecord, job: JobRecord) -> list[StartRecord]:
+    """Return the job's last start, and the earlier ones that were preempted or lost their node.
+
+    A start that reached the end of its allocation counts against us, unless the job went on from its checkpoint.
+    """
+    starts = []
+    for start in job.starts[:-1]:
+        expires = record.allocations[start.allocation].expires or math.inf
+        was_cut_off = (start.ended or 0) > expires - MAX_EXPIRY_ERROR and not job.worked
+        if start.failure == FailureCause.ALLOCATION_LOST and not was_cut_off:
+            starts.append(start)
+    return starts + job.starts[-1:]
+
+
+def _is_baseline(record: RunRecord) -> bool:
+    """Return whether each start had an allocation of just its own size, and no other allocation was held."""
+    starts_in = defaultdict(list)
+    for job in record.jobs.values():
+        if len(_starts_without_packing(record, job)) < len(job.starts):
+            return False
+        for start in job.starts:
+            starts_in[start.allocation].append(job)
+    for allocation in record.allocations.values():
+        jobs = starts_in[allocation.number]
+        is_for_one_job = len(jobs) == 1 and allocation.granted_gpus <= jobs[0].gpus_alone
+        if allocation.started is not None and (allocation.lingers_until or not is_for_one_job):
+            return False
+    return True
+
+
 def in_words(record: RunRecord, now: float) -> list[str]:
-    """Return a line that compares the run with the baseline, or no line if there is no estimate."""
+    """Return a line that compares the run with the baseline, or no line if the run was no different."""
     baseline = estimate(record, now)
-    if not baseline:
+    if not baseline or _is_baseline(record):
         return []
     totals = run_totals(record, now)
     time_taken = _compare(totals["seconds"], baseline.seconds)

@@ -1,4 +1,4 @@
-"""gpu-memory.json: the runtimes, speeds, waits and GPU usage of earlier runs here. See docs/formats.md."""
+"""gpu-memory.json: the runtimes, speeds, waits and GPU usage of earlier runs here. See docs/contributing/formats.md."""
 
 import contextlib
 import itertools

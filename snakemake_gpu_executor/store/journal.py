@@ -1,5 +1,6 @@
-"""The journal's entries and their writer. docs/formats.md describes the format, which every later release must read.
+"""The journal's entries and their writer.
 
+docs/contributing/formats.md describes the format, which every later release must read.
 A new field needs a default, and goes last. Readers skip the fields and events that they do not know.
 """
 
@@ -78,6 +79,13 @@ class ForecastEntry(BaseEntry, frozen=True):
     is_partial: bool  # Further jobs are not known yet, or are too far ahead.
 
 
+class DagEntry(BaseEntry, frozen=True):
+    """How many jobs of each rule Snakemake has yet to conclude, earlier rules first. Each entry replaces the last."""
+
+    jobs: dict[str, int]
+    is_partial: bool  # A checkpoint may add further jobs.
+
+
 class WaitReasonEntry(BaseEntry, frozen=True, tag="holdup"):
     text: str  # Why jobs wait.
 
@@ -122,6 +130,7 @@ class SubmittedEntry(BaseEntry, frozen=True):
 class PendingEntry(BaseEntry, frozen=True):
     allocation: int
     reason: str
+    expected_start: Bounded | None = None  # Unix time, if the scheduler gives one.
 
 
 class GrantedEntry(BaseEntry, frozen=True):
@@ -199,6 +208,7 @@ class JobEntry(BaseEntry, frozen=True):
     held_mem_mb: int | None = None  # Its memory on its fullest node, with the site's default and our padding.
     mem_overrides: tuple[str, ...] = ()  # Those of mem_mb_per_cpu and mem_mb_per_gpu that it declares.
     lacked: dict[str, int] = msgspec.field(default_factory=dict)  # This comes from an earlier `DoneEntry`.
+    member_rules: tuple[str, ...] = ()  # A group has the rule of each of its members.
 
 
 class PlacedEntry(BaseEntry, frozen=True):
@@ -246,6 +256,7 @@ class ConcludedEntry(BaseEntry, frozen=True):
     """Snakemake has checked a job's outputs and written their metadata. Local jobs get this entry too."""
 
     members: tuple[str, ...]
+    rules: tuple[str, ...] = ()  # The rule of each member that does any work, which `rule all` does not.
 
 
 AllocationEntry = (
@@ -264,6 +275,7 @@ RunProgressEntry = (
     | ResumedEntry
     | QueueEntry
     | ForecastEntry
+    | DagEntry
     | WaitReasonEntry
     | RoundTripEntry
     | LearnedEntry

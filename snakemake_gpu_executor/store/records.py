@@ -8,6 +8,7 @@ import contextlib
 import enum
 import math
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import assert_never
@@ -49,6 +50,7 @@ class AllocationRecord:
     requested: float
     job_id: str | None = None
     reason: str = ""  # Why the allocation is pending, or why it ended.
+    expected_start: float | None = None  # As the scheduler last said while it was pending.
     nodes: dict[str, int] = field(default_factory=dict)  # With the GPUs granted on each.
     billing: float | None = None  # The site's charge for each unit of time, if it publishes weights.
     started: float | None = None
@@ -95,6 +97,7 @@ class AllocationRecord:
                 self.job_id = event.job_id
             case journal.PendingEntry():
                 self.reason = event.reason
+                self.expected_start = event.expected_start
             case journal.GrantedEntry():
                 self.job_id = event.job_id
                 self.nodes = event.nodes
@@ -196,6 +199,7 @@ class JobRecord:
         self.runtime = event.runtime
         self.rule_logs = event.rule_logs
         self.members = event.members
+        self.member_rules = event.member_rules or (event.rule,)
         self.signature = event.signature
         self.input_bytes = event.input_bytes
         self.held_mem_mb = event.held_mem_mb
@@ -280,6 +284,10 @@ class RunRecord:
         self.latest: dict[str, JobRecord] = {}
         self.begun: set[str] = set()
         self.concluded: set[str] = set()
+        self.concluded_by_rule = Counter[str]()
+        # All jobs of each rule, concluded or not. This is None until the journal has described the DAG.
+        self.jobs_by_rule: dict[str, int] | None = None
+        self.has_open_checkpoint = False
         self.forecast: journal.ForecastEntry | None = None
         self.learned: journal.LearnedEntry | None = None
         self.wait_reasons: list[journal.WaitReasonEntry] = []
@@ -349,7 +357,8 @@ class RunRecord:
                 self._add_job(event)
             case journal.PlacedEntry() | journal.RunningEntry() | journal.DoneEntry():
                 self._apply_to_job(event)
-            case journal.ConcludedEntry(members):
+            case journal.ConcludedEntry(members, rules):
+                self.concluded_by_rule.update(rules)
                 self.begun.difference_update(members)
                 self.concluded.update(members)
                 for member in members:
@@ -360,6 +369,8 @@ class RunRecord:
                 self._resume(event)
             case journal.ForecastEntry():
                 self.forecast = event
+            case journal.DagEntry():
+                self._count_dag(event)
             case journal.LearnedEntry():
                 self.learned = event
             case journal.QueueEntry():
@@ -378,6 +389,12 @@ class RunRecord:
                 self.allocations[number] = AllocationRecord(number, name, description, gpus, cluster, event.time)
             case _:
                 self._apply_to_allocation(event)
+
+    def _count_dag(self, event: journal.DagEntry) -> None:
+        rules = dict.fromkeys([*(self.jobs_by_rule or ()), *event.jobs])
+        counts = {rule: self.concluded_by_rule[rule] + event.jobs.get(rule, 0) for rule in rules}
+        self.jobs_by_rule = {rule: count for rule, count in counts.items() if count}
+        self.has_open_checkpoint = event.is_partial
 
     def _add_job(self, event: journal.JobEntry) -> None:
         job = self.jobs.get(event.job)

@@ -5,14 +5,33 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from snakemake_gpu_executor.model.results import CAUSES_IN_WORDS
-from snakemake_gpu_executor.model.units import plural
+from snakemake_gpu_executor.model.units import plural, printable
 from snakemake_gpu_executor.store.records import JobRecord, RunRecord
+
+# A summary explains at most so many different refusals.
+MAX_REFUSALS_NAMED = 5
 
 
 def last_attempts(jobs: Collection[JobRecord]) -> list[JobRecord]:
     """Leave out the attempts that another has followed, so that each job counts once."""
-    last = {job.members: job.attempt for job in jobs if job.members}
-    return [job for job in jobs if job.attempt >= last.get(job.members, 0)]
+    # The first release's journals give no members, and a job keeps its id from attempt to attempt.
+    return list({job.members or job.jobid: job for job in jobs}.values())
+
+
+def state_in_words(state: str) -> str:
+    """Return the word that users are shown for a job's state in the journal."""
+    return "refused" if state == "rejected" else state
+
+
+def describe_refusals(jobs: Collection[JobRecord]) -> list[str]:
+    """Return a line for each rule and reason, since a thousand refused jobs usually share one mistake."""
+    counts = collections.Counter((job.rule, job.message) for job in jobs if job.state == "rejected")
+    lines = []
+    for (rule, reason), count in counts.most_common(MAX_REFUSALS_NAMED):
+        lines.append(printable(f"Refused: {plural(count, 'job')} of rule {rule}. {' '.join(reason.split())}"))
+    if len(counts) > MAX_REFUSALS_NAMED:
+        lines.append("`snakemake-gpu status --all` has the other refusals.")
+    return lines
 
 
 def failures_by_cause(jobs: Collection[JobRecord]) -> dict[str, int]:
@@ -70,12 +89,21 @@ def run_totals(record: RunRecord, now: float) -> dict[str, Any]:
 
 
 def run_summary(record: RunRecord, now: float) -> list[str]:
-    """Return the totals in two lines for the user."""
+    """Return the totals for the user, and why any jobs were refused."""
     totals = run_totals(record, now)
-    counts = ", ".join(f"{count} {state}" for state, count in totals["jobs"].items())
+    refusals = describe_refusals(last_attempts(record.jobs.values()))
+    return [_describe_jobs(totals), *refusals, describe_gpu_hours(record, totals, now)]
+
+
+def _describe_jobs(totals: Mapping[str, Any]) -> str:
+    counts = ", ".join(f"{count} {state_in_words(state)}" for state, count in totals["jobs"].items())
     jobs = f"Jobs: {counts or 'none'}, in {plural(totals['allocations'], 'allocation')}."
     if failures := totals.get("failures"):
         jobs += f" Failed attempts by cause: {describe_failures(failures)}."
+    return jobs
+
+
+def describe_gpu_hours(record: RunRecord, totals: Mapping[str, Any], now: float) -> str:
     held = totals["gpu_hours_held"]
     used = totals["gpu_hours_used"]
     percentage = f" ({used / held:.0%})" if held else ""
@@ -85,4 +113,4 @@ def run_summary(record: RunRecord, now: float) -> list[str]:
         hours += f" Of those held, {lingered / 3600:.3f} lingered after the run."
     if "billing_hours" in totals:
         hours += f" By the site's billing weights: {totals['billing_hours']:.3f} billing-hours."
-    return [jobs, hours]
+    return hours

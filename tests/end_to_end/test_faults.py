@@ -37,7 +37,7 @@ def test_a_cancelled_allocations_jobs_run_again_from_clean_outputs(on_cluster):
     output = finish_rerun(on_cluster, run, old)
     assert on_cluster.outputs() == ["work-0", "work-1"]
     assert len(on_cluster.seen()) == 3
-    assert "again, at no cost in retries" in output
+    assert "again, which uses none of its retries" in output
     assert not on_cluster.scratch_left()
 
 
@@ -95,7 +95,7 @@ def test_a_hung_agent_is_noticed(slurm):
     run = project.start("--gpu-agent-timeout", "12")
     (old,) = project.wait_for_probes(1)
     project.processes("agent")[0].suspend()
-    assert "its agent was silent" in finish_rerun(project, run, old)
+    assert "nothing was heard from it" in finish_rerun(project, run, old)
 
 
 @pytest.mark.parametrize("tasks", [1, 2])
@@ -181,7 +181,9 @@ def test_a_killed_job_fails_alone_and_leaves_its_gpu_clean(anywhere, victim):
     for action in ("suspend", "kill"):
         for process in victims:
             getattr(process, action)()
-    run.wait_for_text({"command": "exit code 137.", "supervisor": "its supervisor died"}.get(victim, "its worker died"))
+    run.wait_for_text(
+        {"command": "exit code 137.", "supervisor": "the process that watched it died"}.get(victim, "its step died")
+    )
     assert not any(is_running(job.pid) for job in doomed)
     assert not os.path.exists(doomed[0].env["TMPDIR"])
     anywhere.open_gate()
@@ -226,7 +228,7 @@ def test_a_step_that_never_starts_is_given_up_and_tried_again(slurm):
     advance(300)
     output = run.finish()
     assert "A step is slow to start" in output
-    assert "it was still awaited after 5 min" in output
+    assert "it had not answered after 5 min" in output
     assert len(project.seen()) == 1
     assert len(project.site.jobs()) == 2
 
@@ -244,7 +246,7 @@ def test_a_sweep_that_hangs_ends_its_allocation_and_the_job_runs_again(slurm):
             getattr(process, action)()
     run.wait_until((project.path / "hung").exists)
     advance(200)
-    assert "it was still awaited after 3 min" in finish_rerun(project, run, old)
+    assert "it had not answered after 3 min" in finish_rerun(project, run, old)
 
 
 def test_steps_that_keep_failing_in_words_of_an_outage_are_given_up_while_the_controller_answers(slurm):

@@ -70,7 +70,7 @@ def test_the_agent_keeps_the_deadline_and_the_report_counts_the_wait(on_cluster)
 def test_one_that_is_in_the_way_goes_and_cancel_gives_the_rest_back(slurm):
     project = slurm(nodes=[Node()]).rules(small=(1, "gpus=1", "probe"), large=(1, "gpus=4", "probe"))
     linger(project, "out/small-0")
-    assert "waiting jobs need its place" in linger(project, "out/large-0")
+    assert "waiting jobs need another allocation instead" in linger(project, "out/large-0")
     assert project.site.live() == [project.seen("large")[0].allocation]
     assert "Cancelled allocation" in project.tool("cancel")
     assert not project.site.live()

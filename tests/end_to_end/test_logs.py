@@ -39,14 +39,15 @@ def test_one_name_for_each_thing_and_few_files_that_the_commands_still_read(on_c
     assert " 0 GPUs" not in said
     assert said.count("for rules with no") == (1 if is_slurm else 0)  # LSF picks the queue itself.
     assert output.count("Failed on") == 1
-    assert "The rule's log, logs/bad.log, ends:\n  | cause-42" in output
+    assert "exit code 1.\nThe rule's log, logs/bad.log, ends:\n  | cause-42\n" in output
 
     folder = on_cluster.journal().folder.path
     files = sorted(path.name.partition("-")[0] for path in folder.rglob("*") if path.is_file())
     assert files == ["allocations.zip", "bad", "journal.jsonl", "logs.zip", "pool.jsonl", "pulse.jsonl"]
     printed = on_cluster.tool("logs", "train", "3")
-    assert re.search(r"\nprinted-3\n.*==> .*logs/train 3.log <==\nlogged-3\n$", printed, re.DOTALL)
+    assert re.search(r"^printed-3\n.*==> .*logs/train 3.log <==\nlogged-3\n$", printed, re.DOTALL)
+    assert "\n    resources: " in on_cluster.tool("logs", "train", "3", "--whole")
     rule_log = json.loads(on_cluster.tool("logs", "bad", "--json"))["rule_logs"][0]
     assert rule_log == {"log": str(on_cluster.path / "logs/bad.log"), "text": "cause-42\n"}
-    assert set(re.findall(r"^(\d+) +ended", on_cluster.tool("status"), re.MULTILINE)) == set(ids)
+    assert set(re.findall(r"^(\d+) +ended", on_cluster.tool("status", "--all"), re.MULTILINE)) == set(ids)
     assert "7 succeeded" in on_cluster.tool("report")

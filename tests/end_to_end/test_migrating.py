@@ -84,7 +84,7 @@ def test_what_has_no_effect_is_named_before_anything_is_submitted(slurm):
         "cluster-generic-submit-cmd is not used",
         "Rule here asks for a GPU, but Snakemake will run it on this machine",
         "Rule work: the resource gpu_kind requests nothing",
-        "The resource cpus is not read",
+        "the resource cpus is not read",
         "Reading the resource time",
         "Leaving out --requeue",
     ):

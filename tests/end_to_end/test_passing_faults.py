@@ -162,7 +162,7 @@ def test_a_prolog_that_prints_more_than_a_pipe_holds_blocks_nothing(slurm):
     for action in ("suspend", "kill"):
         for process in (worker, *worker.children()):
             getattr(process, action)()
-    assert "its worker died" in run.finish(ok=False)
+    assert "its step died" in run.finish(ok=False)
 
 
 def test_a_worker_that_does_not_read_a_long_command_blocks_no_other_job(local):

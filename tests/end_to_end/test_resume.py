@@ -193,7 +193,7 @@ def test_a_job_that_has_changed_is_stopped_and_then_run_afresh(local):
     assert [name for name in names if is_running(old[name].pid)] == ["same"]
     for name in names:
         local.open_gate(f"go-{name}")
-    assert "make_code, is not adopted: its code changed" in resumed.finish()
+    assert "make_code, cannot be kept: its code changed" in resumed.finish()
     assert starts(local) == {"same": 1, "code": 2, "params": 2, "input": 2, "ended": 2, "dropped": 1}
     written = [(local.path / "out" / name).read_text().strip() for name in names[:-1]]
     assert written == ["0 old", "0 old", "2 old", "0 new", "2 old"]
@@ -355,7 +355,7 @@ def test_nothing_is_stopped_for_a_variable_that_was_forgotten_and_local_jobs_nev
     run.kill()
     del local.environment["TEST_RATE"]
     refusal = local.resume().finish(ok=False)
-    assert "train, is not adopted: its params changed" in refusal
+    assert "train, cannot be kept: its params changed" in refusal
     assert "Nothing was stopped. To keep those jobs, set TEST_RATE as before, or resume with --keep-changed" in refusal
     assert [is_running(job.pid) for job in (monitor, train, near)] == [True, True, False]
     local.write("newer", "raw")

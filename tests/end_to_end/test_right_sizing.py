@@ -122,7 +122,7 @@ def test_an_uneven_job_has_the_result_that_it_has_on_a_whole_gpu(local, how, fla
     output = local.run(*ONE_GPU, *flags, "--config", "jobs=[big,a,b,c,d,e]")
     last = local.seen("big")[-1]
     assert (parts([last]), last.env["TEST_GPU_MB"]) == ([1], "20000")
-    assert (output.count("at no cost in retries"), said in output) == (1, True)
+    assert (output.count("uses none of its retries"), said in output) == (1, True)
     assert set(local.contents().values()) == {"ok"}
 
 

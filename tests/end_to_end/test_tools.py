@@ -45,7 +45,7 @@ def test_on_a_live_and_then_finished_run(slurm):
     followers[1].wait_for_text("is live")
     project.open_gate()
     assert "Jobs: 3 succeeded, in 1 allocation." in run.finish()
-    assert "\nbye\n" in followers[0].finish()
+    assert followers[0].finish().startswith(f"hello-{waiting['wildcards']['i']}\nbye\n")
     assert "is finished" in followers[1].finish()
     status = use_every_command(project, "finished")
     assert 0 < status["totals"]["gpu_hours_used"] <= status["totals"]["gpu_hours_held"]

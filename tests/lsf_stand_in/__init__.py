@@ -68,7 +68,7 @@ class StandIn:
         (folder / "lsf.conf").write_text(f"LSB_GPU_NEW_SYNTAX=extend\n{conf}\n")
         state = {"site": DEFAULTS | site | {"conf": conf}, "jobs": {}, "environments": {}, "calls": []}
         (folder / "queue.json").write_text(json.dumps(state))
-        for name in ("bsub", "bjobs", "bkill", "blaunch", "lshosts", "bqueues", "bhosts", "blimits", "lsid"):
+        for name in ("bsub", "bjobs", "bkill", "bmod", "blaunch", "lshosts", "bqueues", "bhosts", "blimits", "lsid"):
             command = shlex.join([sys.executable, "-S", str(SITE / "lsf_commands.py"), name])
             (folder / "bin" / name).write_text(f'#!/bin/bash\nexec {command} "$@"\n')
             (folder / "bin" / name).chmod(0o755)
@@ -110,6 +110,9 @@ class StandIn:
 
     def _try_to_start(self, job, state):
         site, held = state["site"], {}
+        if "-w" in job["options"] and state["jobs"][job["options"]["-w"][6:-1]]["stat"] not in ("DONE", "EXIT"):
+            job["reason"] = "Job dependency condition not satisfied;"
+            return
         if reason := _over_quota(job, state):
             job["reason"] = reason
             return

@@ -67,7 +67,7 @@ def test_an_allocation_lingers_for_half_of_the_limit():
     site = Scripted(linger=5 * HOUR, site_idle_limit=LIMIT).add_jobs(1)
     site.start(1)
     site.tell(events.ReportedEvent(1, messages.Ended("0.1", Result(None, 1))))
-    assert site.wait(600).pool.worth_keeping() == {1: pytest.approx(LIMIT / 2 - 600)}
+    assert site.wait(600).pool.worth_keeping().seconds == {1: pytest.approx(LIMIT / 2 - 600)}
     assert site.wait(LIMIT).times(actions.ReleaseAction) == [pytest.approx(LIMIT / 2, abs=2)]
 
 

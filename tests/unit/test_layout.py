@@ -33,7 +33,7 @@ def test_back_ends_are_named_only_in_their_package_and_in_the_slurm_sandbox():
     assert [line.strip() for line in lines if BACK_ENDS.search(line)] == []
 
 
-@pytest.mark.parametrize("command", ["resume", "plan", "exec"])
+@pytest.mark.parametrize("command", ["resume", "plan", "exec", "submit", "status"])
 def test_a_command_imports_by_itself(command):
     """The other tests fork from a process that has imported Snakemake, in which the order of imports matters."""
     subprocess.run([sys.executable, "-c", f"import snakemake_gpu_executor.cli.{command}"], check=True)

@@ -22,8 +22,37 @@ def test_an_allocation_has_time_for_the_next_run_and_waits_no_longer_than_asked_
     script = after_one_job()
     assert script.accepted[1].walltime >= 60 + 600 + 60
     emptied = script.now
-    assert len(script.wait(590).pool.worth_keeping()) == 1
+    assert len(script.wait(590).pool.worth_keeping().seconds) == 1
     assert script.wait(20).times(actions.ReleaseAction) == [pytest.approx(emptied + 600, abs=1)]
+
+
+def test_a_long_job_asks_for_little_more_than_the_linger_time():
+    without = Scripted().add_jobs(1, runtime=6 * 3600).accepted[1].walltime
+    assert Scripted(linger=300).add_jobs(1, runtime=6 * 3600).accepted[1].walltime == without + 600
+
+
+@pytest.mark.parametrize(("seconds", "is_kept"), [(500, True), (800, False)])
+def test_an_allocation_is_not_kept_if_its_job_could_not_run_in_it_again(seconds, is_kept):
+    script = Scripted(linger=300).add_jobs(1, runtime=3600)
+    script.start(1)
+    script.wait(seconds).tell(events.ReportedEvent(1, messages.Ended("0.1", Result(None, seconds))))
+    assert bool(script.wait(20).pool.worth_keeping().seconds) == is_kept
+    assert ["--gpu-walltime" in release.reason for release in script.done(actions.ReleaseAction)] == [True] * (
+        not is_kept
+    )
+
+
+@pytest.mark.parametrize("idle_for", [0, 20], ids=["as the run ends", "during the run"])
+def test_no_more_gpus_are_kept_than_the_user_says(idle_for):
+    script = Scripted(linger=600, linger_gpus=3).add_jobs(7, runtime=3600)
+    for number in range(1, 8):
+        script.start(number)
+    starts = script.done(actions.StartAction)
+    script.tell(*(events.ReportedEvent(one.allocation, messages.Ended(one.job, Result(None, 1))) for one in starts))
+    kept = script.wait(idle_for).pool.worth_keeping()
+    reasons = [*kept.reasons_against.values(), *(release.reason for release in script.done(actions.ReleaseAction))]
+    assert len(kept.seconds) == 3
+    assert ["--gpu-linger-gpus 3" in reason for reason in reasons] == [True] * 4
 
 
 def test_a_spare_takes_a_further_job_and_then_waits_anew():

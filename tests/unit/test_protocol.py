@@ -8,15 +8,17 @@ import zlib
 import msgspec
 
 from snakemake_gpu_executor.controller import recording
+from snakemake_gpu_executor.controller.batch import BatchConfig
 from snakemake_gpu_executor.controller.submission import AllocationManifest
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
+from snakemake_gpu_executor.protocol.gpu_load import GpuLoad
 from snakemake_gpu_executor.protocol.versioned import PROTOCOL
 from snakemake_gpu_executor.schedulers.wrapped import TaskOrder
 from snakemake_gpu_executor.store import invocation, liveness
 
-CHECKSUMS = {13: 4141278997}
+CHECKSUMS = {14: 466724845}
 
 
 def describe(annotation, found):
@@ -35,7 +37,7 @@ def describe(annotation, found):
 
 def test_the_protocol_number_follows_the_private_types():
     found = {}
-    files = [AgentConfig, AllocationManifest, TaskOrder, invocation.Invocation, liveness.Claim]
+    files = [AgentConfig, AllocationManifest, BatchConfig, GpuLoad, TaskOrder, invocation.Invocation, liveness.Claim]
     recorded = [recording.HeaderLine, events.Event, actions.Action]
     for record in [*files, *recorded, *vars(messages).values()]:
         describe(record, found)

@@ -210,7 +210,9 @@ def test_a_switch_that_the_first_release_stored_as_it_was_given_still_opens(run)
 
 def test_status_prints_for_that_journal_what_the_first_release_did(run, tmp_path, capsys):
     assert cli.main(["status", "--json", "--directory", str(tmp_path)]) == 0
-    assert json.loads(capsys.readouterr().out) == json.loads(JOURNAL.with_suffix(".status.json").read_text())
+    status = json.loads(capsys.readouterr().out)
+    assert [(rule["done"], rule["failed"]) for rule in status.pop("rules")] == [(1, 0), (1, 0), (0, 1)]
+    assert status == json.loads(JOURNAL.with_suffix(".status.json").read_text())
 
 
 def test_a_journal_of_a_later_format_asks_for_an_upgrade(run):
@@ -223,7 +225,7 @@ def test_a_newer_releases_events_are_left_out_with_a_notice(run, tmp_path, capsy
     run.journal.write_text(JOURNAL.read_text().replace('"pid"', '"new":1,"pid"') + '{"event":"teleported","time":0}\n')
     assert cli.main(["status", "--directory", str(tmp_path)]) == 0
     printed = capsys.readouterr()
-    assert "2 succeeded, 1 failed" in printed.out
+    assert "2 of 3 jobs done, 1 failed" in printed.out
     assert "type 'teleported', from a newer release" in printed.err
     assert "damaged" not in printed.err
 

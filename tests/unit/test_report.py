@@ -117,3 +117,38 @@ def test_the_comparison_with_one_allocation_for_each_job_also_says_when_we_lost(
     # Five jobs of 10 s and 2 s of start-up, in two rounds on four GPUs after a wait of 5 s.
     assert baseline.estimate(record, 25) == (29, 60 / 3600, None)
     assert baseline.in_words(record, 25)[0].endswith("This run took 14% less time and held 33% more GPU-hours.")
+
+
+def record_with_own_allocations(folder, failure, *, seconds_left=None, gpus=1):
+    """Return a run whose one job loses 100 s in its first allocation, and then takes 10 s in its second."""
+    entries = [
+        journal.RunEntry("slurm", False, "login", 1, 0, False, time=0),
+        journal.JobEntry("1", "1", "train", {}, 1, 1, 1, 1, 1000, 600, time=0),
+    ]
+    for number, at, seconds in ((1, 0, 100), (2, 100, 10)):
+        ending = ("waiting", Outcome.INTERRUPTED) if number == 1 else ("succeeded", Outcome.SUCCEEDED)
+        entries += [
+            journal.RequestedEntry(number, "a", "d", gpus, None, time=at),
+            journal.GrantedEntry(number, "9", {"n1": gpus}, seconds_left, time=at),
+            journal.PlacedEntry("1", number, ["n1"], "log", time=at),
+            journal.RunningEntry("1", (), "", time=at),
+            journal.DoneEntry("1", *ending, "", seconds, (), {}, failure * (number == 1), time=at + seconds),
+            journal.EndedEntry(number, "", time=at + seconds),
+        ]
+    jsonl.append(folder / "journal.jsonl", *entries)
+    return RunRecord(RunFolder(folder))
+
+
+@pytest.mark.parametrize(
+    ("failure", "allocation", "baseline_seconds", "is_compared"),
+    [
+        pytest.param("allocation_lost", {}, 114, False, id="preempted, as a plain job would be"),
+        pytest.param("allocation_lost", {"gpus": 2}, 114, True, id="preempted in a wider allocation"),
+        pytest.param("allocation_lost", {"seconds_left": 100}, 12, True, id="cut off"),
+        pytest.param("neighbour_memory", {}, 12, True, id="killed for a neighbour"),
+    ],
+)
+def test_only_what_the_plugin_did_differently_is_compared(tmp_path, failure, allocation, baseline_seconds, is_compared):
+    record = record_with_own_allocations(tmp_path, failure, **allocation)
+    assert baseline.estimate(record, 110).gpu_hours * 3600 == pytest.approx(baseline_seconds)
+    assert bool(baseline.in_words(record, 110)) == is_compared

@@ -76,7 +76,7 @@ def test_a_hung_agent_that_wakes_as_it_is_cancelled_does_not_hide_the_cause(site
             1, Ended("0.1", Result(FailureCause.ALLOCATION_LOST, message="its allocation is being ended"))
         )
     )
-    assert "its agent was silent" in site.done(RequeueAction)[0].verdict.result.message
+    assert "nothing was heard from it" in site.done(RequeueAction)[0].verdict.result.message
 
 
 @pytest.mark.parametrize(("round_trip", "wait"), [(30, 35), (HOUR, 305)])

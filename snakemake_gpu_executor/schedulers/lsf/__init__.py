@@ -22,7 +22,7 @@ Invariants
 - Commands are judged by what they print. bjobs may fail with a good answer, and
   bsub may refuse a job and exit with 0.
 - All of this is written from IBM's reference, and tested against
-  tests/lsf_stand_in only. docs/lsf.md says how to test it on a real LSF.
+  tests/lsf_stand_in only. docs/contributing/testing.md says how to test it on a real LSF.
 
 Modules
 -------

@@ -372,6 +372,15 @@ class LsfCli(Scheduler):
             raise SubmitError(states.refusal(message))
         raise SubmitError(Refusal(SubmitFailure.UNSURE, message))
 
+    def options_to_follow(self, job_id: str) -> tuple[str, ...]:
+        return ("-w", f"ended({job_id})")
+
+    def stop_following(self, job: JobRef) -> None:
+        self._run(["bmod", "-wn", str(job.job_id)]).checked()
+
+    def options_for_mail(self, address: str) -> tuple[str, ...]:
+        return ("-N", "-u", address)
+
     def status(self, jobs: Sequence[JobRef]) -> dict[str, Status]:
         ids = [job.job_id for job in jobs if job.job_id]
         if len(ids) < len(jobs):

@@ -16,7 +16,15 @@ from snakemake_gpu_executor.model.limits import Limits, across
 from snakemake_gpu_executor.model.request import SubmitOptions
 from snakemake_gpu_executor.model.scheduling import AllocationSpec, Phase, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.schedulers.commands import Commands, Output, Unavailable
-from snakemake_gpu_executor.schedulers.scheduler import Findings, JobRef, Scheduler, Submission, SubmitError, statuses
+from snakemake_gpu_executor.schedulers.scheduler import (
+    COMMENT_PREFIX,
+    Findings,
+    JobRef,
+    Scheduler,
+    Submission,
+    SubmitError,
+    statuses,
+)
 from snakemake_gpu_executor.schedulers.settings import SchedulerSettings
 from snakemake_gpu_executor.schedulers.slurm import states, text
 from snakemake_gpu_executor.schedulers.slurm.negotiation import SlurmNegotiator
@@ -32,6 +40,8 @@ MAX_ACCOUNT_QOS_PAIRS = 8
 
 # Matches sbatch's line with the job id, with or without --parsable and a cluster's name.
 _JOB_ID_LINE = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", re.MULTILINE)
+# Matches what `sbatch --test-only` prints if Slurm itself refuses, and no filter has added anything.
+_SLURMS_OWN_REFUSAL = re.compile(r"allocation failure: [^:]*")
 # The fields of `SqueueRow`. The name comes last, since it may hold the separator.
 _SQUEUE_FORMAT = "%i|%T|%r|%a|%q|%S|%j"
 
@@ -82,6 +92,7 @@ class SlurmCli(Scheduler):
         self._settings = settings
         self._clusters: dict[str | None, _SlurmCluster] = {}
         self._submitted_options: dict[str, SubmitOptions] = {}  # By the allocation's name.
+        self._commented: set[JobRef] = set()  # These allocations had no comment but ours.
 
     def _run(self, argv: Sequence[str], cluster: str | None = None, commands: Commands | None = None) -> Output:
         program, *arguments = argv
@@ -168,6 +179,34 @@ class SlurmCli(Scheduler):
         spec = submission.spec
         self._submitted_options[submission.name] = spec.options
         return self._negotiator(spec.options).notes(spec, SlurmSpelling.from_text(submission.spelling))
+
+    def sure_refusal(self, spec: AllocationSpec) -> str | None:
+        refusal = self._dry_run(spec, os.environ)
+        if not refusal or refusal.failure is not SubmitFailure.WRONG_OPTIONS:
+            return None
+        # A filter may use any of Slurm's errors, and may only want another form.
+        return refusal.message if _SLURMS_OWN_REFUSAL.fullmatch(refusal.message) else None
+
+    def options_to_follow(self, job_id: str) -> tuple[str, ...]:
+        return (f"--dependency=afterany:{job_id}",)
+
+    def options_for_mail(self, address: str) -> tuple[str, ...]:
+        return ("--mail-type=END,FAIL", f"--mail-user={address}")
+
+    # Changing a job
+
+    def stop_following(self, job: JobRef) -> None:
+        self._run(["scontrol", "update", f"JobId={job.job_id}", "Dependency="], job.cluster).checked()
+
+    def set_comment(self, job: JobRef, comment: str) -> bool:
+        if job not in self._commented:
+            present = self._run(["squeue", "-h", f"--jobs={job.job_id}", "-o", "%k"], job.cluster).checked().strip()
+            if present not in ("", "(null)") and not present.startswith(COMMENT_PREFIX):
+                return False
+            self._commented.add(job)
+        argv = ["scontrol", "update", f"JobId={job.job_id}", f"Comment={COMMENT_PREFIX}{comment}"]
+        output = self._run(argv, job.cluster)
+        return not output.code or self.is_outage(output.message)
 
     # After a refusal
 

@@ -13,7 +13,7 @@ from snakemake_gpu_executor.model.scheduling import AllocationSpec
 class SlurmForm(NamedTuple):
     """The options in which a site wants requests written. The defaults are the choices that we prefer.
 
-    The setting `slurm_NAME` pins the field NAME. docs/slurm.md, under "Submit filters", explains each choice.
+    The setting `slurm_NAME` pins the field NAME. docs/contributing/schedulers.md explains each choice.
     """
 
     memory: str = "mem"

@@ -166,7 +166,8 @@ def _pending_status(job_id: str, reason: str) -> Status:
     excess = Excess.UNCLEAR
     if pending_reason in (PendingReason.NEVER, PendingReason.LIMIT):
         excess = _look_up(_EXCESS_BY_LIMIT, reason, default=Excess.UNCLEAR)
-    return Status(job_id, Phase.PENDING, _with_advice(reason), pending_reason, excess=excess)
+    shown_reason = "not scheduled yet" if reason == "None" else _with_advice(reason)
+    return Status(job_id, Phase.PENDING, shown_reason, pending_reason, excess=excess)
 
 
 def refusal(message: str) -> Refusal:

@@ -20,7 +20,8 @@ nvmlDeviceGetHandleByUUID = nvmlDeviceGetUUID = str
 
 
 def nvmlDeviceGetMemoryInfo(handle):
-    return SimpleNamespace(total=gpu_state.TOTAL_MB << 20)
+    used_mb = sum(user["mb"] for user in gpu_state.users(gpu=handle))
+    return SimpleNamespace(total=gpu_state.TOTAL_MB << 20, used=used_mb << 20)
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):

@@ -10,7 +10,25 @@ import time
 
 import lsf_state
 
-BSUB_VALUES = ("-J", "-o", "-oo", "-e", "-n", "-R", "-gpu", "-W", "-M", "-q", "-P", "-G", "-U", "-cwd", "-app", "-u")
+BSUB_VALUES = (
+    "-J",
+    "-o",
+    "-oo",
+    "-e",
+    "-n",
+    "-R",
+    "-gpu",
+    "-W",
+    "-M",
+    "-q",
+    "-P",
+    "-G",
+    "-U",
+    "-cwd",
+    "-app",
+    "-u",
+    "-w",
+)
 
 
 def fail(text, code=255):
@@ -66,6 +84,17 @@ def bjobs(words, state):
     print("LSF is processing your request. Please wait ...")
     print(json.dumps({"COMMAND": "bjobs", "JOBS": len(records), "RECORDS": records}, indent=2))
     sys.exit(255 if len(records) > 1 and any("ERROR" in record for record in records) else 0)
+
+
+def bmod(words, _):
+    if len(words) != 2 or words[0] != "-wn":
+        fail("bmod: illegal option")
+    with lsf_state.queue() as state:
+        job = state["jobs"].get(words[1])
+        if not job or job["stat"] != "PEND":
+            fail(f"Job <{words[1]}>: Job has already started")
+        job["options"].pop("-w", None)
+    print(f"Parameters of job <{words[1]}> are being changed")
 
 
 def bkill(words, _):
@@ -175,7 +204,8 @@ def lsid(*_):
 
 
 COMMANDS = {
-    command.__name__: command for command in (bsub, bjobs, bkill, blaunch, lshosts, bqueues, bhosts, blimits, lsid)
+    command.__name__: command
+    for command in (bsub, bjobs, bkill, bmod, blaunch, lshosts, bqueues, bhosts, blimits, lsid)
 }
 
 if __name__ == "__main__":

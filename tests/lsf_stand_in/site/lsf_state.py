@@ -153,6 +153,8 @@ def _check_site(job, gpu, state):
     site, options = state["site"], job["options"]
     if any(name not in site["queues"] for name in options.get("-q", "normal").split()):
         raise Rejected("No such queue")
+    if "-w" in options and options["-w"] not in [f"ended({job_id})" for job_id in state["jobs"]]:
+        raise Rejected("Dependency condition invalid or never satisfied")
     if site["needs_project"] and "-P" not in options:
         raise Rejected("A project is required. Request aborted by esub")
     if site["strict_esub"]:

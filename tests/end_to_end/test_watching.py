@@ -1,0 +1,99 @@
+"""What `status` and the scheduler's queue show of a live run."""
+
+import fcntl
+import os
+import pty
+import re
+import struct
+import subprocess
+import termios
+import time
+
+import pyte
+import pytest
+
+from tests import gpu_stand_in
+from tests.harness import wait_for
+
+
+def test_the_end_is_not_promised_before_slurm_expects_the_start(slurm):
+    project = slurm(queue_wait=3240).rules(work=(1, "gpus=1, runtime=9", "probe"))
+    run = project.start()
+    run.wait_for_text("requested")
+
+    def status_with_start():
+        status = project.status()
+        return status if status["allocations"][0].get("expected_start") and status["end"] else None
+
+    start = wait_for(status_with_start)["allocations"][0]["expected_start"]
+    assert start == pytest.approx(time.time() + 3240, abs=120)
+    wait_for(lambda: project.status()["end"]["earliest"] >= start, timeout=30)
+    assert re.search(r"pending +starts in 5\d min +BeginTime", project.tool("status"))
+
+
+def test_the_queue_shows_each_allocations_job_and_keeps_a_comment_of_the_users(slurm):
+    project = slurm().rules(
+        commented=(1, "gpus=1, runtime=60, slurm_extra='--comment=mine'", "probe until=go"),
+        work=(2, "gpus=1, runtime=60", "probe until=go"),
+    )
+    project.add_program("scontrol", f'echo "$@" >> {project.path}/calls; PATH=${{PATH#*:}} exec scontrol "$@"')
+    project.add_program("squeue", f'echo "$@" >> {project.path}/calls; PATH=${{PATH#*:}} exec squeue "$@"')
+    run = project.start()
+    expected = {job.allocation: f"snakemake: work (i={job.name[-1]})" for job in project.wait_for_probes(2, "work")}
+    expected[project.wait_for_probes(1, "commented")[0].allocation] = "mine"
+
+    def comments():
+        return dict(line.split(" ", 1) for line in project.site.run("squeue", "-h", "-o", "%i %k").splitlines())
+
+    wait_for(lambda: (project.path / "calls").read_text().count("%k") == 3 and comments() == expected, "the comments")
+    project.open_gate()
+    run.finish()
+    assert (project.path / "calls").read_text().count("update") == 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "resources", "launcher", "running"),
+    [(80, 24, "tasks=2, gpus_per_task=1", "snakemake-gpu launch", 2), (60, 20, "gpus=1", "", 4)],
+)
+def test_the_live_screen_fits_a_terminal_and_shows_each_gpu(
+    local, cleanup, columns, rows, resources, launcher, running
+):
+    project = gpu_stand_in.install(local).rules(
+        train_a_model_with_a_long_name=(
+            30,
+            resources,
+            f"echo 'epoch [bold]3'; {launcher} probe mb=20480 busy=87 until=go",
+        )
+    )
+    run = project.start("--cores", "8")
+    project.wait_for_probes(2)
+    ours, theirs = pty.openpty()
+    cleanup.callback(os.close, ours)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+    environment = {name: value for name, value in project.environment.items() if name not in ("COLUMNS", "LINES")}
+    watch = subprocess.Popen(
+        ["snakemake-gpu", "status", "--watch"],
+        cwd=project.path,
+        env=environment | {"TERM": "xterm"},
+        stdin=theirs,
+        stdout=theirs,
+    )
+    cleanup.callback(watch.wait)
+    cleanup.callback(watch.kill)
+    os.close(theirs)
+    screen = pyte.Screen(columns, rows)
+    stream = pyte.ByteStream(screen)
+
+    def shown():
+        stream.feed(os.read(ours, 1 << 16))
+        text = "\n".join(screen.display)
+        return text if text.count(" 87% ") >= 2 and "GPU-hours" in text else None
+
+    text = wait_for(shown, timeout=60)
+    assert text.startswith(f"0 of 30 jobs done, {running} running, {30 - running} waiting.")
+    assert re.search(r"GPU \d +87% +2\d\.\d/80 GB", text), text
+    assert text.index(">..") < text.index("jobs ready and waiting") < text.index("87%")
+    loads = [load["percent"] for job in project.status()["jobs"] for load in job.get("gpu_loads", ())]
+    assert 87 in loads
+    run.interrupt()
+    run.finish(ok=False)

@@ -1,0 +1,60 @@
+"""The layout of `status`, from a journal that the test writes."""
+
+import pytest
+from rich.cells import cell_len
+
+from benchmarks.polling import FakeRun
+from snakemake_gpu_executor.cli.status_screen import Screen
+from snakemake_gpu_executor.cli.status_view import StatusView
+from snakemake_gpu_executor.model.results import Outcome
+from snakemake_gpu_executor.model.scheduling import PendingReason, Phase, Status
+from snakemake_gpu_executor.pool import actions
+from snakemake_gpu_executor.protocol import job_log, jsonl
+from snakemake_gpu_executor.store import journal
+from snakemake_gpu_executor.store.records import RunRecord
+from tests.unit.scripted import Scripted
+
+AWKWARD = "样本" * 40 + "\x1b[2J\n[red]"
+
+
+@pytest.mark.parametrize(("width", "height"), [(80, 24), (40, 20), (200, 60), (80, 14)])
+def test_the_screen_fits_whatever_the_run_has(tmp_path, width, height):
+    run = FakeRun(tmp_path, jobs=500, ended=100).folder
+    entries = [journal.DagEntry({"train": 400} | {f"rule_{number}": 3 for number in range(50)}, is_partial=False)]
+    for number in range(600, 620):
+        key = f"{number}.1"
+        entries.append(journal.JobEntry(key, str(number), "rule_7", {"sample": AWKWARD}, 1, 1, 1, 1, None, None))
+        entries.append(journal.DoneEntry(key, "failed", Outcome.FAILED, "exit code 1", 1, (), {}))
+    jsonl.append(run.journal, *entries)
+    lines = [
+        line.plain for line in Screen(StatusView(RunRecord(run)), shows_all=False, width=width, height=height).lines()
+    ]
+    assert len(lines) <= height
+    assert lines[-1].endswith("%).") or height < 20
+    assert max(map(cell_len, lines)) <= width
+    assert all(line.isprintable() for line in lines)
+    assert "jobs done" in lines[0]
+    assert any("more: see `status --all`" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("log", "own"),
+    [
+        ("banner\n    resources: a=1\n\nhello\n[Fri Jan  1]\nError in rule a:\n    shell: x\n", "hello"),
+        ("\n    resources: a=1\noops\nRuleException:\nCalledProcessError in file x\nShutting down, this might", "oops"),
+        ("\n    resources: a\nRuleException:\nValueError in x\nError in rule b:\n", "RuleException:\nValueError in x"),
+        ("\n    resources: a\nMissingOutputException\nShutting down, this might take", "MissingOutputException"),
+        ("SyntaxError in the Snakefile\n", "SyntaxError in the Snakefile"),
+    ],
+)
+def test_a_jobs_own_output_is_told_from_snakemakes(log, own):
+    assert job_log.own_output(log) == own
+
+
+def test_the_forecast_heeds_the_expected_start_also_while_another_allocation_runs():
+    script = Scripted().add([{"runtime": 540, "pack": False}] * 2)
+    script.start(1)
+    script.statuses[2] = Status("2", Phase.PENDING, "Priority", PendingReason.BUSY, starts_in=3240)
+    script.wait(15)
+    assert script.done(actions.PendingAction)[-1].starts_in == 3240
+    assert script.pool.forecast(script.now).earliest > 3200
