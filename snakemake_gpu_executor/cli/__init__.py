@@ -118,7 +118,7 @@ def _add_logs_arguments(parser: ArgumentParser) -> None:
     _add_json_argument(parser)
     _add_run_arguments(parser)
     parser.add_argument("job", nargs="*", metavar="JOB", help=_JOB_HELP)
-    parser.add_argument("--whole", action="store_true", help="also print what Snakemake wrote before the job's command")
+    parser.add_argument("--whole", action="store_true", help="also print Snakemake's own lines around the job's output")
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the job ends")
 
 
@@ -161,7 +161,7 @@ def _add_doctor_arguments(parser: ArgumentParser) -> None:
 def _add_plan_arguments(parser: ArgumentParser) -> None:
     """Only --help shows these, since the subcommand passes its arguments through."""
     _add_json_argument(parser)
-    parser.add_argument("--scripts", action="store_true", help="print each first allocation's command and script")
+    parser.add_argument("--scripts", action="store_true", help="add each first allocation's command and batch script")
     parser.add_argument("ARGUMENT", nargs="*", help="Snakemake's arguments")
 
 
@@ -221,7 +221,7 @@ _SUBCOMMANDS = (
     ),
     _Subcommand(
         "cancel",
-        "Stop one job or, without JOB, a submitted run and all that earlier runs have left here.",
+        "Stop one job. Without JOB, stop a submitted run, and release the allocations of runs that are over.",
         _add_cancel_arguments,
     ),
     _Subcommand(

@@ -8,7 +8,6 @@ from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.controller import batch, cleanup
 from snakemake_gpu_executor.controller.recovery import Recovery
 from snakemake_gpu_executor.model.errors import GpuError
-from snakemake_gpu_executor.model.results import CANCELLED
 from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import CancelJob, Kill
 from snakemake_gpu_executor.store.lease import RunLease, Taken
@@ -37,7 +36,8 @@ def _cancel_allocations(arguments: Namespace) -> int:
     live_runs = []
     lines = []
     has_foreign_run = False
-    for run in common.runs(arguments):
+    runs = common.runs(arguments)
+    for run in runs:
         if cleanup.is_settled(run):
             continue
         record = common.read(run)
@@ -50,10 +50,15 @@ def _cancel_allocations(arguments: Namespace) -> int:
             has_foreign_run = True
             lines.append(f"Run {run.name} is another user's, so it was left alone.")
             continue
+        # Whoever cancels what a later run has left does not mean to stop a healthy workflow too.
+        if run != runs[-1] and batch.will_go_on(record):
+            live_runs.append(run.name)
+            lines.append(f"Run {run.name} was submitted and goes on. To stop it, add --run {run.name}.")
+            continue
         if run.is_ours and (batch_jobs := batch.cancel(record)):
             cancelled += [{"run": run.name, "job_id": job.job_id, "name": job.name} for job in batch_jobs]
             lines.append(f"Stopped the submitted run {run.name}.")
-            if record.session > 1 and record.is_cut_short():
+            if record.has_begun and record.is_cut_short():
                 lines.append("Its Snakemake was not running. Run `snakemake --unlock`, and add --rerun-incomplete.")
         ended = _end_allocations(record)
         if ended is None:
@@ -101,7 +106,7 @@ def _cancel_job(arguments: Namespace) -> int:
     if job.state == "succeeded":
         raise GpuError(f"Job {job.jobid}, {job.label}, succeeded before it could be stopped.")
     data = {"run": run.name, "jobid": job.jobid, "rule": job.rule, "wildcards": job.wildcards}
-    common.show([f"Job {job.jobid}, {job.label}, has failed: {CANCELLED}."], data, arguments.json)
+    common.show([f"Cancelled job {job.jobid}, {job.label}. Snakemake counts it as failed."], data, arguments.json)
     return 0
 
 

@@ -1,5 +1,6 @@
 """What the commands share: finding a run or a job, and printing."""
 
+import difflib
 import functools
 import json
 import sys
@@ -19,7 +20,6 @@ from snakemake_gpu_executor.model.errors import GpuError
 from snakemake_gpu_executor.model.units import printable
 from snakemake_gpu_executor.protocol.paths import RunFolder, runs_in
 from snakemake_gpu_executor.store import invocation, lease
-from snakemake_gpu_executor.store.batch_log import is_submitted
 from snakemake_gpu_executor.store.records import UNDER_WAY, JobRecord, RunRecord
 
 # How many runs an error suggests, and how many jobs it lists when several match.
@@ -89,7 +89,7 @@ def condition(record: RunRecord) -> RunCondition:
         return RunCondition("finished", record.finished)
     if batch.will_go_on(record):
         return RunCondition("queued", time.time())
-    if is_submitted(record.folder) and record.session == 1:  # No Snakemake has begun it, so it has left nothing.
+    if not record.has_begun:
         return RunCondition("finished", record.header.time)
     return RunCondition("dead", record.died_at())
 
@@ -97,6 +97,7 @@ def condition(record: RunRecord) -> RunCondition:
 def find_job(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
     """Return the latest attempt of the job that the arguments name, in the latest run that has such a job."""
     name, *wildcards = arguments.job
+    rules: set[str] = set()
     for run in reversed(runs(arguments)):
         record = read(run)
         matches = _matching_jobs(record, name, wildcards)
@@ -108,9 +109,13 @@ def find_job(arguments: Namespace) -> tuple[RunRecord, JobRecord]:
             raise GpuError(f"{len(matches)} jobs match. Add wildcards as name=value, or give a job id. {some}")
         if matches:
             return record, matches[0]
+        rules.update(job.rule for job in record.jobs.values())
+    similar = difflib.get_close_matches(name, rules, n=1) if name not in rules else []
+    if similar:
+        raise GpuError(f"No job of a rule {name} is recorded. Did you mean {similar[0]}?")
     raise GpuError(
-        f"No job matches {' '.join(arguments.job)}. `snakemake-gpu status --all` lists those that Snakemake has "
-        "handed over, which it does once they are ready and within --jobs."
+        f"No job matches {' '.join(arguments.job)}. `snakemake-gpu status --all` lists them. A job is known only once "
+        "its inputs exist and --jobs has room for it."
     )
 
 
@@ -174,7 +179,7 @@ class Table:
         return "\n".join(lines)
 
     def rich(self) -> RichTable:
-        table = RichTable(*self.columns, box=None, pad_edge=False)
+        table = RichTable(*map(str.upper, self.columns), box=None, pad_edge=False)
         for column in table.columns:
             column.overflow = "fold"
         for row in self.cells():

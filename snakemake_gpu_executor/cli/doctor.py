@@ -26,7 +26,7 @@ from snakemake_gpu_executor.model.request import Request, SubmitOptions
 from snakemake_gpu_executor.model.results import Device
 from snakemake_gpu_executor.model.scheduling import AllocationSpec
 from snakemake_gpu_executor.model.settings import flag
-from snakemake_gpu_executor.model.units import format_duration
+from snakemake_gpu_executor.model.units import format_duration, plural
 from snakemake_gpu_executor.protocol import messages
 from snakemake_gpu_executor.protocol.paths import runs_in
 from snakemake_gpu_executor.resources.parse import parse_request
@@ -246,7 +246,7 @@ def _survey_blocks(survey: _SiteSurvey) -> list[Block]:
         blocks += [f"GPU {index}: {model}" for index, model in survey.local_gpus.items()]
     if not survey.has_gpus:
         blocks.append(f"A GPU rule cannot run yet: {site.backend.without_gpus}")
-    blocks += [_node_table(survey.nodes), ""]
+    blocks += _describe_nodes(survey.nodes)
 
     for partition, limits in survey.limits.items():
         where = f" in {partition}" if partition else ""
@@ -257,37 +257,41 @@ def _survey_blocks(survey: _SiteSurvey) -> list[Block]:
 
     if survey.findings.spelling:
         flags = [f"{flag(setting)} {value}" for setting, value in survey.findings.spelling.items()]
-        blocks.append(f"Options that the site accepts: {', '.join(flags)}.")
+        blocks.append(f"You need not set these, which the plugin has found out: {', '.join(flags)}.")
     blocks += survey.findings.notes
     blocks += ["", "A profile to start from, as profiles/default/config.yaml:", "", survey.profile]
     return blocks
 
 
-def _node_table(nodes: Sequence[_NodeRow]) -> Table:
-    columns = (
-        "partition",
-        "nodes",
-        "GPUs",
-        "GPU GB",
-        "free",
-        "CPUs",
-        "MB",
-        "price",
-        "time limit",
-        "preemptible",
-        "notes",
-    )
+def _describe_nodes(nodes: Sequence[_NodeRow]) -> list[Block]:
+    """Return a table that fits 80 columns, and below it what else is known of each partition."""
+    columns = ("partition", "nodes", "each node has", "free GPUs", "time limit")
     rows = []
+    remarks = []
     for row in nodes:
+        hardware = [row.gpus] if row.gpus else []
+        if row.cpus:
+            hardware.append(plural(row.cpus, "CPU"))
+        if row.mem_mb:
+            hardware.append(f"{row.mem_mb} MB")
         time_limit = format_duration(row.max_seconds or math.inf)
-        gigabytes = ", ".join(f"up to {mb // 1024}" if mb else "?" for mb in row.gpu_mem_mb)
-        price = None if row.gpu_price is None else f"{row.gpu_price:.4g}"
-        preemptible = "yes" if row.preemptible else "no"
-        if row.preemptible_qos:
-            preemptible += f"; under QOS {', '.join(row.preemptible_qos)}"
-        hardware = (row.gpus, gigabytes, row.free_gpus, row.cpus, row.mem_mb)
-        rows.append((row.partition, row.nodes, *hardware, price, time_limit, preemptible, row.notes))
-    return Table(columns, rows)
+        rows.append((row.partition, row.nodes, ", ".join(hardware), row.free_gpus, time_limit))
+        if notes := _notes_on(row):
+            remarks.append(f"{row.partition or 'Default queue'}: {'; '.join(notes)}.")
+    return [Table(columns, rows), "", *dict.fromkeys(remarks)]
+
+
+def _notes_on(row: _NodeRow) -> list[str]:
+    notes = [row.notes] if row.notes else []
+    if sizes := [f"{mb // 1024} GB" for mb in row.gpu_mem_mb if mb]:
+        notes.append(f"GPUs of up to {' and '.join(sizes)}")
+    if row.gpu_price is not None:
+        notes.append(f"billed {row.gpu_price:.4g} for each GPU")
+    if row.preemptible:
+        notes.append("preemptible")
+    if row.preemptible_qos:
+        notes.append(f"preemptible under QOS {', '.join(row.preemptible_qos)}")
+    return notes
 
 
 def _arguments_for_check(survey: _SiteSurvey) -> list[str]:

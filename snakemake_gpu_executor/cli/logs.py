@@ -184,6 +184,8 @@ class _LogPrinter:
                     if banner_length is None and can_wait and job.starts[-1].seconds(time.time()) < BANNER_TIMEOUT:
                         return
                     self._positions[path] = _LogPosition(banner_length or 0)
+                    if not can_wait and len(job.member_rules) == 1:
+                        opened = opened._replace(size=job_log.length_without_report(*opened, job.rule))
                 own_text = self._positions[path].new_text(path, opened)
                 rule_texts = self._read_rule_logs(record, job, open_logs)
 

@@ -97,12 +97,12 @@ def _describe_allocations(plan: dict[str, Any], *, shows_scripts: bool) -> list[
     kinds: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for allocation in plan["allocations"]:
         jobs = ", ".join(f"{plural(count, 'job')} of {rule}" for rule, count in allocation["jobs"].items())
-        request = f"{allocation['request']}, for {jobs}" if jobs else allocation["request"]
+        request = f"{allocation['request']}, to start with {jobs}" if jobs else allocation["request"]
         kinds.setdefault((request, allocation["why"]), []).append(allocation)
     for (request, why), allocations in kinds.items():
-        lines += ["", f"{len(allocations)} x {request}", f"Why: {why}"]
-        for allocation in allocations if shows_scripts else allocations[:1]:
-            lines.append(f"$ {shlex.join(allocation['command'])}")
-            if shows_scripts:
-                lines.append(allocation["script"].rstrip())
+        lines += [f"- {plural(len(allocations), 'allocation')} of {request}", f"  {why}"]
+        for allocation in allocations if shows_scripts else ():
+            lines += [f"$ {shlex.join(allocation['command'])}", allocation["script"].rstrip()]
+    if kinds and not shows_scripts:
+        lines.append("Requests include some memory and time for Snakemake itself. --scripts shows their commands.")
     return lines

@@ -33,7 +33,7 @@ def main(arguments: Namespace) -> int:
     # Until the command runs, a signal raises SystemExit, so that the sandbox cleans up.
     for number in _TERMINATION_SIGNALS:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
-    with Sandbox(cluster) as sandbox, subprocess.Popen(arguments.rest, env=sandbox.environment) as command:
+    with Sandbox(cluster) as sandbox, _start(arguments.rest, sandbox) as command:
         # From here the command decides when to end, since it may need the cluster to
         # cancel its jobs. Ctrl-C reaches it from the terminal, and is not forwarded.
         signal.signal(signal.SIGINT, lambda *_: None)
@@ -44,6 +44,13 @@ def main(arguments: Namespace) -> int:
         # A signal killed the command. Report that as a shell would.
         return 128 + abs(exit_code)
     return exit_code
+
+
+def _start(argv: list[str], sandbox: Sandbox) -> "subprocess.Popen[bytes]":
+    if sys.stderr.isatty():
+        join = f"export SLURM_CONF={sandbox.environment['SLURM_CONF']}"
+        print(f"A private Slurm runs until `{argv[0]}` ends. To use it in another terminal: {join}", file=sys.stderr)
+    return subprocess.Popen(argv, env=sandbox.environment)
 
 
 def _check_arguments(arguments: Namespace) -> None:

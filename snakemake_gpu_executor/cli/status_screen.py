@@ -7,6 +7,7 @@ import itertools
 import math
 import shlex
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,9 @@ BAR_WIDTH = 24
 # A job's last log line is cut to so many characters, also on a wide screen.
 MAX_LINE_WIDTH = 100
 
+# An earliest end that is nearer than these seconds is left out.
+MIN_NOTABLE_SECONDS = 10
+
 # No column is cut to fewer characters than this.
 MIN_COLUMN_WIDTH = 11
 
@@ -49,6 +53,7 @@ class _Section(NamedTuple):
     heading: list[Text]
     items: list[list[Text]]
     total: int  # There are so many items, of which `items` may have only the first.
+    noun: str  # This says what an item is.
 
     def lines(self, max_lines: float) -> list[Text]:
         """Return the items that fit, and a line that counts the others."""
@@ -62,7 +67,7 @@ class _Section(NamedTuple):
                 break
             lines += item
             shown += 1
-        return [*lines, Text(f"{self.total - shown} more: see `status --all`", style="dim")]
+        return [*lines, Text(f"... and {plural(self.total - shown, f'more {self.noun}')}", style="dim")]
 
 
 class Screen:
@@ -73,6 +78,7 @@ class Screen:
     ) -> None:
         self._view = view
         self._record = view.record
+        self._is_over = view.state == "finished"
         self._shows_all = shows_all
         self._width = width
         self._height = height
@@ -80,11 +86,15 @@ class Screen:
 
     def lines(self) -> list[Text]:
         top = self._top()
-        sections = [self._bars(), self._attention(), self._jobs(), self._allocations()]
-        sections = [section for section in sections if section.total]
-        bottom = self._gpu_hours()
-        blank_lines = len(sections) + bool(bottom)
-        room = (self._height or math.inf) - len(top) - len(bottom) - blank_lines
+        sections = [section for section in (self._bars(), self._attention(), self._jobs()) if section.total]
+        allocations = self._allocations()
+        bottom = allocations.lines(math.inf) if allocations.total else []
+        if gpu_hours := self._gpu_hours():
+            bottom += [Text(), *gpu_hours] if bottom else gpu_hours
+        room = (self._height or math.inf) - len(top) - len(sections) - 1
+        if sum(len(section.lines(math.inf)) for section in sections) + len(bottom) > room:
+            bottom = self._allocations_in_brief()
+        room -= len(bottom)
         lines = top
         for section, max_lines in zip(sections, _divide(room, sections), strict=True):
             lines += [Text(), *section.lines(max_lines)]
@@ -112,12 +122,17 @@ class Screen:
     def _other_counts(self, counts: RuleProgress) -> list[str]:
         view = self._view
         by_word = {
-            "running" if view.knows_jobs else "unknown": counts.running,
+            self._word_for_placed_jobs(): counts.running,
             "waiting" if view.goes_on else "not run": counts.waiting,
             "failed": counts.failed,
             "refused": counts.refused,
         }
         return [f"{count} {word}" for word, count in by_word.items() if count]
+
+    def _word_for_placed_jobs(self) -> str:
+        if self._is_over:
+            return "stopped"
+        return "running" if self._view.knows_jobs else "unknown"
 
     def _describe_batch_job(self, batch: Fields) -> str:
         if batch["outcome"] == "failed":
@@ -131,8 +146,12 @@ class Screen:
         return "Its batch jobs are gone. `snakemake-gpu logs` has Snakemake's output."
 
     def _describe_end(self, end: Fields) -> str:
-        times = (format_duration(end[name] - self._view.now) for name in ("earliest", "latest"))
-        text = f"Estimated end: in {' to '.join(dict.fromkeys(times))}"
+        earliest = end["earliest"] - self._view.now
+        latest = format_duration(end["latest"] - self._view.now)
+        if earliest < MIN_NOTABLE_SECONDS or format_duration(earliest) == latest:
+            text = f"Estimated end: within {latest}"
+        else:
+            text = f"Estimated end: in {format_duration(earliest)} to {latest}"
         allocations = self._record.unended()
         if allocations and all(one.state == "pending" and not one.expected_start for one in allocations):
             return f"{text}, plus a wait in the queue that is not known yet."
@@ -157,10 +176,17 @@ class Screen:
             shown = rules
         bar_width = min(BAR_WIDTH, (self._width or math.inf) // 4)
         rows: list[list[Row]] = [
-            [[rule.rule, _bar(rule, bar_width), f"{rule.done} of {rule.jobs}", ", ".join(self._other_counts(rule))]]
+            [
+                [
+                    rule.rule,
+                    _bar(rule, bar_width, is_over=self._is_over),
+                    f"{rule.done} of {rule.jobs}",
+                    ", ".join(self._other_counts(rule)),
+                ]
+            ]
             for rule in shown
         ]
-        return self._table((), rows, len(rules))
+        return self._table((), rows, len(rules), "rule")
 
     def _attention(self) -> _Section:
         view = self._view
@@ -172,7 +198,7 @@ class Screen:
         if waiting:
             why = view.why_jobs_wait.removesuffix(".")
             items.append(self._sentence(f"{plural(waiting, 'job')} ready and waiting: {why}.", style="yellow"))
-        return _Section([], items, len(items) + len(failed[MAX_FAILURES:]))
+        return _Section([], items, len(items) + len(failed[MAX_FAILURES:]), "problem")
 
     def _describe_failure(self, job: JobRecord) -> list[Text]:
         attempt = f" in attempt {job.attempt}" if job.attempt > 1 else ""
@@ -180,7 +206,8 @@ class Screen:
         if job.starts:
             if last_line := last_log_line(self._record, job):
                 lines += self._sentence(f"| {last_line[-2 * MAX_LINE_WIDTH :]}", indent=_GAP)
-            lines += self._sentence(f"snakemake-gpu logs {_words_for(job)}", style="dim", indent=_GAP)
+            if not self._height:
+                lines += self._sentence(f"snakemake-gpu logs {_words_for(job)}", style="dim", indent=_GAP)
         return lines
 
     def _describe_leftovers(self) -> Iterator[str]:
@@ -203,11 +230,11 @@ class Screen:
         if self._shows_all:
             columns = ("job", "rule", "state", "allocation", "where", "time", "why, or last log line")
             rows = [[self._row_of_any_job(view.job_fields(job))] for job in view.jobs[: self._max_rows]]
-            return self._table(columns, rows, len(view.jobs))
+            return self._table(columns, rows, len(view.jobs), "job")
         running = [job for job in view.jobs if job.state in PLACED] if view.knows_jobs else []
         items = [self._rows_of_running_job(view.job_fields(job)) for job in running[: self._max_rows]]
         columns = ("job", "running", "time", "where", "load", "GPU memory", "last log line")
-        return self._table(columns, items, len(running))
+        return self._table(columns, items, len(running), "running job")
 
     def _rows_of_running_job(self, job: Fields) -> list[Row]:
         """Return a row for each GPU whose load is known, or else one row."""
@@ -225,7 +252,7 @@ class Screen:
         return (
             job["jobid"],
             _label(job),
-            state_in_words(job["state"]),
+            state_in_words(job["state"], is_over=self._is_over),
             (self._record.shown_id(job["allocation"]) or "") if job["allocation"] else "",
             job["where"] or "",
             format_duration(job["seconds"]) if job["where"] or job["state"] == "waiting" else "",
@@ -238,7 +265,17 @@ class Screen:
         described = [view.allocation_fields(allocation) for allocation in allocations]
         described = [fields for fields in described if self._shows_all or fields["state"] != "ended"]
         rows = [[self._row_of_allocation(fields)] for fields in described[: self._max_rows]]
-        return self._table(("allocation", "state", "when", "reason", "nodes", "request"), rows, len(described))
+        columns = ("allocation", "state", "when", "reason", "nodes", "request")
+        return self._table(columns, rows, len(described), "allocation")
+
+    def _allocations_in_brief(self) -> list[Text]:
+        """Return a sentence in place of the table, for a screen whose lines the jobs need."""
+        allocations = self._record.unended()
+        counts = ", ".join(f"{count} {state}" for state, count in Counter(one.state for one in allocations).items())
+        text = f"Allocations: {counts or 'none'}."
+        if starts := [one.expected_start for one in allocations if one.state == "pending" and one.expected_start]:
+            text += f" The next is expected to start {_in_how_long(min(starts))}."
+        return self._sentence(text)
 
     def _row_of_allocation(self, allocation: Fields) -> Row:
         when = ""
@@ -263,7 +300,7 @@ class Screen:
         lines = whole.wrap(_CONSOLE, self._width - len(indent)) if self._width and self._height else [whole]
         return [Text.assemble(indent, line) for line in lines]
 
-    def _table(self, columns: Sequence[str], items: Sequence[Sequence[Row]], count: int) -> _Section:
+    def _table(self, columns: Sequence[str], items: Sequence[Sequence[Row]], total: int, noun: str) -> _Section:
         """Return items of one or more rows, in aligned columns. A column that is empty throughout is left out."""
         rows = [[_as_text(cell) for cell in row] for item in items for row in item]
         filled = [index for index, cells in enumerate(zip(*rows, strict=True)) if any(cells)]
@@ -282,7 +319,7 @@ class Screen:
             return joined
 
         lines = map(line, rows)
-        return _Section(list(map(line, heading)), [[next(lines) for _ in item] for item in items], count)
+        return _Section(list(map(line, heading)), [[next(lines) for _ in item] for item in items], total, noun)
 
 
 def _as_text(cell: Cell) -> Text:
@@ -309,13 +346,13 @@ def _divide(room: float, sections: Sequence[_Section]) -> list[float]:
     return lengths
 
 
-def _bar(rule: RuleProgress, width: float) -> Text:
+def _bar(rule: RuleProgress, width: float, *, is_over: bool) -> Text:
     """Return a bar such as `####>>x.....`, in which every state that any job has gets at least one character."""
     parts = (
         ("#", "green", rule.done),
-        (">", "cyan", rule.running),
+        (">", "cyan", 0 if is_over else rule.running),
         ("x", "red", rule.failed + rule.refused),
-        (".", "dim", rule.waiting),
+        (".", "dim", rule.waiting + rule.running if is_over else rule.waiting),
     )
     lengths = [math.ceil(width * count / rule.jobs) for _, _, count in parts]
     while sum(lengths) > max(width, len(parts)):

@@ -196,6 +196,8 @@ def _describe_batch_jobs(record: RunRecord, *, is_queued: bool) -> Fields | None
     if not is_submitted(record.folder):
         return None
     log = BatchLog(record.folder)
+    if log.outcome and record.session > log.outcome.session:
+        return None
     latest = log.queued.get(max(log.began, default=1))
     fields: Fields = {
         "job_id": latest.job_id if latest else None,
@@ -222,6 +224,8 @@ def _why_jobs_wait(record: RunRecord) -> str:
     accepted = [allocation.requested for allocation in record.allocations.values() if allocation.job_id]
     if record.wait_reasons and record.wait_reasons[-1].time > max(accepted, default=0.0) - 1:
         return record.wait_reasons[-1].text
+    if not record.unended():
+        return "an allocation is about to be requested"
     return "the run's allocations are full"
 
 

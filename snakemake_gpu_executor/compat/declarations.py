@@ -108,8 +108,12 @@ def _is_computed_expression(given: Any) -> bool:
     if callable(given):
         # Before 9.16 every such value is a function, which holds the text that it evaluates.
         texts = [cell.cell_contents for cell in given.__closure__ or () if isinstance(cell.cell_contents, str)]
-        given = texts[-1] if given.__module__.startswith("snakemake.") and texts else None
-    return given is None or bool(_COMPUTATION.search(str(given)))
+        if not texts or not given.__module__.startswith("snakemake."):
+            return True
+        return any(map(_COMPUTATION.search, texts))
+    if given is None:  # From 9.16 on, Snakemake keeps no text for a function or for a value that it derives.
+        return True
+    return bool(_COMPUTATION.search(str(given)))
 
 
 @contextlib.contextmanager

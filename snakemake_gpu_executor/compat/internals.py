@@ -30,10 +30,11 @@ def run_command_line(parser: Any, arguments: Any) -> bool:
 
 
 def hide_progress_messages() -> None:
-    """From now on, drop Snakemake's banner and its like. Warnings, errors and the plugin's own lines stay."""
+    """From now on, drop Snakemake's banner and the lines about what a run is using. Other messages stay."""
 
     def is_shown(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO or str(record.msg).startswith("[gpu]")
+        text = str(record.msg)
+        return record.levelno > logging.INFO or (text.startswith("[gpu]") and not text.startswith("[gpu] Using "))
 
     logging.getLogger("snakemake.logging").addFilter(is_shown)
 

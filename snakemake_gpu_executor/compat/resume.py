@@ -21,7 +21,7 @@ from snakemake_gpu_executor.compat import internals, required_names
 class ResumedRun(Protocol):
     """Tells what the dead run has done with Snakemake's single jobs, and is called at the steps of the start."""
 
-    # Whether begun jobs are to be adopted even if they, or jobs before them, have changed.
+    # Whether begun jobs are to be adopted, and concluded ones left alone, even if they seem to have changed.
     keeps_changed: bool
 
     def has_concluded(self, job: Any) -> bool:
@@ -164,6 +164,15 @@ def _force_begun_jobs(dag: Any, run: ResumedRun) -> None:
         begun = [job for job in dag.jobs if run.has_begun(job)]
         upstream = dag.bfs(dag.dependencies, *begun)
         dag._finished.update(job for job in upstream if not run.has_begun(job))
+        # A param that is a time stamp would also have each concluded job run again.
+        dag._finished.update(job for job in dag.jobs if _is_still_done(job, run))
+
+
+def _is_still_done(job: Any, run: ResumedRun) -> bool:
+    if run.has_begun(job) or not run.has_concluded(job):
+        return False
+    kept_outputs = (path for path in job.output if internals.is_plain_file(path) and not is_flagged(path, "temp"))
+    return all(map(os.path.exists, kept_outputs))
 
 
 def _group_as_before(dag: Any, run: ResumedRun, merge_other_groups: Callable[[], Any]) -> None:

@@ -74,7 +74,8 @@ class BatchSubmitter:
         self._run = run
         self._spec = config.spec
         self._settings = SchedulerSettings(**config.settings)
-        self.scheduler = registry.choose(self._settings).backend.client()
+        self.backend = registry.choose(self._settings).backend
+        self.scheduler = self.backend.client()
         packed = base64.b64encode(zlib.compress(json.dumps(dict(environ)).encode())).decode()
         if len(packed) > MAX_VARIABLE_LENGTH:
             raise GpuError("Your environment is too large to be passed to a batch job. Unset its longest variables.")
@@ -83,7 +84,8 @@ class BatchSubmitter:
     def submit(self, log: BatchLog, number: int, after_job_id: str | None = None) -> JobRef:
         """Submit a batch job, unless an earlier try has gone through after all. Raises `GpuError`."""
         job = JobRef(self._name(f"main{number}"), None, self._spec.options.cluster)
-        if number in log.queued and (found := self.scheduler.status([job]).get(job.name)):
+        found = self.scheduler.status([job]).get(job.name) if number in log.queued else None
+        if found and found.phase is not Phase.ENDED:
             job_id = found.job_id
         else:
             log.add(QueuedEntry(number, job.name))
@@ -156,7 +158,7 @@ def cancel(record: RunRecord) -> list[JobRef]:
         return []
     log = BatchLog(record.folder)
     if not log.outcome:
-        log.add(OutcomeEntry("cancelled", "You have cancelled the workflow."))
+        log.conclude(OutcomeEntry("cancelled", "You have cancelled the workflow."))
     scheduler = scheduler_of(record)
     _cancel_pending(scheduler, record)
     give_up_at = time.monotonic() + STOP_TIMEOUT

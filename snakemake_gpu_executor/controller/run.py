@@ -169,7 +169,7 @@ class LiveRun:
             self.say("For the jobs that failed: snakemake-gpu status")
         self.say("For the timeline and advice: snakemake-gpu report")
         for allocation in record.lingering():
-            self.say(_describe_lingering(allocation))
+            self.say(_describe_lingering(allocation, self.folder))
 
     def note_unlocked(self) -> None:
         self.journal.add(journal.UnlockedEntry())
@@ -185,11 +185,11 @@ class LiveRun:
                 self.folder.control.unlink()
 
 
-def _describe_lingering(allocation: AllocationRecord) -> str:
+def _describe_lingering(allocation: AllocationRecord, run: RunFolder) -> str:
     assert allocation.lingers_until
     count = sum(allocation.nodes.values())
     gpus = plural(count, "GPU") if count else "no GPU"
     return (
         f"Allocation {allocation.job_id}, with {gpus} on {', '.join(allocation.nodes)}, is held for the next run here "
-        f"until {format_moment(allocation.lingers_until)}. To give it back now: snakemake-gpu cancel"
+        f"until {format_moment(allocation.lingers_until)}. To give it back now: snakemake-gpu cancel --run {run.name}"
     )

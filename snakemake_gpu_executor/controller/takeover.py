@@ -21,7 +21,6 @@ from snakemake_gpu_executor.protocol import jsonl
 from snakemake_gpu_executor.protocol.messages import Kill, Repeat, Superseded
 from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.store import journal
-from snakemake_gpu_executor.store.batch_log import is_submitted
 from snakemake_gpu_executor.store.lease import RunLease, this_process
 from snakemake_gpu_executor.store.liveness import pid_space
 from snakemake_gpu_executor.store.records import PLACED, AllocationRecord, JobRecord, RunRecord
@@ -36,8 +35,7 @@ class Takeover:
         self.lease = RunLease.claim(record)
         record.refresh()
         self.record = record
-        # `snakemake-gpu submit` has recorded the run, and no Snakemake has begun it.
-        self.is_first = is_submitted(record.folder) and record.session == 1
+        self.is_first = not record.has_begun
         if record.finished and not record.holds_lock:
             raise GpuError(f"Run {record.folder.name} has just finished, so there is nothing to resume.")
         mailboxes = [record.folder.allocation(allocation.number).to_agent for allocation in record.unended()]

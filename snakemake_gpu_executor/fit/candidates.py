@@ -1,6 +1,8 @@
 """Finds the places where a job can run and what it takes there, or says why no partition can hold it."""
 
 import contextlib
+import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,6 +22,9 @@ from snakemake_gpu_executor.model.gpu_memory import NO_CARDS, Cards
 from snakemake_gpu_executor.model.ledger import Ledger
 from snakemake_gpu_executor.model.request import Request
 from snakemake_gpu_executor.model.shapes import Candidate, NodeSet, Shape
+
+# A model's name that is this alike, by difflib's ratio, is offered for a typo. a100 and h100 are not.
+_MIN_MODEL_SIMILARITY = 0.8
 
 
 class Survey(NamedTuple):
@@ -160,6 +165,14 @@ def _no_partition_error(
     small_cards = [misfit.error for misfit in misfits if isinstance(misfit.error, gpu_memory.NoCard)]
     if small_cards and len(small_cards) == len(relevant):
         return max(small_cards, key=lambda error: error.largest_mb)
+    wanted_model = request.options.gpu_model or ""
+    models = {model for partition in partitions for node_type in partition.nodes for model, _ in node_type.gpus}
+    is_known = any(
+        wanted_model.lower() in re.split(r"[\W_]", model.lower()) or wanted_model == model for model in models
+    )
+    similar = difflib.get_close_matches(wanted_model, models, n=1, cutoff=_MIN_MODEL_SIMILARITY)
+    if similar and not is_known:
+        return GpuError(f"No node has gpu_model={wanted_model!r}. Did you mean {similar[0]}?")
     sentences = []
     for partition, error in relevant or misfits:
         sentences.append(f"In partition {partition.name}: {error}" if partition.name else str(error))

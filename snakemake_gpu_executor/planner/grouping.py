@@ -73,12 +73,14 @@ def pack(snapshot: Snapshot, jobs: Iterable[JobClass], max_width: int) -> list[P
 def why(snapshot: Snapshot, proposal: Proposal) -> str:
     """Return the reason for an allocation's width, as `snakemake-gpu plan` shows it."""
     nodeset = proposal.nodeset
+    has_several_jobs = len(proposal.job_classes) > 1
     reasons = {
         f"Its job may not share an allocation, because of {nodeset.why_solo}.": nodeset.solo,
         "Nodes are billed whole here, so each is filled.": nodeset.whole_nodes,
         "--gpu-gpus-per-node sets its number of GPUs.": nodeset.fixed_gpus,
         "You may have only a few allocations at once, so each is for several jobs.": snapshot.queues[nodeset].width > 1,
-        "Its jobs share a GPU or declare a short runtime, so little can stand idle.": len(proposal.job_classes) > 1,
+        "Its jobs share a GPU.": has_several_jobs and any(job.shape.fraction for job in proposal.job_classes),
+        "Its jobs declare a short runtime, so little can stand idle.": has_several_jobs,
         "Jobs may end far apart, and one allocation for several would be billed until the last has ended.": True,
     }
     return next(reason for reason, holds in reasons.items() if holds)

@@ -56,7 +56,7 @@ class BatchWatch:
         os._exit(MADE_WAY)
 
     def _watch(self) -> None:
-        while not self._log.outcome:
+        while not (self._log.outcome and self._log.outcome.state == "cancelled"):
             time.sleep(POLL_INTERVAL)
             self._log.refresh()
             if self._resumed and max(self._log.began, default=0) > self._number:

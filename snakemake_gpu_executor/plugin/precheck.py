@@ -144,7 +144,8 @@ class Precheck:
 
     def _is_refused_without_functions(self, job: Any) -> bool:
         members = internals.members(job)
-        if any(self._computed_resources(member.rule) - _AMOUNTS for member in members):
+        # A submit command may use any resource or param.
+        if self._requests.has_submit_command or any(self._computed_resources(one.rule) - _AMOUNTS for one in members):
             return False
         try:
             with self._without_computed_resources(members), declarations.without_group_totals(job):

@@ -36,6 +36,7 @@ class Requests:
         self._reporter = reporter
         self._rule_checks = RuleChecks(site, reporter.warn_once, uses_containers)
         self._template = SubmitTemplate(submit_command, site.dialect, reporter)
+        self.has_submit_command = bool(submit_command)
         self._cache: dict[tuple[object, ...], Request] = {}
         # Snakemake lowers a job's resources to these, so no retry may pass them either.
         self.ceilings = {name: caps[name] for name in quantities.MAIN_MEMORY if name in caps}

@@ -323,7 +323,8 @@ class Session:
         labels = [place.nodeset.label if place.position else place.nodeset.partition for place in job_class.places]
         if any(labels) and not request.options.partition:
             places = " or ".join(label or job_class.nodeset.label for label in labels)
-            self.reporter.say_once(f"Using {places} for rules with no {self.site.config.partition_resource}.")
+            resource = self.site.config.partition_resource
+            self.reporter.say_once(f"Using {places} for rule {job_class.rule}, which has no {resource}.")
         survey = self.site.survey(request)
         if survey.warning:
             self.reporter.warn_once(f"Rule {job_class.rule}: {survey.warning}")

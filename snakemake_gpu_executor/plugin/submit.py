@@ -76,17 +76,23 @@ def submit(words: list[str], *, keeps_changed: bool) -> Submitted | None:
             return None
         if takes_lock:
             _refuse_locked_outputs(workflow)
-        # Before 9.2, Snakemake would lower each rule's threads to the batch job's few CPUs.
-        cores = ["--cores", str(internals.cores(workflow))] if internals.cores(workflow) and not arguments.cores else []
         started = structs.replace(
             session.invocation(),
-            arguments=(*cores, *words),
+            arguments=_with_cores(words, internals.cores(workflow)),
             directory=directory,
             variables=digests(os.environ),
         )
         return _submit_run(session, started, environ, keeps_changed=keeps_changed)
 
     return preview.with_dag(parser, arguments, submit_workflow)
+
+
+def _with_cores(words: list[str], cores: int) -> tuple[str, ...]:
+    """Fix the value of --cores. Snakemake would take `all` for the batch job's few CPUs, and lower threads to those."""
+    if not cores:
+        return tuple(words)
+    end_of_options = words.index("--") if "--" in words else len(words)
+    return (*words[:end_of_options], "--cores", str(cores), *words[end_of_options:])
 
 
 def _submit_run(session: Session, started: Invocation, environ: Mapping[str, str], *, keeps_changed: bool) -> Submitted:
@@ -182,11 +188,16 @@ def _specs_to_try(site: Site, requests: list[Request]) -> Iterator[AllocationSpe
     if not own.names_memory:
         used_mb = psutil.Process().memory_info().rss >> 20
         own = replace(own, mem_mb=max(MEMORY_FACTOR * used_mb, MIN_DEFAULT_MEM_MB))
-    of_jobs = min(requests, key=lambda request: (not request.options.account, request.gpus), default=own).options
+    with_account = [request for request in requests if request.options.account]
+    most_like_own = min(with_account or requests, key=lambda request: request.gpus, default=own)
+    of_jobs = most_like_own.options
     options = replace(
         own.options, account=own.options.account or of_jobs.account, cluster=own.options.cluster or of_jobs.cluster
     )
-    for qos in dict.fromkeys([options.qos, options.qos or of_jobs.qos]):
+    qos_to_try = [options.qos]
+    if of_jobs.qos and not options.qos:
+        qos_to_try.append(of_jobs.qos)
+    for qos in qos_to_try:
         request = replace(own, options=replace(options, qos=qos))
         spec = _spec_for(site, request)
         times = [own.runtime] if own.runtime else [min(seconds, spec.walltime) for seconds in DEFAULT_TIMES]

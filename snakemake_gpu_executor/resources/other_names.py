@@ -15,6 +15,10 @@ from snakemake_gpu_executor.resources.dialect import Dialect
 
 # How alike, by difflib's ratio, a name must be to a known one to count as a typo.
 _MIN_SIMILARITY = 0.72
+_MIN_SIMILARITY_OF_ANY_NAME = 0.9
+
+# Snakemake adds these resources to jobs by itself.
+_SNAKEMAKES_OWN = ("_cores", "_nodes", "mem", "mem_mib", "disk", "disk_mib", "tmpdir")
 
 # Matches H:MM:SS, a time that begins with days as in 1-12, or a time with a unit.
 _UNAMBIGUOUS_TIME = r"\d+:\d\d:\d\d|\d+-\d+(:\d\d){0,2}|" + TIME_WITH_UNIT
@@ -60,11 +64,14 @@ def as_certain(meaning: str, spelling: Spelling, unit: str) -> Spelling | None:
 def probably_meant(name: str, known: frozenset[str]) -> str | None:
     """Return the known resource of which `name` seems to be a typo, or None.
 
-    Only names about GPUs or tasks are considered.
+    Workflows have resources of their own, so a name that is not about GPUs or tasks must be very close.
     """
-    if name in known or not re.search("gpu|gres|task", name, re.IGNORECASE):
+    if name in known or name in _SNAKEMAKES_OWN:
         return None
-    matches = difflib.get_close_matches(name.lower(), known, n=1, cutoff=_MIN_SIMILARITY)
+    with_same_letters = sorted(other for other in known if sorted(other) == sorted(name.lower()))
+    is_about_gpus_or_tasks = re.search("gpu|gres|task", name, re.IGNORECASE)
+    cutoff = _MIN_SIMILARITY if is_about_gpus_or_tasks else _MIN_SIMILARITY_OF_ANY_NAME
+    matches = with_same_letters or difflib.get_close_matches(name.lower(), known, n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 

@@ -143,7 +143,7 @@ class Backend(abc.ABC):
             defaults.append(f"  {name}: {json.dumps(repr(value))}")
         if not resources:
             defaults.append(f"  {self.account_resource}: NAME")
-        defaults.append("  mem_mb: 0  # or Snakemake would now give most jobs 1000 MB")
+        defaults.append("  mem_mb: 0  # 0 is the site's default. Without this line, Snakemake adds 1000 MB as its own")
 
         if resources:
             return lines + defaults

@@ -145,7 +145,7 @@ def in_words(record: RunRecord, now: float) -> list[str]:
         bill = f"{baseline.gpu_hours:.3f} GPU-hours"
         our_bill = f"held {_compare(totals['gpu_hours_held'], baseline.gpu_hours)} GPU-hours"
     return [
-        f"One allocation for each job, an estimate: {format_duration(baseline.seconds)} and {bill}. "
+        f"With one allocation for each job, it would have taken about {format_duration(baseline.seconds)} and {bill}. "
         f"This run took {time_taken} time and {our_bill}."
     ]
 

@@ -6,9 +6,11 @@ Batch jobs are numbered from 1. Each adds its own entries, and `snakemake-gpu ca
 from typing import Literal
 
 import msgspec
+from msgspec import structs
 
 from snakemake_gpu_executor.protocol import jsonl, versioned
 from snakemake_gpu_executor.protocol.paths import RunFolder
+from snakemake_gpu_executor.store.liveness import latest_session
 
 FORMAT = 1
 
@@ -39,7 +41,7 @@ class BeganEntry(BaseEntry, frozen=True):
 
 
 class WaitedEntry(BaseEntry, frozen=True):
-    """Late in this batch job's time, the run had jobs that ran or were in the queue."""
+    """At this batch job's handover, its Snakemake was waiting for jobs that ran or were in the queue."""
 
     number: int
 
@@ -49,6 +51,7 @@ class OutcomeEntry(BaseEntry, frozen=True):
 
     state: Literal["succeeded", "failed", "cancelled"]
     message: str
+    session: int = 0  # The run's latest session by then. A later one is a resume by hand, which outdates the outcome.
 
 
 Entry = HeaderEntry | QueuedEntry | BeganEntry | WaitedEntry | OutcomeEntry
@@ -62,6 +65,7 @@ class BatchLog:
     """The file as of the last `refresh`."""
 
     def __init__(self, run: RunFolder) -> None:
+        self._run = run
         self._path = run.batch_log
         self._reader = jsonl.Reader[Entry](self._path, Entry)
         self.cluster: str | None = None
@@ -72,6 +76,9 @@ class BatchLog:
         with self._path.open("rb") as file:
             versioned.check_format(file.readline(), FORMAT, self._path)
         self.refresh()
+
+    def conclude(self, outcome: OutcomeEntry) -> None:
+        self.add(structs.replace(outcome, session=latest_session(self._run)))
 
     def add(self, entry: Entry) -> None:
         jsonl.append(self._path, entry)
@@ -92,7 +99,11 @@ class BatchLog:
                     self.outcome = self.outcome or entry
 
     def jobs_without_progress(self, number: int) -> int:
-        """Return how many batch jobs in a row have brought the run no further, just before the one with this number."""
+        """Return how many batch jobs in a row have brought the run no further, just before the one with this number.
+
+        A batch job has made progress if a job was done in its time. So has one that waited for long jobs or a slow
+        queue until its handover, unless it had itself restarted a job.
+        """
         count = 0
         while (earlier := self.began.get(number - 1)) and (later := self.began.get(number)):
             has_waited = earlier.number in self.waited and later.begun_anew == earlier.begun_anew

@@ -22,6 +22,7 @@ from snakemake_gpu_executor.protocol import jsonl, versioned
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
 from snakemake_gpu_executor.protocol.paths import RUNS, AllocationFolder, RunFolder
 from snakemake_gpu_executor.store import journal, liveness
+from snakemake_gpu_executor.store.batch_log import is_submitted
 from snakemake_gpu_executor.store.liveness import Claim, HeartbeatWatch
 
 # The states of a job that is in an allocation, and of one that has not ended.
@@ -362,7 +363,9 @@ class RunRecord:
                 self.begun.difference_update(members)
                 self.concluded.update(members)
                 for member in members:
-                    self.latest.pop(member, None)
+                    job = self.latest.pop(member, None)
+                    if job and job.state == "failed" and not job.starts:  # A resume has run this local job again.
+                        self.jobs.pop(job.key, None)
             case journal.RunEntry():
                 self.header = event
             case journal.ResumedEntry():
@@ -581,6 +584,11 @@ class RunRecord:
         if self.finished and self.holder.session == self.session:
             return False
         return self.holder_lives()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a Snakemake has taken the run on. `snakemake-gpu submit` records a run without any process."""
+        return self.session > 1 or not is_submitted(self.folder)
 
     def is_cut_short(self) -> bool:
         """Return whether the run's Snakemake died, if only in its last hook."""

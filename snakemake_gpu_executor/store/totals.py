@@ -1,12 +1,13 @@
 """Adds up a run's jobs, failures and GPU-hours, for its closing lines, `status` and `report`."""
 
 import collections
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from snakemake_gpu_executor.model.results import CAUSES_IN_WORDS
 from snakemake_gpu_executor.model.units import plural, printable
-from snakemake_gpu_executor.store.records import JobRecord, RunRecord
+from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord
 
 # A summary explains at most so many different refusals.
 MAX_REFUSALS_NAMED = 5
@@ -18,18 +19,27 @@ def last_attempts(jobs: Collection[JobRecord]) -> list[JobRecord]:
     return list({job.members or job.jobid: job for job in jobs}.values())
 
 
-def state_in_words(state: str) -> str:
-    """Return the word that users are shown for a job's state in the journal."""
+def state_in_words(state: str, *, is_over: bool = False) -> str:
+    """Return the word that users are shown for a job's state. A run that is over has stopped the jobs that ran."""
+    if is_over and state in (*PLACED, "unknown"):
+        return "stopped"
+    if is_over and state in ("waiting", "withdrawn"):
+        return "not run"
     return "refused" if state == "rejected" else state
 
 
 def describe_refusals(jobs: Collection[JobRecord]) -> list[str]:
-    """Return a line for each rule and reason, since a thousand refused jobs usually share one mistake."""
-    counts = collections.Counter((job.rule, job.message) for job in jobs if job.state == "rejected")
+    """Return a line for each reason, since a thousand refused jobs usually share one mistake."""
+    rules_by_reason = collections.defaultdict(list)
+    for job in jobs:
+        if job.state == "rejected":
+            rules_by_reason[" ".join(job.message.split())].append(job.rule)
     lines = []
-    for (rule, reason), count in counts.most_common(MAX_REFUSALS_NAMED):
-        lines.append(printable(f"Refused: {plural(count, 'job')} of rule {rule}. {' '.join(reason.split())}"))
-    if len(counts) > MAX_REFUSALS_NAMED:
+    for reason, rules in itertools.islice(rules_by_reason.items(), MAX_REFUSALS_NAMED):
+        names = sorted(set(rules))
+        of_rules = f"rule {names[0]}" if len(names) == 1 else f"rules {', '.join(names)}"
+        lines.append(printable(f"Refused: {plural(len(rules), 'job')} of {of_rules}. {reason}"))
+    if len(rules_by_reason) > MAX_REFUSALS_NAMED:
         lines.append("`snakemake-gpu status --all` has the other refusals.")
     return lines
 
@@ -39,8 +49,8 @@ def failures_by_cause(jobs: Collection[JobRecord]) -> dict[str, int]:
 
 
 def describe_failures(failures: Mapping[str, int]) -> str:
-    """Return a text such as "GPU memory 2, own error 1"."""
-    return ", ".join(f"{CAUSES_IN_WORDS[cause]} {count}" for cause, count in failures.items())
+    """Return a text such as "GPU memory (2), own error (1)"."""
+    return ", ".join(f"{CAUSES_IN_WORDS[cause]} ({count})" for cause, count in failures.items())
 
 
 def gpu_seconds_lingered(record: RunRecord, now: float) -> float:
@@ -91,12 +101,19 @@ def run_totals(record: RunRecord, now: float) -> dict[str, Any]:
 def run_summary(record: RunRecord, now: float) -> list[str]:
     """Return the totals for the user, and why any jobs were refused."""
     totals = run_totals(record, now)
-    refusals = describe_refusals(last_attempts(record.jobs.values()))
-    return [_describe_jobs(totals), *refusals, describe_gpu_hours(record, totals, now)]
+    jobs = last_attempts(record.jobs.values())
+    text = _describe_jobs(totals, is_over=bool(record.finished))
+    succeeded = sum(len(job.member_rules) for job in jobs if job.state == "succeeded")
+    if (local_jobs := record.concluded_by_rule.total() - succeeded) > 0:
+        text += f" Snakemake itself ran {plural(local_jobs, 'local job')}."
+    return [text, *describe_refusals(jobs), describe_gpu_hours(record, totals, now)]
 
 
-def _describe_jobs(totals: Mapping[str, Any]) -> str:
-    counts = ", ".join(f"{count} {state_in_words(state)}" for state, count in totals["jobs"].items())
+def _describe_jobs(totals: Mapping[str, Any], *, is_over: bool) -> str:
+    by_word = collections.Counter[str]()
+    for state, count in totals["jobs"].items():
+        by_word[state_in_words(state, is_over=is_over)] += count
+    counts = ", ".join(f"{count} {word}" for word, count in by_word.items())
     jobs = f"Jobs: {counts or 'none'}, in {plural(totals['allocations'], 'allocation')}."
     if failures := totals.get("failures"):
         jobs += f" Failed attempts by cause: {describe_failures(failures)}."

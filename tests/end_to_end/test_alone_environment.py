@@ -132,7 +132,7 @@ def test_a_script_with_several_tasks_starts_them_or_is_refused_beforehand(anywhe
     """)
     anywhere.write("import os\nos.system('probe once')", "once.py")
     anywhere.write("import os\nos.system('snakemake-gpu launch probe task')", "launches.py")
-    assert "Rule once cannot run. Snakemake would run its script once" in anywhere.run("--keep-going", ok=False)
+    assert "Rule once cannot run. It has several tasks or mpi, but Snakemake" in anywhere.run("--keep-going", ok=False)
     assert [(task.name, len(task.gpus)) for task in anywhere.seen()] == [("task", 2)] * 2
 
 

@@ -130,7 +130,7 @@ def test_the_id_is_found_wherever_a_rule_keeps_it(lsf):
     project.write('import os\nprint("job", os.environ["SLURM_JOB_ID"])', "reads.py")
     project.write('mkdir "/tmp/${SLURM_JOB_ID}"', "names.sh").write("# not $SLURM_JOB_ID\nls", "comment.sh")
     output = project.tool("plan", "--json", *project.site.flags, "--gpu-gpus-per-node", "4")
-    plan = json.JSONDecoder().raw_decode(output[output.index('{"ready"') :])[0]
+    plan = json.JSONDecoder().raw_decode(output[output.index('{"rules"') :])[0]
     together = [sorted(allocation["jobs"]) for allocation in plan["allocations"] if len(allocation["jobs"]) > 1]
     assert together == [["in_called", "in_comment", "in_logs", "in_plain"]]
     assert len(plan["allocations"]) == 7

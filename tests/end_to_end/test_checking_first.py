@@ -143,10 +143,39 @@ def test_status_counts_each_job_once_with_groups_retries_local_jobs_and_checkpoi
     status = local.tool("status")
     assert status.startswith("6 of 8 jobs done, 2 failed.")
     assert "flaky, has failed in attempt 3: exit code 1.\n  | the real cause\n  snakemake-gpu logs flaky\n" in status
+    assert local.tool("logs", "flaky") == "starting\nthe real cause\n"
+    assert "Did you mean flaky?" in local.tool("logs", "flakey", ok=False)
     assert local.tool("status", "--all").count("flaky, attempt") == 1
 
 
 def test_a_job_with_an_allocation_of_its_own_is_compared_with_nothing(slurm):
     output = slurm().rules(work=(1, "gpus=1, runtime=600", "probe")).run("--jobs", "1")
     assert "GPU-hours: " in output
-    assert "One allocation for each job" not in output
+    assert "one allocation for each job" not in output
+
+
+def test_a_submit_command_may_use_any_function_so_it_stops_nothing_early(slurm):
+    project = slurm().write("""
+        import os
+        rule late:
+            input: "size"
+            output: "done"
+            resources: cards=lambda wildcards: 1 if os.path.exists("size") else 99
+            shell: "touch {output}"
+        rule early:
+            output: "size"
+            resources: cards=1
+            shell: "touch {output}"
+    """)
+    project.run("--cluster-generic-submit-cmd", "sbatch --gres=gpu:{resources.cards}")
+    assert (project.path / "done").exists()
+
+
+def test_the_plan_names_what_a_typo_probably_meant(slurm):
+    project = slurm().rules(
+        names=(1, "gpsu=2, mem_bm=3000, runtme=60, slurm_partiton='gpu', licences=1, db=1", "probe"),
+        right=(1, "mem='2GB', disk_mb=10, runtime=5", "probe"),
+        model=(1, "gpu_model='a10'", "probe"),
+    )
+    meant = re.findall(r"Did you mean (\w+)", project.tool("plan", ok=False))
+    assert sorted(meant) == ["a100", "gpus", "mem_mb", "runtime", "slurm_partition"]

@@ -19,7 +19,7 @@ def test_cancel_stops_one_job_whether_it_runs_or_waits_and_all_others_go_on(anyw
     jobs = project.status()["jobs"]
     assert [job["last_line"] for job in jobs if job["state"] == "running"] == ["", ""]
     waiting, spared = (job for job in jobs if job["state"] == "waiting")
-    assert "has failed: it was cancelled" in project.tool("cancel", waiting["jobid"])
+    assert "Cancelled job" in project.tool("cancel", waiting["jobid"])
     project.tool("cancel", "work", f"i={doomed.name[-1]}")
     assert not is_running(doomed.pid)
     assert is_running(neighbour.pid)

@@ -20,7 +20,7 @@ def test_tasks_learn_their_ranks_and_packed_jobs_get_different_ports(anywhere):
         assert [len(task.gpus) for task in tasks] == [count, count]
         assert len({gpu for task in tasks for gpu in task.gpus}) == 2
         assert len({(task.env["MASTER_ADDR"], task.env["MASTER_PORT"]) for task in tasks}) == 1
-        assert anywhere.tool("logs", name).count("\nagain : rank") == 2
+        assert anywhere.tool("logs", name).splitlines().count("again : rank") == 2
     assert len({task.env["MASTER_PORT"] for task in anywhere.seen()}) == 2
     assert_no_gpu_held_twice(anywhere.seen())
 

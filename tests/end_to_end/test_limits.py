@@ -138,7 +138,7 @@ def test_limits_of_the_partition_and_the_accounts_count_and_a_job_that_breaks_on
     assert "QOSMaxGRESPerUser, since you may have 1 GPU at once" in output
     assert "below the minimum of its QOS" in output
     assert "Asking for" not in output
-    assert "Using large for rules with no slurm_partition" in output
+    assert "Using large for rule " in output
 
 
 def test_limits_do_not_hold_once_a_filter_has_chosen_another_qos(slurm):

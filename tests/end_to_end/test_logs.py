@@ -37,7 +37,7 @@ def test_one_name_for_each_thing_and_few_files_that_the_commands_still_read(on_c
     assert set(re.findall(r"[Aa]llocation (\d+)", said)) == set(ids)
     assert "train" in "".join(ids[job.allocation] for job in on_cluster.seen("train"))
     assert " 0 GPUs" not in said
-    assert said.count("for rules with no") == (1 if is_slurm else 0)  # LSF picks the queue itself.
+    assert said.count("which has no slurm_partition") == (3 if is_slurm else 0)  # LSF picks the queue itself.
     assert output.count("Failed on") == 1
     assert "exit code 1.\nThe rule's log, logs/bad.log, ends:\n  | cause-42\n" in output
 

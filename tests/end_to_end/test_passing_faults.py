@@ -140,7 +140,8 @@ def test_a_site_that_cannot_be_read_is_waited_for_once_and_the_reason_given(slur
     project.add_program("scontrol", f"echo '{words}' >&2; exit 1")
     output = amend(project, SKIPPING_CLOCK).run("--keep-going", ok=False)
     assert timeout / 2 < float((project.path / "skipped").read_text()) <= timeout + 31
-    (verdict,) = (line for line in output.splitlines() if "does not describe the site" in line)
+    verdict, summary = (line for line in output.splitlines() if "does not describe the site" in line)
+    assert "Refused: 6 jobs of rules one, other." in summary
     assert words in verdict
 
 

@@ -59,7 +59,7 @@ def test_jobs_start_in_a_like_partition_while_the_first_is_full(slurm, submit_fi
     fill(project, "-p", "a", "--gres=gpu:4")
     output = project.rules(work=(2, "gpus=1, runtime=10", "probe meet=2")).run()
     assert nodes(project) == {"n2"}
-    assert "Using a,b for rules with no slurm_partition" in output
+    assert "Using a,b for rule " in output
     # A list takes one request for each job. Without it, each has a spare one, and the loser is withdrawn.
     assert len(ours(project)) == (4 if submit_filter else 2)
 

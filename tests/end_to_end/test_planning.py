@@ -40,7 +40,7 @@ def test_a_long_job_holds_no_gpu_of_those_that_ended(slurm):
     wait_for(lambda: project.site.live() == [last.allocation])
     assert {job["TresPerNode"][-1] for job in project.site.jobs()} == {"1"}
     project.open_gate("go3")
-    assert "One allocation for each job, an estimate" in run.finish()
+    assert "Jobs: 4 succeeded, in 4 allocations." in run.finish()
 
 
 def test_memory_asked_for_is_close_to_what_the_jobs_declare(slurm):
@@ -126,7 +126,9 @@ def test_the_bill_is_the_sites_and_no_higher_than_that_of_a_plain_job(slurm, fla
     granted = job.get("AllocTRES") or job["TRES"]  # Slurm 22.05 has the shorter name.
     assert re.search(r"billing=(\d+)", granted)[1] == str(rate)
     assert allocation.billing == rate
-    assert "billing-hours. This run took" in summary
+    assert "By the site's billing weights: " in summary
+    report = json.loads(project.tool("report", "--json"))
+    assert report["one_allocation_for_each_job"]["billing_hours"] > 0
 
 
 def test_a_damaged_memory_does_no_harm(local):

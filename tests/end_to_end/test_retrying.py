@@ -42,7 +42,7 @@ def test_memory_climbs_under_cgroups_and_jobs_that_wait_profit(slurm):
     tries = sorted(shown(project, "big") + shown(project, "as-big"))
     assert tries == ["200/200", "400/400", "800/800", "800/800"]
     assert shown(project, "small") == ["200/200"]
-    assert "Jobs: 3 succeeded" in output and "Failed attempts by cause: main memory 2." in output
+    assert "Jobs: 3 succeeded" in output and "Failed attempts by cause: main memory (2)." in output
     assert sorted(filter(None, causes(project))) == ["main_memory"] * 2
 
 
@@ -84,7 +84,7 @@ def test_the_card_climbs(slurm, lsf, site):
     assert "Jobs: 1 succeeded" in output
     report = json.loads(project.tool("report", "--json").splitlines()[-1])
     assert [(rule["jobs"], rule["failures"]) for rule in report["rules"]] == [(1, {"gpu_memory": 2})]
-    assert "GPU memory 2" in (project.path / "gpu-report.html").read_text()
+    assert "GPU memory (2)" in (project.path / "gpu-report.html").read_text()
 
 
 def test_a_size_doubles_and_no_attempt_is_added(local):

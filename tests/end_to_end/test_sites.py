@@ -101,7 +101,7 @@ def test_a_partition_that_fits_and_is_open_is_chosen_and_named(slurm):
     )
     output = project.run("--keep-going", ok=False)
     assert {job.name: job.node for job in project.seen()} == {"cpu-0": "n1", "slow-0": "n3", "old-0": "n2"}
-    assert "Using long for rules with no slurm_partition." in output
+    assert "Using long for rule " in output
     assert "Rule barred (i=0) cannot run" in output
 
 

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from snakemake_gpu_executor.sandbox.config import Node
+from snakemake_gpu_executor.store import invocation
 from snakemake_gpu_executor.store.batch_log import BatchLog
 from tests.harness import allocations, max_at_once, wait_for
 
@@ -149,7 +150,7 @@ def test_cancel_stops_it_as_an_interrupt_would_so_that_it_can_simply_be_submitte
     wait_for(lambda: len(project.seen()) == 2)
     assert "Stopped the submitted run" in project.tool("cancel")
     assert outcome(project).state == "cancelled"
-    assert project.status()["state"] == "finished"
+    assert project.tool("status").startswith("0 of 3 jobs done, 2 stopped, 1 not run.")
     project.open_gate()
     submit(project, "--rerun-incomplete")
     assert outcome(project).state == "succeeded"
@@ -179,6 +180,9 @@ def test_it_stops_once_three_batch_jobs_have_got_no_further(slurm):
     submit(project)
     assert "no further in 3 batch jobs" in outcome(project).message
     assert len(project.seen()) == 3
+    project.write((project.path / "Snakefile").read_text().replace("kill -9 {params.snakemake}", "touch {output}"))
+    project.resume().finish()
+    assert "no further" not in project.tool("status")
 
 
 def test_its_own_job_counts_against_the_limit_on_jobs(slurm):
@@ -211,3 +215,60 @@ def test_what_cannot_work_is_refused_before_the_queue(slurm):
         assert words in submit(project, *flags, ok=False)
     assert project.site.jobs() == []
     assert not list(project.path.glob(".snakemake/gpu/*"))
+
+
+def hand_over_now(project):
+    log = wait_for(lambda: (log := batch_log(project)).queued[max(log.queued)].job_id and len(log.queued) > 1 and log)
+    project.site.run("scontrol", "update", f"JobId={log.queued[max(log.queued)].job_id}", "Dependency=")
+    wait_for(lambda: 2 in batch_log(project).began, "the successor's start")
+
+
+def test_a_successor_that_has_started_lets_the_last_hook_finish(slurm):
+    project = slurm().rules(work=(1, "gpus=1", "probe"))
+    project.write('onsuccess: shell("probe hook until=go")\n' + (project.path / "Snakefile").read_text())
+    submit(project)
+    wait_for(lambda: project.seen("hook"))
+    hand_over_now(project)
+    wait_for(lambda: 3 in batch_log(project).queued and batch_log(project).queued[3].job_id)
+    project.open_gate()
+    assert outcome(project).state == "succeeded"
+    assert [hook.end is not None for hook in project.seen("hook")] == [True]
+
+
+def test_across_a_handover_finished_jobs_stay_done_and_a_mended_local_job_counts_once(slurm):
+    project = slurm().write("""
+        import time
+        rule all:
+            input: "quick", "slow", "fetched"
+        rule work:
+            output: "{name,quick|slow}"
+            params: stamp=str(time.time())
+            shell: "probe {wildcards.name} until=go-{wildcards.name}; touch {output}"
+        rule fetch:
+            output: "fetched"
+            localrule: True
+            shell: "test -e failed-once && touch {output} || {{ touch failed-once; false; }}"
+    """)
+    project.open_gate("go-quick")
+    submit(project, "--keep-changed", "--keep-going")
+    wait_for(lambda: project.seen("slow") and project.journal().concluded and (project.path / "failed-once").exists())
+    hand_over_now(project)
+    wait_for_session(project, 1)
+    project.open_gate("go-slow")
+    assert outcome(project).message == "The workflow has succeeded, with 3 of 3 jobs done."
+    assert started_once(project, 2)
+
+
+@pytest.mark.long_wait
+def test_a_successor_that_is_lost_in_the_queue_is_replaced(slurm):
+    project = slurm().rules(work=(1, "gpus=1", "probe until=go"))
+    submit(project, "--cores", "all")
+    lost = wait_for(lambda: 2 in batch_log(project).queued and batch_log(project).queued[2].job_id)
+    assert invocation.read(project.journal().folder).arguments[-1].isdigit(), "`all` would be the batch job's CPUs"
+    project.site.cancel(lost)
+    wait_for(lambda: batch_log(project).queued[2].job_id not in (lost, None), "another successor")
+    lose_batch_job(project)
+    wait_for_session(project, 1)
+    project.open_gate()
+    assert outcome(project).state == "succeeded"
+    assert started_once(project, 1)

@@ -87,7 +87,7 @@ def test_the_live_screen_fits_a_terminal_and_shows_each_gpu(
     def shown():
         stream.feed(os.read(ours, 1 << 16))
         text = "\n".join(screen.display)
-        return text if text.count(" 87% ") >= 2 and "GPU-hours" in text else None
+        return text if text.count(" 87% ") >= 2 and re.search("GPU-hours|Allocations: ", text) else None
 
     text = wait_for(shown, timeout=60)
     assert text.startswith(f"0 of 30 jobs done, {running} running, {30 - running} waiting.")

@@ -109,7 +109,7 @@ def test_the_page_finds_nothing_to_change_only_in_a_run_that_was_not_idle(tmp_pa
         assert "calls for a change" not in html
     else:
         assert "calls for a change" in html
-        assert "One allocation for each job, an estimate" in html
+        assert "With one allocation for each job" in html
 
 
 def test_the_comparison_with_one_allocation_for_each_job_also_says_when_we_lost(tmp_path):

@@ -30,11 +30,11 @@ def test_the_screen_fits_whatever_the_run_has(tmp_path, width, height):
         line.plain for line in Screen(StatusView(RunRecord(run)), shows_all=False, width=width, height=height).lines()
     ]
     assert len(lines) <= height
-    assert lines[-1].endswith("%).") or height < 20
+    assert lines[-1] == "Allocations: 6 running."
     assert max(map(cell_len, lines)) <= width
     assert all(line.isprintable() for line in lines)
     assert "jobs done" in lines[0]
-    assert any("more: see `status --all`" in line for line in lines)
+    assert any("more running jobs" in line for line in lines)
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_other_names_are_read_where_they_are_certain(backend, theirs, ours):
 def test_other_names_are_warned_of_where_they_are_not(theirs):
     found = read("slurm", None, **theirs)
     assert found.request == parse()
-    assert f"the resource {next(iter(theirs))} is not read" in found.warnings
+    assert f"The resource {next(iter(theirs))} is not read" in found.warnings
 
 
 def test_our_names_come_before_other_names_unless_they_are_mere_defaults():
