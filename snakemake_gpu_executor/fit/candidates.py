@@ -165,17 +165,22 @@ def _no_partition_error(
     small_cards = [misfit.error for misfit in misfits if isinstance(misfit.error, gpu_memory.NoCard)]
     if small_cards and len(small_cards) == len(relevant):
         return max(small_cards, key=lambda error: error.largest_mb)
-    wanted_model = request.options.gpu_model or ""
-    models = {model for partition in partitions for node_type in partition.nodes for model, _ in node_type.gpus}
-    is_known = any(
-        wanted_model.lower() in re.split(r"[\W_]", model.lower()) or wanted_model == model for model in models
-    )
-    similar = difflib.get_close_matches(wanted_model, models, n=1, cutoff=_MIN_MODEL_SIMILARITY)
-    if similar and not is_known:
-        return GpuError(f"No node has gpu_model={wanted_model!r}. Did you mean {similar[0]}?")
+    if meant := _model_probably_meant(request.options.gpu_model or "", partitions):
+        return GpuError(f"No node has gpu_model={request.options.gpu_model!r}. Did you mean {meant}?")
     sentences = []
     for partition, error in relevant or misfits:
         sentences.append(f"In partition {partition.name}: {error}" if partition.name else str(error))
     if not (request.options.partition or config.partitions):
         sentences.append(describe_left_out(list(filter(matters, partitions)), config))
     return GpuError(" ".join(dict.fromkeys(sentences)).strip())
+
+
+def _model_probably_meant(typed: str, partitions: Sequence[Partition]) -> str | None:
+    """Return the site's model of which this name seems to be a typo, or None if it names any or is like none."""
+    models = {model for partition in partitions for node_type in partition.nodes for model, _ in node_type.gpus}
+    wanted = set(typed.lower().split(","))
+    for model in map(str.lower, models):
+        if wanted & {model, *re.split(r"[\W_]", model)}:
+            return None
+    similar = difflib.get_close_matches(typed, models, n=1, cutoff=_MIN_MODEL_SIMILARITY)
+    return similar[0] if similar else None

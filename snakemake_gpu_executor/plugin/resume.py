@@ -155,6 +155,8 @@ class Resumption:
             if self._prepare:
                 self._prepare(session, workflow)
             takeover = self._takeover
+            if takeover.is_first:  # `submit` has checked the rules, but without their containers.
+                session.check_rules()
             takeover.catch_up()
             unchanged, to_stop = _compare_jobs(takeover, workflow, self.keeps_changed)
             # A run that has yet to begin has no allocation with other values.

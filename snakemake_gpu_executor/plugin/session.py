@@ -139,7 +139,7 @@ class Session:
         keeps_going = self._workflow.execution_settings.keep_going
         sure = [refusal.in_words() for refusal in refusals if refusal.is_sure]
         if sure and not keeps_going:
-            advice = "Nothing was submitted. With --keep-going, the jobs that can run would."
+            advice = "Nothing was submitted. To run the other jobs all the same, add --keep-going."
             raise GpuError("\n".join([*sure, advice]))
         for refusal in refusals:
             if not refusal.is_ready:  # A ready job is about to be refused, with the same words.
@@ -193,8 +193,9 @@ class Session:
         """End the run. `hurry` is for Ctrl-C, which cancels the jobs."""
         if self._controller:
             self.is_closing = True
-            self._note_unseen_failures(self._controller)
-            self._controller.note(self.dag.count_jobs())
+            if not hurry:  # An interrupt may have left the DAG half changed.
+                self._note_unseen_failures(self._controller)
+                self._controller.note(self.dag.count_jobs())
             self._controller.close(hurry)
             takeover.unmark_local_jobs()
 

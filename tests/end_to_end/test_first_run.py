@@ -10,8 +10,8 @@ from tests.harness import ROOT
 
 
 def simplified(text):
-    """Snakemake's job ids vary."""
-    return re.sub(r"Job \d+", "Job", text)
+    """Snakemake's job ids vary, and its older releases do not log a command's exit code."""
+    return re.sub(r"(Job|exit code) \d+", r"\1", text)
 
 
 @pytest.mark.slurm
