@@ -143,7 +143,7 @@ class Backend(abc.ABC):
             defaults.append(f"  {name}: {json.dumps(repr(value))}")
         if not resources:
             defaults.append(f"  {self.account_resource}: NAME")
-        defaults.append("  mem_mb: 0  # 0 is the site's default. Without this line, Snakemake adds 1000 MB as its own")
+        defaults.append("  mem_mb: 0  # the site's default, in place of Snakemake's 1000 MB")
 
         if resources:
             return lines + defaults
