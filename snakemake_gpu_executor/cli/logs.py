@@ -44,7 +44,7 @@ def main(arguments: Namespace) -> int:
     will_start = arguments.follow and job.state == "waiting"
     if not job.starts and not will_start:
         raise GpuError(
-            f"Job {job.jobid}, {job.label}, has no log: it is {state_in_words(job.state)}. {job.message}".strip()
+            f"Job {job.jobid}, {job.label}, has no log: it is {state_in_words(job, record)}. {job.message}".strip()
         )
     printer = _LogPrinter(as_json=arguments.json, skips_banner=not (arguments.json or arguments.whole))
     run_watch = _RunWatch(record)
@@ -184,7 +184,8 @@ class _LogPrinter:
                     if banner_length is None and can_wait and job.starts[-1].seconds(time.time()) < BANNER_TIMEOUT:
                         return
                     self._positions[path] = _LogPosition(banner_length or 0)
-                    if not can_wait and len(job.member_rules) == 1:
+                    has_report = job.starts[-1].outcome != "succeeded" and len(job.member_rules) == 1
+                    if has_report and not can_wait:
                         opened = opened._replace(size=job_log.length_without_report(*opened, job.rule))
                 own_text = self._positions[path].new_text(path, opened)
                 rule_texts = self._read_rule_logs(record, job, open_logs)

@@ -21,7 +21,7 @@ from snakemake_gpu_executor.controller.cleanup import next_steps
 from snakemake_gpu_executor.model.units import format_duration, format_moment, plural, printable
 from snakemake_gpu_executor.store import progress
 from snakemake_gpu_executor.store.progress import RuleProgress
-from snakemake_gpu_executor.store.records import PLACED, JobRecord
+from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, JobRecord
 from snakemake_gpu_executor.store.totals import describe_gpu_hours, describe_refusals, run_totals, state_in_words
 
 # Without --all, at most so many failed jobs are explained, and a table has at most so many rows.
@@ -120,19 +120,14 @@ class Screen:
         return lines
 
     def _other_counts(self, counts: RuleProgress) -> list[str]:
-        view = self._view
         by_word = {
-            self._word_for_placed_jobs(): counts.running,
-            "waiting" if view.goes_on else "not run": counts.waiting,
+            "running" if self._view.knows_jobs else "unknown": counts.running,
+            "stopped": counts.stopped,
+            "not run" if self._is_over else "waiting": counts.waiting,
             "failed": counts.failed,
             "refused": counts.refused,
         }
         return [f"{count} {word}" for word, count in by_word.items() if count]
-
-    def _word_for_placed_jobs(self) -> str:
-        if self._is_over:
-            return "stopped"
-        return "running" if self._view.knows_jobs else "unknown"
 
     def _describe_batch_job(self, batch: Fields) -> str:
         if batch["outcome"] == "failed":
@@ -179,7 +174,7 @@ class Screen:
             [
                 [
                     rule.rule,
-                    _bar(rule, bar_width, is_over=self._is_over),
+                    _bar(rule, bar_width),
                     f"{rule.done} of {rule.jobs}",
                     ", ".join(self._other_counts(rule)),
                 ]
@@ -229,7 +224,7 @@ class Screen:
         view = self._view
         if self._shows_all:
             columns = ("job", "rule", "state", "allocation", "where", "time", "why, or last log line")
-            rows = [[self._row_of_any_job(view.job_fields(job))] for job in view.jobs[: self._max_rows]]
+            rows = [[self._row_of_any_job(job)] for job in view.jobs[: self._max_rows]]
             return self._table(columns, rows, len(view.jobs), "job")
         running = [job for job in view.jobs if job.state in PLACED] if view.knows_jobs else []
         items = [self._rows_of_running_job(view.job_fields(job)) for job in running[: self._max_rows]]
@@ -248,11 +243,14 @@ class Screen:
         first_row = (job["jobid"], _label(job), age, *first_gpu, job.get("last_line", "")[:MAX_LINE_WIDTH])
         return [first_row, *(("", "", "", *gpu, "") for gpu in further_gpus)]
 
-    def _row_of_any_job(self, job: Fields) -> Row:
+    def _row_of_any_job(self, record: JobRecord) -> Row:
+        job = self._view.job_fields(record)
+        # Only the view knows what has become of the jobs of a dead run.
+        is_left_over = self._view.state == "dead" and record.state in UNDER_WAY
         return (
             job["jobid"],
             _label(job),
-            state_in_words(job["state"], is_over=self._is_over),
+            job["state"] if is_left_over else state_in_words(record, self._record),
             (self._record.shown_id(job["allocation"]) or "") if job["allocation"] else "",
             job["where"] or "",
             format_duration(job["seconds"]) if job["where"] or job["state"] == "waiting" else "",
@@ -346,13 +344,13 @@ def _divide(room: float, sections: Sequence[_Section]) -> list[float]:
     return lengths
 
 
-def _bar(rule: RuleProgress, width: float, *, is_over: bool) -> Text:
+def _bar(rule: RuleProgress, width: float) -> Text:
     """Return a bar such as `####>>x.....`, in which every state that any job has gets at least one character."""
     parts = (
         ("#", "green", rule.done),
-        (">", "cyan", 0 if is_over else rule.running),
+        (">", "cyan", rule.running),
         ("x", "red", rule.failed + rule.refused),
-        (".", "dim", rule.waiting + rule.running if is_over else rule.waiting),
+        (".", "dim", rule.waiting + rule.stopped),
     )
     lengths = [math.ceil(width * count / rule.jobs) for _, _, count in parts]
     while sum(lengths) > max(width, len(parts)):

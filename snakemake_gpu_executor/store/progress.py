@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord
+from snakemake_gpu_executor.store.totals import state_in_words
 
 
 class RuleProgress(NamedTuple):
@@ -12,13 +13,14 @@ class RuleProgress(NamedTuple):
     jobs: int
     done: int
     running: int
+    stopped: int  # These had started when the run finished without them.
     failed: int
     refused: int
 
     @property
     def waiting(self) -> int:
         """The other jobs, which wait for the queue or for their inputs, or which a finished run never got to."""
-        return self.jobs - self.done - self.running - self.failed - self.refused
+        return self.jobs - self.done - self.running - self.stopped - self.failed - self.refused
 
 
 def progress_by_rule(record: RunRecord, last_attempts: Iterable[JobRecord]) -> list[RuleProgress]:
@@ -28,7 +30,7 @@ def progress_by_rule(record: RunRecord, last_attempts: Iterable[JobRecord]) -> l
     known = Counter[str]()
     # Snakemake concludes a job a moment after its success, or not until it is resumed.
     kinds = Counter(
-        (job.member_rules, job.state)
+        (job.member_rules, state_in_words(job, record))
         for job in last_attempts
         if not (knows_dag and job.members and job.members[0] in record.concluded and job.state == "succeeded")
     )
@@ -45,8 +47,9 @@ def progress_by_rule(record: RunRecord, last_attempts: Iterable[JobRecord]) -> l
             jobs=max(planned.get(rule, 0), known[rule]),
             done=record.concluded_by_rule[rule] + by_state[rule, "succeeded"],
             running=sum(by_state[rule, state] for state in PLACED),
+            stopped=by_state[rule, "stopped"],
             failed=by_state[rule, "failed"],
-            refused=by_state[rule, "rejected"],
+            refused=by_state[rule, "refused"],
         )
         for rule in dict.fromkeys([*planned, *known])
     ]
@@ -58,6 +61,7 @@ def total(rules: list[RuleProgress]) -> RuleProgress:
         jobs=sum(rule.jobs for rule in rules),
         done=sum(rule.done for rule in rules),
         running=sum(rule.running for rule in rules),
+        stopped=sum(rule.stopped for rule in rules),
         failed=sum(rule.failed for rule in rules),
         refused=sum(rule.refused for rule in rules),
     )

@@ -19,13 +19,14 @@ def last_attempts(jobs: Collection[JobRecord]) -> list[JobRecord]:
     return list({job.members or job.jobid: job for job in jobs}.values())
 
 
-def state_in_words(state: str, *, is_over: bool = False) -> str:
-    """Return the word that users are shown for a job's state. A run that is over has stopped the jobs that ran."""
-    if is_over and state in (*PLACED, "unknown"):
+def state_in_words(job: JobRecord, record: RunRecord) -> str:
+    """Return the word that users are shown for a job's state. In a finished run, no job runs or waits any more."""
+    if record.finished and job.state in PLACED:
         return "stopped"
-    if is_over and state in ("waiting", "withdrawn"):
-        return "not run"
-    return "refused" if state == "rejected" else state
+    if record.finished and job.state in ("waiting", "withdrawn"):
+        was_interrupted = any(start.began for start in job.starts)
+        return "stopped" if was_interrupted else "not run"
+    return "refused" if job.state == "rejected" else job.state
 
 
 def describe_refusals(jobs: Collection[JobRecord]) -> list[str]:
@@ -102,22 +103,20 @@ def run_summary(record: RunRecord, now: float) -> list[str]:
     """Return the totals for the user, and why any jobs were refused."""
     totals = run_totals(record, now)
     jobs = last_attempts(record.jobs.values())
-    text = _describe_jobs(totals, is_over=bool(record.finished))
+    text = _describe_jobs(record, jobs, totals)
     succeeded = sum(len(job.member_rules) for job in jobs if job.state == "succeeded")
     if (local_jobs := record.concluded_by_rule.total() - succeeded) > 0:
         text += f" Snakemake itself ran {plural(local_jobs, 'local job')}."
     return [text, *describe_refusals(jobs), describe_gpu_hours(record, totals, now)]
 
 
-def _describe_jobs(totals: Mapping[str, Any], *, is_over: bool) -> str:
-    by_word = collections.Counter[str]()
-    for state, count in totals["jobs"].items():
-        by_word[state_in_words(state, is_over=is_over)] += count
+def _describe_jobs(record: RunRecord, jobs: Collection[JobRecord], totals: Mapping[str, Any]) -> str:
+    by_word = collections.Counter(state_in_words(job, record) for job in jobs)
     counts = ", ".join(f"{count} {word}" for word, count in by_word.items())
-    jobs = f"Jobs: {counts or 'none'}, in {plural(totals['allocations'], 'allocation')}."
+    text = f"Jobs: {counts or 'none'}, in {plural(totals['allocations'], 'allocation')}."
     if failures := totals.get("failures"):
-        jobs += f" Failed attempts by cause: {describe_failures(failures)}."
-    return jobs
+        text += f" Failed attempts by cause: {describe_failures(failures)}."
+    return text
 
 
 def describe_gpu_hours(record: RunRecord, totals: Mapping[str, Any], now: float) -> str:

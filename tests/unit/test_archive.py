@@ -95,6 +95,13 @@ def test_what_logs_prints_does_not_depend_on_its_chunks(record, tmp_path, capsys
     assert capsys.readouterr().out == json.dumps(expected) + "\n"
 
 
+def test_the_log_of_a_success_is_not_cut_at_what_looks_like_snakemakes_report(record, tmp_path, capsys):
+    text = "[Fri Jan  1]\nError in rule work:\nThe nested workflow tried again, and succeeded.\n"
+    (record.folder.path / LOG).write_text(text)
+    assert cli.main(["logs", "work", "--directory", str(tmp_path)]) == 0
+    assert capsys.readouterr().out == text
+
+
 @pytest.mark.parametrize("flags", [[], ["--json"]], ids=["text", "json"])
 @pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
 def test_logs_never_holds_a_whole_log_in_memory(record, tmp_path, monkeypatch, flags, is_packed):

@@ -1,5 +1,7 @@
 """The layout of `status`, from a journal that the test writes."""
 
+import re
+
 import pytest
 from rich.cells import cell_len
 
@@ -10,8 +12,10 @@ from snakemake_gpu_executor.model.results import Outcome
 from snakemake_gpu_executor.model.scheduling import PendingReason, Phase, Status
 from snakemake_gpu_executor.pool import actions
 from snakemake_gpu_executor.protocol import job_log, jsonl
+from snakemake_gpu_executor.protocol.paths import RunFolder
 from snakemake_gpu_executor.store import journal
 from snakemake_gpu_executor.store.records import RunRecord
+from snakemake_gpu_executor.store.totals import run_summary
 from tests.unit.scripted import Scripted
 
 AWKWARD = "样本" * 40 + "\x1b[2J\n[red]"
@@ -35,6 +39,25 @@ def test_the_screen_fits_whatever_the_run_has(tmp_path, width, height):
     assert all(line.isprintable() for line in lines)
     assert "jobs done" in lines[0]
     assert any("more running jobs" in line for line in lines)
+
+
+def test_a_job_that_has_run_is_called_stopped_everywhere_also_if_it_was_to_run_again(tmp_path):
+    run = RunFolder(tmp_path)
+    entries = [journal.RunEntry("slurm", False, "host", 1, 0, False)]
+    for rule in ("running", "preempted", "queued"):
+        entries.append(journal.JobEntry(rule, rule, rule, {}, 1, 1, 1, 1, None, None))
+    for rule in ("running", "preempted"):
+        entries += [journal.PlacedEntry(rule, 1, ["n1"], "log"), journal.RunningEntry(rule, (), "1.0")]
+    entries.append(journal.DoneEntry("preempted", "waiting", Outcome.INTERRUPTED, "it was preempted", 1, (), {}))
+    jsonl.append(run.journal, *entries, journal.EndedEntry(1, ""), journal.FinishedEntry(holds_lock=False))
+    record = RunRecord(run)
+
+    screen = "\n".join(line.plain for line in Screen(StatusView(record), shows_all=True).lines())
+    assert screen.startswith("0 of 3 jobs done, 2 stopped, 1 not run.")
+    for rule, word in {"running": "stopped", "preempted": "stopped", "queued": "not run"}.items():
+        assert re.search(rf"^{rule} +\.+ +0 of 1 +1 {word}$", screen, re.MULTILINE)
+        assert re.search(rf"^{rule} +{rule} +{word}\b", screen, re.MULTILINE)
+    assert run_summary(record, record.finished)[0].startswith("Jobs: 2 stopped, 1 not run,")
 
 
 @pytest.mark.parametrize(
