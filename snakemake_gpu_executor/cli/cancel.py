@@ -57,9 +57,9 @@ def _cancel_allocations(arguments: Namespace) -> int:
             continue
         if run.is_ours and (batch_jobs := batch.cancel(record)):
             cancelled += [{"run": run.name, "job_id": job.job_id, "name": job.name} for job in batch_jobs]
-            lines.append(f"Stopped the submitted run {run.name}.")
+            lines.append(f"Stopped the submitted run {run.name}. To go on, submit it again with --rerun-incomplete.")
             if record.has_begun and record.is_cut_short():
-                lines.append("Its Snakemake was not running. Run `snakemake --unlock`, and add --rerun-incomplete.")
+                lines.append("Its Snakemake was not running, so run `snakemake --unlock` before that.")
         ended = _end_allocations(record)
         if ended is None:
             live_runs.append(run.name)

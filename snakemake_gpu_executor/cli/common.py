@@ -47,8 +47,8 @@ def runs(arguments: Namespace) -> list[RunFolder]:
     found = runs_in(arguments.directory)
     if not found:
         raise GpuError(
-            f"No run of `snakemake --executor gpu` is recorded in {arguments.directory.absolute()}. "
-            "Go to the workflow's directory, or name it with --directory. Another user's runs are closed to you."
+            f"No run of `snakemake --executor gpu` is recorded in {arguments.directory.absolute()} yet. "
+            "If the workflow is elsewhere, name its directory with --directory. Another user's runs are closed to you."
         )
     matching = [run for run in found if run.name.startswith(arguments.run or "")]
     if not matching:

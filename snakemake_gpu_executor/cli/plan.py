@@ -104,5 +104,6 @@ def _describe_allocations(plan: dict[str, Any], *, shows_scripts: bool) -> list[
         for allocation in allocations if shows_scripts else ():
             lines += [f"$ {shlex.join(allocation['command'])}", allocation["script"].rstrip()]
     if kinds and not shows_scripts:
-        lines.append("Requests include some memory and time for Snakemake itself. --scripts shows their commands.")
+        lines.append("Requests add a little memory and time for Snakemake, and may add time for a later job to follow.")
+        lines.append("--scripts shows their commands.")
     return lines

@@ -17,7 +17,7 @@ def main(arguments: Namespace) -> int:
     arguments.output.write_text(html, encoding="utf-8")
 
     idleness = advice.advice_on_idleness(record, now)
-    lines: list[common.Block] = list(run_summary(record, now))
+    lines: list[common.Block] = [f"Run {record.folder.name} is {state}.", *run_summary(record, now)]
     lines += baseline.in_words(record, now)
     lines += idleness
     for summary in rules:

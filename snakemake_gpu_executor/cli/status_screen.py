@@ -214,8 +214,11 @@ class Screen:
                 left += f", with {plural(sum(job.state in PLACED for job in view.jobs), 'job')} running"
             yield f"It has {left}. {next_steps(self._record)}"
         elif view.state == "finished" and view.orphans:
-            until = max(self._record.allocations[number].lingers_until or 0 for number in view.orphans)
-            if until:
+            allocations = [self._record.allocations[number] for number in view.orphans]
+            until = max(allocation.lingers_until or 0 for allocation in allocations)
+            if all(allocation.released for allocation in allocations):
+                yield "It has given back its allocations. If one is still here in a minute, run `snakemake-gpu cancel`."
+            elif until:
                 yield f"It holds allocations until {format_moment(until)}. `snakemake-gpu cancel` gives them back."
             else:
                 yield "It left allocations behind. `snakemake-gpu cancel` removes them."

@@ -102,6 +102,8 @@ class StatusView:
         is_gone = not self.is_live and not is_orphan
         if is_gone:
             state = "ended"
+        elif is_orphan and self.state == "finished" and allocation.released:
+            state = "ending"
         elif is_orphan and not allocation.lingers_until and not self.goes_on:
             state = "orphaned"
         else:

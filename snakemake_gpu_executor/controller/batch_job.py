@@ -65,7 +65,7 @@ class BatchJob:
         """Return the batch job's exit code."""
         if self._log.outcome:
             return 0
-        _say(f"Batch job {self._number} of run {self._run.name} has started, at {format_moment(time.time())}.")
+        _say(f"Batch job {self._own_job_id} has started for run {self._run.name}, at {format_moment(time.time())}.")
         self._log.add(BeganEntry(self._number, len(self._record.concluded), _count_begun_anew(self._record)))
         self._attend_to_successor()
         outcome = self._wait_for_predecessor() or self._reason_to_stop() or self._run_snakemake()

@@ -38,6 +38,18 @@ def record_of_run(folder, jobs, rule="train", gpus=1, usage=None, runtime=60, **
     return RunRecord(RunFolder(folder))
 
 
+@pytest.mark.parametrize("is_end_known", [False, True])
+def test_a_job_that_is_stopped_uses_no_more_than_was_held(tmp_path, is_end_known):
+    record = record_of_run(tmp_path, 0)
+    record.apply(journal.JobEntry("1", "1", "train", {}, 1, 4, 1, 1, 1000, 60, time=0))
+    record.apply(journal.PlacedEntry("1", 1, ["n1"], "log", time=5))
+    record.apply(journal.RunningEntry("1", (), "", time=5))
+    record.apply(journal.ReleasedEntry(1, "the run is over", time=14))
+    if is_end_known:
+        record.apply(journal.DoneEntry("1", "waiting", Outcome.INTERRUPTED, "", 12, (), {}, time=17))
+    assert run_summary(record, 20)[1] == "GPU-hours: 0.010 held, 0.010 used (100%)."
+
+
 def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
     record = record_of_run(tmp_path, 6, rule=MARKUP)
     html = page.render(record, "live", 25, advice.summarise_rules(record, 25))

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from benchmarks.polling import FakeRun
 from snakemake_gpu_executor.cli.status_screen import Screen
 from snakemake_gpu_executor.cli.status_view import StatusView
+from snakemake_gpu_executor.controller import recovery
 from snakemake_gpu_executor.model.results import Outcome
 from snakemake_gpu_executor.model.scheduling import PendingReason, Phase, Status
 from snakemake_gpu_executor.pool import actions
@@ -58,6 +59,28 @@ def test_a_job_that_has_run_is_called_stopped_everywhere_also_if_it_was_to_run_a
         assert re.search(rf"^{rule} +\.+ +0 of 1 +1 {word}$", screen, re.MULTILINE)
         assert re.search(rf"^{rule} +{rule} +{word}\b", screen, re.MULTILINE)
     assert run_summary(record, record.finished)[0].startswith("Jobs: 2 stopped, 1 not run,")
+
+
+@pytest.mark.parametrize(
+    ("is_released", "state", "sentence"),
+    [(True, "ending", "It has given back its allocations"), (False, "orphaned", "It left allocations behind")],
+)
+def test_an_allocation_that_was_given_back_is_not_said_to_be_left_behind(
+    tmp_path, monkeypatch, is_released, state, sentence
+):
+    monkeypatch.setattr(recovery, "find_survivors", RunRecord.unended)
+    run = RunFolder(tmp_path)
+    entries = [
+        journal.RunEntry("slurm", False, "host", 1, 0, False),
+        journal.RequestedEntry(1, "name", "1 GPU", 1, None),
+        journal.GrantedEntry(1, "15", {"n1": 1}, 3600),
+    ]
+    if is_released:
+        entries.append(journal.ReleasedEntry(1, "the run is over"))
+    jsonl.append(run.journal, *entries, journal.FinishedEntry(holds_lock=False))
+    screen = "\n".join(line.plain for line in Screen(StatusView(RunRecord(run)), shows_all=False).lines())
+    assert sentence in screen
+    assert re.search(rf"^15 +{state}", screen, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
