@@ -133,6 +133,22 @@ def test_after_a_lost_batch_job_the_next_goes_on_without_what_the_site_set_for_t
     assert re.search(r"-work-succeeded Ended.* me@example.org$", mail)
 
 
+def test_the_signal_of_a_time_limit_costs_no_place_in_the_queue_and_the_last_successor_never_starts(slurm):
+    project = slurm().rules(work=(3, f"{LONG}, gpu_pack=0", "probe until=go"))
+    submit(project)
+    wait_for(lambda: len(project.seen()) == 2 and len(project.journal().unended()) == 3, "a third request")
+    wait_for(lambda: all(allocation.job_id for allocation in project.journal().unended()), "its job id")
+    (snakemake,) = batch_processes(project, "plugin.in_batch_job")
+    snakemake.terminate()
+    wait_for_session(project, 1)
+    project.open_gate()
+    assert outcome(project).state == "succeeded"
+    assert started_once(project, 3)
+    assert len(project.journal().allocations) == 3
+    states = [job["JobState"] for job in project.site.jobs() if "-main" in job["JobName"]]
+    assert states == ["COMPLETED", "COMPLETED", "CANCELLED"]
+
+
 def test_a_failure_ends_it_and_the_commands_show_why(on_cluster):
     project = on_cluster.rules(work=(1, "gpus=1", "echo out-of-luck; probe exit=1"))
     submit(project, "--gpu-submit-mail", "me@example.org")
