@@ -291,13 +291,18 @@ class Agent:
                 return  # The figure includes what that job holds.
         self._leftovers_mb = left_mb
         if not self._host.config.is_single_allocation:
-            self._leave(f"a job of rule {ended.order.rule} left {left_mb} MB in /dev/shm", is_at_fault=False)
+            self._leave_for_files(f"{left_mb} MB in /dev/shm", ended)
 
     def _check_fixed_paths(self, ended: Assignment, paths: tuple[str, ...]) -> None:
         """Leave if a job has left files where a plain job would find none. See `scratch.fixed_paths_left`."""
         if paths and not self._is_leaving:
             self._warn(FIXED_PATHS_WARNING)
-            self._leave(f"a job of rule {ended.order.rule} left {', '.join(paths)}", is_at_fault=False)
+            self._leave_for_files(", ".join(paths), ended)
+
+    def _leave_for_files(self, files: str, ended: Assignment) -> None:
+        # A file does not say which job wrote it, so the reason blames none.
+        why = f"jobs had left {files} by the time that a job of rule {ended.order.rule} ended"
+        self._leave(why, is_at_fault=False)
 
     # Steps that end, or fail to start
 

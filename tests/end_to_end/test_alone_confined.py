@@ -56,9 +56,11 @@ def test_of_the_jobs_on_one_gpu_only_the_greedy_one_fails_for_memory(confined):
 def test_a_sharer_that_the_kernel_kills_within_its_memory_is_run_again(confined, cleanup):
     """Files in /dev/shm belong to no process, so their writer is not seen to exceed anything."""
     cleanup.callback((file := Path(f"/dev/shm/{uuid.uuid4()}")).unlink, missing_ok=True)
+    # The kernel may kill the writer too, so only the first two starts wait for each other.
+    holds_memory = "[ -e again ] || {{ touch again; exec hog 400 probe first=2 until=never; }}"
     project = confined().rules(
-        good=(1, 'gpus="1/2", mem_mb=400', "[ -e again ] || {{ touch again; exec hog 400 probe meet=2 until=never; }}"),
-        writer=(1, 'gpus="1/2", mem_mb=400', f"probe meet=2; head -c 850M /dev/zero > {file}; rm {file}"),
+        good=(1, 'gpus="1/2", mem_mb=400', holds_memory),
+        writer=(1, 'gpus="1/2", mem_mb=400', f"probe first=2; head -c 850M /dev/zero > {file}; rm {file}"),
     )
     assert "it was within its memory" in project.run("--gpu-max-gpus", "1")
     assert project.outputs() == ["good-0", "writer-0"]
@@ -153,6 +155,20 @@ def test_what_a_job_leaves_in_shared_memory_does_not_kill_the_next(confined, cle
     assert "left 400 MB in /dev/shm" in project.run("--gpu-max-gpus", "1")
     assert len(project.seen()) == 1
     assert file.exists()
+
+
+@pytest.mark.since_snakemake(8, 29)
+def test_the_last_sharer_to_end_is_not_blamed_for_what_another_left_in_shared_memory(confined, cleanup):
+    cleanup.callback((file := Path(f"/dev/shm/{uuid.uuid4()}")).unlink, missing_ok=True)
+    project = confined().rules(
+        writer=(1, 'gpus="1/2", mem_mb=500', f"probe first=2; fallocate -l 400M {file}"),
+        tidy=(1, 'gpus="1/2", mem_mb=500', "probe first=2 until=go"),
+        later=(1, 'gpus="1/2", mem_mb=500', "probe", "tidy"),
+    )
+    run = project.start("--gpu-max-gpus", "1")
+    run.wait_for_text("1 of 4 steps")
+    project.open_gate()
+    assert "jobs had left 400 MB in /dev/shm by the time that a job of rule tidy ended" in run.finish()
 
 
 def test_a_site_without_limits_lets_sharers_exceed_their_memory_as_it_does_plain_jobs(anywhere):
