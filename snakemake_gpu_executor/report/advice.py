@@ -68,10 +68,10 @@ def summarise_rules(record: RunRecord, now: float) -> list[RuleSummary]:
     jobs_by_rule = defaultdict(list)
     for job in record.jobs.values():
         jobs_by_rule[job.rule].append(job)
-    return [_summarise_rule(rule, jobs, now) for rule, jobs in jobs_by_rule.items()]
+    return [_summarise_rule(record, rule, jobs, now) for rule, jobs in jobs_by_rule.items()]
 
 
-def _summarise_rule(rule: str, jobs: list[JobRecord], now: float) -> RuleSummary:
+def _summarise_rule(record: RunRecord, rule: str, jobs: list[JobRecord], now: float) -> RuleSummary:
     starts: list[StartRecord] = []
     for job in jobs:
         starts += job.starts
@@ -94,7 +94,7 @@ def _summarise_rule(rule: str, jobs: list[JobRecord], now: float) -> RuleSummary
         failed=len(failed_jobs),
         failures=failures_by_cause(jobs),
         gpus=max(job.gpus for job in jobs),
-        gpu_hours=sum(start.gpus * start.seconds(now) for start in starts) / 3600,
+        gpu_hours=sum(record.gpu_seconds_used(start, now) for start in starts) / 3600,
         runtime_requested=max((job.runtime for job in first_jobs if job.runtime), default=None),
         runtime_median=statistics.median(runtimes) if runtimes else None,
         runtime_longest=max(runtimes, default=None),

@@ -16,7 +16,7 @@ from typing import assert_never
 from msgspec import structs
 
 from snakemake_gpu_executor.model.job import label
-from snakemake_gpu_executor.model.results import Device, cause_for_users
+from snakemake_gpu_executor.model.results import Device, Outcome, cause_for_users
 from snakemake_gpu_executor.model.units import plural
 from snakemake_gpu_executor.protocol import jsonl, versioned
 from snakemake_gpu_executor.protocol.agent_config import AgentConfig
@@ -625,6 +625,14 @@ class RunRecord:
     def shown_id(self, number: int) -> str | None:
         """Return the id by which users know an allocation: the scheduler's, or the run's own if none is submitted."""
         return str(number) if self.header.embedded else self.allocations[number].job_id
+
+    def gpu_seconds_used(self, start: StartRecord, now: float) -> float:
+        """A job that is stopped runs on for a moment after its allocation was given back, which does not count."""
+        seconds = start.seconds(now)
+        if start.began is not None and start.outcome in (None, Outcome.INTERRUPTED):
+            held_until = self.allocations[start.allocation].held_until(now)
+            seconds = min(seconds, max(held_until - start.began, 0))
+        return start.gpus * seconds
 
     def unended(self) -> list[AllocationRecord]:
         return [allocation for allocation in self.allocations.values() if allocation.ended is None]

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from snakemake_gpu_executor.model.results import CAUSES_IN_WORDS, Outcome
+from snakemake_gpu_executor.model.results import CAUSES_IN_WORDS
 from snakemake_gpu_executor.model.units import plural, printable
-from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord, StartRecord
+from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord
 
 # A summary explains at most so many different refusals.
 MAX_REFUSALS_NAMED = 5
@@ -71,14 +71,6 @@ def _billing_hours(record: RunRecord, now: float) -> float | None:
     return sum(charges) / 3600 if charges else None
 
 
-def _seconds_used(record: RunRecord, start: StartRecord, now: float) -> float:
-    """A job that is stopped runs on for a moment after its allocation was given back, which does not count."""
-    if start.began is None or start.outcome not in (None, Outcome.INTERRUPTED):
-        return start.seconds(now)
-    held_until = record.allocations[start.allocation].held_until(now)
-    return min(start.seconds(now), max(held_until - start.began, 0))
-
-
 def run_totals(record: RunRecord, now: float) -> dict[str, Any]:
     """Return the run's figures, as `status` and `report` print them in JSON."""
     started = 0
@@ -91,7 +83,7 @@ def run_totals(record: RunRecord, now: float) -> dict[str, Any]:
     gpu_seconds_used = 0.0
     for job in record.jobs.values():
         for start in job.starts:
-            gpu_seconds_used += start.gpus * _seconds_used(record, start, now)
+            gpu_seconds_used += record.gpu_seconds_used(start, now)
     jobs_by_state = collections.Counter(job.state for job in last_attempts(record.jobs.values()))
     totals = {
         "jobs": dict(jobs_by_state),

@@ -48,6 +48,7 @@ def test_a_job_that_is_stopped_uses_no_more_than_was_held(tmp_path, is_end_known
     if is_end_known:
         record.apply(journal.DoneEntry("1", "waiting", Outcome.INTERRUPTED, "", 12, (), {}, time=17))
     assert run_summary(record, 20)[1] == "GPU-hours: 0.010 held, 0.010 used (100%)."
+    assert advice.summarise_rules(record, 20)[0].gpu_hours == pytest.approx(0.010)
 
 
 def test_the_page_is_self_contained_and_escapes_users_text(tmp_path):
