@@ -6,12 +6,14 @@ import pytest
 
 from snakemake_gpu_executor.sandbox.daemons import missing_programs
 from tests.conftest import NO_SLURM, require
-from tests.harness import ROOT
+from tests.harness import ROOT, SNAKEMAKE
 
 
 def simplified(text):
     """Snakemake's job ids vary, and its older releases do not log a command's exit code."""
-    return re.sub(r"(Job|exit code) \d+", r"\1", text)
+    if SNAKEMAKE < (8, 29):
+        text = re.sub(r"exit code \d+", "exit code", text)
+    return re.sub(r"Job \d+", "Job", text)
 
 
 @pytest.mark.slurm
