@@ -257,7 +257,7 @@ def _survey_blocks(survey: _SiteSurvey) -> list[Block]:
 
     if survey.findings.spelling:
         flags = [f"{flag(setting)} {value}" for setting, value in survey.findings.spelling.items()]
-        blocks.append(f"You need not set how this cluster wants requests written. It was found: {', '.join(flags)}.")
+        blocks.append(f"The plugin has worked out these settings, so you need not give them: {', '.join(flags)}.")
     blocks += survey.findings.notes
     blocks += ["", "A profile to start from, as profiles/default/config.yaml:", "", survey.profile]
     return blocks
