@@ -121,11 +121,19 @@ def _hold(snapshot: Snapshot, allocation: Allocation, ready_in: dict[DagNode, fl
     for dag_node, seconds in ready_in.items():
         # A job that was due at once and has not come is probably as late again.
         due_in = seconds or idle_for
-        if due_in <= left and (dag_node.checkpoint or _would_take(snapshot, allocation, dag_node.job_class)):
+        may_wait = min(left, HANDOVER_SECONDS - idle_for) if _needs_no_gpu_of(allocation, dag_node) else left
+        if due_in <= may_wait and (dag_node.checkpoint or _would_take(snapshot, allocation, dag_node.job_class)):
             if not dag_node.checkpoint:  # A checkpoint may bring any number of jobs.
                 del ready_in[dag_node]
-            return min(max(due_in, 1), left)
+            return min(max(due_in, 1), may_wait)
     return left if snapshot.dag_is_changing else 0.0
+
+
+def _needs_no_gpu_of(allocation: Allocation, dag_node: DagNode) -> bool:
+    """Return whether the allocation has GPUs, and the job could do without them in an allocation of its own."""
+    job_class = dag_node.job_class
+    may_cost_gpus = job_class.shape.gpus or job_class.nodeset.whole_nodes or dag_node.checkpoint
+    return allocation.for_gpus and not may_cost_gpus
 
 
 def _would_take(snapshot: Snapshot, allocation: Allocation, job_class: JobClass) -> bool:

@@ -250,6 +250,17 @@ def test_time_holds_gpus_across_a_pause_that_balanced_does_not():
     assert traces["balanced"].billed < 1.05 * traces["balanced"].used
 
 
+@pytest.mark.parametrize("queue_wait", [0, 30])
+def test_empty_gpus_do_not_wait_for_a_job_that_needs_none(queue_wait):
+    tasks = [Task("embed", 60, 300)] * 4
+    tasks += [Task("fit", 20, 5400, 2, (index,)) for index in range(4)]
+    tasks += [Task("score", 2, 120, 0, (4 + index,)) for index in range(4)]
+    site = {"nodes": 8, "queue_wait": queue_wait}
+    trace = run(tasks, site, history=after_one_run(tasks, small_site(**site)))
+    assert trace.billed <= 1.1 * plain(tasks, site).billed
+    assert trace.wall <= plain(tasks, site).wall
+
+
 def test_in_a_slow_queue_it_asks_ahead_of_need():
     tasks = [Task("prepare", 2 * HOUR, 3 * HOUR, 0), Task("train", HOUR, 2 * HOUR, 1, (0,))]
     site = {"queue_wait": 1800}
