@@ -29,6 +29,8 @@ MAX_JOBS_NAMED = 10
 # A command that follows a run without a Snakemake asks the scheduler at most once in so many seconds.
 SCHEDULER_INTERVAL = 15.0
 
+WHEN_A_RUN_APPEARS = "A new run appears once Snakemake has built its DAG."
+
 # The colours of table cells on a terminal, by their text.
 STYLES = {
     "running": "green",
@@ -48,7 +50,8 @@ def runs(arguments: Namespace) -> list[RunFolder]:
     if not found:
         raise GpuError(
             f"No run of `snakemake --executor gpu` is recorded in {arguments.directory.absolute()} yet. "
-            "If the workflow is elsewhere, name its directory with --directory. Another user's runs are closed to you."
+            f"{WHEN_A_RUN_APPEARS} If the workflow is elsewhere, name its directory with --directory. "
+            "Another user's runs are closed to you."
         )
     matching = [run for run in found if run.name.startswith(arguments.run or "")]
     if not matching:

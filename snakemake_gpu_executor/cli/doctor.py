@@ -257,7 +257,9 @@ def _survey_blocks(survey: _SiteSurvey) -> list[Block]:
 
     if survey.findings.spelling:
         flags = [f"{flag(setting)} {value}" for setting, value in survey.findings.spelling.items()]
-        blocks.append(f"The plugin has worked out these settings, so you need not give them: {', '.join(flags)}.")
+        blocks.append(
+            f"The plugin knows how this cluster wants requests written, so you need not give {', '.join(flags)}."
+        )
     blocks += survey.findings.notes
     blocks += ["", "A profile to start from, as profiles/default/config.yaml:", "", survey.profile]
     return blocks

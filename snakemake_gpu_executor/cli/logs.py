@@ -24,8 +24,8 @@ from snakemake_gpu_executor.model.units import printable
 from snakemake_gpu_executor.protocol import job_log, visibility
 from snakemake_gpu_executor.store import archive
 from snakemake_gpu_executor.store.batch_log import BatchLog, is_submitted
+from snakemake_gpu_executor.store.progress import state_in_words
 from snakemake_gpu_executor.store.records import UNDER_WAY, JobRecord, RunRecord
-from snakemake_gpu_executor.store.totals import state_in_words
 
 # Seconds between two polls with --follow.
 POLL_INTERVAL = 0.5
@@ -83,7 +83,11 @@ def _print_snakemakes_output(arguments: Namespace) -> int:
                 sys.stdout.write("}\n")
         sys.stdout.flush()
         if not goes_on:
-            if not log.size:
+            # A batch job writes any other outcome into the log itself.
+            outcome = BatchLog(record.folder).outcome
+            if outcome and outcome.state == "cancelled":
+                print(f"snakemake-gpu: {outcome.message}", file=sys.stderr)
+            elif not log.size:
                 print("snakemake-gpu: Snakemake's batch job has not started.", file=sys.stderr)
             return 0
         time.sleep(POLL_INTERVAL)
@@ -173,7 +177,10 @@ class _LogPrinter:
                 opened = open_logs.enter_context(archive.open_log(record.folder, log))
             except FileNotFoundError:
                 rule_texts = self._read_rule_logs(record, job, open_logs)
-                gone = f"{path} was cleaned up. --gpu-keep-successful-logs keeps such logs."
+                gone = (
+                    f"{path} is gone. The next run deletes the logs of successful jobs, unless they ran with "
+                    "--gpu-keep-successful-logs."
+                )
                 if not rule_texts:
                     raise GpuError(gone) from None
                 print(f"snakemake-gpu: {gone}", file=sys.stderr)

@@ -104,6 +104,9 @@ def _describe_allocations(plan: dict[str, Any], *, shows_scripts: bool) -> list[
         for allocation in allocations if shows_scripts else ():
             lines += [f"$ {shlex.join(allocation['command'])}", allocation["script"].rstrip()]
     if kinds and not shows_scripts:
-        lines.append("Requests add a little memory and time for Snakemake, and may add time for a later job to follow.")
+        lines.append(
+            "Requests add a little memory and time for Snakemake. They may add much more, so that later jobs can "
+            "follow: for a rule without runtime, all the time that it would get by default. Unused time is not billed."
+        )
         lines.append("--scripts shows their commands.")
     return lines

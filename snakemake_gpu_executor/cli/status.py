@@ -21,9 +21,12 @@ POLL_INTERVAL = 2.0
 
 def main(arguments: Namespace) -> int:
     view = StatusView(common.read(common.runs(arguments)[-1]))
+    had_ended = not view.goes_on
     if arguments.watch and sys.stdout.isatty() and not arguments.json:
         _watch_in_place(view, shows_all=arguments.all)
     _print(view, arguments)
+    if arguments.watch and had_ended and not arguments.json:
+        print(f"\nThis run had ended before --watch began. {common.WHEN_A_RUN_APPEARS}")
     while arguments.watch and view.goes_on:
         time.sleep(POLL_INTERVAL)
         view.refresh()

@@ -20,9 +20,9 @@ from snakemake_gpu_executor.cli.status_view import Fields, StatusView, last_log_
 from snakemake_gpu_executor.controller.cleanup import next_steps
 from snakemake_gpu_executor.model.units import format_duration, format_moment, plural, printable
 from snakemake_gpu_executor.store import progress
-from snakemake_gpu_executor.store.progress import RuleProgress
+from snakemake_gpu_executor.store.progress import RuleProgress, state_in_words
 from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, JobRecord
-from snakemake_gpu_executor.store.totals import describe_gpu_hours, describe_refusals, run_totals, state_in_words
+from snakemake_gpu_executor.store.totals import describe_gpu_hours, describe_refusals, run_totals
 
 # Without --all, at most so many failed jobs are explained, and a table has at most so many rows.
 MAX_FAILURES = 5
@@ -138,6 +138,8 @@ class Screen:
             return f"Snakemake's batch job {batch['job_id']} is pending: {_why_pending(batch)}."
         if self._view.goes_on:
             return f"Snakemake runs in batch job {batch['job_id']}."
+        if self._view.is_snakemake_ending:
+            return f"Snakemake has yet to end in batch job {batch['job_id']}."
         return "Its batch jobs are gone. `snakemake-gpu logs` has Snakemake's output."
 
     def _describe_end(self, end: Fields) -> str:

@@ -16,9 +16,9 @@ from snakemake_gpu_executor.protocol import gpu_load, job_log, visibility
 from snakemake_gpu_executor.protocol.gpu_load import GpuLoad
 from snakemake_gpu_executor.store import invocation
 from snakemake_gpu_executor.store.batch_log import BatchLog, is_submitted
-from snakemake_gpu_executor.store.progress import progress_by_rule
+from snakemake_gpu_executor.store.progress import last_attempts, progress_by_rule
 from snakemake_gpu_executor.store.records import PLACED, UNDER_WAY, AllocationRecord, JobRecord, RunRecord
-from snakemake_gpu_executor.store.totals import last_attempts, run_totals
+from snakemake_gpu_executor.store.totals import run_totals
 
 # How much of the end of a log is searched for its last line that is not blank.
 TAIL_BYTES = 8192
@@ -55,6 +55,8 @@ class StatusView:
         self._assessed_at = time.monotonic()
         self._loads: dict[int, dict[str, list[GpuLoad]]] = {}
         self.state, self.now = common.condition(record)
+        # A submitted Snakemake outlasts its run by the time that `onsuccess:` or `onerror:` takes.
+        self.is_snakemake_ending = self.state == "finished" and batch.will_go_on(record)
         self.batch = _describe_batch_jobs(record, is_queued=self.state == "queued")
         self.orphans: list[int] = []  # The allocations that have outlived the run.
         if not self.is_live:

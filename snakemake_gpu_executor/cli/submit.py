@@ -24,6 +24,7 @@ def main(arguments: Namespace) -> int:
     where = "" if workdir.samefile(started_in) else f" --directory {shlex.quote(str(workdir))}"
     lines = [
         f"Snakemake will run in batch job {submitted.job_id}: {submitted.spec.describe()}. You can log off.",
+        "A second job will wait in the queue, to take over if that one runs out of time or is lost.",
         f"  snakemake-gpu status{where}   shows the progress",
         f"  snakemake-gpu logs{where}     prints Snakemake's output",
         f"  snakemake-gpu cancel{where}   stops the workflow",

@@ -28,7 +28,6 @@ from snakemake_gpu_executor.schedulers.scheduler import JobRef
 from snakemake_gpu_executor.store import progress
 from snakemake_gpu_executor.store.batch_log import BatchLog, BeganEntry, OutcomeEntry, WaitedEntry
 from snakemake_gpu_executor.store.records import UNDER_WAY, RunRecord
-from snakemake_gpu_executor.store.totals import last_attempts
 
 # The successor may start after this part of the time limit. The rest is for its wait in the queue.
 HANDOVER_AFTER = 2 / 3
@@ -173,7 +172,8 @@ class BatchJob:
 
     def _outcome_of_run(self, exit_code: int | None) -> OutcomeEntry:
         """Judge a finished run by Snakemake's exit code or, if that was lost with a batch job, by its jobs."""
-        counts = progress.total(progress.progress_by_rule(self._record, last_attempts(self._record.jobs.values())))
+        jobs = progress.last_attempts(self._record.jobs.values())
+        counts = progress.total(progress.progress_by_rule(self._record, jobs))
         done = f"{counts.done} of {plural(counts.jobs, 'job')} done"
         has_succeeded = counts.done == counts.jobs if exit_code is None else exit_code == 0
         if has_succeeded:

@@ -24,8 +24,9 @@ from snakemake_gpu_executor.store.invocation import Invocation
 from snakemake_gpu_executor.store.journal import JournalWriter
 from snakemake_gpu_executor.store.lease import RunLease, this_process
 from snakemake_gpu_executor.store.liveness import pid_space
+from snakemake_gpu_executor.store.progress import last_attempts
 from snakemake_gpu_executor.store.records import AllocationRecord, RunRecord
-from snakemake_gpu_executor.store.totals import last_attempts, run_summary
+from snakemake_gpu_executor.store.totals import run_summary
 
 # At its end, a run waits these seconds for the scheduler to confirm that its allocations are gone.
 EXIT_TIMEOUT = 20.0

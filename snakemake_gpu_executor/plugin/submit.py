@@ -142,7 +142,7 @@ def _settings_of_batch_jobs(site: Site) -> dict[str, Any]:
 def _refuse_locked_outputs(workflow: Any) -> None:
     if locked := locks.run_lock(workflow, new_run_folder().name).held_by_others():
         advice = cleanup.advice_on_dead_run() or "Let it finish or, if it has died, run `snakemake --unlock`."
-        raise GpuError(f"Another run has locked {units.printable(min(locked))}. {advice}")
+        raise GpuError(f"Another run in this directory has locked {units.printable(min(locked))}. {advice}")
 
 
 def _refuse_second_submission(started: Invocation) -> None:

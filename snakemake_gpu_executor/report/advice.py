@@ -9,8 +9,9 @@ from snakemake_gpu_executor.model.results import ProcessUse
 from snakemake_gpu_executor.model.shapes import round_up
 from snakemake_gpu_executor.model.units import format_duration, format_gpu_memory
 from snakemake_gpu_executor.report.proposals import MEMORY, ROUNDING_STEPS, RUNTIME, TOLERANCE, suggest
+from snakemake_gpu_executor.store.progress import last_attempts
 from snakemake_gpu_executor.store.records import AllocationRecord, JobRecord, RunRecord, StartRecord
-from snakemake_gpu_executor.store.totals import failures_by_cause, gpu_seconds_lingered, last_attempts, run_totals
+from snakemake_gpu_executor.store.totals import failures_by_cause, gpu_seconds_lingered, run_totals
 
 # A rule that keeps its GPU busier than this is not advised to share it.
 MAX_BUSY_PERCENT_TO_SHARE = 50

@@ -1,11 +1,10 @@
 """Counts how far each rule of a run has come. A member of a group counts as a job, and all attempts as one."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord
-from snakemake_gpu_executor.store.totals import state_in_words
 
 
 class RuleProgress(NamedTuple):
@@ -23,15 +22,34 @@ class RuleProgress(NamedTuple):
         return self.jobs - self.done - self.running - self.stopped - self.failed - self.refused
 
 
-def progress_by_rule(record: RunRecord, last_attempts: Iterable[JobRecord]) -> list[RuleProgress]:
-    """Return the rules with the earlier ones first. An older journal knows only the jobs that were handed over."""
+def last_attempts(jobs: Collection[JobRecord]) -> list[JobRecord]:
+    """Leave out the attempts that another has followed, so that each job counts once."""
+    # The first release's journals give no members, and a job keeps its id from attempt to attempt.
+    return list({job.members or job.jobid: job for job in jobs}.values())
+
+
+def state_in_words(job: JobRecord, record: RunRecord) -> str:
+    """Return the word that users are shown for a job's state. In a finished run, no job runs or waits any more."""
+    if record.finished and job.state in PLACED:
+        return "stopped"
+    if record.finished and job.state in ("waiting", "withdrawn"):
+        was_interrupted = any(start.began for start in job.starts)
+        return "stopped" if was_interrupted else "not run"
+    return "refused" if job.state == "rejected" else job.state
+
+
+def progress_by_rule(record: RunRecord, jobs: Iterable[JobRecord]) -> list[RuleProgress]:
+    """Return the rules with the earlier ones first. `jobs` has each job's last attempt.
+
+    An older journal knows only the jobs that were handed over.
+    """
     knows_dag = record.jobs_by_rule is not None
     by_state = Counter[tuple[str, str]]()
     known = Counter[str]()
     # Snakemake concludes a job a moment after its success, or not until it is resumed.
     kinds = Counter(
         (job.member_rules, state_in_words(job, record))
-        for job in last_attempts
+        for job in jobs
         if not (knows_dag and job.members and job.members[0] in record.concluded and job.state == "succeeded")
     )
     for (rules, state), count in kinds.items():

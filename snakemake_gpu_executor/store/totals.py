@@ -7,26 +7,12 @@ from typing import Any
 
 from snakemake_gpu_executor.model.results import CAUSES_IN_WORDS
 from snakemake_gpu_executor.model.units import plural, printable
-from snakemake_gpu_executor.store.records import PLACED, JobRecord, RunRecord
+from snakemake_gpu_executor.store import progress
+from snakemake_gpu_executor.store.progress import last_attempts, state_in_words
+from snakemake_gpu_executor.store.records import JobRecord, RunRecord
 
 # A summary explains at most so many different refusals.
 MAX_REFUSALS_NAMED = 5
-
-
-def last_attempts(jobs: Collection[JobRecord]) -> list[JobRecord]:
-    """Leave out the attempts that another has followed, so that each job counts once."""
-    # The first release's journals give no members, and a job keeps its id from attempt to attempt.
-    return list({job.members or job.jobid: job for job in jobs}.values())
-
-
-def state_in_words(job: JobRecord, record: RunRecord) -> str:
-    """Return the word that users are shown for a job's state. In a finished run, no job runs or waits any more."""
-    if record.finished and job.state in PLACED:
-        return "stopped"
-    if record.finished and job.state in ("waiting", "withdrawn"):
-        was_interrupted = any(start.began for start in job.starts)
-        return "stopped" if was_interrupted else "not run"
-    return "refused" if job.state == "rejected" else job.state
 
 
 def describe_refusals(jobs: Collection[JobRecord]) -> list[str]:
@@ -112,7 +98,11 @@ def run_summary(record: RunRecord, now: float) -> list[str]:
 
 def _describe_jobs(record: RunRecord, jobs: Collection[JobRecord], totals: Mapping[str, Any]) -> str:
     by_word = collections.Counter(state_in_words(job, record) for job in jobs)
-    counts = ", ".join(f"{count} {word}" for word, count in by_word.items())
+    # The DAG also has jobs that never became ready, of which there is no record.
+    waiting = progress.total(progress.progress_by_rule(record, jobs)).waiting
+    del by_word["withdrawn"]
+    by_word["not run" if record.finished else "waiting"] = waiting
+    counts = ", ".join(f"{count} {word}" for word, count in by_word.items() if count)
     text = f"Jobs: {counts or 'none'}, in {plural(totals['allocations'], 'allocation')}."
     if failures := totals.get("failures"):
         text += f" Failed attempts by cause: {describe_failures(failures)}."

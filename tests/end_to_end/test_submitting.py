@@ -120,7 +120,7 @@ def test_after_a_lost_batch_job_the_next_goes_on_without_what_the_site_set_for_t
     project.rules(work=(1, LONG, "probe until=go"), last=(1, "runtime=5", "probe", "work"))
     submit(project, "--gpu-submit-mail", " me@example.org ")
     wait_for(project.seen)
-    assert "Another run has locked" in submit(project, "--rerun-incomplete", ok=False)
+    assert "Another run in this directory has locked" in submit(project, "--rerun-incomplete", ok=False)
     (program,) = batch_processes(project, "controller.batch_job")
     assert program.environ()["TEST_SITE"] == "batch"
     lose_batch_job(project)
@@ -167,6 +167,8 @@ def test_cancel_stops_it_as_an_interrupt_would_so_that_it_can_simply_be_submitte
     assert "Stopped the submitted run" in project.tool("cancel")
     assert outcome(project).state == "cancelled"
     assert project.tool("status").startswith("0 of 3 jobs done, 2 stopped, 1 not run.")
+    assert "You have cancelled the workflow." in project.tool("logs", "--follow")
+    assert "had ended before --watch began" in project.tool("status", "--watch")
     project.open_gate()
     submit(project, "--rerun-incomplete")
     assert outcome(project).state == "succeeded"
@@ -244,6 +246,7 @@ def test_a_successor_that_has_started_lets_the_last_hook_finish(slurm):
     project.write('onsuccess: shell("probe hook until=go")\n' + (project.path / "Snakefile").read_text())
     submit(project)
     wait_for(lambda: project.seen("hook"))
+    assert "is finished.\nSnakemake has yet to end" in project.tool("status")
     hand_over_now(project)
     wait_for(lambda: 3 in batch_log(project).queued and batch_log(project).queued[3].job_id)
     project.open_gate()

@@ -61,6 +61,20 @@ def test_a_job_that_has_run_is_called_stopped_everywhere_also_if_it_was_to_run_a
     assert run_summary(record, record.finished)[0].startswith("Jobs: 2 stopped, 1 not run,")
 
 
+def test_the_summary_counts_the_jobs_that_never_became_ready_as_status_does(tmp_path):
+    run = RunFolder(tmp_path)
+    jsonl.append(
+        run.journal,
+        journal.RunEntry("slurm", False, "host", 1, 0, False),
+        journal.DagEntry({"early": 1, "late": 3}, is_partial=False),
+        journal.JobEntry("early", "1", "early", {}, 1, 1, 1, 1, None, None),
+        journal.FinishedEntry(holds_lock=False),
+    )
+    record = RunRecord(run)
+    assert Screen(StatusView(record), shows_all=False).lines()[0].plain == "0 of 4 jobs done, 4 not run."
+    assert run_summary(record, record.finished)[0].startswith("Jobs: 4 not run,")
+
+
 @pytest.mark.parametrize(
     ("is_released", "state", "sentence"),
     [(True, "ending", "It has given back its allocations"), (False, "orphaned", "It left allocations behind")],
