@@ -110,6 +110,12 @@ def brief(draw: Random) -> list[Task]:
     return [Task("infer", philly.seconds(draw, 5, 110), 2 * MINUTE) for _ in range(24)]
 
 
+def widening(draw: Random) -> list[Task]:
+    """Jobs of about a minute, each followed by a shorter one that needs twice the GPUs."""
+    first = [Task("embed", draw.uniform(50, 70), 5 * MINUTE) for _ in range(12)]
+    return first + [Task("fit", draw.uniform(15, 25), HOUR, 2, (index,)) for index in range(12)]
+
+
 def varied_memory(draw: Random) -> list[Task]:
     """Short jobs whose memory is derived from their inputs."""
     return [replace(task, mem_mb=draw.randint(4000, 100_000)) for task in short(draw)]
@@ -140,6 +146,7 @@ WORKFLOWS: dict[str, Callable[[Random], list[Task]]] = {
     "staggered": staggered,
     "branches": branches,
     "brief": brief,
+    "widening": widening,
     "varied-memory": varied_memory,
 }
 
@@ -174,8 +181,12 @@ def _shuffled(draw: Random, tasks: list[Task]) -> list[float]:
     return draw.sample([task.seconds for task in tasks], len(tasks))
 
 
-# Earlier runs that mislead, by the seconds that each job took in them. In "othersamples" the jobs had other wildcards.
-EARLIER_RUNS = {"smoke": _trial_run, "othersamples": _trial_run, "shuffled": _shuffled}
+def _same(draw: Random, tasks: list[Task]) -> list[float]:
+    return [task.seconds for task in tasks]
+
+
+# Earlier runs, by the seconds that each job took in them. In "othersamples" the jobs had other wildcards.
+EARLIER_RUNS = {"smoke": _trial_run, "othersamples": _trial_run, "shuffled": _shuffled, "same": _same}
 
 _SITES_OF = {
     "fold": "idle busy jam 16gpus 4jobs whole",
@@ -194,6 +205,7 @@ _SITES_OF = {
     "staggered": "whole",
     "branches": "whole",
     "brief": "idle",
+    "widening": "slow/same",
     "varied-memory": "busy",
     "short": "idle busy jam",
     "short-tight": "idle busy",
