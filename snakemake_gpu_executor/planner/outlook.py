@@ -45,8 +45,9 @@ def ready_in(snapshot: Snapshot) -> dict[DagNode, float]:
         start = max((ends[other] for other in needed), default=0.0)
         if isinstance(task, DagNode):
             ready[task] = start
-        if not needed and not task.age(snapshot.now):  # On average, a ready job has half of its wait before it.
-            start = snapshot.queues[task.job_class.nodeset].wait.median / 2
+        if not needed and not task.age(snapshot.now):  # A ready job has the rest of its queue wait before it.
+            wait = snapshot.queues[task.job_class.nodeset].wait
+            start = wait.quantile(0.5, snapshot.now - task.ready_at)
         ends[task] = start + snapshot.expected[task.job_class].quantile(0.5, task.age(snapshot.now))
     return dict(sorted(ready.items(), key=lambda item: item[1]))
 

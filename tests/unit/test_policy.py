@@ -270,6 +270,17 @@ def test_in_a_slow_queue_it_asks_ahead_of_need():
     assert trace.billed < 1.1 * trace.used
 
 
+@pytest.mark.parametrize("seconds", [60, 240, 600])
+def test_asking_ahead_allows_for_the_queue_wait_of_the_jobs_before(seconds):
+    tasks = [Task("embed", seconds, HOUR)] * 4
+    tasks += [Task("fit", 20, HOUR, 2, (index,)) for index in range(4)]
+    site = {"nodes": 8, "queue_wait": 1800}
+    run(tasks, site, history=(memory := History()))
+    trace = run(tasks, site, history=memory)
+    assert trace.wall < plain(tasks, site).wall - 1500
+    assert trace.billed < 1.1 * plain(tasks, site).billed
+
+
 def test_only_the_large_job_gets_much_memory():
     tasks = [Task("fold", HOUR, DAY, mem_mb=80_000 if index == 5 else 10_000) for index in range(12)]
     assert sum(booking.size.mem_mb for booking in run(tasks, ROOMY).bookings) < 1.05 * 190_000
