@@ -11,7 +11,7 @@ from snakemake_gpu_executor.controller.cleanup import Departure, cancel_and_wait
 from snakemake_gpu_executor.controller.connection import AgentConnection
 from snakemake_gpu_executor.controller.run import LiveRun
 from snakemake_gpu_executor.controller.threads import CallQueue
-from snakemake_gpu_executor.model.scheduling import AllocationSpec, Phase, Refusal, SubmitFailure
+from snakemake_gpu_executor.model.scheduling import AllocationSpec, Phase, Refusal, Status, SubmitFailure
 from snakemake_gpu_executor.model.units import format_duration, plural
 from snakemake_gpu_executor.pool import actions, events
 from snakemake_gpu_executor.pool.allocations import Allocations
@@ -150,7 +150,7 @@ class AllocationRunner:
         if connection.job_id and not connection.is_faulty and self._scheduler.has_queue:
             self._run.say(f"Allocation {connection.job_id} given back: {reason}.")
 
-    def _note_gone(self, connection: AgentConnection, fault: str | None = None) -> None:
+    def _note_gone(self, connection: AgentConnection, fault: str | None) -> None:
         del self.connections[connection.number]
         with contextlib.suppress(OSError):  # The file may hold secrets, and an agent that never came has left it.
             connection.submission.folder.changes.unlink()
@@ -210,7 +210,8 @@ class AllocationRunner:
                     has_ended = departure.is_cancelled or (not departure.ref.job_id and is_last_answer)
                 if has_ended:
                     ended.append(departure)
-                    self._note_gone(departures[departure])
+                    connection = departures[departure]
+                    self._note_gone(connection, self._fault_of(connection, status))
             return ended
 
         self._scheduler.commands.timeout = timeout
@@ -222,6 +223,11 @@ class AllocationRunner:
                 "themselves; to make sure, run `snakemake-gpu cancel`.",
                 True,
             )
+
+    def _fault_of(self, connection: AgentConnection, status: Status | None) -> str | None:
+        """Say why an allocation was lost, if it was. The pool has stopped, and will not hear of its end."""
+        allocation = self._planned.get(connection.number)
+        return allocation.explain_end(status) if allocation and allocation.fault else None
 
     def _seconds_to_exit(self, connection: AgentConnection, timeout: float) -> float:
         if not self._scheduler.has_queue:  # Cancelling would kill the agent before it has cleaned up.

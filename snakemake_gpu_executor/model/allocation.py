@@ -143,6 +143,13 @@ class Allocation:
         has_further_gpus = any(job.shape.gpus < self.ledger.gpus for job in self.jobs.values())
         return self.placements > 1 or (has_further_gpus and not self.nodeset.whole_nodes)
 
+    def explain_end(self, status: Status | None) -> str:
+        """Say why it has ended against our will: the fault that we saw, and then the scheduler's reason."""
+        reasons = [self.fault]
+        if status and self.stage is not Stage.ENDED:  # In that stage the fault already holds the scheduler's reason.
+            reasons.append(status.reason)
+        return "; ".join(filter(None, reasons)) or "it ended"
+
     def gpu_idle_for(self, now: float) -> float:
         """Return the most seconds for which one of its GPUs may have been without a job."""
         return 0.0 if self.gpu_idle_since is None else now - self.gpu_idle_since

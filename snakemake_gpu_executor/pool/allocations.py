@@ -386,8 +386,7 @@ class Allocations:
         was_released = allocation.stage is Stage.RELEASED
         allocation.was_cancelled = status.was_cancelled and not was_released
         if allocation.fault or not was_released:
-            reasons = [reason for reason in (allocation.fault, status.reason) if reason]
-            allocation.fault = "; ".join(reasons) or "it ended"
+            allocation.fault = allocation.explain_end(status)
             if not allocation.has_run_a_job:
                 for queue in self._queues.served_by(allocation):
                     queue.note_failed_start(allocation, status.taken_away, self._turn.now)

@@ -50,6 +50,26 @@ def test_a_job_that_is_cancelled_beside_idle_gpus_runs_again_without_them(slurm)
     assert [job["TresPerNode"][-1] for job in project.site.jobs()] == ["4", "1"]
 
 
+def test_why_an_allocation_ended_is_told_even_if_the_scheduler_says_it_after_the_last_job(slurm, tmp_path):
+    # Slurm shows only COMPLETING for as long as the epilog runs.
+    epilog = tmp_path / "epilog"
+    epilog.write_text(f"#!/bin/sh\nuntil [ -e {tmp_path}/work/epilog-ends ]; do /bin/sleep 0.1; done\n")
+    epilog.chmod(0o755)
+    project = slurm(conf=[f"Epilog={epilog}"]).rules(work=(1, "gpus=1", DIRTY))
+    run = project.start()
+    (old,) = project.wait_for_probes(1)
+    project.site.cancel(old.allocation)
+    project.wait_for_probes(2)
+    project.open_gate()
+    run.wait_for_text("given back: the run is over")
+    project.open_gate("epilog-ends")
+    reason = "the scheduler is ending it; CANCELLED, it was cancelled"
+    output = run.finish()
+    assert f"Allocation {old.allocation} ended: {reason}." in output
+    assert output.count(" ended: ") == 1
+    assert project.journal().allocations[1].reason == reason
+
+
 def test_reruns_are_bounded_and_a_rule_can_lower_the_bound(slurm):
     project = slurm().rules(work=(1, "gpus=1, gpu_reruns=1", DIRTY))
     run = project.start()

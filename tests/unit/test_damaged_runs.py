@@ -22,6 +22,7 @@ from snakemake_gpu_executor.schedulers.scheduler import Submission
 from snakemake_gpu_executor.store import journal
 from snakemake_gpu_executor.store.invocation import Invocation
 from snakemake_gpu_executor.store.records import RunRecord
+from tests.unit.scripted import Scripted
 
 GRANT = Grant("9", (GrantedNode("n1", Size(1, 1, 1)),), 9999.0)
 
@@ -179,7 +180,7 @@ def test_an_unanswered_submission_is_cancelled_until_the_runs_last_moment(run, s
     scheduler.cancel = lambda refs: cancelled_at.append(now[0])
     site = SimpleNamespace(scheduler=scheduler)
     live = SimpleNamespace(site=site, fail=print, say=print, journal=journal.JournalWriter(run.folder.journal))
-    runner = AllocationRunner(live, {}, None, print)
+    runner = AllocationRunner(live, {}, Scripted().pool.allocations, print)
     runner.connections[1] = run.connection()
     runner.wait_for_all(3)
     assert cancelled_at[-1] > 1.5
