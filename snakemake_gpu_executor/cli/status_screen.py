@@ -87,13 +87,8 @@ class Screen:
     def lines(self) -> list[Text]:
         top = self._top()
         sections = [section for section in (self._bars(), self._attention(), self._jobs()) if section.total]
-        allocations = self._allocations()
-        bottom = allocations.lines(math.inf) if allocations.total else []
-        if gpu_hours := self._gpu_hours():
-            bottom += [Text(), *gpu_hours] if bottom else gpu_hours
         room = (self._height or math.inf) - len(top) - len(sections) - 1
-        if sum(len(section.lines(math.inf)) for section in sections) + len(bottom) > room:
-            bottom = self._allocations_in_brief()
+        bottom = self._bottom(room - sum(len(section.lines(math.inf)) for section in sections))
         room -= len(bottom)
         lines = top
         for section, max_lines in zip(sections, _divide(room, sections), strict=True):
@@ -155,6 +150,17 @@ class Screen:
         if end["is_partial"]:
             return f"{text}, for the jobs that are known so far."
         return f"{text}, by {format_moment(end['latest'])}."
+
+    def _bottom(self, max_lines: float) -> list[Text]:
+        """Return the allocations and the GPU-hours, in the fullest form that fits."""
+        gpu_hours = self._gpu_hours()
+        for table in self._allocation_tables():
+            lines = table.lines(math.inf) if table.total else []
+            if gpu_hours:
+                lines += [Text(), *gpu_hours] if lines else gpu_hours
+            if len(lines) <= max_lines:
+                return lines
+        return self._allocations_in_brief()
 
     def _gpu_hours(self) -> list[Text]:
         if not any(allocation.granted_gpus or allocation.billing for allocation in self._record.allocations.values()):
@@ -262,14 +268,24 @@ class Screen:
             job["why"] or job.get("last_line", "")[:MAX_LINE_WIDTH],
         )
 
-    def _allocations(self) -> _Section:
+    def _allocation_tables(self) -> list[_Section]:
+        """Return the forms of the table, the fullest first."""
         view = self._view
         allocations = self._record.allocations.values() if self._shows_all else self._record.unended()
         described = [view.allocation_fields(allocation) for allocation in allocations]
         described = [fields for fields in described if self._shows_all or fields["state"] != "ended"]
-        rows = [[self._row_of_allocation(fields)] for fields in described[: self._max_rows]]
+        shown = described[: self._max_rows]
+        requests = [fields["request"] for fields in shown]
+        rows = [self._row_of_allocation(fields) for fields in shown]
         columns = ("allocation", "state", "when", "reason", "nodes", "request")
-        return self._table(columns, rows, len(described), "allocation")
+        compact = self._table(columns, [[row] for row in rows], len(described), "allocation")
+        if all(request in item[0].plain for request, item in zip(requests, compact.items, strict=True)):
+            return [compact]
+        # A request that is cut loses its end, which names the partition. So each gets a line of its own.
+        full = self._table(columns[:-1], [[row[:-1]] for row in rows], len(described), "allocation")
+        for request, item in zip(requests, full.items, strict=True):
+            item.extend(self._sentence(request, style="dim", indent=_GAP))
+        return [full, compact]
 
     def _allocations_in_brief(self) -> list[Text]:
         """Return a sentence in place of the table, for a screen whose lines the jobs need."""

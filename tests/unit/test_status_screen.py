@@ -42,6 +42,32 @@ def test_the_screen_fits_whatever_the_run_has(tmp_path, width, height):
     assert any("more running jobs" in line for line in lines)
 
 
+@pytest.mark.parametrize(
+    ("width", "height", "lines_for_each", "is_whole"),
+    [(120, 24, 1, True), (80, 24, 2, True), (80, None, 2, True), (80, 8, 1, False)],
+)
+def test_a_request_that_would_be_cut_gets_a_line_of_its_own_if_there_is_room(
+    tmp_path, monkeypatch, width, height, lines_for_each, is_whole
+):
+    monkeypatch.setattr(RunRecord, "is_alive", lambda record: True)
+    request = "1 node with 4 GPUs, 16 CPUs, 128000 MB for 24 h in gpu-large"
+    run = RunFolder(tmp_path)
+    jsonl.append(run.journal, journal.RunEntry("slurm", False, "host", 1, 0, False))
+    for number in (1, 2, 3):
+        jsonl.append(
+            run.journal,
+            journal.RequestedEntry(number, f"name-{number}", request, 4, None),
+            journal.SubmittedEntry(number, f"100{number}"),
+            journal.PendingEntry(number, "Priority", None),
+        )
+    screen = Screen(StatusView(RunRecord(run)), shows_all=False, width=width, height=height)
+    lines = [line.plain for line in screen.lines()]
+    positions = [index for index, line in enumerate(lines) if re.match(r"100\d +pending +Priority", line)]
+    assert positions[1] - positions[0] == lines_for_each
+    assert sum(request in line for line in lines) == (3 if is_whole else 0)
+    assert max(map(cell_len, lines)) <= width
+
+
 def test_a_job_that_has_run_is_called_stopped_everywhere_also_if_it_was_to_run_again(tmp_path):
     run = RunFolder(tmp_path)
     entries = [journal.RunEntry("slurm", False, "host", 1, 0, False)]
