@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from argparse import Namespace
+from pathlib import Path
 
 import msgspec
 from rich.console import Console, Group
@@ -14,15 +15,20 @@ from rich.live import Live
 from snakemake_gpu_executor.cli import common
 from snakemake_gpu_executor.cli.status_screen import Screen
 from snakemake_gpu_executor.cli.status_view import StatusView
+from snakemake_gpu_executor.controller import batch
+from snakemake_gpu_executor.protocol.paths import RunFolder, runs_in
+from snakemake_gpu_executor.store.records import RunRecord
 
 # Seconds between two polls with --watch.
 POLL_INTERVAL = 2.0
 
 
 def main(arguments: Namespace) -> int:
+    has_live_screen = arguments.watch and sys.stdout.isatty() and not arguments.json
+    has_waited = has_live_screen and _wait_for_first_run(arguments.directory)
     view = StatusView(common.read(common.runs(arguments)[-1]))
-    had_ended = not view.goes_on
-    if arguments.watch and sys.stdout.isatty() and not arguments.json:
+    had_ended = not view.goes_on and not has_waited
+    if has_live_screen:
         _watch_in_place(view, shows_all=arguments.all)
     _print(view, arguments)
     if arguments.watch and had_ended and not arguments.json:
@@ -34,6 +40,25 @@ def main(arguments: Namespace) -> int:
             print()
         _print(view, arguments)
     return 0
+
+
+def _wait_for_first_run(directory: Path) -> bool:
+    """Return whether there was none at first. Only a person can end this wait, so scripts get an error instead."""
+    if runs_in(directory) or not directory.is_dir():
+        return False
+    print(f"Waiting for a run in {directory.absolute()}. {common.WHEN_A_RUN_APPEARS} Ctrl-C ends the wait.", flush=True)
+    while not any(map(_has_started, runs_in(directory))):
+        time.sleep(POLL_INTERVAL)
+    return True
+
+
+def _has_started(run: RunFolder) -> bool:
+    """A run is recorded a moment before it has a process or a batch job, and would look ended in that moment."""
+    try:
+        record = RunRecord(run)
+        return bool(record.finished) or record.is_alive() or batch.will_go_on(record)
+    except FileNotFoundError:  # `submit` removes a run whose batch job is refused.
+        return False
 
 
 def _print(view: StatusView, arguments: Namespace) -> None:

@@ -12,8 +12,35 @@ import time
 import pyte
 import pytest
 
+from snakemake_gpu_executor.cli.status import POLL_INTERVAL
 from tests import gpu_stand_in
-from tests.harness import wait_for
+from tests.harness import TIMEOUT, wait_for
+
+
+def watch_in_terminal(project, cleanup, columns=80, rows=24):
+    """Returns the process of `status --watch`, and a function that waits for its output and returns the screen."""
+    ours, theirs = pty.openpty()
+    cleanup.callback(os.close, ours)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+    environment = {name: value for name, value in project.environment.items() if name not in ("COLUMNS", "LINES")}
+    watch = subprocess.Popen(
+        ["snakemake-gpu", "status", "--watch"],
+        cwd=project.path,
+        env=environment | {"TERM": "xterm"},
+        stdin=theirs,
+        stdout=theirs,
+    )
+    cleanup.callback(watch.wait)
+    cleanup.callback(watch.kill)
+    os.close(theirs)
+    screen = pyte.Screen(columns, rows)
+    stream = pyte.ByteStream(screen)
+
+    def read_screen():
+        stream.feed(os.read(ours, 1 << 16))
+        return "\n".join(screen.display)
+
+    return watch, read_screen
 
 
 def test_the_end_is_not_promised_before_slurm_expects_the_start(slurm):
@@ -67,26 +94,10 @@ def test_the_live_screen_fits_a_terminal_and_shows_each_gpu(
     )
     run = project.start("--cores", "8")
     project.wait_for_probes(2)
-    ours, theirs = pty.openpty()
-    cleanup.callback(os.close, ours)
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
-    environment = {name: value for name, value in project.environment.items() if name not in ("COLUMNS", "LINES")}
-    watch = subprocess.Popen(
-        ["snakemake-gpu", "status", "--watch"],
-        cwd=project.path,
-        env=environment | {"TERM": "xterm"},
-        stdin=theirs,
-        stdout=theirs,
-    )
-    cleanup.callback(watch.wait)
-    cleanup.callback(watch.kill)
-    os.close(theirs)
-    screen = pyte.Screen(columns, rows)
-    stream = pyte.ByteStream(screen)
+    _, read_screen = watch_in_terminal(project, cleanup, columns, rows)
 
     def shown():
-        stream.feed(os.read(ours, 1 << 16))
-        text = "\n".join(screen.display)
+        text = read_screen()
         return text if text.count(" 87% ") >= 2 and re.search("GPU-hours|Allocations: ", text) else None
 
     text = wait_for(shown, timeout=60)
@@ -97,3 +108,31 @@ def test_the_live_screen_fits_a_terminal_and_shows_each_gpu(
     assert 87 in loads
     run.interrupt()
     run.finish(ok=False)
+
+
+def test_the_live_screen_waits_for_the_first_run_but_a_script_does_not(local, cleanup):
+    project = local.rules(work=(1, "gpus=1", "probe until=go"))
+    assert "No run of" in project.tool("status", "--watch", ok=False)
+    watch, read_screen = watch_in_terminal(project, cleanup)
+    wait_for(lambda: "Waiting for a run" in read_screen())
+    run = project.start()
+    wait_for(lambda: "0 of 1 job done, 1 running." in read_screen())
+    project.open_gate()
+    run.finish()
+    wait_for(lambda: "is finished" in read_screen())
+    assert watch.wait(TIMEOUT) == 0
+
+
+def test_the_live_screen_does_not_take_a_run_that_is_being_submitted_for_ended(slurm, cleanup):
+    project = slurm().rules(work=(1, "gpus=1, runtime=5", "probe until=go"))
+    watch, read_screen = watch_in_terminal(project, cleanup)
+    wait_for(lambda: "Waiting for a run" in read_screen())
+    # The run is recorded before its batch job is submitted, and this sbatch is slower than a poll.
+    delay = f'[[ "$*" == *-main* ]] && sleep {2 * POLL_INTERVAL}'
+    project.add_program("sbatch", f'{delay}; PATH=${{PATH#*:}} exec sbatch "$@"')
+    project.tool("submit", "--jobs", "100")
+    wait_for(lambda: "0 of 1 job done, 1 running." in read_screen())
+    project.open_gate()
+    wait_for(lambda: "is finished" in read_screen())
+    assert watch.wait(TIMEOUT) == 0
+    wait_for(lambda: not project.site.live())
